@@ -1,0 +1,1 @@
+"""Loop nests to machine code, and networks to libraries."""

@@ -1,0 +1,95 @@
+"""The `tenset` command. A subcommand is a module with `add_arguments` and `run`, and a line below.
+
+`run` prints for people, and returns the object that `--json` prints. Only the chosen subcommand's
+module is imported, and it imports heavy libraries inside `run`, so `--help` is instant.
+"""
+
+import argparse
+import contextlib
+import importlib
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
+
+from tenset.errors import TensetError
+
+COMMANDS = {
+    "make-dataset": "featurize measurement records",
+    "train": "fit a cost model to a dataset",
+    "eval-model": "score a cost model on whole networks",
+    "tune": "tune a network, check it, time it and export it",
+    "bench": "time an exported library, alone or against ONNX Runtime",
+    "report": "write an HTML page about a tuning log",
+    "networks": "list the built-in networks, or write one as an ONNX file",
+}
+TENSET_SCRIPT_NAMES = {
+    "make_dataset": "make-dataset",
+    "train_model": "train",
+    "tune_network": "tune",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}; see '{self.prog} --help'\n")
+
+
+def _module_of(command: str) -> str:
+    return f"tenset.cli.{command.replace('-', '_')}"
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = _Parser(prog="tenset", description="Make a neural network fast on a CPU in minutes.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    if argv:
+        argv[0] = TENSET_SCRIPT_NAMES.get(argv[0], argv[0])
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if argv[:1] == [name]:
+            importlib.import_module(_module_of(name)).add_arguments(command)
+            command.add_argument(
+                "--json", action="store_true",
+                help="print one JSON object on standard output, and all else on standard error",
+            )
+    return parser.parse_args(argv)
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Moves the descriptor too, because native libraries and workers write to it."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def _fail(message: str, status: int = 1) -> int:
+    print("tenset:", " ".join(message.splitlines()), file=sys.stderr)
+    return status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+    try:
+        with _stdout_to_stderr() if arguments.json else contextlib.nullcontext():
+            result = importlib.import_module(_module_of(arguments.command)).run(arguments)
+        if arguments.json:
+            print(json.dumps(result, allow_nan=False))
+        sys.stdout.flush()
+    except TensetError as error:
+        return _fail(str(error))
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python's last flush fails again
+        return 141
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except KeyboardInterrupt as interrupt:
+        return _fail(str(interrupt) or "interrupted", 130)
+    return 0

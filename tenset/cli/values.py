@@ -1,0 +1,31 @@
+"""Parsers of flags' values that several subcommands share."""
+
+import argparse
+import re
+from collections.abc import Callable
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"-?\d{1,18}", text) or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
+        return int(text)
+
+    return parse
+
+
+def seconds(text: str) -> float:
+    """A duration such as 90, 90s, 2m or 1.5h."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(s|m|min|h|)", text)
+    if not match or not float(match[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a duration such as 90s, 2m or 1h")
+    return float(match[1]) * {"m": 60, "min": 60, "h": 3600}.get(match[2], 1)
+
+
+def named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    """NAME=1,3,224,224. Without a name, which is then empty, it is for the only input."""
+    name, _, sizes = text.rpartition("=")
+    parts = re.split(r"\s*[,x]\s*", sizes.strip("[]() "))
+    if not all(re.fullmatch(r"0*[1-9]\d{0,9}", part) for part in parts):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as NAME=1,3,224,224")
+    return name, tuple(map(int, parts))

@@ -1,0 +1,1 @@
+"""Select, featurize, store and split records."""

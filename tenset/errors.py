@@ -1,0 +1,9 @@
+"""The one family of errors. A message is one line: the file, the cause and the fix."""
+
+
+class TensetError(Exception):
+    """Something that the user can put right."""
+
+
+class ProgramError(TensetError):
+    """Steps that do not fit their compute graph, or a loop nest that cannot be lowered."""

@@ -1,0 +1,1 @@
+"""Target strings, and the lanes, registers, caches and cores that they stand for."""

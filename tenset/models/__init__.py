@@ -1,0 +1,1 @@
+"""Cost models: fit, predict, save and score."""

@@ -1,0 +1,1 @@
+"""The zoo, and the importer from ONNX to compute graphs."""

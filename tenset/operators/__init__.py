@@ -1,0 +1,1 @@
+"""Recognise what a compute graph does, and build its variants."""

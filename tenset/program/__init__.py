@@ -1,0 +1,1 @@
+"""Compute graphs, steps and loop nests: plain data and pure functions."""

@@ -1,0 +1,115 @@
+"""Run a compute graph with NumPy and no schedule: the answer that kernels are held to."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import scipy.special
+
+from tenset.program.expression import Constant, Expression, Load, Operation, rewrite, variables
+from tenset.program.graph import REDUCERS, ComputeGraph, Stage
+from tenset.program.index import Index, Variable, flatten
+
+_CHUNK_ELEMENTS = 1 << 22
+Tensors = Mapping[str, np.ndarray]
+
+
+def _divide(a: Any, b: Any) -> Any:
+    return a / b if np.result_type(a).kind == "f" else (a - np.fmod(a, b)) // b
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "sub": np.subtract, "mul": np.multiply, "div": _divide, "mod": np.fmod,
+    "floordiv": np.floor_divide, "floormod": np.mod, "min": np.minimum, "max": np.maximum,
+    "and": np.logical_and, "or": np.logical_or, "not": np.logical_not, "lt": np.less,
+    "le": np.less_equal, "eq": np.equal, "ne": np.not_equal, "erf": scipy.special.erf,
+    "sigmoid": scipy.special.expit, "select": np.where, "if": np.where,
+    "pick": lambda position, *choices: np.choose(position, choices, mode="clip"),
+}
+
+
+def evaluate(graph: ComputeGraph, inputs: Sequence[np.ndarray]) -> np.ndarray:
+    tensors = {stage.name: np.ascontiguousarray(array).reshape(stage.shape)
+               for stage, array in zip(graph.inputs, inputs, strict=True)}
+    with np.errstate(all="ignore"):  # both sides of an `if` are evaluated here
+        for stage in graph.stages:
+            if stage.body:
+                values = (_reduce(stage, stage.body, tensors) if stage.reduce_axes
+                          else tabulate(stage.body, stage.axes, tensors))
+                values = np.broadcast_to(values, stage.shape)
+                tensors[stage.name] = np.array(values, stage.dtype, order="C")
+    return tensors[graph.output.name]
+
+
+def tabulate(expression: Expression, axes: Sequence[Variable], tensors: Tensors) -> np.ndarray:
+    """The expression over a grid of `axes`; of length 1 along those on which it does not depend."""
+    match expression:
+        case Constant(value, dtype):
+            return np.full((1,) * len(axes), value, dtype)
+        case Index():
+            grid = np.indices([axis.extent for axis in axes], np.int32, sparse=True)
+            start = np.zeros((1,) * len(axes), np.int32)
+            return np.asarray(start + expression.evaluate(dict(zip(axes, grid, strict=True))))
+        case Load():
+            return _load(expression, axes, tensors)
+        case Operation("cast", (operand,), dtype):
+            return tabulate(operand, axes, tensors).astype(dtype)
+    function = _FUNCTIONS.get(expression.name) or getattr(np, expression.name)
+    return np.asarray(function(*(tabulate(part, axes, tensors) for part in expression.operands)))
+
+
+def _load(load: Load, axes: Sequence[Variable], tensors: Tensors) -> np.ndarray:
+    tensor = tensors[load.tensor]
+    flat = tensor.reshape(-1)
+    exact = [index for index in load.indices if isinstance(index, Index)]
+    if len(exact) == len(load.indices):
+        offset = flatten(exact, tensor.shape)
+        strides = [offset.stride(axis) for axis in axes]
+        if None not in strides and offset.range[0] >= 0 and offset.range[1] < flat.size:
+            return np.lib.stride_tricks.as_strided(
+                flat[offset.constant:],
+                [axis.extent if stride else 1 for axis, stride in zip(axes, strides, strict=True)],
+                [(stride or 0) * flat.itemsize for stride in strides], writeable=False)
+    indices = (np.clip(tabulate(index, axes, tensors), 0, size - 1)
+               for index, size in zip(load.indices, tensor.shape, strict=True))
+    return np.asarray(tensor[tuple(indices)])
+
+
+def _reduce(stage: Stage, body: Expression, tensors: Tensors) -> np.ndarray:
+    """Loops in Python over the outer reduction axes, as far as memory demands."""
+    factors = [body]
+    if stage.reducer == "sum" and isinstance(body, Operation) and body.name == "mul":
+        factors = list(body.operands)
+    looped, kept = [], list(stage.reduce_axes)
+    used = [variables(factor) for factor in factors]
+    while len(kept) > 1 and any(
+            math.prod(a.extent for a in axes if a not in looped) > _CHUNK_ELEMENTS for axes in used):
+        looped.append(kept.pop(kept.index(min(kept, key=lambda axis: axis.extent))))
+    axes = [*stage.axes, *kept]
+    combine: Any = _FUNCTIONS.get(REDUCERS[stage.reducer], np.add)
+    total = None
+    for point in itertools.product(*(range(axis.extent) for axis in looped)):
+        values = {axis: Index(value) for axis, value in zip(looped, point, strict=True)}
+        arrays = [tabulate(rewrite(factor, values), axes, tensors) for factor in factors]
+        arrays[0] = np.broadcast_to(
+            arrays[0], (*arrays[0].shape[:len(stage.axes)], *(axis.extent for axis in kept)))
+        if len(arrays) == 2:
+            part = _contract(arrays[0], arrays[1], len(stage.axes))
+        else:
+            part = combine.reduce(arrays[0], tuple(range(len(stage.axes), len(axes))))
+        total = part if total is None else combine(total, part)
+    return np.asarray(total)
+
+
+def _contract(left: np.ndarray, right: np.ndarray, kept_axes: int) -> np.ndarray:
+    """The sum of products over all but the first axes. Without unit axes einsum can use BLAS."""
+    shape = np.broadcast_shapes(left.shape, right.shape)[:kept_axes]
+
+    def subscripts(sizes: Sequence[int]) -> list[int]:
+        return [axis for axis, size in enumerate(sizes) if size > 1]
+
+    result = np.einsum(left.squeeze(), subscripts(left.shape), right.squeeze(),
+                       subscripts(right.shape), subscripts(shape), optimize=True)
+    return np.reshape(result, shape)

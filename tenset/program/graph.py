@@ -1,0 +1,222 @@
+"""A compute graph: tensors defined element by element, with no word about loops."""
+
+from __future__ import annotations
+
+import hashlib
+import heapq
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tenset.program.expression import Expression, Load, Operation, loads, rewrite, walk
+from tenset.program.index import Index, Variable
+
+REDUCERS = {"sum": "add", "max": "max", "min": "min", "prod": "mul"}
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One tensor. Without a body it is a placeholder: an input of the graph.
+
+    Names are unique in a graph, and variables' names in a stage. Where the source repeats a name,
+    "#2" and so on is added, and `label` drops it again.
+    """
+
+    name: str
+    axes: tuple[Variable, ...]
+    dtype: str = "float32"
+    body: Expression | None = None
+    reduce_axes: tuple[Variable, ...] = ()
+    reducer: str = ""  # a key of REDUCERS, where there are axes to reduce
+    is_weight: bool = False  # a placeholder known at compile time, whose layout is ours to choose
+    recipe: str = ""  # how a variant derives this weight from the one in the task's own graph
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(axis.extent for axis in self.axes)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def iterations(self) -> int:
+        return self.size * math.prod(axis.extent for axis in self.reduce_axes)
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return loads(self.body) if self.body else []
+
+    @cached_property
+    def producers(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(load.tensor for load in self.loads))
+
+    def __call__(self, *indices: Expression | int) -> Load:
+        """A load of one element."""
+        exact = (Index.of(i) if isinstance(i, int) else i for i in indices)
+        return Load(self.name, tuple(exact), self.dtype)
+
+
+def label(name: str) -> str:
+    return name.partition("#")[0]
+
+
+def unique_name(name: str, taken: Iterable[str]) -> str:
+    used = set(taken)
+    return next(candidate for count in range(1, len(used) + 2)
+                if (candidate := name if count == 1 else f"{label(name)}#{count}") not in used)
+
+
+def _axes(shape: Sequence[int], names: str, prefix: str) -> tuple[Variable, ...]:
+    chosen = names.split() or [f"{prefix}{position}" for position in range(len(shape))]
+    return tuple(Variable(name, int(size)) for name, size in zip(chosen, shape, strict=True))
+
+
+def placeholder(name: str, shape: Sequence[int], dtype: str = "float32",
+                is_weight: bool = False) -> Stage:
+    return Stage(name, _axes(shape, "", "i"), dtype, is_weight=is_weight)
+
+
+def compute(name: str, shape: Sequence[int], element: Callable[..., Expression], axes: str = "",
+            over: Sequence[int] = (), reduce_axes: str = "", reducer: str = "sum") -> Stage:
+    """A stage from a function of its indices, followed by those of the extents in `over`.
+
+        compute("c", (m, n), lambda i, j, k: a(i, k) * b(k, j), "i j", over=(depth,))
+    """
+    spatial, reduced = _axes(shape, axes, "i"), _axes(over, reduce_axes, "k")
+    body = element(*map(Index.of, spatial + reduced))
+    return Stage(name, spatial, body.dtype, body, reduced, reducer if reduced else "")
+
+
+def inline(expression: Expression, producers: Mapping[str, Stage]) -> Expression:
+    """Replace each load of one of `producers` by that stage's body, as deep as they go."""
+
+    def expand(load: Load) -> Expression:
+        stage = producers.get(load.tensor)
+        if stage is None or stage.body is None:
+            return load
+        indices = [index for index in load.indices if isinstance(index, Index)]
+        return rewrite(stage.body, dict(zip(stage.axes, indices, strict=True)), expand)
+
+    return rewrite(expression, {}, expand)
+
+
+@dataclass(frozen=True)
+class ComputeGraph:
+    stages: tuple[Stage, ...]  # in Ansor's order, by which steps number them
+    arguments: tuple[str, ...]  # a kernel's parameters: the placeholders, then the outputs
+    task_flops: int = 0  # of the task's own graph, where this is a variant that does other work
+
+    @staticmethod
+    def of(stages: Iterable[Stage], arguments: Sequence[str], task_flops: int = 0) -> ComputeGraph:
+        """Sorts the stages, and drops those that no argument needs."""
+        by_name = {stage.name: stage for stage in stages}
+        return ComputeGraph(_ansor_order(by_name, arguments), tuple(arguments), task_flops)
+
+    @cached_property
+    def by_name(self) -> dict[str, Stage]:
+        return {stage.name: stage for stage in self.stages}
+
+    @property
+    def inputs(self) -> list[Stage]:
+        return [self.by_name[name] for name in self.arguments if not self.by_name[name].body]
+
+    @property
+    def output(self) -> Stage:
+        return self.by_name[self.arguments[-1]]
+
+    def consumers(self, name: str) -> list[Stage]:
+        return [stage for stage in self.stages if name in stage.producers]
+
+    @cached_property
+    def main_stage(self) -> Stage:
+        """The reduction with the most iterations, else the output."""
+        reductions = [stage for stage in self.stages if stage.reduce_axes]
+        return max(reductions, key=lambda stage: stage.iterations, default=self.output)
+
+    @cached_property
+    def flops(self) -> int:
+        """The task's arithmetic. All variants report the same, so their GFLOPS compare."""
+        return self.task_flops or round(sum(
+            stage.iterations * (count_flops(stage.body) + bool(stage.reduce_axes))
+            for stage in self.stages if stage.body))
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the computation that ignores names."""
+        numbers = {stage.name: f"t{number}" for number, stage in enumerate(self.stages)}
+        lines = [str([numbers[name] for name in self.arguments])]
+        for stage in self.stages:
+            axes = stage.axes + stage.reduce_axes
+            renamed = {a: Index.of(Variable(f"v{n}", a.extent)) for n, a in enumerate(axes)}
+            body = stage.body and rewrite(
+                stage.body, renamed, lambda load: replace(load, tensor=numbers[load.tensor]))
+            lines.append(f"{[axis.extent for axis in axes]} {len(stage.axes)} {stage.dtype} "
+                         f"{stage.reducer} {stage.is_weight} {stage.recipe} {_exact(body)}")
+        return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:32]
+
+    def __str__(self) -> str:
+        return "\n".join(_describe(stage) for stage in self.stages)
+
+
+def _exact(expression: Expression | None) -> str:
+    """Unlike `str`, this keeps every digit of a constant, and its type."""
+    if isinstance(expression, Load):
+        return f"{expression.tensor}[{','.join(map(_exact, expression.indices))}]"
+    if isinstance(expression, Operation):
+        return f"{expression.name}.{expression.dtype}({','.join(map(_exact, expression.operands))})"
+    if expression is None or isinstance(expression, Index):
+        return str(expression)
+    return f"{float(expression.value)!r}.{expression.dtype}"
+
+
+def _describe(stage: Stage) -> str:
+    if stage.body is None:
+        return f"{stage.name} = {'weight' if stage.is_weight else 'input'} {list(stage.shape)}"
+    head = f"{stage.name}[{', '.join(f'{a.name}<{a.extent}' for a in stage.axes)}]"
+    if not stage.reduce_axes:
+        return f"{head} = {stage.body}"
+    over = ", ".join(f"{axis.name}<{axis.extent}" for axis in stage.reduce_axes)
+    return f"{head} = {stage.reducer} over {over} of {stage.body}"
+
+
+def count_flops(expression: Expression) -> float:
+    """Floating-point operations for one element. A `pick` counts as the mean of its choices."""
+    if not isinstance(expression, Operation):
+        return 0
+    counts = [count_flops(operand) for operand in expression.operands]
+    if expression.name == "pick":
+        return sum(counts[1:]) / len(counts[1:])
+    if expression.name in ("select", "if"):
+        return max(counts)
+    return sum(counts) + (expression.dtype == "float32")
+
+
+def uses(expression: Expression, *names: str) -> bool:
+    return any(isinstance(node, Operation) and node.name in names for node in walk(expression))
+
+
+def _ansor_order(stages: Mapping[str, Stage], arguments: Sequence[str]) -> tuple[Stage, ...]:
+    """Of the stages whose producers are done, the one that a depth-first walk met last is next."""
+    met: dict[str, int] = {}
+    stack = list(arguments)
+    while stack:
+        if (name := stack.pop()) not in met:
+            met[name] = len(met)
+            stack.extend(stages[name].producers)
+    waiting = {name: len(stages[name].producers) for name in met}
+    consumers: dict[str, list[str]] = {name: [] for name in met}
+    for name in met:
+        for producer in stages[name].producers:
+            consumers[producer].append(name)
+    ready = sorted((-met[name], name) for name in met if not waiting[name])
+    order = []
+    while ready:
+        _, name = heapq.heappop(ready)
+        order.append(stages[name])
+        for consumer in consumers[name]:
+            waiting[consumer] -= 1
+            if not waiting[consumer]:
+                heapq.heappush(ready, (-met[consumer], consumer))
+    return tuple(order)

@@ -1,0 +1,256 @@
+"""Integer arithmetic on loop variables, kept in one simplified form.
+
+An index is a constant plus multiples of atoms. A variable knows its extent, so `(4*i + j) // 4`
+becomes `i` wherever j's extent is at most 4, with no context to pass around.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+
+
+class Variable(NamedTuple):
+    """Runs from 0 to extent - 1."""
+
+    name: str
+    extent: int
+
+
+class Nonlinear(NamedTuple):
+    kind: Literal["//", "%", "min", "max"]
+    operand: Index
+    constant: int
+
+
+Atom = Variable | Nonlinear
+
+
+@dataclass(frozen=True)
+class Index:
+    constant: int = 0
+    terms: tuple[tuple[Atom, int], ...] = ()
+    dtype: ClassVar[str] = "int32"
+
+    @staticmethod
+    def of(value: Index | Atom | int) -> Index:
+        if isinstance(value, Index):
+            return value
+        if isinstance(value, Variable):
+            return Index(0, ((value, 1),)) if value.extent > 1 else Index()
+        return Index(0, ((value, 1),)) if isinstance(value, Nonlinear) else Index(int(value))
+
+    def __add__(self, other: Index | int) -> Index:
+        if isinstance(other, Index):
+            return weighted_sum([(self, 1), (other, 1)])
+        return Index(self.constant + int(other), self.terms)
+
+    __radd__ = __add__
+
+    def __mul__(self, factor: int) -> Index:
+        return weighted_sum([(self, int(factor))])
+
+    __rmul__ = __mul__
+
+    def __sub__(self, other: Index | int) -> Index:
+        return self + other * -1
+
+    def __rsub__(self, other: int) -> Index:
+        return self * -1 + other
+
+    def __floordiv__(self, divisor: int) -> Index:
+        return _divide(self, int(divisor))[0]
+
+    def __mod__(self, divisor: int) -> Index:
+        return _divide(self, int(divisor))[1]
+
+    def at_most(self, limit: int) -> Index:
+        low, high = self.range
+        if high <= limit:
+            return self
+        return Index(limit) if low >= limit else Index.of(Nonlinear("min", self, limit))
+
+    def at_least(self, limit: int) -> Index:
+        low, high = self.range
+        if low >= limit:
+            return self
+        return Index(limit) if high <= limit else Index.of(Nonlinear("max", self, limit))
+
+    @cached_property
+    def range(self) -> tuple[int, int]:
+        """Bounds of the value, both inclusive."""
+        low = high = self.constant
+        for atom, factor in self.terms:
+            first, last = _range_of(atom)
+            low += factor * (first if factor > 0 else last)
+            high += factor * (last if factor > 0 else first)
+        return low, high
+
+    @cached_property
+    def variables(self) -> frozenset[Variable]:
+        return frozenset().union(*(
+            (atom,) if isinstance(atom, Variable) else atom.operand.variables
+            for atom, _ in self.terms
+        ))
+
+    def stride(self, variable: Variable) -> int | None:
+        """The change for one step of `variable`; None if that is not constant."""
+        if any(isinstance(atom, Nonlinear) and variable in atom.operand.variables
+               for atom, _ in self.terms):
+            return None
+        return dict(self.terms).get(variable, 0)
+
+    def substitute(self, values: Mapping[Variable, Index]) -> Index:
+        if self.variables.isdisjoint(values):
+            return self
+        parts = [(Index(self.constant), 1)]
+        for atom, factor in self.terms:
+            if isinstance(atom, Variable):
+                parts.append((values.get(atom) or Index.of(atom), factor))
+            else:
+                parts.append((apply_atom(atom, atom.operand.substitute(values)), factor))
+        return weighted_sum(parts)
+
+    def evaluate(self, values: Mapping[Variable, Any]) -> Any:
+        """The value for integers, or for arrays of them that broadcast."""
+        total = self.constant
+        for atom, factor in self.terms:
+            if isinstance(atom, Variable):
+                value = values[atom]
+            else:
+                value = _NUMPY[atom.kind](atom.operand.evaluate(values), atom.constant)
+            total = total + value * factor
+        return total
+
+    @cached_property
+    def _text(self) -> str:
+        parts = [_text_of(atom) + (f"*{factor}" if factor != 1 else "")
+                 for atom, factor in self.terms]
+        return " + ".join(parts + [str(self.constant)] * bool(self.constant or not parts))
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+
+_NUMPY = {"//": np.floor_divide, "%": np.mod, "min": np.minimum, "max": np.maximum}
+
+
+def _text_of(atom: Atom) -> str:
+    if isinstance(atom, Variable):
+        return atom.name
+    if atom.kind in ("min", "max"):
+        return f"{atom.kind}({atom.operand}, {atom.constant})"
+    operand = str(atom.operand)
+    return f"({operand if operand.isidentifier() else f'({operand})'}{atom.kind}{atom.constant})"
+
+
+def _range_of(atom: Atom) -> tuple[int, int]:
+    if isinstance(atom, Variable):
+        return 0, atom.extent - 1
+    (low, high), constant = atom.operand.range, atom.constant
+    match atom.kind:
+        case "//":
+            return low // constant, high // constant
+        case "%":
+            return 0, largest_remainder(atom.operand, constant)
+        case "min":
+            return low, constant
+        case "max":
+            return constant, high
+
+
+def largest_remainder(index: Index, divisor: int) -> int:
+    step = math.gcd(divisor, *(factor for _, factor in index.terms))
+    return divisor - step + index.constant % step
+
+
+def apply_atom(atom: Nonlinear, operand: Index) -> Index:
+    """`atom`'s operation on another operand."""
+    match atom.kind:
+        case "//":
+            return operand // atom.constant
+        case "%":
+            return operand % atom.constant
+        case "min":
+            return operand.at_most(atom.constant)
+        case "max":
+            return operand.at_least(atom.constant)
+
+
+def weighted_sum(parts: Iterable[tuple[Index, int]]) -> Index:
+    constant = 0
+    factors: dict[Atom, int] = {}
+    for index, weight in parts:
+        constant += index.constant * weight
+        for atom, factor in index.terms:
+            factors[atom] = factors.get(atom, 0) + factor * weight
+    terms = [term for term in factors.items() if term[1]]
+    terms.sort(key=lambda term: (-abs(term[1]), _text_of(term[0])))
+    return Index(constant, tuple(terms))
+
+
+def _separate(index: Index, divisor: int) -> tuple[Index, Index]:
+    """(whole, rest) with index == whole * divisor + rest, and rest's minimum in [0, divisor)."""
+    whole = tuple((atom, f // divisor) for atom, f in index.terms if f % divisor == 0)
+    rest = Index(index.constant, tuple(term for term in index.terms if term[1] % divisor))
+    carry = rest.range[0] // divisor
+    return Index(carry, whole), rest - carry * divisor
+
+
+def _divide(index: Index, divisor: int) -> tuple[Index, Index]:
+    if divisor < 1:
+        raise ValueError(f"an index cannot be divided by {divisor}")
+    whole, rest = _separate(index, divisor)
+    if rest.range[1] < divisor:
+        return whole, rest
+    for common in sorted({math.gcd(divisor, f) for _, f in rest.terms} - {1}, reverse=True):
+        coarse, fine = _separate(rest, common)
+        if fine.range[1] < common:
+            quotient, remainder = _divide(coarse, divisor // common)
+            return whole + quotient, remainder * common + fine
+    match rest:
+        case Index(0, ((Nonlinear("//", operand, inner), 1),)):
+            return whole + operand // (inner * divisor), Index.of(Nonlinear("%", rest, divisor))
+        case Index(0, ((Nonlinear("%", operand, inner), 1),)) if inner % divisor == 0:
+            return whole + operand // divisor % (inner // divisor), operand % divisor
+    return whole + Index.of(Nonlinear("//", rest, divisor)), Index.of(Nonlinear("%", rest, divisor))
+
+
+def flatten(indices: Iterable[Index], shape: Iterable[int]) -> Index:
+    """The row-major offset, with `i // n * n + i % n` put back together as `i`."""
+    offset = Index()
+    for index, size in zip(indices, shape, strict=True):
+        offset = offset * size + index
+    while True:
+        for atom, factor in reversed(offset.terms):
+            if isinstance(atom, Nonlinear) and atom.kind == "%":
+                expanded = atom.operand - atom.operand // atom.constant * atom.constant
+                candidate = offset + (expanded - Index.of(atom)) * factor
+                if _nonlinear_count(candidate) < _nonlinear_count(offset):
+                    offset = candidate
+                    break
+        else:
+            return offset
+
+
+def _nonlinear_count(index: Index) -> int:
+    return sum(1 + _nonlinear_count(atom.operand)
+               for atom, _ in index.terms if isinstance(atom, Nonlinear))
+
+
+def unflatten(offset: Index, shape: Iterable[int]) -> tuple[Index, ...]:
+    """The inverse of `flatten`, for an offset inside the shape."""
+    indices = []
+    sizes = list(shape)
+    for size in reversed(sizes[1:]):
+        offset, remainder = _divide(offset, size)
+        indices.append(remainder)
+    return (offset, *reversed(indices)) if sizes else ()

@@ -1,0 +1,50 @@
+"""Steps: auto_scheduler's schedule language, and ours. A step is the list that a log holds.
+
+    SP    stage, loop, extent, lengths, inner_to_outer    split a loop
+    FSP   stage, loop, step, parts                        split it as an earlier SP did
+    FFSP  stage, loop, steps, level, inner_to_outer       split it by a product of earlier lengths
+    RE    stage, order                                    reorder all loops
+    FU    stage, loops                                    fuse neighbouring loops
+    AN    stage, loop, annotation                         unroll, vectorize, ...
+    PR    stage, loop, text                               a pragma, "name" or "name$number"
+    SA    stage, loop, factor, offset                     align storage
+    CA    stage, consumer, loop                           compute inside a consumer's loop
+    CR    stage                                           compute at the root
+    CI    stage                                           inline into consumers
+    CHR   stage, scope, readers                           add a copy to read from, after the stage
+    CHW   stage, scope                                    add a stage to write to, before the stage
+    RF    stage, loop, axis                               add a partial reduction, before the stage
+
+Stages and loops are positions at the time of the step. Placeholders count as stages.
+"""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any
+
+Step = Sequence[Any]
+Steps = Sequence[Step]
+
+
+class Annotation(IntEnum):
+    """Higher numbers bind GPU threads."""
+
+    NONE = 0
+    UNROLL = 1
+    VECTORIZE = 2
+    PARALLEL = 3
+
+
+class Placement(IntEnum):
+    ROOT = 0
+    INLINED = 1
+    ATTACHED = 2
+
+
+# Ansor's pragma: unroll inner loops while they hold at most this many statements.
+AUTO_UNROLL = "auto_unroll_max_step"
+# Ours. On the inner loop of a split that does not divide: the last tile moves back to end at the
+# edge and computes some elements again, so that no element needs a test.
+SHIFT_TAIL = "shift_tail"
+# Ours. On a reduction's loop: each iteration prefetches a share of the weights that come next.
+PREFETCH = "prefetch"

@@ -1,0 +1,26 @@
+"""A task: one computation to tune, and the graphs that can compute it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tenset.program.graph import ComputeGraph
+from tenset.program.steps import Steps
+
+DIRECT = "direct"
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str  # for people, such as "conv 3x3 56x56x64->64"
+    variants: Mapping[str, ComputeGraph]  # the task's own graph is DIRECT
+    weight: int = 1  # calls in the network
+
+    @property
+    def graph(self) -> ComputeGraph:
+        return self.variants[DIRECT]
+
+
+class Program(NamedTuple):
+    variant: str
+    steps: Steps

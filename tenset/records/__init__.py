@@ -1,0 +1,1 @@
+"""Read and write logs, keys, task files and TenSet's folders."""

@@ -1,0 +1,1 @@
+"""This host's CPU and threads; load and call an exported library."""

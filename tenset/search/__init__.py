@@ -1,0 +1,1 @@
+"""Sketch rules, and the evolution that searches them."""

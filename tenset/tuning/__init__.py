@@ -1,0 +1,1 @@
+"""Join search, cost model and measuring."""
