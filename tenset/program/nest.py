@@ -1,0 +1,171 @@
+"""The loop nest that steps make of a compute graph. It prints as loops, and the backend emits it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator as Iteration
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from tenset.errors import ProgramError
+from tenset.program.expression import Expression, loads, rewrite
+from tenset.program.graph import ComputeGraph, Stage, inline
+from tenset.program.index import Index, Variable, flatten, unflatten
+from tenset.program.region import window
+from tenset.program.replay import Fuse, Iterator, Plan, Split, replay
+from tenset.program.steps import SHIFT_TAIL, Annotation, Placement, Steps
+
+
+@dataclass(frozen=True)
+class Loop:
+    name: str
+    parts: tuple[Variable, ...]  # several if it is fused
+    annotation: int
+    reduces: bool
+    pragmas: Mapping[str, int]
+
+    @property
+    def extent(self) -> int:
+        return math.prod(part.extent for part in self.parts)
+
+
+@dataclass(frozen=True)
+class Statement:
+    """A stage with its loops: `stage[indices] = value`, or a reduction of `value` into it."""
+
+    name: str
+    stage: Stage
+    placement: Placement
+    loops: tuple[Loop, ...] = ()
+    host: tuple[str, int] | None = None  # the stage and the loop that it is computed inside
+    outer_loops: tuple[Loop, ...] = ()  # those of other stages that enclose it
+    origin: tuple[Index, ...] = ()  # of the region that one execution computes
+    shape: tuple[int, ...] = ()
+    indices: tuple[Index, ...] = ()  # from the origin
+    value: Expression | None = None  # in loop variables, with inlined stages expanded
+    guards: tuple[tuple[Index, int], ...] = ()  # runs where each index is below its limit
+    auto_unroll: int = 0
+
+
+@dataclass(frozen=True)
+class LoopNest:
+    graph: ComputeGraph
+    statements: tuple[Statement, ...]  # one for each stage, placeholders and inlined ones too
+
+    def inside(self, host: tuple[str, int] | None) -> list[Statement]:
+        """The statements that run directly inside a loop, or at the root, in order."""
+        return [each for each in self.statements if each.value and each.host == host]
+
+    def __str__(self) -> str:
+        return "\n".join(line for root in self.inside(None) for line in self._lines(root, 0))
+
+    def _lines(self, statement: Statement, depth: int) -> Iteration[str]:
+        words = {Annotation.NONE: "for", Annotation.UNROLL: "unroll",
+                 Annotation.VECTORIZE: "vectorize", Annotation.PARALLEL: "parallel"}
+        if statement.auto_unroll:
+            yield f"{'  ' * depth}# {statement.name}: unroll up to {statement.auto_unroll}"
+        for position, loop in enumerate(statement.loops):
+            if loop.extent > 1:
+                word = words[Annotation(loop.annotation)] if loop.annotation in words else "thread"
+                remark = f"  # {', '.join(loop.pragmas)}" if loop.pragmas else ""
+                yield f"{'  ' * depth}{word} {loop.name} in {loop.extent}:{remark}"
+                depth += 1
+            for inner in self.inside((statement.stage.name, position)):
+                yield from self._lines(inner, depth)
+        sign = {"": "=", "sum": "+=", "prod": "*="}.get(statement.stage.reducer)
+        yield f"{'  ' * depth}{statement.name} {sign or statement.stage.reducer + '='} ..."
+
+
+def loop_nest(graph: ComputeGraph, steps: Steps) -> LoopNest:
+    plans = replay(graph, steps)
+    bodies = inlined_bodies(graph, plans)
+    statements: dict[str, Statement] = {}
+    for number, plan in reversed(list(enumerate(plans))):
+        stage = plan.stage
+        if not stage.body:
+            statement = Statement(plan.name, stage, plan.placement)
+        elif plan.placement == Placement.INLINED:
+            statement = replace(_statement(plan, number, stage.body), value=None)
+        elif plan.attached_to is None:
+            statement = _statement(plan, number, bodies[stage.name])
+        else:
+            statement = _attached(plan, number, bodies[stage.name], plans, statements)
+        statements[stage.name] = statement
+    return LoopNest(graph, tuple(reversed(statements.values())))
+
+
+def inlined_bodies(graph: ComputeGraph, plans: list[Plan]) -> dict[str, Expression]:
+    """The body of each stage that is computed, with the inlined stages expanded into it."""
+    inlined = {p.stage.name: p.stage for p in plans if p.placement == Placement.INLINED}
+    for plan in plans:
+        if plan.stage.name in graph.arguments and plan.placement != Placement.ROOT:
+            raise ProgramError(f"{plan.name} is an output, and must be computed at the root")
+        for load in plan.stage.loads:
+            if load.tensor in inlined and not all(isinstance(i, Index) for i in load.indices):
+                raise ProgramError(f"{load.tensor} is gathered from, and cannot be inlined")
+    return {plan.stage.name: inline(plan.stage.body, inlined)
+            for plan in plans if plan.stage.body and plan.stage.name not in inlined}
+
+
+def _attached(plan: Plan, number: int, body: Expression, plans: list[Plan],
+              later: Mapping[str, Statement]) -> Statement:
+    owner = next((other for other in plans if plan.attached_to in other.loops), None)
+    if plan.attached_to is None or owner is None or owner.placement == Placement.INLINED:
+        raise ProgramError(f"{plan.name} is attached to a loop that no longer exists")
+    host, position = later[owner.stage.name], owner.loops.index(plan.attached_to)
+    outer_loops = host.outer_loops + host.loops[:position + 1]
+    reads = []
+    for consumer in later.values():
+        for load in loads(consumer.value) if consumer.value else ():
+            if load.tensor == plan.stage.name:
+                if outer_loops[-1] not in consumer.outer_loops + consumer.loops:
+                    raise ProgramError(f"{consumer.name} reads {plan.name} outside its loop")
+                reads.append(load.indices)
+    fixed = {part for loop in outer_loops for part in loop.parts}
+    region = [window([indices[axis] for indices in reads], size, fixed)
+              for axis, size in enumerate(plan.stage.shape)]
+    return replace(_statement(plan, number, body, region),
+                   host=(owner.stage.name, position), outer_loops=outer_loops)
+
+
+def _statement(plan: Plan, number: int, body: Expression,
+               region: list[tuple[Index, int]] | None = None) -> Statement:
+    stage = plan.stage
+    region = [(Index(), size) for size in stage.shape] if region is None else region
+    origin, shape = tuple(start for start, _ in region), tuple(size for _, size in region)
+    extents = plan.extents(shape)
+    fused = {each.fused: each.parts for each in plan.relations if isinstance(each, Fuse)}
+    values: dict[Iterator, Index] = {}
+
+    def variables_of(iterator: Iterator) -> tuple[Variable, ...]:
+        """A fused loop keeps its parts apart, so that indices stay free of divisions."""
+        if fused.get(iterator):
+            parts = tuple(each for part in fused[iterator] for each in variables_of(part))
+        else:
+            parts = (Variable(f"s{number}_{len(values)}", extents[iterator]),)
+        values[iterator] = flatten(map(Index.of, parts), (part.extent for part in parts))
+        return parts
+
+    loops = tuple(Loop(each.name, variables_of(each), each.annotation, each.reduces, each.pragmas)
+                  for each in plan.loops)
+    guards = []
+    for relation in reversed(plan.relations):
+        if isinstance(relation, Split):
+            whole, tile = extents[relation.whole], extents[relation.inner]
+            start = values[relation.outer] * tile
+            if SHIFT_TAIL in relation.inner.pragmas:
+                if stage.reduce_axes:
+                    raise ProgramError(f"{plan.name} would add some terms twice with {SHIFT_TAIL}")
+                start = start.at_most(whole - tile)
+            elif extents[relation.outer] * tile > whole:
+                guards.append((start + values[relation.inner], whole))
+            values[relation.whole] = start + values[relation.inner]
+        elif relation.parts and relation.parts[0] not in values:
+            sizes = [extents[part] for part in relation.parts]
+            values.update(zip(relation.parts, unflatten(values[relation.fused], sizes), strict=True))
+    roots = [values[root] for root in plan.roots]
+    indices = tuple(roots[:len(shape)])
+    roots[:len(shape)] = [start + index for start, index in zip(origin, indices, strict=True)]
+    value = rewrite(body, dict(zip(stage.axes + stage.reduce_axes, roots, strict=True)))
+    return Statement(plan.name, stage, plan.placement, loops, None, (), origin, shape, indices,
+                     value, tuple(guards), plan.auto_unroll)

@@ -1,0 +1,266 @@
+"""Fold steps into each stage's final plan: its loops, how they derive from its axes, its place.
+
+Extents wait for `nest.py`, because a stage's size depends on where its consumers end up.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from tenset.errors import ProgramError
+from tenset.program.expression import Constant, Load, apply, rewrite
+from tenset.program.graph import ComputeGraph, Stage, label, unique_name
+from tenset.program.index import Index, Variable, unflatten
+from tenset.program.steps import AUTO_UNROLL, Annotation, Placement, Step, Steps
+
+
+@dataclass(eq=False)
+class Iterator:
+    name: str
+    axis_name: str  # what Ansor calls the axis if an rfactor makes one of this loop
+    reduces: bool
+    annotation: int = Annotation.NONE
+    pragmas: dict[str, int] = field(default_factory=dict)
+
+
+class Split(NamedTuple):
+    whole: Iterator
+    outer: Iterator
+    inner: Iterator
+    length: int
+    length_is_inner: bool
+
+    def extents(self, whole: int) -> tuple[int, int]:
+        given = min(self.length, whole)
+        return (-(-whole // given), given) if self.length_is_inner else (given, -(-whole // given))
+
+
+class Fuse(NamedTuple):
+    parts: tuple[Iterator, ...]
+    fused: Iterator
+
+
+class Plan:
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+        self.name = label(stage.name)
+        axes = stage.axes + stage.reduce_axes if stage.body else ()
+        self.roots = [Iterator(label(axis.name), label(axis.name), axis in stage.reduce_axes)
+                      for axis in axes]
+        self.loops = list(self.roots)
+        self.relations: list[Split | Fuse] = []
+        self.placement = Placement.ROOT
+        self.attached_to: Iterator | None = None
+        self.auto_unroll = 0
+
+    def extents(self, shape: tuple[int, ...]) -> dict[Iterator, int]:
+        """Of every iterator, when the stage computes a region of this shape."""
+        sizes = shape + tuple(axis.extent for axis in self.stage.reduce_axes)
+        extents = dict(zip(self.roots, sizes, strict=True))
+        for relation in self.relations:
+            if isinstance(relation, Split):
+                pair = relation.extents(extents[relation.whole])
+                extents[relation.outer], extents[relation.inner] = pair
+            else:
+                extents[relation.fused] = math.prod(extents[part] for part in relation.parts)
+        return extents
+
+
+def replay(graph: ComputeGraph, steps: Steps) -> list[Plan]:
+    plans = [Plan(stage) for stage in graph.stages]
+    for number, step in enumerate(steps):
+        try:
+            _apply(plans, step, steps[:number])
+        except (IndexError, TypeError, ValueError) as error:
+            raise ProgramError(f"step {number}, {step}, does not fit: {error}") from error
+    return plans
+
+
+def _at(items: list, position: int) -> int:
+    if not 0 <= position < len(items):
+        raise IndexError(f"there is no position {position} among {len(items)}")
+    return position
+
+
+def _apply(plans: list[Plan], step: Step, earlier: Steps) -> None:
+    position = _at(plans, step[1])
+    plan = plans[position]
+    if not plan.stage.body and step[0] != "CHR":
+        raise ValueError("the stage is a placeholder")
+    match step:
+        case ["SP", _, loop, _, lengths, inner_to_outer]:
+            _split(plans, plan, loop, lengths, bool(inner_to_outer))
+        case ["FSP", _, loop, source, parts]:
+            lengths = _lengths(earlier, source)
+            if not 1 <= parts <= len(lengths) + 1:
+                raise ValueError("it asks for more parts than the split that it follows has")
+            _split(plans, plan, loop, [*lengths[:parts - 1], math.prod(lengths[parts - 1:])], True)
+        case ["FFSP", _, loop, sources, level, inner_to_outer]:
+            followed = [_lengths(earlier, source) for source in sources]
+            length = math.prod(lengths[_at(lengths, level)] for lengths in followed)
+            _split(plans, plan, loop, [length], bool(inner_to_outer))
+        case ["RE", _, order]:
+            if sorted(order) != list(range(len(plan.loops))):
+                raise ValueError("the order must name each loop once")
+            plan.loops = [plan.loops[loop] for loop in order]
+        case ["FU", _, loops]:
+            _fuse(plans, plan, loops)
+        case ["AN", _, loop, annotation]:
+            plan.loops[_at(plan.loops, loop)].annotation = int(annotation)
+        case ["PR", _, loop, str(text)]:
+            name, _, number = text.partition("$")
+            if name == AUTO_UNROLL:
+                plan.auto_unroll = int(number)
+            else:
+                plan.loops[_at(plan.loops, loop)].pragmas[name] = int(number or 1)
+        case ["SA", _, _, _, _]:
+            pass  # the backend aligns every buffer's rows itself
+        case ["CA", _, consumer, loop]:
+            if _at(plans, consumer) <= position:
+                raise ValueError("a stage can be computed only inside a later one")
+            plan.placement = Placement.ATTACHED
+            plan.attached_to = plans[consumer].loops[_at(plans[consumer].loops, loop)]
+        case ["CR", _]:
+            plan.placement, plan.attached_to = Placement.ROOT, None
+        case ["CI", _]:
+            if plan.stage.reduce_axes:
+                raise ValueError("a reduction cannot be inlined")
+            plan.placement, plan.attached_to = Placement.INLINED, None
+        case ["CHR", _, str(scope), readers]:
+            _cache_read(plans, position, scope, [plans[_at(plans, reader)] for reader in readers])
+        case ["CHW", _, str(scope)]:
+            _cache_write(plans, position, scope)
+        case ["RF", _, loop, axis]:
+            _rfactor(plans, position, plan.loops[_at(plan.loops, loop)], axis)
+        case _:
+            raise ValueError("there is no such step")
+
+
+def _lengths(earlier: Steps, source: int) -> list[int]:
+    step = earlier[_at(list(earlier), source)]
+    if step[0] != "SP":
+        raise ValueError("the step that it follows is not a split")
+    return list(step[4])
+
+
+def _move_attached(plans: list[Plan], source: Iterator, target: Iterator) -> None:
+    for plan in plans:
+        if plan.attached_to is source:
+            plan.attached_to = target
+
+
+def _split(plans: list[Plan], plan: Plan, loop: int, lengths: list[int], from_inner: bool) -> None:
+    """`for i` becomes `for i.0: for i.1: ...`; what was attached moves to the innermost."""
+    whole = rest = plan.loops[_at(plan.loops, loop)]
+    if not lengths or min(lengths) < 1:
+        raise ValueError("lengths must be positive")
+    pieces = []
+    for length in reversed(lengths) if from_inner else lengths:
+        outer, inner = (Iterator("", f"{rest.axis_name}_{side}", whole.reduces) for side in "oi")
+        plan.relations.append(Split(rest, outer, inner, length, from_inner))
+        pieces.append(inner if from_inner else outer)
+        rest = outer if from_inner else inner
+    pieces = [rest, *reversed(pieces)] if from_inner else [*pieces, rest]
+    for number, piece in enumerate(pieces):
+        piece.name = f"{whole.name}.{number}"
+    plan.loops[loop:loop + 1] = pieces
+    _move_attached(plans, whole, pieces[-1])
+
+
+def _fuse(plans: list[Plan], plan: Plan, loops: list[int]) -> None:
+    """`for i: for j` becomes `for i@j@`."""
+    if not loops and not plan.loops:  # how Ansor gives a scalar stage a loop
+        plan.loops = [Iterator("", "singleton", False)]
+        plan.relations.append(Fuse((), plan.loops[0]))
+        return
+    if list(loops) != list(range(loops[0], loops[0] + len(loops))):
+        raise ValueError("only neighbouring loops can be fused")
+    parts = tuple(plan.loops[_at(plan.loops, loop)] for loop in loops)
+    axis_name = parts[0].axis_name + "".join(f"_{part.axis_name}_fused" for part in parts[1:])
+    fused = Iterator("".join(f"{part.name}@" for part in parts), axis_name,
+                     any(part.reduces for part in parts))
+    plan.relations.append(Fuse(parts, fused))
+    plan.loops[loops[0]:loops[-1] + 1] = [fused]
+    for part in parts:
+        _move_attached(plans, part, fused)
+
+
+def _new_name(plans: list[Plan], stage: Stage, suffix: str) -> str:
+    return unique_name(f"{label(stage.name)}.{suffix}", (plan.stage.name for plan in plans))
+
+
+def _copy_of(stage: Stage, name: str, source: str) -> Stage:
+    return Stage(name, stage.axes, stage.dtype,
+                 Load(source, tuple(map(Index.of, stage.axes)), stage.dtype))
+
+
+def _numbered_axes(stage: Stage) -> tuple[Variable, ...]:
+    return tuple(Variable(f"ax{number}", size) for number, size in enumerate(stage.shape))
+
+
+def _cache_read(plans: list[Plan], position: int, scope: str, readers: list[Plan]) -> None:
+    stage = plans[position].stage
+    name = _new_name(plans, stage, scope)
+    for reader in readers:
+        if not reader.stage.body or stage.name not in reader.stage.producers:
+            raise ValueError("a reader does not read the stage")
+        reader.stage = replace(reader.stage, body=rewrite(
+            reader.stage.body, {},
+            lambda load: replace(load, tensor=name) if load.tensor == stage.name else load))
+    copy = _copy_of(replace(stage, axes=_numbered_axes(stage)), name, stage.name)
+    plans.insert(position + 1, Plan(copy))
+
+
+def _cache_write(plans: list[Plan], position: int, scope: str) -> None:
+    stage = plans[position].stage
+    assert stage.body
+    axes = tuple(Variable(f"{label(axis.name)}_c#{number}", axis.extent)
+                 for number, axis in enumerate(stage.axes))
+    body = rewrite(stage.body, dict(zip(stage.axes, map(Index.of, axes), strict=True)))
+    cache = replace(stage, name=_new_name(plans, stage, scope), axes=axes, body=body)
+    plans[position:position + 1] = Plan(cache), Plan(_copy_of(stage, stage.name, cache.name))
+
+
+def identity_of(stage: Stage) -> Constant:
+    """Where a reduction starts."""
+    limit = {"float32": math.inf, "int32": 2**31 - 1, "int64": 2**63 - 1, "bool": 1}[stage.dtype]
+    lowest = {"float32": -math.inf, "bool": 0}.get(stage.dtype, -limit - 1)
+    return Constant({"sum": 0, "prod": 1, "max": lowest, "min": limit}[stage.reducer], stage.dtype)
+
+
+def _rfactor(plans: list[Plan], position: int, factored: Iterator, axis: int) -> None:
+    """One reduction loop becomes an axis of a new stage, which a second reduction then folds."""
+    plan, stage = plans[position], plans[position].stage
+    assert stage.body
+    if not factored.reduces or not 0 <= axis <= len(stage.axes):
+        raise ValueError("rfactor takes a reduction's loop, and a position among the axes")
+    extents = plan.extents(stage.shape)
+    loops = {loop: Variable(f"{loop.axis_name}#r{number}", extents[loop])
+             for number, loop in enumerate(plan.loops) if loop.reduces}
+    values = {loop: Index.of(variable) for loop, variable in loops.items()}
+    inside = []
+    for relation in reversed(plan.relations):
+        if isinstance(relation, Split) and relation.whole.reduces:
+            value = values[relation.outer] * extents[relation.inner] + values[relation.inner]
+            inside.append(apply("lt", value, extents[relation.whole]))
+            values[relation.whole] = value
+        elif isinstance(relation, Fuse) and relation.fused.reduces:
+            if not all(part.reduces for part in relation.parts):
+                raise ValueError("a reduction's loop was fused with another kind")
+            parts = unflatten(values[relation.fused], [extents[part] for part in relation.parts])
+            values.update(zip(relation.parts, parts, strict=True))
+    roots = (values[root] for root in plan.roots if root.reduces)
+    body = rewrite(stage.body, dict(zip(stage.reduce_axes, roots, strict=True)))
+    for condition in inside:
+        body = apply("if", condition, body, identity_of(stage))
+    new_axis = loops.pop(factored)
+    partial = replace(stage, name=_new_name(plans, stage, "rf"), body=body,
+                      axes=(*stage.axes[:axis], new_axis, *stage.axes[axis:]),
+                      reduce_axes=tuple(loops.values()))
+    axes, across = _numbered_axes(stage), Variable(f"{factored.axis_name}_v", new_axis.extent)
+    final = Plan(replace(stage, axes=axes, reduce_axes=(across,),
+                         body=partial(*map(Index.of, (*axes[:axis], across, *axes[axis:])))))
+    final.name = f"{label(stage.name)}.repl"
+    plans[position:position + 1] = Plan(partial), final
