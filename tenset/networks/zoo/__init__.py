@@ -1,0 +1,111 @@
+"""TenSet's 15 networks as ONNX graphs with seeded weights. Only `build` imports NumPy and ONNX.
+
+A network is a line in the table below, and a function of the same name in its family's file.
+"""
+
+import difflib
+import importlib
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tenset.errors import TensetError
+
+if TYPE_CHECKING:
+    import onnx
+
+
+@dataclass(frozen=True)
+class _Entry:
+    family: str
+    sample_shape: tuple[int, ...]  # TenSet's first shape, without the batch
+    summary: str
+
+
+_IMAGE = (3, 224, 224)
+_NETWORKS = {
+    "resnet_18": _Entry("resnet", _IMAGE, "ResNet-18"),
+    "resnet_50": _Entry("resnet", _IMAGE, "ResNet-50 v1.5"),
+    "wide_resnet_50": _Entry("resnet", _IMAGE, "Wide ResNet-50-2"),
+    "resnext_50": _Entry("resnet", _IMAGE, "ResNeXt-50 32x4d"),
+    "mobilenet_v2": _Entry("mobilenet", _IMAGE, "MobileNetV2"),
+    "mobilenet_v3": _Entry("mobilenet", _IMAGE, "MobileNetV3-Large"),
+    "inception_v3": _Entry("inception", (3, 299, 299), "Inception v3, no auxiliary classifier"),
+    "densenet_121": _Entry("densenet", _IMAGE, "DenseNet-121"),
+    "vgg_16": _Entry("vgg", _IMAGE, "VGG-16, no batch norm"),
+    "resnet3d_18": _Entry("resnet", (3, 112, 112, 16), "ResNet-18 with 3-D convolutions"),
+    "dcgan": _Entry("dcgan", (3, 64, 64), "DCGAN's generator; the shape is its output's"),
+    "bert_tiny": _Entry("bert", (128,), "BERT, 6 layers of 512"),
+    "bert_medium": _Entry("bert", (128,), "BERT, 12 layers of 1024"),
+    "bert_base": _Entry("bert", (128,), "BERT, 12 layers of 768"),
+    "bert_large": _Entry("bert", (128,), "BERT, 24 layers of 1024"),
+}
+NAMES = tuple(_NETWORKS)
+
+
+def resolve(name: str) -> list[str]:
+    """The networks that a user's word stands for: one, or with `all` every one."""
+    word = name.lower().replace("-", "_")
+    if word == "all":
+        return list(NAMES)
+    if word == "bert":
+        return ["bert_base"]
+    if word in _NETWORKS:
+        return [word]
+    close = difflib.get_close_matches(word, NAMES, n=1)
+    guess = f"did you mean {close[0]}? " if close else ""
+    raise TensetError(f"no built-in network is called {name!r}; {guess}'tenset networks' lists all")
+
+
+def summary(name: str) -> str:
+    return _NETWORKS[_one(name)].summary
+
+
+def default_shape(name: str, batch_size: int = 1) -> tuple[int, ...]:
+    """The shape by which TenSet names the network: its input's, but for dcgan its output's."""
+    return (batch_size, *_NETWORKS[_one(name)].sample_shape)
+
+
+def build(
+    name: str, batch_size: int = 1, input_shape: tuple[int, ...] | None = None, seed: int = 0
+) -> "onnx.ModelProto":
+    """`input_shape` includes the batch, and takes the place of `default_shape`."""
+    from tenset.networks.zoo.builder import Builder, ShapeError
+
+    name = _one(name)
+    usual = default_shape(name, batch_size)
+    shape = usual if input_shape is None else tuple(input_shape)
+    builder = Builder(name, seed)
+    family = importlib.import_module(f"{__name__}.{_NETWORKS[name].family}")
+    try:
+        _check_shape(shape, usual)
+        getattr(family, name)(builder, shape)
+    except ShapeError as error:
+        raise TensetError(
+            f"{name} cannot have the shape {_spelt(shape)}: {error}; "
+            f"its usual shape is {_spelt(default_shape(name))}"
+        ) from None
+    return builder.model
+
+
+def _one(name: str) -> str:
+    first, *others = resolve(name)
+    if others:
+        raise TensetError(f"{name!r} stands for several networks; name one, such as resnet_50")
+    return first
+
+
+def _spelt(shape: tuple[int, ...]) -> str:
+    return ",".join(map(str, shape))
+
+
+def _check_shape(shape: tuple[int, ...], usual: tuple[int, ...]) -> None:
+    from tenset.networks.zoo.builder import ShapeError
+
+    if len(shape) != len(usual):
+        raise ShapeError(f"it needs {len(usual)} sizes, the batch first")
+    if min(shape) < 1:
+        raise ShapeError("every size must be at least 1")
+    if usual[0] not in (1, shape[0]):
+        raise ShapeError(f"the first size is the batch, and --batch-size is {usual[0]}")
+    if len(shape) > 2 and shape[1] != usual[1]:
+        raise ShapeError(f"the second size is the channels, and must be {usual[1]}")
