@@ -1,0 +1,199 @@
+"""This host's threads and target, and whether it can run another target's code.
+
+Only `default_threads`, `architecture_of` and `tvm_target` work without importing TVM's compiler.
+"""
+
+import difflib
+import functools
+import os
+import platform
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tenset.errors import TensetError
+from tenset.machine.hardware import machine_of
+from tenset.machine.target import Target, parse_target
+from tenset.runtime.cores import usable_cores
+from tenset.runtime.instructions import INSTRUCTION_SETS
+
+_CODE_OPTIONS = ("mcpu", "mattr", "mtriple", "mfloat-abi", "mabi")
+# Old TVM's strings carry these, and they change nothing in our code.
+_OTHER_OPTIONS = (
+    "model", "keys", "libs", "device", "tag", "num-cores", "link-params", "system-lib", "runtime",
+    "unpacked-api", "interface-api", "executor", "opt-level",
+)  # fmt: skip
+_GPU_KINDS = ("cuda", "nvptx", "rocm", "opencl", "vulkan", "metal")
+
+
+def default_threads() -> int:
+    """The least of physical cores, affinity and cgroup quota."""
+    return usable_cores(os.sched_getaffinity(0))
+
+
+@functools.cache
+def host_target() -> Target:
+    import llvmlite.binding as llvm
+
+    target = Target("llvm")
+    if platform.machine() != "x86_64":
+        target = target.with_options(mtriple=llvm.get_process_triple())
+    if _codegen().llvm_is_valid_cpu(llvm.get_host_cpu_name(), llvm.get_process_triple()):
+        target = target.with_options(mcpu=llvm.get_host_cpu_name())
+    # A virtual machine may hide what the name implies, or be newer than every name.
+    implied = required_features(target)
+    wide = [name for name in ("avx2", "fma", "avx512f") if _host_features().get(name)]
+    target = _with_attributes(target, [f"+{name}" for name in wide if name not in implied])
+    target = _with_attributes(target, [f"-{name}" for name in missing_features(target)])
+    return _with_visible_lanes(target).with_options(model=_host_model())
+
+
+def resolve_target(text: str | None) -> Target:
+    """The target that a user typed, checked. None and "native" mean this host."""
+    if text is None or text.strip() == "native":
+        return host_target()
+    target = parse_target(text)
+    if problem := _problem_with_words(target):
+        raise TensetError(f"target {text!r}: {problem}")
+    if target.option("mcpu") == "native":
+        host, rest = host_target(), dict(target.options)
+        del rest["mcpu"]
+        rest.pop("mattr", None)
+        target = _with_attributes(host.with_options(**rest), _attributes(target))
+    if problem := _problem_with_names(target):
+        raise TensetError(f"target {text!r}: {problem}")
+    return _with_visible_lanes(target).with_options(model=target.option("model") or _host_model())
+
+
+def tvm_target(target: Target) -> dict[str, Any]:
+    """The argument of `tvm.target.Target`."""
+    options: dict[str, Any] = {
+        name: value for name, value in target.options if name in _CODE_OPTIONS and value
+    }
+    if "mattr" in options:
+        options["mattr"] = _attributes(target)
+    return {"kind": target.kind, **options}
+
+
+def architecture_of(target: Target) -> str:
+    name = target.option("mtriple").partition("-")[0] or platform.machine()
+    return {"arm64": "aarch64", "amd64": "x86_64"}.get(name, name)
+
+
+def required_features(target: Target) -> list[str]:
+    """The optional instruction sets that a kernel for this target may use."""
+    features = _llvm_features(target)
+    return [name for name in INSTRUCTION_SETS.get(architecture_of(target), {}) if name in features]
+
+
+def missing_features(target: Target) -> list[str]:
+    """What this host lacks to run the target's code: instruction sets, or the architecture."""
+    if architecture_of(target) != platform.machine():
+        return [architecture_of(target)]
+    return [name for name in required_features(target) if not _host_features().get(name, True)]
+
+
+def _problem_with_words(target: Target) -> str:
+    if target.kind in _GPU_KINDS:
+        return "tenset compiles for CPUs only, though it trains on GPU records; leave --target out"
+    if target.kind != "llvm":
+        return 'its kind must be llvm; write it like "llvm -mcpu=skylake-avx512"'
+    for name, _ in target.options:
+        if name not in _CODE_OPTIONS + _OTHER_OPTIONS:
+            return f"there is no option -{name}; use -mcpu, -mattr, -mtriple or -model"
+    for attribute in _attributes(target):
+        if not re.fullmatch(r"[+-][\w.-]+", attribute):
+            return f"{attribute!r} is not a feature with its sign; write it like -mattr=+avx2,+fma"
+    return ""
+
+
+def _problem_with_names(target: Target) -> str:
+    """LLVM only warns of a name that it does not know, and then compiles for the baseline."""
+    architecture = architecture_of(target)
+    if architecture not in INSTRUCTION_SETS:
+        return f"cannot compile for {architecture!r}; use an -mtriple of x86_64 or aarch64"
+    bare = Target("llvm", (("mtriple", f"{architecture}-linux-gnu"),))
+    cpu = target.option("mcpu")
+    if cpu and not _codegen().llvm_is_valid_cpu(cpu, bare.option("mtriple")):
+        known = map(str, _codegen().llvm_get_cpu_archlist(_as_tvm(bare)))
+        close = difflib.get_close_matches(cpu, list(known), 1, 0.7)
+        advice = f"did you mean {close[0]}?" if close else "leave --target out for this CPU"
+        return f"LLVM knows no {architecture} CPU called {cpu!r}; {advice}"
+    if cpu and architecture == "x86_64" and "64bit" not in _llvm_features(target):
+        return f"{cpu} is a 32-bit CPU; name a 64-bit one, such as x86-64"
+    for attribute in _attributes(target):
+        if attribute[1:] not in _llvm_features(bare.with_options(mattr=f"+{attribute[1:]}")):
+            return f"LLVM knows no {architecture} feature called {attribute[1:]!r}; check -mattr"
+    return ""
+
+
+def _attributes(target: Target) -> list[str]:
+    return [attribute for attribute in target.option("mattr").split(",") if attribute]
+
+
+def _with_attributes(target: Target, more: list[str]) -> Target:
+    return target.with_options(mattr=",".join(_attributes(target) + more)) if more else target
+
+
+def _with_visible_lanes(target: Target) -> Target:
+    """Spells out the vector width where `machine_of`, which has only tables, would get it wrong."""
+    features = required_features(target)
+    lanes = 16 if "avx512f" in features else 8 if "avx" in features else 4
+    seen = machine_of(target, 1).lanes
+    if seen > lanes:
+        return _with_attributes(target, ["-avx512f" if lanes == 8 else "-avx"])
+    if seen < lanes:
+        wide = ("avx512f",) if lanes == 16 else ("avx2", "fma") if "avx2" in features else ("avx",)
+        return _with_attributes(target, [f"+{name}" for name in wide if name in features])
+    return target
+
+
+def _host_model() -> str:
+    """Such as "intel-xeon-platinum-8124m"."""
+    import llvmlite.binding as llvm
+
+    found = re.search(r"^model name\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    name = (found[1] if found else llvm.get_host_cpu_name()).lower()
+    name = re.sub(r"\((r|tm)\)|@.*|\b(cpu|processor|\d+-cores?)\b", " ", name)
+    return "-".join(re.findall(r"[a-z0-9]+", name)) or platform.machine()
+
+
+@functools.cache
+def _host_features() -> dict[str, bool]:
+    import llvmlite.binding as llvm
+
+    return dict(llvm.get_host_cpu_features())
+
+
+def _codegen() -> Any:
+    from tvm.target import codegen
+
+    return codegen
+
+
+def _as_tvm(target: Target) -> Any:
+    import tvm
+
+    return tvm.target.Target(tvm_target(target))
+
+
+@functools.cache
+def _llvm_features(target: Target) -> frozenset[str]:
+    codegen = _codegen()
+    with _muted_stderr():
+        return frozenset(map(str, codegen.llvm_get_cpu_features(_as_tvm(target))))
+
+
+@contextmanager
+def _muted_stderr() -> Iterator[None]:
+    """LLVM writes its warnings straight to the descriptor."""
+    saved = os.dup(2)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)

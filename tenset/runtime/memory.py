@@ -1,0 +1,28 @@
+"""Memory for weights and activations. Streaming cold weights from small pages is TLB-bound."""
+
+import contextlib
+import mmap
+
+import numpy as np
+
+from tenset.errors import TensetError
+
+HUGE_PAGE_BYTES = 2 << 20
+
+
+def allocate(nbytes: int) -> np.ndarray:
+    """Zeroed bytes that start on a page, and on huge pages where the kernel gives them."""
+    is_large = nbytes >= HUGE_PAGE_BYTES // 8
+    page = HUGE_PAGE_BYTES if is_large else mmap.PAGESIZE
+    try:  # a page more to align the start, and the last page whole
+        region = mmap.mmap(-1, (-(-nbytes // page) + 1) * page, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise TensetError(
+            f"cannot allocate {nbytes / 1e9:.1f} GB of memory; use smaller inputs"
+        ) from error
+    if is_large:
+        with contextlib.suppress(OSError):  # a kernel without transparent huge pages
+            region.madvise(mmap.MADV_HUGEPAGE)
+    whole = np.frombuffer(region, np.uint8)
+    start = -whole.ctypes.data % page
+    return whole[start : start + nbytes]

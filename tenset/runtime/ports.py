@@ -1,0 +1,53 @@
+"""Check a caller's arrays against a network's ports."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tenset.errors import TensetError
+from tenset.runtime.executable import Port
+
+
+def describe(ports: Sequence[Port]) -> str:
+    return ", ".join(f"{port.name!r} {port.dtype}{list(port.shape)}" for port in ports)
+
+
+def bind(ports: Sequence[Port], positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+    """One value for each port, in the ports' order."""
+    if not named and len(positional) == len(ports):
+        return list(positional)
+    names = [port.name for port in ports]
+    given, rest = names[: len(positional)], names[len(positional) :]
+    if len(positional) > len(ports):
+        problem = f"got {len(positional)} inputs"
+    elif unknown := [name for name in named if name not in names]:
+        problem = f"there is no input {unknown[0]!r}"
+    elif twice := [name for name in given if name in named]:
+        problem = f"input {twice[0]!r} is given twice"
+    elif missing := [name for name in rest if name not in named]:
+        problem = f"input {missing[0]!r} is missing"
+    else:
+        return [*positional, *(named[name] for name in rest)]
+    raise TensetError(f"{problem}; the network takes {describe(ports) or 'none'}")
+
+
+def conform(port: Port, value: Any) -> np.ndarray:
+    """The value as kernels need it. Its layout may be copied, but no type is ever converted."""
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TensetError(
+            f"input {port.name!r} is not an array; pass {describe([port])}"
+        ) from error
+    if array.dtype != port.dtype:
+        raise TensetError(
+            f"input {port.name!r} has type {array.dtype}, not {port.dtype}; "
+            f"convert it with .astype({port.dtype!r})"
+        )
+    if array.shape != port.shape:
+        raise TensetError(
+            f"input {port.name!r} has shape {array.shape}; the network was built for {port.shape}"
+        )
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned else array.copy(order="C")
