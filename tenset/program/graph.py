@@ -112,7 +112,8 @@ class ComputeGraph:
     def of(stages: Iterable[Stage], arguments: Sequence[str], task_flops: int = 0) -> ComputeGraph:
         """Sorts the stages, and drops those that no argument needs."""
         by_name = {stage.name: stage for stage in stages}
-        return ComputeGraph(_ansor_order(by_name, arguments), tuple(arguments), task_flops)
+        order = ansor_order({name: stage.producers for name, stage in by_name.items()}, arguments)
+        return ComputeGraph(tuple(by_name[name] for name in order), tuple(arguments), task_flops)
 
     @cached_property
     def by_name(self) -> dict[str, Stage]:
@@ -197,26 +198,26 @@ def uses(expression: Expression, *names: str) -> bool:
     return any(isinstance(node, Operation) and node.name in names for node in walk(expression))
 
 
-def _ansor_order(stages: Mapping[str, Stage], arguments: Sequence[str]) -> tuple[Stage, ...]:
+def ansor_order(producers: Mapping[str, Sequence[str]], arguments: Sequence[str]) -> list[str]:
     """Of the stages whose producers are done, the one that a depth-first walk met last is next."""
     met: dict[str, int] = {}
     stack = list(arguments)
     while stack:
         if (name := stack.pop()) not in met:
             met[name] = len(met)
-            stack.extend(stages[name].producers)
-    waiting = {name: len(stages[name].producers) for name in met}
+            stack.extend(producers[name])
+    waiting = {name: len(producers[name]) for name in met}
     consumers: dict[str, list[str]] = {name: [] for name in met}
     for name in met:
-        for producer in stages[name].producers:
+        for producer in producers[name]:
             consumers[producer].append(name)
     ready = sorted((-met[name], name) for name in met if not waiting[name])
     order = []
     while ready:
         _, name = heapq.heappop(ready)
-        order.append(stages[name])
+        order.append(name)
         for consumer in consumers[name]:
             waiting[consumer] -= 1
             if not waiting[consumer]:
                 heapq.heappush(ready, (-met[consumer], consumer))
-    return tuple(order)
+    return order

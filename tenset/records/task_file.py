@@ -1,0 +1,77 @@
+"""Our task file: what the keys of the log beside it stand for."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from tenset.errors import TensetError
+from tenset.files import replacing
+from tenset.machine.target import Target, parse_target
+from tenset.program.task import DIRECT, Task
+from tenset.records.compression import DECOMPRESSION_ERRORS, OPENERS, open_bytes, uncompressed_name
+from tenset.records.graph_json import graph_from_json, graph_to_json, typed
+
+SUFFIX = ".tasks"
+_FORMAT, _VERSION = "tenset tasks", 1
+_MAX_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class TaskFile:
+    network: str
+    target: Target
+    cores: int
+    tasks: tuple[Task, ...]
+
+
+def workload_key(task: Task, variant: str) -> str:
+    return json.dumps([task.graph.digest, variant])
+
+
+def _plain_task_file_of(log: Path) -> Path:
+    return Path(f"{uncompressed_name(log)}{SUFFIX}")
+
+
+def task_file_of(log: Path) -> Path:
+    """`x.json.tasks` for `x.json` or `x.json.xz`, unless only a compressed one is there."""
+    plain = _plain_task_file_of(log)
+    names = (Path(f"{plain}{suffix}") for suffix in ("", *OPENERS))
+    return next((path for path in names if path.exists()), plain)
+
+
+def write_task_file(log: Path, task_file: TaskFile) -> None:
+    tasks = [{"name": task.name, "weight": task.weight, "digest": task.graph.digest,
+              "variants": {name: graph_to_json(graph) for name, graph in task.variants.items()}}
+             for task in task_file.tasks]
+    document = {"format": _FORMAT, "version": _VERSION, "network": task_file.network,
+                "target": str(task_file.target), "cores": task_file.cores, "tasks": tasks}
+    with replacing(_plain_task_file_of(log)) as draft:
+        draft.write_text(json.dumps(document, separators=(",", ":"), default=int) + "\n")
+
+
+def read_task_file(path: Path) -> TaskFile:
+    with open_bytes(path) as file:
+        try:
+            text = file.read(_MAX_BYTES + 1)
+            if len(text) > _MAX_BYTES:
+                raise TensetError(f"{path}: is over 256 MiB; name a task file that tune wrote")
+            document = json.loads(text)
+            if document["format"] != _FORMAT:
+                raise ValueError("another format")
+            if document["version"] != _VERSION:
+                raise TensetError(f"{path}: is a task file of version {document['version']!r}, "
+                                  f"and this tenset reads {_VERSION}; upgrade tenset")
+            tasks = tuple(
+                Task(typed(task["name"], str),
+                     {name: graph_from_json(graph) for name, graph in task["variants"].items()},
+                     typed(task["weight"], int))
+                for task in document["tasks"])
+            if any(DIRECT not in task.variants for task in tasks):
+                raise ValueError("a task lacks its own graph")
+            return TaskFile(typed(document["network"], str),
+                            parse_target(typed(document["target"], str)),
+                            typed(document["cores"], int), tasks)
+        except (LookupError, TypeError, ValueError, AttributeError, RecursionError,
+                *DECOMPRESSION_ERRORS) as error:
+            raise TensetError(f"{path}: is damaged, or is not a task file; "
+                              "restore the one that tune wrote beside its log") from error

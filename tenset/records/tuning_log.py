@@ -1,0 +1,145 @@
+"""The log of a tuning run: auto_scheduler's records, and notes in lines that it takes as comments.
+
+    # {"predicted": 0.8}     the model's score for the record on the line before
+    # {"winner": RECORD}     a program chosen after timing close rivals again; not a new trial
+"""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from tenset.errors import TensetError
+from tenset.machine.hardware import machine_of
+from tenset.program.task import Program
+from tenset.records.compression import OPENERS
+from tenset.records.record import (
+    FAILED_COST,
+    MeasureErrorNo,
+    Record,
+    RecordError,
+    canonical_key,
+    log_lines,
+    record_from_json,
+    record_to_json,
+)
+from tenset.records.task_file import (
+    TaskFile,
+    read_task_file,
+    task_file_of,
+    workload_key,
+    write_task_file,
+)
+
+__all__ = ["MeasureErrorNo", "TaskFile", "Trial", "TuningLog", "append_trials", "append_winners",
+           "read_task_file", "read_tuning_log", "task_file_of", "write_task_file"]
+
+
+@dataclass(frozen=True)
+class Trial:
+    task: int  # position in the task file
+    program: Program
+    costs: tuple[float, ...]  # the seconds of each run
+    error: int  # a MeasureErrorNo
+    seconds: float  # spent on building and measuring
+    timestamp: float
+    predicted: float | None = None
+
+    @property
+    def latency_seconds(self) -> float:
+        mean = sum(self.costs) / (len(self.costs) or 1)
+        return mean if not self.error and 0 < mean < FAILED_COST else math.inf
+
+
+@dataclass(frozen=True)
+class TuningLog:
+    task_file: TaskFile
+    trials: list[Trial]
+    best: dict[int, Trial]  # by task; a task without a successful trial is absent
+
+
+def _to_json(task_file: TaskFile, trial: Trial) -> dict[str, Any]:
+    vector_bytes = 4 * machine_of(task_file.target, task_file.cores).lanes
+    succeeded = math.isfinite(trial.latency_seconds)
+    return record_to_json(Record(
+        workload_key(task_file.tasks[trial.task], trial.program.variant), str(task_file.target),
+        (task_file.cores, vector_bytes, 64, 0, 0, 0, 0, 0), 2, trial.program.steps,
+        list(trial.costs) if succeeded else [FAILED_COST], trial.error, trial.seconds,
+        trial.timestamp))
+
+
+def _line(value: object) -> bytes:
+    return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE)
+
+
+def _with_prediction(line: bytes, trial: Trial) -> bytes:
+    if trial.predicted is None:
+        return line
+    return line + b"# " + _line({"predicted": float(trial.predicted)})
+
+
+def _append(log: Path, lines: Sequence[bytes]) -> None:
+    if log.suffix in OPENERS:
+        raise TensetError(f"{log}: a compressed log cannot grow; decompress it, or name another")
+    with log.open("a+b") as file:
+        file.seek(max(file.tell() - 1, 0))
+        was_cut = file.read(1) not in (b"", b"\n")
+        file.write(b"\n" * was_cut + b"".join(lines))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def append_trials(log: Path, task_file: TaskFile, trials: Sequence[Trial]) -> None:
+    _append(log, [_with_prediction(_line(_to_json(task_file, trial)), trial) for trial in trials])
+
+
+def append_winners(log: Path, task_file: TaskFile, winners: Sequence[Trial]) -> None:
+    _append(log, [_with_prediction(b"# " + _line({"winner": _to_json(task_file, winner)}), winner)
+                  for winner in winners])
+
+
+def read_tuning_log(log: Path, n_lines: int | None = None) -> TuningLog:
+    """The first `n_lines` records, with their notes. Lines that cannot be used are passed over."""
+    if not log.is_file():
+        raise TensetError(f"{log}: no such log; name one that tune wrote")
+    if not task_file_of(log).exists():
+        raise TensetError(f"{log}: its task file {task_file_of(log).name} is missing; "
+                          "keep the two together, as tune wrote them")
+    task_file = read_task_file(task_file_of(log))
+    owners = {canonical_key(workload_key(task, variant)): (position, variant)
+              for position, task in enumerate(task_file.tasks) for variant in task.variants}
+    trials: list[Trial] = []
+    winners: list[Trial] = []
+    standing: dict[int, int] = {}  # by task, the winner that no trial has followed
+    previous: list[Trial] = []  # the list whose last entry came from the line before
+    for _, line in log_lines(log):
+        annotated, previous = previous, []
+        is_note = line.startswith(b"#")
+        try:
+            value = orjson.loads(line.removeprefix(b"#"))
+            if is_note and "predicted" in value:
+                annotated[-1] = replace(annotated[-1], predicted=float(value["predicted"]))
+                continue
+            record = record_from_json(value["winner"] if is_note else value)
+            task, variant = owners[canonical_key(record.key)]
+        except (RecordError, LookupError, TypeError, ValueError):
+            continue
+        if is_note:
+            standing[task], previous = len(winners), winners
+        elif len(trials) == n_lines:
+            break
+        else:
+            standing.pop(task, None)
+            previous = trials
+        previous.append(Trial(task, Program(variant, record.steps), tuple(record.costs),
+                              record.error, record.seconds, record.timestamp))
+    best: dict[int, Trial] = {}
+    slowest_first = sorted(reversed(trials), key=lambda trial: -trial.latency_seconds)
+    for trial in (*slowest_first, *(winners[position] for position in standing.values())):
+        if math.isfinite(trial.latency_seconds):
+            best[trial.task] = trial
+    return TuningLog(task_file, trials, dict(sorted(best.items())))
