@@ -49,8 +49,9 @@ class XgbModel(CostModel):
 
     def _train(self, features: np.ndarray, targets: np.ndarray, weights: np.ndarray,
                settings: dict, rounds: int) -> xgboost.Booster:
-        matrix = xgboost.QuantileDMatrix(_Batches(features, targets, weights),
-                                         max_bin=settings["max_bin"], nthread=settings.get("nthread"))
+        matrix = xgboost.QuantileDMatrix(
+            _Batches(features, targets, weights), max_bin=settings["max_bin"],
+            nthread=settings.get("nthread"))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*GPU")  # without one it takes the CPU
             booster = xgboost.train(settings | {"seed": self.seed % (1 << 63)}, matrix, rounds)
@@ -82,19 +83,13 @@ class _Batches(xgboost.DataIter):
         features, targets, weights = (a[self._start:self._start + self.ROWS] for a in self._arrays)
         self._start += self.ROWS
         if len(features):
-            input_data(data=_rounded(features), label=targets, weight=weights)
+            input_data(data=features.astype(np.float32), label=targets, weight=weights)
         return len(features) > 0
 
 
 def _weights(labels: np.ndarray) -> np.ndarray:
     """A search measures only the top of the ranking, so errors on fast programs cost more."""
     return 0.5 + labels
-
-
-def _rounded(features: np.ndarray) -> np.ndarray:
-    """Datasets store float16, and a tree's thresholds are stored values. A feature that was
-    rounded up there would fall on the other side of its own threshold here."""
-    return features.astype(np.float16, copy=False).astype(np.float32)
 
 
 def _for_scoring(trees: bytearray) -> xgboost.Booster:
@@ -105,11 +100,11 @@ def _for_scoring(trees: bytearray) -> xgboost.Booster:
 def _sum_of(boosters: Sequence[xgboost.Booster], features: np.ndarray) -> np.ndarray:
     scores = np.zeros(len(features), np.float32)
     for start in range(0, len(features), _Batches.ROWS):
-        rows = _rounded(features[start:start + _Batches.ROWS])
+        rows = features[start:start + _Batches.ROWS]
         for booster in boosters:
             if (needed := booster.num_features()) > rows.shape[1]:
                 raise TensetError(f"the model needs {needed} features, and there are "
                                   f"{rows.shape[1]}; upgrade tenset, or run 'tenset train' again")
             scores[start:start + len(rows)] += booster.inplace_predict(
-                np.ascontiguousarray(rows[:, :needed]))
+                np.ascontiguousarray(rows[:, :needed], np.float32))
     return scores

@@ -105,7 +105,10 @@ def _contraction(graph: ComputeGraph, stage: Stage) -> _Core | None:
     source = _source(graph, data)
     is_grouped = any(isinstance(index, Index) and index.stride(axis) is None
                      for index in data.indices for axis in shared)
-    if window and shared and depth == math.prod(window):
+    if uses(body, "if", "select") and len(source.shape) > 3 and depth > source.shape[-1] and (
+            not window):  # it skips the gaps between the input's pixels
+        text = f"transposed conv {_image(source.shape)}->{columns}"
+    elif window and shared and depth == math.prod(window):
         text = f"depthwise {_window_text(window, stride)} {_image(source.shape)}"
     elif window or (len(source.shape) > 3 and len(row_axes) > 1 and (is_grouped or not shared)):
         shown = window or (1,) * (len(source.shape) - 2)

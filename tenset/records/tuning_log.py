@@ -138,7 +138,7 @@ def read_tuning_log(log: Path, n_lines: int | None = None) -> TuningLog:
         previous.append(Trial(task, Program(variant, record.steps), tuple(record.costs),
                               record.error, record.seconds, record.timestamp))
     best: dict[int, Trial] = {}
-    slowest_first = sorted(reversed(trials), key=lambda trial: -trial.latency_seconds)
+    slowest_first = sorted(trials, key=lambda trial: trial.latency_seconds)[::-1]
     for trial in (*slowest_first, *(winners[position] for position in standing.values())):
         if math.isfinite(trial.latency_seconds):
             best[trial.task] = trial

@@ -66,8 +66,24 @@ class _Converter:
                    for stage in self.stages.values()}
         if by_name[arguments[-1]].body is None:
             raise ProgramError("it computes nothing")
-        order = ansor_order(self.producers, arguments)
-        return ComputeGraph(tuple(by_name[name] for name in order), arguments)
+        return ComputeGraph(tuple(by_name[name] for name in self.order(arguments)), arguments)
+
+    def order(self, arguments: tuple[str, ...]) -> list[str]:
+        """Ansor's topological sort only orders the outputs. Steps number the stages as a TVM
+        schedule does: depth first from those outputs, each stage after its producers."""
+        consumed = {name for names in self.producers.values() for name in names}
+        done: dict[str, None] = {}
+
+        def visit(name: str) -> None:
+            if name not in done:
+                for producer in self.producers[name]:
+                    visit(producer)
+                done[name] = None
+
+        for name in ansor_order(self.producers, arguments):
+            if name not in consumed:
+                visit(name)
+        return list(done)
 
     def node(self, position: int | str) -> tuple[str, dict[str, str]]:
         node = self.nodes[int(position)]
