@@ -36,6 +36,18 @@ PARAMETERS = {
     "bert_base": 109_482_240,
     "bert_large": 335_141_888,
 }
+# Billions of multiply-adds, from torchvision's tables. They pin the strides and paddings.
+MULTIPLY_ADDS = {
+    "resnet_18": 1.814,
+    "resnet_50": 4.089,
+    "wide_resnet_50": 11.398,
+    "resnext_50": 4.23,
+    "mobilenet_v2": 0.301,
+    "mobilenet_v3": 0.217,
+    "inception_v3": 5.713,
+    "densenet_121": 2.834,
+    "vgg_16": 15.47,
+}
 # A folded batch norm leaves one number for each channel, where it had two parameters.
 COUNTED = {"constant": 0, "running_mean": 0, "running_variance": 0, "folded_batch_norm": 2}
 
@@ -69,13 +81,19 @@ def test_network_has_its_parameters_and_an_output_that_follows_its_input(name):
     ports = list(model.graph.output)
     layers = ("Conv", "ConvTranspose", "Gemm", "MatMul")
     inner = [node.output[0] for node in model.graph.node if node.op_type in layers]
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner if name != "output")
+    model.graph.output.extend(onnx.ValueInfoProto(name=each) for each in inner if each != "output")
     session = session_of(model)
     first, second = run(session, 0), run(session, 1)
 
     for port, one, other in zip(ports, first, second, strict=False):
         assert one.shape == sizes_of(port)
         assert abs(one - other).max() > 0.01 * abs(one).max()  # ten times a check's tolerance
+    if name in MULTIPLY_ADDS:
+        sizes = {port.name: each.size for port, each in zip(model.graph.output, first, strict=True)}
+        fan_in = {weight.name: math.prod(weight.dims[1:]) for weight in model.graph.initializer}
+        nodes = (node for node in model.graph.node if node.op_type in layers)
+        work = sum(sizes[node.output[0]] * fan_in[node.input[1]] for node in nodes)
+        assert round(work / 1e9, 3) == MULTIPLY_ADDS[name]
     for activations in first:
         assert 0.05 < activations.std() < 50
         assert abs(activations[activations != 0]).min() > np.finfo(np.float32).tiny
@@ -87,7 +105,7 @@ def test_network_has_its_parameters_and_an_output_that_follows_its_input(name):
         ("resnet_18", (2, 3, 37, 53), (2, 1000)),
         ("mobilenet_v3", (3, 3, 1, 1), (3, 1000)),
         ("inception_v3", (1, 3, 75, 80), (1, 1000)),
-        ("densenet_121", (1, 3, 33, 47), (1, 1000)),
+        ("densenet_121", (1, 3, 29, 47), (1, 1000)),
         ("dcgan", (2, 3, 80, 16), (2, 3, 80, 16)),
         ("bert_tiny", (3, 7), (3, 7, 512)),
     ],
@@ -123,6 +141,7 @@ def test_weights_follow_the_seed_and_not_the_batch():
         ("resnet_50", 4, (2, 3, 224, 224), "--batch-size is 4"),
         ("resnet_50", 10**9, None, "elements"),
         ("inception_v3", 1, (1, 3, 74, 74), "too small"),
+        ("densenet_121", 1, (1, 3, 28, 28), "too small"),
         ("vgg_16", 1, (1, 3, 31, 31), "too small"),
         ("bert", 1, (1, 513), "at most 512"),
         ("dcgan", 1, (1, 3, 70, 70), "multiples of 16"),

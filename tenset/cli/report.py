@@ -1,0 +1,31 @@
+"""`tenset report`: write an HTML page about a tuning log."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from tenset.errors import TensetError
+from tenset.files import replacing
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("log", type=Path, metavar="LOG", help="a log that tune wrote")
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help="default: beside the log, ending in .html"
+    )
+
+
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    from tenset.records.compression import uncompressed_name
+    from tenset.records.tuning_log import read_tuning_log, task_file_of
+    from tenset.report.tuning_page import tuning_page
+
+    path = arguments.log
+    log = read_tuning_log(path)
+    output = arguments.output or Path(f"{uncompressed_name(path)}".removesuffix(".json") + ".html")
+    if output.exists() and any(map(output.samefile, (path, task_file_of(path)))):
+        raise TensetError(f"{output}: is the log or its task file; name another --output")
+    with replacing(output) as draft:
+        draft.write_bytes(tuning_page(log))
+    print(f"Wrote {output}")
+    return {"output": str(output), "tasks": len(log.task_file.tasks), "trials": len(log.trials)}

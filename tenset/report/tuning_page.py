@@ -1,0 +1,209 @@
+"""The page about one tuning log."""
+
+from collections import Counter
+from xml.etree.ElementTree import Element
+
+from tenset.errors import ProgramError
+from tenset.program.nest import loop_nest
+from tenset.records.tuning_log import MeasureErrorNo, Trial, TuningLog
+from tenset.report.charts import Plot, bar, linear_axis, positive_axis
+from tenset.report.markup import Content, count, document, duration, number, tag
+from tenset.report.summary import (
+    TaskSummary,
+    latency_history,
+    ordered_pairs,
+    succeeded,
+    summarize_tasks,
+)
+
+OPEN_NESTS = 3  # those of the slowest tasks; the others unfold on a click
+
+
+def tuning_page(log: TuningLog) -> bytes:
+    task_file, summaries = log.task_file, summarize_tasks(log)
+    peak_gflops = getattr(task_file, "peak_gflops", 0.0)
+    return document(
+        f"{task_file.network}: tuning report",
+        tag("h1", task_file.network),
+        _note(tag("code", str(task_file.target)), f" on {count(task_file.cores, 'thread')}"),
+        _headlines(log, summaries, peak_gflops),
+        *_warnings(log, summaries),
+        tag(
+            "div",
+            _section("Latency against trials", *_history(log)),
+            _section("Predicted against measured", *_predictions(summaries)),
+            class_="pair",
+        ),
+        _section("Time and GFLOPS by task", *_task_table(summaries, peak_gflops)),
+        _section("Winners' loop nests", *_winners(summaries)),
+    )
+
+
+def _section(title: str, *contents: Content) -> Element:
+    return tag("section", tag("h2", title), *contents)
+
+
+def _note(*contents: Content) -> Element:
+    return tag("p", *contents, class_="note")
+
+
+def _headlines(log: TuningLog, summaries: list[TaskSummary], peak_gflops: float) -> Element:
+    seconds = sum(each.network_seconds for each in summaries)
+    gflops = sum(each.gflops * each.network_seconds for each in summaries) / (seconds or 1)
+    is_whole = len(log.best) == len(summaries)
+    of_peak = "the machine's peak is not recorded"
+    if peak_gflops and seconds:
+        of_peak = f"{gflops / peak_gflops:.0%} of the peak of {number(peak_gflops)}"
+    elif peak_gflops:
+        of_peak = f"the peak is {number(peak_gflops)}"
+    scope = "the sum over all tasks" if is_whole else "of the measured tasks only"
+    spent = duration(sum(trial.seconds for trial in log.trials))
+    cards = (
+        ("Estimated latency", duration(seconds) if seconds else "–", scope),
+        ("GFLOPS", number(gflops) if seconds else "–", of_peak),
+        ("Tasks", f"{len(summaries):,}", f"{len(log.best):,} with a measured winner"),
+        ("Trials", f"{len(log.trials):,}", f"{spent} to build and measure"),
+    )
+    return tag(
+        "div",
+        *(tag("div", _note(name), tag("b", value), _note(more)) for name, value, more in cards),
+        class_="cards",
+    )
+
+
+def _cause(trial: Trial) -> str:
+    names = {error.value: error.name.lower().replace("_", " ") for error in MeasureErrorNo}
+    return names.get(trial.error, f"error {trial.error}") if trial.error else "no time recorded"
+
+
+def _causes(trials: list[Trial]) -> str:
+    causes = Counter(_cause(trial) for trial in trials if not succeeded(trial))
+    return ", ".join(f"{cause} ({amount:,})" for cause, amount in causes.most_common())
+
+
+def _warnings(log: TuningLog, summaries: list[TaskSummary]) -> list[Element]:
+    sentences = []
+    if missing := len(summaries) - len(log.best):
+        sentences.append(f"The estimate leaves out {count(missing, 'task')} with no success.")
+    if failed := sum(not succeeded(trial) for trial in log.trials):
+        sentences.append(f"{count(failed, 'trial')} failed: {_causes(log.trials)}.")
+    return [tag("p", " ".join(sentences), class_="warning")] if sentences else []
+
+
+def _history(log: TuningLog) -> list[Element]:
+    history, complete_at = latency_history(log)
+    if not history or history[-1] <= 0:
+        return [_note("No trial has succeeded.")]
+    milliseconds = [1e3 * seconds for seconds in history]
+    plot = Plot(
+        linear_axis("trials", 0, len(history), least_step=1),
+        positive_axis("estimated latency (ms)", milliseconds[-1], milliseconds[0]),
+    )
+
+    def staircase(first: int, last: int) -> list[tuple[float, float]]:
+        corners: list[tuple[float, float]] = [(first, milliseconds[first - 1])]
+        for ordinal, value in enumerate(milliseconds[first:last], first + 1):
+            if value != corners[-1][1]:
+                corners += [(ordinal, corners[-1][1]), (ordinal, value)]
+        return [*corners, (last, corners[-1][1])]
+
+    chart = plot.draw(
+        plot.line(staircase(1, complete_at), "curve partial"),
+        plot.line(staircase(complete_at, len(history)), "curve"),
+        plot.dot(len(history), milliseconds[-1], 4, "good", duration(history[-1])),
+    )
+    text = f"Each task's fastest trial so far, times its calls: from {duration(history[0])} to "
+    text += f"{duration(history[-1])}. "
+    if complete_at > 1:
+        text += f"Dashed until trial {complete_at:,}: tasks not yet reached count with their first "
+        text += "measurement."
+    return [chart, _note(text)]
+
+
+def _predictions(summaries: list[TaskSummary]) -> list[Element]:
+    points = []
+    for summary in summaries:
+        fastest = min((trial.latency_seconds for trial in summary.trials), default=0)
+        for trial in summary.trials:
+            if trial.predicted is not None:
+                speed = fastest / trial.latency_seconds if succeeded(trial) else 0
+                outcome = duration(trial.latency_seconds) if speed else _cause(trial)
+                points.append((trial.predicted, speed, f"{summary.task.name}: {outcome}"))
+    if not points:
+        return [_note("The log holds no predictions.")]
+    scores = [score for score, _, _ in points]
+    plot = Plot(
+        linear_axis("the cost model's score", min(0, *scores), max(1, *scores)),
+        linear_axis("speed over the task's best", 0, 1),
+    )
+    radius, opacity = (3.5, 0.65) if len(points) < 600 else (2, 0.35)
+    dots = (plot.dot(x, y, radius, "good" if y else "failed", hint) for x, y, hint in points)
+    chart = plot.draw(tag("g", *dots, fill_opacity=opacity), plot.line([(0, 0), (1, 1)], "ideal"))
+    text = "A dot is a trial; a perfect model would put all on the diagonal. "
+    if not all(speed for _, speed, _ in points):
+        text += "Failed trials are red. "
+    right, pairs = ordered_pairs(summaries)
+    if pairs:
+        text += f"The model put {right / pairs:.0%} of {count(pairs, 'pair')} of one task's trials "
+        text += "in the right order."
+    return [chart, _note(text)]
+
+
+def _task_table(summaries: list[TaskSummary], peak_gflops: float) -> list[Element]:
+    total = sum(each.network_seconds for each in summaries) or 1
+    longest = max((each.network_seconds for each in summaries), default=0) or 1
+    full_gflops = max([peak_gflops, *(each.gflops for each in summaries)]) or 1
+    rows = []
+    for each in summaries:
+        name: Content = each.task.name
+        if each.winner:
+            name = tag("a", name, href=f"#task-{each.position}")
+            figures = [
+                tag("td", duration(each.winner.latency_seconds)),
+                tag("td", f"{each.network_seconds / total:.1%}"),
+                tag("td", bar(each.network_seconds / longest, "good")),
+                tag("td", number(each.gflops)),
+                tag("td", bar(each.gflops / full_gflops, "speed", peak_gflops / full_gflops)),
+            ]
+        else:
+            reason = f"all failed: {_causes(each.trials)}" if each.trials else "no trials"
+            figures = [tag("td", reason, colspan="5", class_="missing")]
+        failed = sum(not succeeded(trial) for trial in each.trials)
+        cells = (
+            tag("td", name, class_="name"),
+            tag("td", f"{each.task.weight:,}"),
+            *figures,
+            tag("td", f"{len(each.trials):,}"),
+            tag("td", f"{failed:,}" if failed else ""),
+            tag("td", duration(sum(trial.seconds for trial in each.trials))),
+        )
+        rows.append(tag("tr", *cells))
+    titles = ("Calls", "Latency", "Share", "", "GFLOPS", "", "Trials", "Failed", "Trial time")
+    header = tag("tr", tag("th", "Task", class_="name"), *(tag("th", title) for title in titles))
+    text = "Latency is of one call, and share is of the network's estimated latency. "
+    if peak_gflops:
+        text += f"The line marks the machine's peak, {number(peak_gflops)} GFLOPS. "
+    if 0 < peak_gflops < full_gflops:
+        text += "GFLOPS count the direct computation, so a variant that does less can pass it."
+    table = tag("table", tag("thead", header), tag("tbody", *rows))
+    return [_note(text), tag("div", table, class_="scroll")]
+
+
+def _winners(summaries: list[TaskSummary]) -> list[Element]:
+    folds: list[Element] = []
+    for each in summaries:
+        if not each.winner:
+            continue
+        variant, steps = each.winner.program
+        try:
+            loops = str(loop_nest(each.task.variants[variant], steps))
+        except ProgramError as error:
+            loops = f"Its steps do not fit the task: {error}"
+        facts = f"{variant}, {duration(each.winner.latency_seconds)}, {number(each.gflops)} GFLOPS"
+        title = tag("summary", each.task.name, " ", tag("span", facts, class_="note"))
+        # A link to something inside a closed fold opens it.
+        fold = tag("details", title, tag("pre", loops, id=f"task-{each.position}"))
+        if len(folds) < OPEN_NESTS:
+            fold.set("open", "")
+        folds.append(fold)
+    return folds or [_note("No task has a measured winner.")]
