@@ -1,0 +1,160 @@
+"""tenset make-dataset: featurize measurement records."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tenset.cli.values import at_least
+from tenset.errors import TensetError
+
+if TYPE_CHECKING:
+    from tenset.dataset.batches import Skip
+    from tenset.dataset.make import Pipeline, Summary
+    from tenset.dataset.selection import Selection
+    from tenset.records.catalog import Catalog
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--logs", nargs="+", action="extend", metavar="LOG",
+        help="files, folders or patterns (default: dataset/measure_records, else the records "
+        "that ship with tenset)")
+    add("--tasks", nargs="+", action="extend", default=[], metavar="FILE",
+        help="task files, or folders of them, that are not beside the logs")
+    add("--target", nargs="+", action="extend", default=[],
+        help='take only these machines, such as "llvm -model=platinum-8272"')
+    add("--preset", choices=["batch-size-1"], help="take only tasks of networks at batch 1")
+    add("--hold-out", choices=["resnet-50", "all_five"], help="leave out these networks' tasks")
+    add("--sample-in-files", type=at_least(1), metavar="N", help="take at most N of the logs")
+    add("--n-task", type=at_least(1), metavar="N", help="take at most N tasks")
+    add("--n-measurement", type=at_least(1), metavar="N", help="take at most N records of a task")
+    add("--min-sample-size", type=at_least(0), default=48, metavar="N",
+        help="drop tasks with fewer records (default: 48)")
+    add("--seed", type=at_least(0), default=0, help="of the samples (default: 0)")
+    add("--out-file", type=Path, default=Path("dataset.pkl"), metavar="FILE",
+        help="(default: dataset.pkl)")
+
+
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    from tenset.files import check_writable
+    from tenset.records.catalog import catalog_for
+    from tenset.records.folders import find_task_files
+
+    out_file = arguments.out_file
+    check_writable(out_file)
+    logs, machines = _logs(arguments)
+    if out_file.exists() and any(map(out_file.samefile, logs)):
+        raise TensetError(f"{out_file}: is one of the logs; give --out-file another name")
+    catalog = catalog_for(logs, find_task_files(arguments.tasks))
+    selection = _selection(arguments, catalog, machines)
+
+    from tenset.dataset.make import Sampling, make_dataset
+
+    sampling = Sampling(arguments.sample_in_files, arguments.n_task, arguments.n_measurement,
+                        arguments.min_sample_size, arguments.seed)
+    with shown_pipeline(catalog, selection) as pipeline:
+        summary = make_dataset(pipeline, logs, sampling, out_file)
+    if not summary.sizes:
+        raise TensetError(_why_empty(arguments, logs, catalog, summary))
+    several_machines = len({owner.machine for owner in summary.sizes}) > 1
+    for owner, size in summary.sizes.items():
+        print(f"{size:>9,}  {summary.names[owner]}" + f"  on {owner.machine}" * several_machines)
+    print_passed_over(catalog, summary.skipped)
+    if summary.too_small:
+        print(f"Dropped {len(summary.too_small):,} tasks with under {arguments.min_sample_size} "
+              f"records each ({sum(summary.too_small):,} in all); --min-sample-size 1 keeps them.")
+    records = sum(summary.sizes.values())
+    print(f"Wrote {records:,} records of {len(summary.sizes):,} tasks to {out_file}.")
+    return {"records": records, "tasks": len(summary.sizes),
+            "skipped": {cause: skip.lines for cause, skip in summary.skipped.items()}}
+
+
+def _logs(arguments: argparse.Namespace) -> tuple[list[Path], frozenset[str]]:
+    """The logs, and the machines to take from them; all machines, if none is named."""
+    from tenset.machine.target import parse_target
+    from tenset.records.folders import MEASURE_RECORDS, SHIPPED_RECORDS, find_logs, folder_of_target
+
+    targets = [parse_target(text) for text in arguments.target]
+    for target in targets:
+        if target.kind != "llvm":
+            raise TensetError(f"--target {str(target)!r} is not a CPU target; "
+                              'write it like "llvm -model=platinum-8272"')
+    machines = frozenset(target.option("model") for target in targets) - {""}
+    if arguments.logs:
+        return find_logs(arguments.logs), machines
+    if MEASURE_RECORDS.is_dir():
+        folders = [folder_of_target(target) for target in targets] or [MEASURE_RECORDS]
+        print(f"Reading {', '.join(map(str, folders))}.")
+        return find_logs(folders), frozenset()
+    print(f"Reading the records that ship with tenset, as there is no {MEASURE_RECORDS} here.")
+    return find_logs([SHIPPED_RECORDS]), machines
+
+
+def _selection(arguments: argparse.Namespace, catalog: Catalog, machines: frozenset[str]
+               ) -> Selection:
+    from tenset.dataset.selection import HOLD_OUTS, Selection, TaskSet, batch_size_1, held_out
+
+    within = batch_size_1(catalog) if arguments.preset else None
+    if within and not within.networks:
+        raise TensetError("--preset batch-size-1: no task file of a network at batch 1 was found; "
+                          "name TenSet's network_info folder with --tasks, or drop --preset")
+    without = TaskSet(())
+    if arguments.hold_out:
+        without = held_out(catalog, arguments.hold_out)
+        found = {network.name for network in without.networks}
+        if absent := [name for name in HOLD_OUTS[arguments.hold_out] if name not in found]:
+            print(f"Not held out, for lack of a task file: {', '.join(absent)}.")
+    return Selection(within, without, machines)
+
+
+@contextmanager
+def shown_pipeline(catalog: Catalog, selection: Selection) -> Iterator[Pipeline]:
+    """A pipeline on all cores, with a progress bar."""
+    from tqdm import tqdm
+
+    from tenset.dataset.batches import BatchReader
+    from tenset.dataset.make import Pipeline
+    from tenset.runtime.host import default_threads
+
+    tqdm.monitor_interval = 0  # no thread, as workers are forked
+    on_terminal = sys.stderr.isatty()
+    with tqdm(desc="Featurizing", unit="log", leave=False, delay=0.1 if on_terminal else 2,
+              mininterval=0.1 if on_terminal else 5) as bar:
+
+        def progress(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        yield Pipeline(BatchReader(catalog, selection), default_threads(), progress)
+
+
+def print_passed_over(catalog: Catalog, skipped: Mapping[str, Skip]) -> None:
+    for problem in catalog.problems:
+        print(f"Passed over {problem}")
+    for cause, (lines, log, line) in skipped.items():
+        print(f"Skipped {lines:,} line{'s' * (lines > 1)}: {cause} (first at {log}:{line}).")
+
+
+def _why_empty(arguments: argparse.Namespace, logs: list[Path], catalog: Catalog, summary: Summary
+               ) -> str:
+    from tenset.dataset.batches import NO_TASK
+
+    source = f"{logs[0]}" + f" and {len(logs) - 1:,} more" * (len(logs) > 1)
+    if summary.too_small:
+        return (f"{source}: every task has under {arguments.min_sample_size} records (the largest "
+                f"has {max(summary.too_small)}); add --min-sample-size 1 to keep them")
+    if summary.skipped:
+        cause, (lines, log, line) = max(summary.skipped.items(), key=lambda item: item[1].lines)
+        if cause == NO_TASK and catalog.problems:
+            return catalog.problems[0]
+        fix = ("put the task file beside the log, or name it with --tasks" if cause == NO_TASK
+               else "name logs of programs that auto_scheduler or tune measured on a CPU")
+        return f"{log}:{line}: {cause} ({lines:,} in all), and no record is left; {fix}"
+    if arguments.hold_out or arguments.preset or arguments.target:
+        return f"{source}: no record is selected; loosen --hold-out, --preset or --target"
+    return f"{source}: no records; name logs that auto_scheduler or tune wrote"

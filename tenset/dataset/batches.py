@@ -1,0 +1,178 @@
+"""A batch of a log's lines to chunks of features: the work that is spread over the cores."""
+
+import dataclasses
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import compress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import orjson
+
+from tenset.dataset.selection import Selection
+from tenset.dataset.store import Chunk, TaskOnMachine
+from tenset.errors import ProgramError, TensetError
+from tenset.features.featurize import featurize
+from tenset.machine.hardware import Machine, machine_of
+from tenset.machine.target import Target, parse_target
+from tenset.operators.recognise import describe
+from tenset.program.graph import ComputeGraph, compute, placeholder
+from tenset.program.task import Task
+from tenset.records.catalog import Catalog, Workload, identity
+from tenset.records.folders import machine_folder_of
+from tenset.records.graph_json import graph_to_json
+from tenset.records.record import Record, RecordError, log_lines, parse_record
+
+NO_TASK = "no task file has its key"
+_BATCH_BYTES = 1 << 21
+
+
+class Batch(NamedTuple):
+    log: Path
+    lines: list[tuple[int, bytes]]  # with their numbers
+
+
+class Skip(NamedTuple):
+    lines: int
+    log: Path  # of the first one
+    line: int
+
+
+@dataclass
+class Outcome:
+    chunks: list[Chunk] = field(default_factory=list)
+    usable: dict[TaskOnMachine, list[int]] = field(default_factory=dict)  # numbers of lines
+    skipped: dict[str, Skip] = field(default_factory=dict)  # by cause
+
+    def skip(self, cause: str, more: Skip) -> None:
+        first = self.skipped.get(cause, more._replace(lines=0))
+        line = min(first.line, more.line) if first.log == more.log else first.line
+        self.skipped[cause] = Skip(first.lines + more.lines, first.log, line)
+
+
+class _Context(NamedTuple):
+    owner: TaskOnMachine
+    workload: Workload
+    machine: Machine
+
+
+class _Entry(NamedTuple):
+    number: int
+    line: bytes
+    record: Record
+
+
+def batches_of(log: Path, lines: Iterable[tuple[int, bytes]]) -> Iterator[Batch]:
+    batch, size_bytes = [], 0
+    for numbered in lines:
+        if not numbered[1].startswith(b"#"):
+            batch.append(numbered)
+            size_bytes += len(numbered[1]) + 64
+            if size_bytes >= _BATCH_BYTES:
+                yield Batch(log, batch)
+                batch, size_bytes = [], 0
+    if batch:
+        yield Batch(log, batch)
+
+
+def load_featurizer() -> None:
+    """Numba compiles, or reads its cache, at the first call. Workers should inherit the result."""
+    source = placeholder("source", (2,))
+    graph = ComputeGraph.of([source, compute("copy", (2,), source)], ["source", "copy"])
+    featurize(graph, machine_of(Target("llvm"), 1), [[]])
+
+
+_machine_folder_of = lru_cache(maxsize=1)(machine_folder_of)
+
+
+@dataclass(frozen=True)
+class BatchReader:
+    catalog: Catalog
+    selection: Selection
+
+    def survey(self, batch: Batch) -> Outcome:
+        """Which lines each task has, without the cost of features."""
+        outcome = Outcome()
+        for context, entries in self._grouped(batch, outcome):
+            outcome.usable.setdefault(context.owner, []).extend(entry.number for entry in entries)
+        return outcome
+
+    def featurize(self, batch: Batch) -> Outcome:
+        outcome = Outcome()
+        for (owner, workload, machine), entries in self._grouped(batch, outcome):
+            packs_weights = entries[0].record.layout_rewrite != 0
+            values, errors = featurize(workload.graph, machine,
+                                       [entry.record.steps for entry in entries], packs_weights)
+            for entry, error in compress(zip(entries, errors, strict=True), errors):
+                outcome.skip(error, Skip(1, batch.log, entry.number))
+            fits = [not error for error in errors]
+            if entries := list(compress(entries, fits)):
+                outcome.chunks.append(Chunk(
+                    *owner, describe(workload.task.graph),
+                    np.array([entry.record.latency_seconds for entry in entries], "<f8").tobytes(),
+                    values[fits].astype("<f2").tobytes(),
+                    zlib.compress(orjson.dumps(graph_to_json(workload.graph)), 1),
+                    dataclasses.astuple(machine), packs_weights,
+                    zlib.compress(b"\n".join(entry.line for entry in entries), 1)))
+        return outcome
+
+    def has_selected_task(self, log: Path) -> bool:
+        passed: bytes | None = None  # how the lines of the last task that was not taken start
+        for _, line in log_lines(log):
+            if not (passed and line.startswith(passed)):
+                try:
+                    record = parse_record(line)
+                    passed = line[:line.find(b"[[]")] if b"[[]" in line else None
+                    if self._context(log, record):
+                        return True
+                except RecordError:
+                    continue
+        return False
+
+    def _grouped(self, batch: Batch, outcome: Outcome) -> Iterator[tuple[_Context, list[_Entry]]]:
+        groups: dict[tuple, list[_Entry]] = {}
+        for number, line in batch.lines:
+            try:
+                record = parse_record(line)
+            except RecordError as error:
+                outcome.skip(str(error), Skip(1, batch.log, number))
+                continue
+            task_part = (record.key, record.target, record.hardware, record.layout_rewrite != 0,
+                         record.latency_seconds > 0)
+            groups.setdefault(task_part, []).append(_Entry(number, line, record))
+        for entries in groups.values():
+            try:
+                if context := self._context(batch.log, entries[0].record):
+                    yield context, entries
+            except RecordError as error:
+                outcome.skip(str(error), Skip(len(entries), batch.log, entries[0].number))
+
+    def _context(self, log: Path, record: Record) -> _Context | None:
+        """None if the record is not selected. Raises RecordError if it cannot be used."""
+        try:
+            target = parse_target(record.target)
+        except TensetError:
+            raise RecordError("unreadable target") from None
+        if target.kind != "llvm":
+            raise RecordError("not a CPU target")
+        if not (workload := self.catalog.find(log, record.key)):
+            raise RecordError(NO_TASK)
+        model = target.option("model")
+        model = _machine_folder_of(log) if model in ("", "unknown") else model  # TVM's default
+        try:
+            if not self.selection.takes(workload.task, model):
+                return None
+            _ = workload.graph
+        except ProgramError:
+            raise RecordError("unsupported computation") from None
+        if not record.latency_seconds:
+            raise RecordError("never measured")
+        cores = min(record.hardware[0], 1 << 16) if record.hardware else 1
+        name = model or f"{target} {list(record.hardware)}"
+        if model and isinstance(workload.task, Task):  # our cores are the threads that ran it
+            name += f", {cores} threads"
+        return _Context(TaskOnMachine(identity(workload.task), name), workload,
+                        machine_of(target.with_options(model=model), cores))

@@ -1,0 +1,87 @@
+"""What workload keys stand for, and which networks they belong to, from all task files at hand."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from tenset.errors import TensetError
+from tenset.program.graph import ComputeGraph
+from tenset.program.task import Task
+from tenset.records.folders import pickles_near
+from tenset.records.record import canonical_key
+from tenset.records.task_file import read_task_file, task_file_of, workload_key
+from tenset.records.tenset_tasks import PickledTask, network_key_of, read_tenset_tasks
+
+
+class Workload(NamedTuple):
+    """What one key stands for."""
+
+    task: Task | PickledTask
+    variant: str = ""  # of one of our own tasks
+
+    @property
+    def graph(self) -> ComputeGraph:
+        return self.task.variants[self.variant] if isinstance(self.task, Task) else self.task.graph
+
+
+def identity(task: Task | PickledTask) -> str:
+    """The same for all variants of a task, in any file."""
+    return task.graph.digest if isinstance(task, Task) else canonical_key(task.key)
+
+
+@dataclass(frozen=True)
+class NetworkTasks:
+    name: str
+    shape: tuple[int, ...]  # of the first input
+    tasks: Sequence[Task | PickledTask]
+
+
+@dataclass
+class Catalog:
+    networks: list[NetworkTasks] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # of task files that were passed over
+    _everywhere: dict[str, Workload] = field(default_factory=dict)
+    _beside: dict[Path, dict[str, Workload]] = field(default_factory=dict)
+
+    def find(self, log: Path, key: str) -> Workload | None:
+        """The log's own task file comes first: a variant may differ between releases."""
+        key = canonical_key(key)
+        return self._beside.get(log, {}).get(key) or self._everywhere.get(key)
+
+    def add(self, path: Path, log: Path | None = None) -> None:
+        if path.suffix == ".pkl":
+            pickled = read_tenset_tasks(path)
+            workloads = {canonical_key(task.key): Workload(task) for task in pickled}
+            if (key := network_key_of(path)) and key.target_kind == "llvm":
+                self.networks.append(NetworkTasks(key.name, key.shape, pickled))
+        else:
+            own = read_task_file(path)
+            workloads = {canonical_key(workload_key(task, variant)): Workload(task, variant)
+                         for task in own.tasks for variant in task.variants}
+            self.networks.append(NetworkTasks(own.network, _input_shape(own.tasks), own.tasks))
+        self._everywhere = workloads | self._everywhere
+        if log:
+            self._beside[log] = workloads
+
+
+def _input_shape(tasks: Iterable[Task]) -> tuple[int, ...]:
+    """Our task files list tasks in the order in which they run, so the first reads the input."""
+    return next((stage.shape for task in tasks for stage in task.graph.inputs
+                 if not stage.is_weight), ())
+
+
+def catalog_for(logs: Sequence[Path], task_files: Sequence[Path] = ()) -> Catalog:
+    """A named task file must be sound. One that was only found costs just its own tasks."""
+    catalog = Catalog()
+    for path in task_files:
+        catalog.add(path)
+    found: list[tuple[Path, Path | None]] = [(task_file_of(log), log) for log in logs]
+    found += [(path, None) for path in pickles_near(logs)]
+    for path, log in found:
+        try:
+            if path.is_file():
+                catalog.add(path, log)
+        except (TensetError, OSError) as error:
+            catalog.problems.append(str(error))
+    return catalog
