@@ -1,7 +1,7 @@
 """An imported network: a sequence of compute graphs, and the buffers that join them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -26,3 +26,5 @@ class Network:
     outputs: tuple[Port, ...]
     nodes: tuple[Node, ...]  # in the order in which they run
     constants: Mapping[str, np.ndarray]  # by buffer; their placeholders have `is_weight`
+    # For an integer input that indexes a tensor directly, the number of rows that it may name.
+    index_limits: Mapping[str, int] = field(default_factory=dict)

@@ -1,0 +1,153 @@
+"""Collects the stages of a whole network, before they are grouped into compute graphs."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import count
+from typing import Literal
+
+import numpy as np
+
+from tenset.networks.tensor import Shape, Tensor, Window, broadcast_shape, is_affine
+from tenset.program.evaluate import tabulate
+from tenset.program.expression import DTYPES, Expression, Load, walk
+from tenset.program.graph import Stage, compute
+from tenset.program.index import Index
+
+# "map" has no reduction. "pad" feeds one "window": a convolution, a pool, or another reduction
+# that keeps the last axis. "row" reduces the axes that are last in memory.
+Kind = Literal["map", "pad", "window", "matmul", "row"]
+Element = Callable[..., Expression]
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A stage that writes a buffer of its own, and whose loads name windows."""
+
+    buffer: str
+    stage: Stage
+    kind: Kind
+    error: str = ""
+
+    @cached_property
+    def reads(self) -> list[tuple[str, Load]]:
+        """Each load, repeats included, after its buffer."""
+        assert self.stage.body
+        return [(Window.of(node).buffer, node) for node in walk(self.stage.body)
+                if isinstance(node, Load)]
+
+
+class Builder:
+    def __init__(self, port_names: Iterable[str]) -> None:
+        self.drafts: dict[str, Draft] = {}  # by buffer, producers first
+        self.constants: dict[str, np.ndarray] = {}
+        self.index_limits: dict[str, int] = {}
+        self._taken = set(port_names)
+        self._numbers = count()
+        self._ages: dict[str, int] = {}
+
+    def _new_buffer(self, name: str) -> str:
+        return next(buffer for number in self._numbers
+                    if (buffer := f"{name}.{number}") not in self._taken)
+
+    def constant(self, value: object, dtype: str | None = None) -> Tensor:
+        array = np.asarray(value, dtype)
+        tensor = Tensor.of(self._new_buffer("constant"), array.shape, array.dtype.name, array)
+        self.constants[tensor.window.buffer] = array
+        return tensor
+
+    def add(self, stage: Stage, kind: Kind, error: str = "", fold: bool = True) -> Tensor:
+        """The stage's result. One that only maps constants is computed now."""
+        assert stage.body
+        result = Tensor.of(self._new_buffer(stage.name), stage.shape, stage.dtype)
+        draft = Draft(result.window.buffer, stage, kind, error)
+        for value in (stage, *stage.loads):
+            if value.dtype not in DTYPES:
+                raise ValueError(f"it computes in {value.dtype}, and only {', '.join(DTYPES)} "
+                                 "are supported")
+        if fold and not stage.reduce_axes and all(b in self.constants for b, _ in draft.reads):
+            arrays = {load.tensor: self.constants[buffer].reshape(Window.of(load).shape)
+                      for buffer, load in draft.reads}
+            with np.errstate(all="ignore"):
+                values = tabulate(stage.body, stage.axes, arrays)
+            return self.constant(np.broadcast_to(values, stage.shape), stage.dtype)
+        self._ages[draft.buffer] = len(self.drafts)
+        self.drafts[draft.buffer] = draft
+        return result
+
+    def compute(self, name: str, shape: Shape, element: Element, order: Sequence[int] = (),
+                over: Shape = (), reducer: str = "sum", kind: Kind = "map",
+                fold: bool = True) -> Tensor:
+        """A tensor from a function of its ONNX indices, stored in `order` without unit axes."""
+        if 0 in over:
+            raise ValueError("it reduces an empty tensor")
+        stored = [axis for axis in order or range(len(shape)) if shape[axis] != 1]
+        sizes = [shape[axis] for axis in stored] or [1]
+
+        def stored_element(*at: Index) -> Expression:
+            given = dict(zip(stored, at, strict=False))
+            return element(*(given.get(a, Index()) for a in range(len(shape))), *at[len(sizes):])
+
+        stage = compute(name, sizes, stored_element, over=over, reducer=reducer)
+        if 0 in shape:
+            return self.constant(np.zeros(shape, stage.dtype))
+        return self.add(stage, kind, fold=fold).view(
+            shape, lambda *at: [at[axis] for axis in stored] or [Index()])
+
+    def leading(self, tensors: Sequence[Tensor]) -> Tensor:
+        """The operand whose order a result inherits: the largest, and then the latest."""
+        return max(tensors, key=lambda tensor: (
+            not tensor.is_constant, math.prod(axis.extent for axis in tensor.offset.variables),
+            self._ages.get(tensor.window.buffer, -1)))
+
+    def map(self, name: str, function: Element, *operands: Tensor) -> Tensor:
+        """An elementwise function of operands that broadcast."""
+        shape = broadcast_shape(*(operand.shape for operand in operands))
+        views = [operand.broadcast(shape) for operand in operands]
+        return self.compute(name, shape, lambda *at: function(*(view(*at) for view in views)),
+                            self.leading(views).order)
+
+    def copy(self, x: Tensor, order: Sequence[int] = ()) -> Tensor:
+        return self.compute("copy", x.shape, x, order)
+
+    def dense(self, x: Tensor) -> Tensor:
+        return x if x.is_dense else self.copy(x, x.order)
+
+    def affine(self, x: Tensor, order: Sequence[int] = ()) -> Tensor:
+        """`x`, copied if its loads would divide."""
+        return x if is_affine(*x.indices) else self.copy(x, order)
+
+    def reduce(self, name: str, x: Tensor, axes: Iterable[int], reducer: str = "sum") -> Tensor:
+        """The reduced axes stay, with length 1."""
+        chosen = {axis for axis in axes if x.shape[axis] != 1}
+        if not chosen:
+            return x
+        x = self.affine(x, x.order)
+        stored = [axis for axis in x.order if x.shape[axis] != 1]
+        reduced = [axis for axis in stored if axis in chosen]
+
+        def element(*at: Index) -> Expression:
+            inner = dict(zip(reduced, at[x.rank:], strict=True))
+            return x(*(inner.get(axis, at[axis]) for axis in range(x.rank)))
+
+        return self.compute(
+            name, tuple(1 if axis in chosen else size for axis, size in enumerate(x.shape)),
+            element, x.order, tuple(x.shape[axis] for axis in reduced), reducer,
+            "row" if stored[-len(reduced):] == reduced else "window")
+
+    def require_zero(self, flags: Tensor, error: str) -> None:
+        """End the run with `error` unless all of these int32 flags are 0."""
+        buffer = self.reduce("check", flags, range(flags.rank), "max").window.buffer
+        if buffer in self.drafts:
+            self.drafts[buffer] = replace(self.drafts[buffer], error=error)
+
+    def inputs_behind(self, x: Tensor) -> list[str]:
+        """The network's inputs on which `x` depends."""
+        seen, stack = set(), [x.window.buffer]
+        while stack:
+            if (buffer := stack.pop()) not in seen:
+                seen.add(buffer)
+                if buffer in self.drafts:
+                    stack.extend(source for source, _ in self.drafts[buffer].reads)
+        return sorted(seen & self._taken)

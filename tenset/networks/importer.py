@@ -1,0 +1,63 @@
+"""Import an ONNX model as a sequence of compute graphs.
+
+To follow a model through: `ports` fixes its inputs; `traversal` visits its nodes and folds the
+constant ones; `translate` turns each of the others into stages on views (`tensor`), which a
+`builder` collects; `fusion` groups the stages into kernels; and `assembly` makes each a graph.
+"""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+import numpy as np
+import onnx
+
+from tenset.errors import TensetError
+from tenset.networks.assembly import assemble
+from tenset.networks.builder import Builder
+from tenset.networks.fusion import partition
+from tenset.networks.network import Network
+from tenset.networks.ports import check_dtype, input_ports
+from tenset.networks.tensor import Tensor
+from tenset.networks.traversal import translate_model
+from tenset.runtime.executable import Port
+
+
+def import_network(model: onnx.ModelProto, source: str,
+                   input_shapes: Mapping[str, tuple[int, ...]] = MappingProxyType({}),
+                   batch_size: int | None = None) -> Network:
+    """`source` names the file in errors. In `input_shapes`, "" stands for the only input."""
+    _refuse_quantized(model, source)
+    inputs = input_ports(model.graph, source, input_shapes, batch_size)
+    builder = Builder(value.name for value in (*inputs, *model.graph.output))
+    values = {port.name: builder.constant(np.zeros(port.shape, port.dtype)) if 0 in port.shape
+              else Tensor.of(*port) for port in inputs}
+    results = translate_model(model, source, builder, values)
+    outputs = []
+    renamed: dict[str, str] = {}
+    for value, result in zip(model.graph.output, results, strict=True):
+        if not isinstance(result, Tensor) or not result.size:
+            raise TensetError(f"{source}: output {value.name!r} is empty or is not a tensor; "
+                              "export the model without it")
+        check_dtype(result.dtype, f"{source}: output {value.name!r}")
+        outputs.append(Port(value.name, result.shape, result.dtype))
+        if value.name in renamed.values():
+            continue
+        buffer = result.window.buffer
+        if buffer not in builder.drafts or buffer in renamed or not result.is_contiguous:
+            buffer = builder.compute("copy", result.shape, result, fold=False).window.buffer
+        renamed[buffer] = value.name
+    checks = {buffer for buffer, draft in builder.drafts.items() if draft.error}
+    nodes = tuple(assemble(group, builder.constants, renamed)
+                  for group in partition(builder.drafts, checks | set(renamed)))
+    constants = {buffer: np.ascontiguousarray(builder.constants[buffer])
+                 for node in nodes for buffer in node.buffers if buffer in builder.constants}
+    return Network(inputs, tuple(outputs), nodes, constants, builder.index_limits)
+
+
+def _refuse_quantized(model: onnx.ModelProto, source: str) -> None:
+    marks = ("Quantize", "Dequantize", "QLinear", "Integer", "NBits", "QGemm", "QAttention", "Bnb4")
+    operators = {node.op_type for node in model.graph.node}
+    operators -= {function.name for function in model.functions}
+    if found := sorted(name for name in operators if any(mark in name for mark in marks)):
+        raise TensetError(f"{source}: is quantized (it uses {', '.join(found)}); "
+                          "use the float32 model that it was made from")

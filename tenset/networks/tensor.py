@@ -1,0 +1,214 @@
+"""An ONNX value as a view of a flat buffer, so that transposes and reshapes cost no kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from tenset.program.evaluate import tabulate
+from tenset.program.expression import Constant, Expression, Load
+from tenset.program.index import Index, Nonlinear, Variable, flatten, unflatten
+
+Shape = tuple[int, ...]
+MAX_ELEMENTS = 2**31 - 1  # kernels index with int32
+
+
+class Window(NamedTuple):
+    """A whole buffer, seen in some shape. Until graphs are assembled, loads name windows."""
+
+    buffer: str
+    shape: Shape
+
+    @property
+    def name(self) -> str:
+        return f"{self.buffer}:{'x'.join(map(str, self.shape))}"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @staticmethod
+    def of(load: Load) -> Window:
+        buffer, _, shape = load.tensor.rpartition(":")
+        return Window(buffer, tuple(map(int, shape.split("x"))))
+
+
+class Linear(NamedTuple):
+    """How a convolution or matmul was made, so that a scale can be folded into its weights."""
+
+    build: Callable[[Tensor, Tensor | None], Tensor]
+    weight: Tensor
+    bias: Tensor | None
+    weight_axis: int  # the axes of the output channels
+    output_axis: int
+
+
+def axes_of(shape: Sequence[int]) -> tuple[Variable, ...]:
+    return tuple(Variable(f"@{number}", size) for number, size in enumerate(shape))
+
+
+def position(axes: Sequence[Variable]) -> Index:
+    """The row-major offset of the element at `axes`."""
+    return flatten(map(Index.of, axes), (axis.extent for axis in axes))
+
+
+def is_affine(*indices: Index) -> bool:
+    return not any(isinstance(atom, Nonlinear) for index in indices for atom, _ in index.terms)
+
+
+def dense_axes(offset: Index, size: int) -> list[Variable] | None:
+    """The variables in memory order, if `offset` visits each of `size` elements once."""
+    axes = [atom for atom, _ in offset.terms if isinstance(atom, Variable)]
+    covers = math.prod(axis.extent for axis in axes) == size
+    return axes if covers and offset == position(axes) else None
+
+
+def simplest(window: Window, indices: Sequence[Index]) -> tuple[Window, tuple[Index, ...]]:
+    """The same element through the window that needs the least arithmetic."""
+    offset = flatten(indices, window.shape)
+    if axes := dense_axes(offset, window.size):
+        return Window(window.buffer, tuple(a.extent for a in axes)), tuple(map(Index.of, axes))
+    if is_affine(offset) and not is_affine(*indices):
+        return Window(window.buffer, (window.size,)), (offset,)
+    return window, tuple(indices)
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    shape: Shape  # as ONNX has it
+    dtype: str
+    window: Window
+    indices: tuple[Index, ...]  # into the window, in terms of `axes_of(shape)`
+    data: np.ndarray | None = None  # the buffer's contents, if it is a constant
+    linear: Linear | None = None
+
+    @staticmethod
+    def of(buffer: str, shape: Sequence[int], dtype: str, data: np.ndarray | None = None) -> Tensor:
+        axes = [axis for axis in axes_of(_checked(shape)) if axis.extent != 1] or axes_of([1])
+        window = Window(buffer, tuple(axis.extent for axis in axes))
+        return Tensor(tuple(shape), dtype, window, tuple(map(Index.of, axes)), data)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.data is not None
+
+    @cached_property
+    def offset(self) -> Index:
+        return flatten(self.indices, self.window.shape)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.size == self.window.size and self.offset == position(axes_of(self.shape))
+
+    @property
+    def is_dense(self) -> bool:
+        """Contiguous in some order of its axes."""
+        return self.size == self.window.size and dense_axes(self.offset, self.size) is not None
+
+    @cached_property
+    def order(self) -> Shape:
+        """The axes from the slowest in memory to the fastest. Broadcast ones keep their place."""
+        strides = {number: max(abs(factor) for atom, factor in self.offset.terms
+                               if axis in Index.of(atom).variables)
+                   for number, axis in enumerate(axes_of(self.shape))
+                   if axis in self.offset.variables}
+        ranked = iter(sorted(strides, key=lambda number: -strides[number]))
+        return tuple(next(ranked) if number in strides else number for number in range(self.rank))
+
+    @cached_property
+    def value(self) -> np.ndarray:
+        assert self.data is not None
+        if not self.size or self.is_contiguous:
+            return self.data.reshape(self.shape)
+        stored = {self.window.name: np.ascontiguousarray(self.data).reshape(self.window.shape)}
+        load = Load(self.window.name, self.indices, self.dtype)
+        return np.broadcast_to(tabulate(load, axes_of(self.shape), stored), self.shape)
+
+    def __call__(self, *indices: Expression) -> Expression:
+        """One element. Only a dense tensor takes indices that depend on data."""
+        if self.data is not None and self.data.size == 1:
+            number = self.data.item()
+            return Constant(number if self.dtype == "float32" else int(number), self.dtype)
+        given = dict(zip(axes_of(self.shape), indices, strict=True))
+        exact = {axis: index for axis, index in given.items() if isinstance(index, Index)}
+        loaded = {Index.of(axis): index for axis, index in given.items()
+                  if axis not in exact and axis.extent > 1}
+        return Load(self.window.name,
+                    tuple(loaded.get(i) or i.substitute(exact) for i in self.indices), self.dtype)
+
+    def view(self, shape: Iterable[int], source: Callable[..., Iterable[Index]]) -> Tensor:
+        """`source` maps the view's indices to this tensor's."""
+        sizes = _checked(shape)
+        if 0 in sizes:
+            return Tensor.of("", sizes, self.dtype, np.zeros(sizes, self.dtype))
+        values = dict(zip(axes_of(self.shape), source(*map(Index.of, axes_of(sizes))), strict=True))
+        window, indices = simplest(self.window, [i.substitute(values) for i in self.indices])
+        return Tensor(sizes, self.dtype, window, indices, self.data)
+
+    def transpose(self, order: Sequence[int]) -> Tensor:
+        if sorted(order) != list(range(self.rank)):
+            raise ValueError(f"{list(order)} is not an order of {self.rank} axes")
+        return self.view((self.shape[axis] for axis in order),
+                         lambda *at: (at[order.index(axis)] for axis in range(self.rank)))
+
+    def reshape(self, shape: Sequence[int]) -> Tensor:
+        if math.prod(shape) != self.size or min(shape, default=0) < 0:
+            raise ValueError(f"shape {list(self.shape)} cannot be reshaped to {list(shape)}")
+        return self.view(shape, lambda *at: unflatten(flatten(at, shape), self.shape))
+
+    def broadcast(self, shape: Shape) -> Tensor:
+        if shape == self.shape:
+            return self
+        if broadcast_shape(self.shape, shape) != shape:
+            raise ValueError(f"shape {list(self.shape)} does not broadcast to {list(shape)}")
+        return self.view(shape, lambda *at: at[len(shape) - self.rank:])
+
+    def slice(self, axis: int, positions: range) -> Tensor:
+        return self.view(put(self.shape, axis, len(positions)),
+                         lambda *at: put(at, axis, at[axis] * positions.step + positions.start))
+
+    def along(self, axis: int, rank: int) -> Tensor:
+        """This vector, shaped to broadcast along one of `rank` axes."""
+        return self.reshape(put((1,) * rank, axis, self.size))
+
+    def with_unit_axes(self) -> Tensor:
+        """Loads of a contiguous tensor then have an index for each axis."""
+        if not self.is_contiguous:
+            return self
+        return replace(self, window=Window(self.window.buffer, self.shape),
+                       indices=tuple(map(Index.of, axes_of(self.shape))))
+
+
+def put(items: Sequence, at: int, *new: object) -> tuple:
+    """`items` with `new` in place of one of them."""
+    return (*items[:at], *new, *items[at + 1:])
+
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " and ".join(str(list(shape)) for shape in shapes)
+        raise ValueError(f"shapes {listed} do not broadcast") from None
+
+
+def _checked(shape: Iterable[int]) -> Shape:
+    sizes = tuple(map(int, shape))
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"the shape would be {list(sizes)}")
+    if math.prod(sizes) > MAX_ELEMENTS:
+        raise ValueError(f"shape {list(sizes)} has more than {MAX_ELEMENTS:,} elements")
+    return sizes

@@ -1,0 +1,24 @@
+"""A translator for each ONNX operator. To add one, write a function and list it in its file."""
+
+from tenset.networks.translate import (
+    convolution,
+    elementwise,
+    gather,
+    matmul,
+    movement,
+    recurrent,
+    reduction,
+    resize,
+)
+from tenset.networks.translate.site import Translator
+
+TRANSLATORS: dict[str, Translator] = {
+    name: translator
+    for module in (convolution, elementwise, gather, matmul, movement, recurrent, reduction, resize)
+    for name, translator in module.TRANSLATORS.items()
+}
+# These fold constants without copying them, or check their size first.
+FOLD_THEMSELVES = frozenset({
+    "Constant", "ConstantOfShape", "Expand", "Flatten", "Identity", "Range", "Reshape", "Shape",
+    "Size", "Squeeze", "Tile", "Transpose", "Unsqueeze",
+})

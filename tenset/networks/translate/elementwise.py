@@ -1,0 +1,221 @@
+"""Arithmetic, logic, casts and activations."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial, reduce
+
+import numpy as np
+
+from tenset.networks.builder import Builder, Element
+from tenset.networks.ports import dtype_name
+from tenset.networks.tensor import Tensor, put
+from tenset.networks.translate.site import Site, Translator
+from tenset.program.expression import MATH, Constant, Expression, Operand, apply, cast
+
+# What reads a quotient exactly, so that multiplying by a reciprocal would change the result.
+_EXACT_READERS = {"Floor", "Ceil", "Round", "Cast", "CastLike", "Equal", "Less", "LessOrEqual",
+                  "Greater", "GreaterOrEqual"}
+_MAX_FLOAT = float(np.finfo(np.float32).max)
+
+add, sub, mul, div = (partial(apply, name) for name in ("add", "sub", "mul", "div"))
+maximum, minimum, less, select = (partial(apply, name) for name in ("max", "min", "lt", "select"))
+exp, tanh = partial(apply, "exp"), partial(apply, "tanh")
+
+
+def clamp(x: Operand, low: Operand, high: Operand) -> Expression:
+    return minimum(maximum(x, low), high)
+
+
+def scale_and_shift(builder: Builder, x: Tensor, scale: Tensor | None,
+                    shift: Tensor | None) -> Tensor:
+    """x * scale + shift, folded into the weights and bias that made `x` where possible."""
+    given = [tensor for tensor in (scale, shift) if tensor]
+    linear = x.linear
+    if linear and linear.weight.is_constant and (not linear.bias or linear.bias.is_constant):
+        channels = put((1,) * x.rank, linear.output_axis, x.shape[linear.output_axis])
+        if all(t.is_constant and (1,) * (x.rank - t.rank) + t.shape == channels for t in given):
+            weight, bias = linear.weight, linear.bias
+            if scale:
+                factors = scale.along(linear.weight_axis, weight.rank)
+                weight = builder.map("scale", mul, weight, factors)
+                bias = bias and builder.map("scale", mul, bias, scale.along(0, 1))
+            if shift:
+                shift = shift.along(0, 1)
+                bias = builder.map("add", add, bias, shift) if bias else shift
+            return linear.build(weight, bias)
+    x = builder.map("multiply", mul, x, scale) if scale else x
+    return builder.map("add", add, x, shift) if shift else x
+
+
+def _same_type(*operands: Tensor) -> tuple[Tensor, ...]:
+    if len(dtypes := sorted({operand.dtype for operand in operands})) > 1:
+        raise ValueError(f"it mixes {' and '.join(dtypes)}")
+    return operands
+
+
+def _mapping(function: Element) -> Translator:
+    return lambda site: site.builder.map(site.node.op_type.lower(), function,
+                                         *_same_type(*site.tensors))
+
+
+def _activation(function: Element, **defaults: float | str) -> Translator:
+    def translate(site: Site) -> Tensor:
+        settings = {name: site.attribute(name, default) for name, default in defaults.items()}
+        return site.builder.map(site.node.op_type.lower(), partial(function, **settings), site[0])
+
+    return translate
+
+
+def _variadic(function: Element) -> Callable[[Site], Tensor]:
+    return lambda site: reduce(partial(site.builder.map, site.node.op_type.lower(), function),
+                               _same_type(*site.tensors))
+
+
+def _add(site: Site) -> Tensor:
+    x, other = sorted(_same_type(site[0], site[1]), key=lambda tensor: tensor.is_constant)
+    return scale_and_shift(site.builder, x, None, other)
+
+
+def _mul(site: Site) -> Tensor:
+    x, other = sorted(_same_type(site[0], site[1]), key=lambda tensor: tensor.is_constant)
+    return scale_and_shift(site.builder, x, other, None)
+
+
+def _divide_integers(name: str, a: Expression, b: Expression) -> Expression:
+    """Division by 0 gives 0. The CPU would trap on it, and on the lowest integer over -1."""
+    if isinstance(b, Constant) and b.value not in (0, -1):
+        return apply(name, a, b)
+    traps = apply("or", apply("eq", b, 0), apply("eq", b, -1))
+    return select(traps, mul(a, b) if name == "div" else 0, apply(name, a, select(traps, 1, b)))
+
+
+def _div(site: Site) -> Tensor:
+    builder, (a, b) = site.builder, _same_type(site[0], site[1])
+    if a.dtype.startswith("int"):
+        return builder.map("divide", partial(_divide_integers, "div"), a, b)
+    if b.size >= a.size or any(reader.op_type in _EXACT_READERS for reader in site.readers):
+        return builder.map("divide", div, a, b)
+    return scale_and_shift(builder, a, builder.map("reciprocal", partial(div, 1), b), None)
+
+
+def _mod(site: Site) -> Tensor:
+    name = "mod" if site.attribute("fmod", 0) else "floormod"
+    function = _divide_integers if site[0].dtype.startswith("int") else apply
+    return site.builder.map("mod", partial(function, name), *_same_type(site[0], site[1]))
+
+
+def _power(x: Expression, exponent: Expression) -> Expression:
+    if isinstance(exponent, Constant):
+        if exponent.value in (1, 2, 3, 4):
+            return reduce(mul, [x] * int(exponent.value))
+        if x.dtype == "float32" and exponent.value in (0.5, -0.5, -1):
+            root = x if exponent.value == -1 else apply("sqrt", x)
+            return root if exponent.value > 0 else div(1, root)
+    result = apply("pow", cast(x, "float32"), cast(exponent, "float32"))
+    if x.dtype != "float32" and exponent.dtype != "float32":
+        result = select(less(exponent, 0), result, apply("round", result))
+    return cast(result, x.dtype)
+
+
+def _convert(builder: Builder, x: Tensor, dtype: str) -> Tensor:
+    if x.dtype == dtype:
+        return x
+    return builder.map(
+        "cast", lambda v: apply("ne", v, 0) if dtype == "bool" else cast(v, dtype), x)
+
+
+def _clip(site: Site) -> Tensor:
+    x = site[0]
+    for number, name, function in ((1, "min", maximum), (2, "max", minimum)):
+        if (limit := site.attribute(name, None)) is not None:
+            x = site.builder.map("clip", function, x, site.builder.constant(limit, x.dtype))
+        elif bound := site.optional(number):
+            x = site.builder.map("clip", function, *_same_type(x, bound.reshape(())))
+    return x
+
+
+def _dropout(site: Site) -> list[Tensor]:
+    if site.optional(2) and site.value(2, "training_mode").item():
+        raise ValueError("it is in training mode")
+    kept = site.builder.constant(1, "bool" if site.opset >= 10 else site[0].dtype)
+    return [site[0], kept.broadcast(site[0].shape)]
+
+
+def _gelu(x: Expression, approximate: str) -> Expression:
+    if approximate == "tanh":
+        inner = tanh(mul(mul(x, math.sqrt(2 / math.pi)), add(mul(mul(x, x), 0.044715), 1)))
+    else:
+        inner = apply("erf", mul(x, math.sqrt(0.5)))
+    return mul(mul(x, 0.5), add(inner, 1))
+
+
+def _softplus(x: Expression) -> Expression:
+    return add(maximum(x, 0), apply("log", add(exp(mul(apply("abs", x), -1)), 1)))
+
+
+def _elu(x: Expression, alpha: float) -> Expression:
+    return select(less(x, 0), mul(sub(exp(x), 1), alpha), x)
+
+
+def _is_infinite(x: Expression, detect_negative: int, detect_positive: int) -> Expression:
+    return apply("or", apply("and", Constant(detect_negative, "bool"), less(x, -_MAX_FLOAT)),
+                 apply("and", Constant(detect_positive, "bool"), less(_MAX_FLOAT, x)))
+
+
+def absolute(x: Expression) -> Expression:
+    return apply("abs", x) if x.dtype == "float32" else maximum(x, sub(0, x))
+
+
+TRANSLATORS: dict[str, Translator] = {
+    **{name.capitalize(): _mapping(partial(apply, name)) for name in MATH},
+    **{operator: _mapping(partial(apply, name)) for operator, name in (
+        ("Sub", "sub"), ("And", "and"), ("Or", "or"), ("Xor", "ne"), ("Not", "not"),
+        ("Equal", "eq"), ("Less", "lt"), ("LessOrEqual", "le"))},
+    "Abs": _mapping(absolute),
+    "Add": _add,
+    "Cast": lambda site: _convert(site.builder, site[0], dtype_name(site.attribute("to"))),
+    "CastLike": lambda site: (
+        site.builder.constant(site[0].value, site[1].dtype) if site[0].is_constant
+        else _convert(site.builder, site[0], site[1].dtype)),
+    "Celu": _activation(lambda x, alpha: select(less(x, 0), _elu(div(x, alpha), alpha), x),
+                        alpha=1.0),
+    "Clip": _clip,
+    "Div": _div,
+    "Dropout": _dropout,
+    "Elu": _activation(_elu, alpha=1.0),
+    "Gelu": _activation(_gelu, approximate="none"),
+    "Greater": _mapping(lambda a, b: less(b, a)),
+    "GreaterOrEqual": _mapping(lambda a, b: apply("le", b, a)),
+    "HardSigmoid": _activation(lambda x, alpha, beta: clamp(x * alpha + beta, 0, 1),
+                               alpha=0.2, beta=0.5),
+    "HardSwish": _mapping(lambda x: x * clamp(x * (1 / 6) + 0.5, 0, 1)),
+    "Identity": lambda site: [replace(value, linear=None) if isinstance(value, Tensor) else value
+                              for value in site.inputs if value is not None],
+    "IsInf": _activation(_is_infinite, detect_negative=1, detect_positive=1),
+    "IsNaN": _mapping(lambda x: apply("not", apply("eq", x, x))),
+    "LeakyRelu": _activation(lambda x, alpha: select(less(x, 0), x * alpha, x), alpha=0.01),
+    "Max": _variadic(maximum),
+    "Mean": lambda site: site.builder.map(
+        "mean", lambda x: x * (1 / len(site.inputs)), _variadic(add)(site)),
+    "Min": _variadic(minimum),
+    "Mish": _mapping(lambda x: x * tanh(_softplus(x))),
+    "Mod": _mod,
+    "Mul": _mul,
+    "Neg": _mapping(lambda x: x * -1),
+    "Pow": lambda site: site.builder.map("power", _power, site[0], site[1]),
+    "PRelu": _mapping(lambda x, slope: select(less(x, 0), x * slope, x)),
+    "Reciprocal": _mapping(partial(div, 1)),
+    "Relu": _mapping(lambda x: maximum(x, 0)),
+    "Selu": _activation(lambda x, alpha, gamma: mul(_elu(x, alpha), gamma),
+                        alpha=1.6732632423543772, gamma=1.0507009873554805),
+    "Shrink": _activation(
+        lambda x, bias, lambd: select(less(x, -lambd), x + bias,
+                                      select(less(lambd, x), x - bias, 0)), bias=0.0, lambd=0.5),
+    "Sign": _mapping(lambda x: sub(cast(less(0, x), x.dtype), cast(less(x, 0), x.dtype))),
+    "Softplus": _mapping(_softplus),
+    "Softsign": _mapping(lambda x: x / add(absolute(x), 1)),
+    "Sum": _variadic(add),
+    "ThresholdedRelu": _activation(lambda x, alpha: select(less(alpha, x), x, 0), alpha=1.0),
+    "Where": lambda site: site.builder.map("where", select, site[0], *_same_type(site[1], site[2])),
+}
