@@ -114,6 +114,8 @@ def _problem_with_names(target: Target) -> str:
     architecture = architecture_of(target)
     if architecture not in INSTRUCTION_SETS:
         return f"cannot compile for {architecture!r}; use an -mtriple of x86_64 or aarch64"
+    if re.search("apple|darwin|windows|mingw|bsd", target.option("mtriple")):
+        return f"tenset compiles for Linux only; use -mtriple={architecture}-linux-gnu"
     bare = Target("llvm", (("mtriple", f"{architecture}-linux-gnu"),))
     cpu = target.option("mcpu")
     if cpu and not _codegen().llvm_is_valid_cpu(cpu, bare.option("mtriple")):

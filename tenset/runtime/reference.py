@@ -3,8 +3,6 @@
 import math
 import os
 import re
-import zipfile
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -104,7 +102,7 @@ def _read_inputs(ports: Sequence[Port], path: Path) -> list[np.ndarray]:
             named = {"arr_0": stored} if isinstance(stored, np.ndarray) else dict(stored)
     except OSError as error:
         raise TensetError(f"{path}: cannot be read ({error.strerror}); check the path") from error
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # zipfile, zlib and NumPy each raise several kinds
         raise TensetError(
             f"{path}: is not a file of plain arrays; write it with numpy.savez(path, NAME=array)"
         ) from error

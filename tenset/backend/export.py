@@ -1,0 +1,170 @@
+"""Write an executable as one shared library: its kernels, its weights and a driver in C."""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from types import MappingProxyType
+from typing import BinaryIO
+
+import numpy as np
+import tvm_ffi
+
+import tenset.runtime
+from tenset.backend.export_source import WEIGHTS_SECTION, network_source
+from tenset.errors import TensetError
+from tenset.files import check_writable, replacing
+from tenset.machine.target import Target
+from tenset.runtime.elf import read_elf, write_tables
+from tenset.runtime.executable import Executable
+from tenset.runtime.host import architecture_of, required_features
+from tenset.runtime.manifest import Manifest
+
+_DRIVER = Path(tenset.runtime.__file__).parent / "driver"
+_WEIGHTS_ADDRESS = 1 << 30  # above all code and data, and within reach of 32-bit offsets
+
+
+def check_exportable(path: Path, target: Target) -> None:
+    """Fail before tuning if `export` would fail after it, by linking a network of nothing."""
+    _check_path(path)
+    with _linked(Executable(target, (), (), (), (), 0, 0), {}, path):
+        pass
+
+
+def export(
+    executable: Executable, path: Path, index_limits: Mapping[str, int] = MappingProxyType({})
+) -> None:
+    """`index_limits` tells `tenset bench` the range of integer inputs, such as token ids."""
+    _check_path(path)
+    with _linked(executable, index_limits, path) as library:
+        try:
+            with replacing(path) as draft:
+                shutil.copy(library, draft)
+                with draft.open("r+b") as file:
+                    _append_weights(file, executable)
+        except OSError as error:
+            raise TensetError(
+                f"{path}: cannot be written ({error.strerror}); free space or use another disk"
+            ) from error
+
+
+def _check_path(path: Path) -> None:
+    check_writable(path)
+    if path.suffix != ".so":
+        raise TensetError(f"{path}: TVM knows a library by its name; end it in .so")
+
+
+def _find_compiler(architecture: str, path: Path) -> list[str]:
+    if chosen := os.environ.get("CC", "").strip():
+        try:
+            candidates = [shlex.split(chosen)]
+        except ValueError:
+            candidates = []
+        advice = f"CC={chosen!r} is not a program; correct it or unset it"
+    elif architecture == platform.machine():
+        candidates = [["cc"], ["gcc"], ["clang"]]
+        advice = "none is installed; install gcc or clang, or name one in CC"
+    else:
+        candidates = [[f"{architecture}-linux-gnu-gcc"]]
+        advice = f"none for {architecture} is installed; install {candidates[0][0]} or set CC"
+    for name, *options in candidates:
+        if program := shutil.which(name):
+            return [str(Path(program).absolute()), *options]
+    raise TensetError(f"{path}: writing it needs a C compiler, and {advice}")
+
+
+def _manifest_of(executable: Executable, index_limits: Mapping[str, int]) -> Manifest:
+    return Manifest(
+        executable.inputs,
+        executable.outputs,
+        {name: int(limit) for name, limit in index_limits.items()},
+        str(executable.target),
+        tuple(required_features(executable.target)),
+        tuple(call.name for call in executable.calls),
+        tvm_ffi.__version__,
+    )
+
+
+@contextmanager
+def _linked(executable: Executable, index_limits: Mapping[str, int], path: Path) -> Iterator[Path]:
+    """A temporary library that lacks only its weights. `path` is for messages."""
+    architecture = architecture_of(executable.target)
+    compiler = _find_compiler(architecture, path)
+    kernels = dict.fromkeys(call.kernel for call in executable.calls)
+    source = network_source(executable, _manifest_of(executable, index_limits))
+    parts = {f"{number}.o": kernel.object_code for number, kernel in enumerate(kernels)}
+    parts["network.c"] = source.encode()
+    headers = tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path()
+    with tempfile.TemporaryDirectory(prefix="tenset-") as name:
+        folder = Path(name)
+        for part, content in parts.items():
+            (folder / part).write_bytes(content)
+        shutil.copy(_DRIVER / "exports.map", folder)
+        command = [
+            *compiler, "-std=gnu11", "-O1", "-shared", "-fPIC", "-pthread", "-o", "library.so",
+            *(f"-I{include}" for include in (_DRIVER, *headers)),
+            *parts, *map(str, sorted(_DRIVER.glob("*.c"))), "-lm", "-ldl",
+            "-Wl,--version-script=exports.map,--strip-debug,-z,defs,-z,noexecstack,-z,now",
+            f"-Wl,--section-start={WEIGHTS_SECTION}={_WEIGHTS_ADDRESS:#x}",
+        ]  # fmt: skip
+        problem = _run_compiler(command, folder) or _check_layout(
+            folder / "library.so", architecture
+        )
+        if problem:
+            raise TensetError(
+                f"{path}: {compiler[0]} cannot link it ({problem}); "
+                f"set CC to a C compiler for {architecture} Linux, with the C library's headers"
+            )
+        yield folder / "library.so"
+
+
+def _run_compiler(command: list[str], folder: Path) -> str:
+    """Its first complaint, if it fails."""
+    try:
+        result = subprocess.run(command, cwd=folder, capture_output=True, check=False)
+    except OSError as error:
+        return str(error.strerror)
+    if not result.returncode:
+        return ""
+    lines = os.fsdecode(result.stderr).splitlines() or [f"exit status {result.returncode}"]
+    telling = (line for line in lines if "error" in line or "undefined" in line)
+    return next(telling, lines[0]).strip()
+
+
+def _check_layout(library: Path, architecture: str) -> str:
+    try:
+        with library.open("rb") as file:
+            elf = read_elf(file)
+    except (OSError, ValueError, EOFError):
+        return "it wrote no ELF library"
+    if elf.architecture != architecture:
+        return f"it compiles for {elf.architecture}"
+    highest = elf.segments[elf.segments["address"].argmax()]
+    if (highest["address"], highest["memory_size"]) != (_WEIGHTS_ADDRESS, 1):
+        return "its linker gives the weights no segment of their own"
+    return ""
+
+
+def _append_weights(file: BinaryIO, executable: Executable) -> None:
+    """Points the weights' segment, the highest, at the end of the file, and writes them there.
+
+    Through `.incbin`, the assembler and the linker would each hold and copy gigabytes.
+    """
+    elf = read_elf(file)
+    section = elf.section(WEIGHTS_SECTION)
+    segment = elf.segments[elf.segments["address"].argmax()]
+    end = file.seek(0, os.SEEK_END)
+    start = end + -end % int(segment["align"])
+    size = max(executable.weights_bytes, 1)
+    section["offset"] = segment["offset"] = start
+    section["size"] = segment["size"] = segment["memory_size"] = size
+    write_tables(file, elf)
+    file.truncate(start + size)
+    for offset, array in executable.weights:
+        file.seek(start + offset)
+        file.write(array.ravel().view(np.uint8).data)

@@ -1,0 +1,136 @@
+"""`tenset bench`: time an exported library, alone or in turns with ONNX Runtime."""
+
+import argparse
+import functools
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tenset.cli.values import at_least
+from tenset.errors import TensetError
+from tenset.networks import zoo
+
+if TYPE_CHECKING:
+    import numpy as np
+    import onnx
+
+    from tenset.runtime.library import Library
+
+_WANTED_RUNS = 200  # enough for a p99
+_LEAST_SECONDS, _MOST_SECONDS = 1.0, 10.0
+_PROFILED_RUNS = 9
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("library", type=Path, help="a file that 'tenset tune --output' wrote")
+    add(
+        "--threads",
+        type=at_least(1),
+        metavar="N",
+        help="default: the least of physical cores, affinity and cgroup quota",
+    )
+    add(
+        "--against",
+        metavar="NETWORK",
+        help="an ONNX file or a built-in network, to run in ONNX Runtime and compare with",
+    )
+    add("--example-input", type=Path, metavar="FILE", help=".npz or .npy (default: random inputs)")
+    add("--profile", action="store_true", help="show the time of each kernel")
+    add("--seed", type=at_least(0), default=0, metavar="N", help="of random inputs (default: 0)")
+
+
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    from tenset.runtime.library import load_with_manifest
+    from tenset.runtime.reference import TOLERANCE, example_inputs, relative_error
+    from tenset.runtime.timing import time_in_turns
+
+    library, manifest = load_with_manifest(arguments.library, arguments.threads)
+    inputs = example_inputs(
+        library.inputs, arguments.example_input, arguments.seed, manifest.index_limits
+    )
+    ours = functools.partial(library, *inputs)
+    outputs = ours() if len(library.outputs) != 1 else [ours()]
+    rivals: list[Callable[[], Any]] = [ours]
+    if arguments.against is not None:
+        rivals.append(_open_peer(arguments.against, library, inputs))
+        error = relative_error(outputs, rivals[1]())
+        if error > TOLERANCE:
+            raise TensetError(
+                f"{arguments.library}: its outputs differ from those of {arguments.against} by "
+                f"{error:.2g} of the largest value, and {TOLERANCE} is allowed; "
+                "check that it was exported from this network, with these weights"
+            )
+
+    samples = time_in_turns(rivals, _seconds_to_spend(ours))
+    print(f"{arguments.library}, threads: {library.threads}")
+    print(f"{'':<14}{'median ms':>11}{'p90 ms':>11}{'p99 ms':>11}{'runs':>9}")
+    result = {"threads": library.threads, **_report_latency("tenset", samples[0])}
+    if arguments.against is not None:
+        peer = _report_latency("ONNX Runtime", samples[1])
+        ratio = result["median_ms"] / peer["median_ms"]
+        verdict = "slower than" if ratio > 1 else "faster than"
+        print(f"Ratio: {ratio:.2f} times its latency, so tenset is {verdict} ONNX Runtime")
+        print(f"Largest difference in output: {error:.1e} of the largest value")
+        result |= {"onnxruntime": peer, "ratio": ratio, "max_relative_error": error}
+    if arguments.profile:
+        result["kernels"] = _report_profile(library, inputs)
+    return result
+
+
+def _open_peer(against: str, library: "Library", inputs: "list[np.ndarray]") -> Callable[[], Any]:
+    from tenset.runtime.reference import open_reference
+
+    reference = open_reference(_find_model(against, library), library.threads, against)
+    for role, ports, names in (
+        ("inputs", library.inputs, reference.input_names),
+        ("outputs", library.outputs, reference.output_names),
+    ):
+        if (ours := [port.name for port in ports]) != names:
+            raise TensetError(
+                f"{against}: its {role} are {names}, and the library's are {ours}; "
+                "name the network that the library was exported from"
+            )
+    return functools.partial(reference, inputs)
+
+
+def _find_model(against: str, library: "Library") -> "Path | onnx.ModelProto":
+    path = Path(against)
+    if path.is_file():
+        return path
+    if path.suffix or path.name != against:
+        raise TensetError(f"{against}: no such file; name an ONNX file or a built-in network")
+    # A built-in network's shape is its input's, or for a generator its output's.
+    rank = len(zoo.default_shape(against))
+    shapes = (port.shape for port in library.inputs + library.outputs if len(port.shape) == rank)
+    return zoo.build(against, input_shape=next(shapes, None))
+
+
+def _seconds_to_spend(function: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    function()
+    return min(max((time.perf_counter() - start) * _WANTED_RUNS, _LEAST_SECONDS), _MOST_SECONDS)
+
+
+def _report_latency(name: str, seconds: list[float]) -> dict[str, Any]:
+    import numpy as np
+
+    median, p90, p99 = (np.percentile(seconds, [50, 90, 99]) * 1e3).tolist()
+    print(f"{name:<14}{median:>11.3f}{p90:>11.3f}{p99:>11.3f}{len(seconds):>9}")
+    return {"median_ms": median, "p90_ms": p90, "p99_ms": p99, "runs": len(seconds)}
+
+
+def _report_profile(library: "Library", inputs: "list[np.ndarray]") -> list[dict[str, Any]]:
+    """Each kernel's calls added up, the slowest first. A call's time is its median."""
+    times_ms = defaultdict(list)
+    for runs in zip(*(library.profile(*inputs) for _ in range(_PROFILED_RUNS)), strict=True):
+        times_ms[runs[0][0]].append(statistics.median(seconds for _, seconds in runs) * 1e3)
+    rows = sorted(((sum(ms), len(ms), name) for name, ms in times_ms.items()), reverse=True)
+    whole_ms = sum(total_ms for total_ms, _, _ in rows) or 1
+    print(f"\n{'total ms':>10}{'share':>8}{'calls':>7}  kernel")
+    for total_ms, calls, name in rows:
+        print(f"{total_ms:>10.3f}{total_ms / whole_ms:>8.1%}{calls:>7}  {name}")
+    return [{"name": name, "calls": calls, "total_ms": total_ms} for total_ms, calls, name in rows]

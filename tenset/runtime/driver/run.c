@@ -1,0 +1,226 @@
+/* One run of the network: check the CPU, borrow a session, make each call. */
+#include "driver.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <ucontext.h>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#else
+#include <sys/auxv.h>
+#endif
+
+enum { HUGE_PAGE_BYTES = 2 << 20, GUARD_BYTES = 2 << 20 };
+
+double tenset_clock_seconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec + now.tv_nsec * 1e-9;
+}
+
+/* The CPU */
+
+static int cpu_has(const Feature *feature) {
+#if defined(__x86_64__)
+  unsigned value[4], saved_state = 0;
+  __cpuid(1, value[0], value[1], value[2], value[3]);
+  if (value[2] & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(saved_state) : "c"(0) : "edx");
+  return (saved_state & feature->saved_state) == feature->saved_state &&
+         __get_cpuid_count(feature->leaf, feature->subleaf, value, value + 1, value + 2, value + 3) &&
+         value[feature->register_number] >> feature->bit & 1;
+#else
+  return getauxval(feature->leaf) >> feature->bit & 1;
+#endif
+}
+
+static char cpu_problem[1024];
+
+static void find_cpu_problem(void) {
+  char names[768] = ""; /* all that there are fit twice */
+  for (int i = 0; i < tenset_network.feature_count; i++)
+    if (!cpu_has(&tenset_network.features[i]))
+      strcat(strcat(names, *names ? ", " : ""), tenset_network.features[i].name);
+  if (*names)
+    snprintf(cpu_problem, sizeof cpu_problem,
+             "this CPU lacks %s, which the library uses; export it again with this CPU's --target",
+             names);
+}
+
+const char *tenset_check_cpu(void) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, find_cpu_problem);
+  return *cpu_problem ? cpu_problem : NULL;
+}
+
+/* Memory */
+
+static size_t whole_pages(size_t bytes) { return (bytes / HUGE_PAGE_BYTES + 1) * HUGE_PAGE_BYTES; }
+
+static char *map_huge(size_t bytes) {
+  size_t size = whole_pages(bytes);
+  char *region = mmap(NULL, size + HUGE_PAGE_BYTES, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (region == MAP_FAILED) return NULL;
+  size_t lead = -(uintptr_t)region % HUGE_PAGE_BYTES;
+  if (lead) munmap(region, lead);
+  munmap(region + lead + size, HUGE_PAGE_BYTES - lead);
+  madvise(region + lead, size, MADV_HUGEPAGE); /* only advice: small pages work too */
+  return region + lead;
+}
+
+static void unmap_huge(char *region, size_t bytes) {
+  if (region) munmap(region, whole_pages(bytes));
+}
+
+static char *weights_copy; /* NULL if there was no room, and then the file's own pages serve */
+
+/* Streaming cold weights from the file's small pages is TLB-bound. */
+static void copy_weights(void) {
+  size_t total = tenset_network.weights_bytes;
+  char *copy = map_huge(total);
+  for (size_t done = 0; copy && done < total; done += HUGE_PAGE_BYTES) {
+    size_t bytes = total - done < HUGE_PAGE_BYTES ? total - done : HUGE_PAGE_BYTES;
+    memcpy(copy + done, tenset_network.weights + done, bytes);
+    madvise((void *)(tenset_network.weights + done), bytes, MADV_DONTNEED);
+  }
+  weights_copy = copy;
+}
+
+/* Sessions: all that one run needs to itself. The list only grows, so it needs no lock. */
+
+typedef struct Session {
+  atomic_flag is_taken;
+  char *arena, *stack;
+  Team team;
+  struct Session *next;
+} Session;
+
+static _Atomic(Session *) sessions;
+static atomic_int is_unloading;
+
+static Session *take_session(void) {
+  for (Session *session = sessions; session; session = session->next)
+    if (!atomic_flag_test_and_set(&session->is_taken)) return session;
+  Session *session = calloc(1, sizeof(Session));
+  char *arena = map_huge(tenset_network.arena_bytes);
+  char *stack = mmap(NULL, GUARD_BYTES + STACK_BYTES, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_STACK, -1, 0);
+  if (!session || !arena || stack == MAP_FAILED) {
+    free(session);
+    unmap_huge(arena, tenset_network.arena_bytes);
+    if (stack != MAP_FAILED) munmap(stack, GUARD_BYTES + STACK_BYTES);
+    return NULL;
+  }
+  mprotect(stack, GUARD_BYTES, PROT_NONE);
+  *session = (Session){.arena = arena, .stack = stack, .next = sessions};
+  atomic_flag_test_and_set(&session->is_taken);
+  while (!atomic_compare_exchange_weak(&sessions, &session->next, session)) continue;
+  return session;
+}
+
+/* A child has none of its parent's other threads: neither workers nor callers. */
+static void reset_after_fork(void) {
+  for (Session *session = sessions; session; session = session->next) {
+    session->team = (Team){0};
+    atomic_flag_clear(&session->is_taken);
+  }
+}
+
+__attribute__((constructor)) static void on_load(void) {
+  pthread_atfork(NULL, NULL, reset_after_fork);
+}
+
+/* This also runs at exit, when other threads may be in a run: what they use must stay. */
+__attribute__((destructor)) static void on_unload(void) {
+  int is_in_use = 0;
+  is_unloading = 1;
+  for (Session *session = sessions; session; session = session->next) {
+    if (atomic_flag_test_and_set(&session->is_taken)) {
+      is_in_use = 1;
+      continue;
+    }
+    tenset_team_dismiss(&session->team);
+    unmap_huge(session->arena, tenset_network.arena_bytes);
+    munmap(session->stack, GUARD_BYTES + STACK_BYTES);
+  }
+  if (!is_in_use) unmap_huge(weights_copy, tenset_network.weights_bytes);
+}
+
+/* Running */
+
+typedef struct {
+  void *const *ports;
+  Launcher pool;
+  int threads;
+  double *seconds;
+  Session *session;
+  const char *problem;
+} Run;
+
+static _Thread_local Run *this_run;
+
+static int launch(LoopBody body, void *closure, int task_count) {
+  Run *run = this_run;
+  if (run->pool) return run->pool(body, closure, task_count);
+  return tenset_team_launch(&run->session->team, run->threads, body, closure);
+}
+
+static void *allocate_workspace(int device, int id, uint64_t bytes, int type_code, int type_bits) {
+  return aligned_alloc(64, (bytes + 63) / 64 * 64);
+}
+
+static int free_workspace(int device, int id, void *workspace) {
+  free(workspace);
+  return 0;
+}
+
+/* These replace the kernels' weak pointers, which would stay NULL without TVM's loader. */
+Launcher __TVMBackendParallelLaunch = launch;
+void *__TVMBackendAllocWorkspace = allocate_workspace;
+void *__TVMBackendFreeWorkspace = free_workspace;
+
+static void make_calls(void) {
+  Run *run = this_run;
+  const char *weights = weights_copy ? weights_copy : tenset_network.weights;
+  for (int number = 0; number < tenset_network.call_count && !run->problem; number++) {
+    double start = run->seconds ? tenset_clock_seconds() : 0;
+    run->problem = tenset_network.call(number, run->ports, weights, run->session->arena);
+    if (run->seconds) run->seconds[number] = tenset_clock_seconds() - start;
+  }
+}
+
+/* On the session's stack, because the caller's may be too small for a kernel. */
+static void make_calls_on_own_stack(Run *run) {
+  ucontext_t caller, callee;
+  getcontext(&callee);
+  callee.uc_stack = (stack_t){.ss_sp = run->session->stack + GUARD_BYTES, .ss_size = STACK_BYTES};
+  callee.uc_link = &caller;
+  makecontext(&callee, make_calls, 0);
+  this_run = run;
+  swapcontext(&caller, &callee);
+}
+
+const char *tenset_run_on(void *const *ports, Launcher pool, int threads, double *seconds) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  if (tenset_check_cpu()) return cpu_problem;
+  Run run = {ports, pool, threads, seconds, take_session(), NULL};
+  if (!run.session) return "there is no memory for the network's activations; free some";
+  if (is_unloading) {
+    run.problem = "the library is being unloaded";
+  } else {
+    pthread_once(&once, copy_weights);
+    make_calls_on_own_stack(&run);
+  }
+  atomic_flag_clear(&run.session->is_taken);
+  return run.problem;
+}
+
+const char *tenset_run(void *const *ports, int threads, double *seconds) {
+  return tenset_run_on(ports, NULL, threads, seconds);
+}

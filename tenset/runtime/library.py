@@ -1,0 +1,131 @@
+"""Load an exported library, and call it with NumPy arrays. This needs nothing of TVM."""
+
+import ctypes
+import itertools
+import numbers
+import os
+import platform
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from tenset.errors import TensetError
+from tenset.runtime.elf import read_elf, read_section
+from tenset.runtime.host import default_threads
+from tenset.runtime.manifest import SECTION, Manifest, parse_manifest
+from tenset.runtime.ports import bind, conform, describe
+
+MOST_THREADS = 1024
+_load_numbers = itertools.count()
+
+
+class Library:
+    """A compiled network. Call it with its inputs, by position or by name, from any thread.
+
+    It returns one array if the network has one output, and otherwise a list of them.
+    """
+
+    def __init__(self, manifest: Manifest, code: ctypes.CDLL, threads: int) -> None:
+        self.inputs = manifest.inputs
+        self.outputs = manifest.outputs
+        self.threads = threads
+        self._addresses = ctypes.c_void_p * (len(self.inputs) + len(self.outputs))
+        self._call_names = manifest.calls
+        self._run = code.tenset_run
+        self._run.argtypes = (self._addresses, ctypes.c_int, ctypes.c_void_p)
+        self._run.restype = ctypes.c_char_p
+        unload = ctypes.CDLL(None).dlclose
+        weakref.finalize(self, unload, ctypes.c_void_p(code._handle)).atexit = False
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        outputs = self._compute(inputs, named, None)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def profile(self, /, *inputs: Any, **named: Any) -> list[tuple[str, float]]:
+        """The task and the seconds of each kernel call, in one run."""
+        seconds = np.zeros(len(self._call_names))
+        self._compute(inputs, named, seconds.ctypes.data)
+        return list(zip(self._call_names, seconds.tolist(), strict=True))
+
+    def __repr__(self) -> str:
+        return f"<tenset library: {describe(self.inputs)} -> {describe(self.outputs)}>"
+
+    def _compute(
+        self, positional: Sequence[Any], named: Mapping[str, Any], seconds_address: int | None
+    ) -> list[np.ndarray]:
+        if len(positional) == 1 and isinstance(positional[0], dict) and not named:
+            positional, named = (), positional[0]
+        inputs = list(map(conform, self.inputs, bind(self.inputs, positional, named)))
+        outputs = [np.empty(port.shape, port.dtype) for port in self.outputs]
+        addresses = self._addresses(*[array.ctypes.data for array in inputs + outputs])
+        if problem := self._run(addresses, self.threads, seconds_address):
+            raise TensetError(problem.decode())
+        return outputs
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None) -> Library:
+    """The network in a file that `tenset tune --output` wrote.
+
+    `threads` defaults to the least of physical cores, affinity and cgroup quota.
+    """
+    return load_with_manifest(Path(path), threads)[0]
+
+
+def load_with_manifest(path: Path, threads: int | None) -> tuple[Library, Manifest]:
+    if threads is None:
+        threads = min(default_threads(), MOST_THREADS)
+    if not isinstance(threads, numbers.Integral) or not 1 <= threads <= MOST_THREADS:
+        raise TensetError(f"cannot run on {threads!r} threads; ask for 1 to {MOST_THREADS}")
+    try:
+        with path.open("rb") as file:
+            manifest = _read_manifest(file)
+            code = _open_code(file)
+    except OSError as error:
+        raise TensetError(f"{path}: cannot be read ({error.strerror}); check the path") from error
+    except TensetError as error:
+        raise TensetError(f"{path}: {error}") from None
+    library = Library(manifest, code, int(threads))
+    code.tenset_check_cpu.restype = ctypes.c_char_p
+    if problem := code.tenset_check_cpu():
+        raise TensetError(f"{path}: {problem.decode()}")
+    return library, manifest
+
+
+def _read_manifest(file: BinaryIO) -> Manifest:
+    """Before any of the file's code runs. The system's loader crashes on a file cut short."""
+    try:
+        elf = read_elf(file)
+        text = read_section(file, elf.section(SECTION))
+    except EOFError as error:
+        raise TensetError("is cut short; copy or export it again") from error
+    except ValueError as error:
+        raise TensetError(
+            "is not a library that tenset exported; make one with 'tenset tune --output model.so'"
+        ) from error
+    manifest = parse_manifest(text.rstrip(b"\0"))
+    if elf.architecture != platform.machine():
+        raise TensetError(
+            f"is built for {elf.architecture}, and this CPU is {platform.machine()}; "
+            "export it again with this CPU's --target"
+        )
+    return manifest
+
+
+def _open_code(file: BinaryIO) -> ctypes.CDLL:
+    """The very file that was checked, under a name that no earlier load has had.
+
+    For a name that it knows, dlopen returns the old library, even if the file has been replaced.
+    """
+    detour = "".join("./" if bit == "1" else "/" for bit in f"{next(_load_numbers):b}")
+    name = f"/proc/self/{detour}fd/{file.fileno()}"
+    try:
+        return ctypes.CDLL(name)
+    except OSError as error:
+        cause = str(error).replace(f"{name}: ", "")
+        raise TensetError(
+            f"the system cannot load it ({cause}); export it on this system, "
+            "to a disk that allows programs"
+        ) from error

@@ -1,0 +1,55 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+from tenset.backend.export import export
+from tests.runtime import toy
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bench")
+    export(toy.executable(), folder / "model.so", {"ids": toy.VOCABULARY})
+    onnx.save(toy.onnx_model(), folder / "model.onnx")
+    onnx.save(toy.onnx_model(seed=1), folder / "retrained.onnx")
+    np.savez(folder / "good.npz", ids=toy.IDS, x=toy.X)
+    np.savez(folder / "far.npz", ids=toy.IDS + 100, x=toy.X)
+    return folder
+
+
+def test_prints_latency_alone(run_tenset, folder):
+    result = run_tenset("bench", "model.so", "--example-input", "good.npz", cwd=folder)
+    assert result.returncode == 0, result.stderr
+    assert all(word in result.stdout for word in ("median", "p90", "p99"))
+
+
+def test_compares_and_profiles(run_tenset, folder):
+    flags = ["--against", "model.onnx", "--threads", 1, "--profile", "--json"]
+    result = run_tenset("bench", "model.so", *flags, cwd=folder)
+    report = json.loads(result.stdout)
+    assert report["threads"] == 1
+    assert 0 < report["median_ms"] <= report["p90_ms"] <= report["p99_ms"]
+    assert report["ratio"] == report["median_ms"] / report["onnxruntime"]["median_ms"]
+    assert ("slower than ONNX Runtime" in result.stderr) == (report["ratio"] > 1)
+    assert report["max_relative_error"] < 1e-5
+    assert {kernel["name"] for kernel in report["kernels"]} == {"check ids", "embed", "exp"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("model.onnx", "not a library that tenset exported"),
+        ("model.so --against retrained.onnx", "outputs differ"),
+        ("model.so --against gone.onnx", "gone.onnx: no such file"),
+        ("model.so --against resnet_5", "did you mean resnet_50"),
+        ("model.so --against dcgan", "its inputs are"),
+        ("model.so --example-input far.npz", toy.OUT_OF_RANGE),
+    ],
+)
+def test_fails_in_one_line(run_tenset, folder, arguments, message):
+    result = run_tenset("bench", *arguments.split(), cwd=folder)
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    assert message in line

@@ -1,0 +1,112 @@
+import os
+import platform
+
+import pytest
+
+from tenset.errors import TensetError
+from tenset.machine.hardware import machine_of
+from tenset.runtime import host
+from tenset.runtime.cores import usable_cores
+
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 host")
+
+
+@pytest.mark.parametrize(
+    ("cpus", "groups", "files", "cores"),
+    [
+        (range(16), "0::/", {"cpu.max": "max 100000"}, 8),
+        ([0, 8, 1], "0::/", {}, 2),
+        (range(16), "0::/", {"cpu.max": "50000 100000"}, 1),
+        (range(16), "0::/a/b", {"a/cpu.max": "350000 100000", "a/b/cpu.max": "max 100000"}, 3),
+        (range(16), "2:cpu,cpuacct:/docker/1\n1:cpuset:/",
+         {"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 4),
+        (range(16), "1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "1000"}, 8),
+    ],
+)  # fmt: skip
+def test_threads_are_the_least_of_cores_affinity_and_quota(tmp_path, cpus, groups, files, cores):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    files["proc/self/cgroup"] = groups
+    for cpu in range(16):
+        siblings = f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
+        files[siblings] = f"{cpu % 8},{cpu % 8 + 8}"
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert usable_cores(set(cpus), tmp_path) == cores
+
+
+def test_the_host_runs_its_own_target():
+    target = host.host_target()
+    assert 1 <= host.default_threads() <= len(os.sched_getaffinity(0))
+    assert target.option("model")
+    assert not host.missing_features(target)
+    for text in (None, "native", "llvm -mcpu=native", str(target)):
+        assert host.resolve_target(text) == target
+
+
+@on_x86
+@pytest.mark.parametrize(
+    ("cpu", "has_avx512", "lanes"),
+    [("skylake-avx512", False, 8), ("znver3", True, 16), ("a-future-cpu", False, 8)],
+)
+def test_the_host_target_follows_the_features_not_the_name(monkeypatch, cpu, has_avx512, lanes):
+    features = dict.fromkeys(
+        ["avx512f", "avx512dq", "avx512cd", "avx512bw", "avx512vl"], has_avx512
+    )
+    monkeypatch.setattr(host, "_host_features", lambda: features | {"avx2": True, "fma": True})
+    monkeypatch.setattr("llvmlite.binding.get_host_cpu_name", lambda: cpu)
+    target = host.host_target.__wrapped__()
+    assert machine_of(target, 1).lanes == lanes
+    assert ("avx512f" in host.required_features(target)) == has_avx512
+    assert not host.missing_features(target)
+
+
+@on_x86
+@pytest.mark.parametrize(
+    ("text", "lanes"),
+    [
+        ("llvm", 4),
+        ("llvm -mcpu=skylake-avx512", 16),
+        ("llvm -mcpu=skylake_avx512", 16),
+        ("llvm -mcpu=skylake-avx512 -mattr=-avx2", 8),
+        ("llvm -keys=cpu -libs=mkl -link-params=0 -mcpu=core-avx2 -model=e5-2673", 8),
+        ("llvm -device=arm_cpu -mtriple=aarch64-linux-gnu -mattr=+neon -model=graviton2", 4),
+    ],
+)
+def test_tensets_strings_work_as_typed(text, lanes):
+    import tvm
+
+    target = host.resolve_target(text)
+    assert machine_of(target, 1).lanes == lanes
+    assert target.option("model") == (text.partition("-model=")[2] or host._host_model())
+    compiled_for = tvm.target.Target(host.tvm_target(target))
+    assert compiled_for.attrs.get("mcpu", "") == target.option("mcpu")
+
+
+@on_x86
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("cuda -model=t4", "CPUs only"),
+        ("skylake", "kind must be llvm"),
+        ("llvm -mcpu=skylake-avx521", "did you mean skylake-avx512"),
+        ("llvm -mcpu=pentium", "32-bit"),
+        ("llvm -mcup=skylake", "no option -mcup"),
+        ("llvm -mattr=avx2", "with its sign"),
+        ("llvm -mattr=+avx2,+neon", "feature called 'neon'"),
+        ("llvm -mtriple=riscv64-linux-gnu", "cannot compile for 'riscv64'"),
+        ("llvm -mtriple=arm64-apple-darwin", "Linux"),
+        ("llvm -mtriple=aarch64-linux-gnu -mcpu=haswell", "no aarch64 CPU"),
+    ],
+)
+def test_a_bad_target_gets_one_line(capfd, text, message):
+    with pytest.raises(TensetError, match=message):
+        host.resolve_target(text)
+    assert capfd.readouterr().err == ""
+
+
+@on_x86
+def test_only_what_kernels_can_use_is_missed(monkeypatch):
+    monkeypatch.setattr(host, "_host_features", lambda: {"aes": False, "avx512vl": False})
+    assert host.missing_features(host.resolve_target("llvm -mcpu=skx")) == ["avx512vl"]
+    assert host.missing_features(host.resolve_target("llvm -mtriple=aarch64-linux")) == ["aarch64"]
