@@ -86,10 +86,13 @@ def loop_nest(graph: ComputeGraph, steps: Steps) -> LoopNest:
             statement = Statement(plan.name, stage, plan.placement)
         elif plan.placement == Placement.INLINED:
             statement = replace(_statement(plan, number, stage.body), value=None)
-        elif plan.attached_to is None:
+        elif stage.name in graph.arguments:
             statement = _statement(plan, number, bodies[stage.name])
         else:
-            statement = _attached(plan, number, bodies[stage.name], plans, statements)
+            host, outer_loops = _surroundings(plan, plans, statements)
+            region = _region_read(plan, outer_loops, statements)
+            statement = replace(_statement(plan, number, bodies[stage.name], region),
+                                host=host, outer_loops=outer_loops)
         statements[stage.name] = statement
     return LoopNest(graph, tuple(reversed(statements.values())))
 
@@ -107,25 +110,30 @@ def inlined_bodies(graph: ComputeGraph, plans: list[Plan]) -> dict[str, Expressi
             for plan in plans if plan.stage.body and plan.stage.name not in inlined}
 
 
-def _attached(plan: Plan, number: int, body: Expression, plans: list[Plan],
-              later: Mapping[str, Statement]) -> Statement:
+def _surroundings(plan: Plan, plans: list[Plan], later: Mapping[str, Statement],
+                  ) -> tuple[tuple[str, int] | None, tuple[Loop, ...]]:
+    if plan.attached_to is None:
+        return None, ()
     owner = next((other for other in plans if plan.attached_to in other.loops), None)
-    if plan.attached_to is None or owner is None or owner.placement == Placement.INLINED:
+    if owner is None or owner.placement == Placement.INLINED:
         raise ProgramError(f"{plan.name} is attached to a loop that no longer exists")
     host, position = later[owner.stage.name], owner.loops.index(plan.attached_to)
-    outer_loops = host.outer_loops + host.loops[:position + 1]
+    return (owner.stage.name, position), host.outer_loops + host.loops[:position + 1]
+
+
+def _region_read(plan: Plan, outer_loops: tuple[Loop, ...],
+                 later: Mapping[str, Statement]) -> list[tuple[Index, int]]:
+    """What the consumers read of a stage in one iteration of the loops around it."""
     reads = []
     for consumer in later.values():
         for load in loads(consumer.value) if consumer.value else ():
             if load.tensor == plan.stage.name:
-                if outer_loops[-1] not in consumer.outer_loops + consumer.loops:
+                if outer_loops and outer_loops[-1] not in consumer.outer_loops + consumer.loops:
                     raise ProgramError(f"{consumer.name} reads {plan.name} outside its loop")
                 reads.append(load.indices)
     fixed = {part for loop in outer_loops for part in loop.parts}
-    region = [window([indices[axis] for indices in reads], size, fixed)
-              for axis, size in enumerate(plan.stage.shape)]
-    return replace(_statement(plan, number, body, region),
-                   host=(owner.stage.name, position), outer_loops=outer_loops)
+    return [window([indices[axis] for indices in reads], size, fixed)
+            for axis, size in enumerate(plan.stage.shape)]
 
 
 def _statement(plan: Plan, number: int, body: Expression,

@@ -1,0 +1,101 @@
+"""The feature list. Released models depend on it: add at the end, and never redefine an entry.
+
+Each value is stored as log2(1 + x). Sizes are relative to the machine's lanes, registers, caches
+and cores, so that a model carries over to another machine. "Relative" times are divided by the
+time that the task's arithmetic takes at the machine's peak.
+"""
+
+FEATURE_VERSION = 1
+
+PROGRAM_FEATURES = (
+    "task_cycles",  # the task's arithmetic at the peak, in thousands of cycles
+    "task_intensity",  # flops for each byte of inputs and outputs
+    "weights_in_l2",  # bytes of weights over the size of L2
+    "weight_share",  # bytes of weights for each cycle at the peak
+    "lanes",
+    "cores",
+    "statements",
+    "root_statements",  # each is one launch of the thread pool
+    "work",  # arithmetic done over the task's own: under 1 for Winograd, over 1 for recomputation
+    "time",  # relative; the sum of the statements' estimates
+    "compute_time",  # relative; without the caches
+    "side_time",  # relative; of all statements but the first
+    "serial_time",  # relative; of statements outside any parallel loop
+    "l2_traffic",  # bytes for each cycle at the peak, of all statements
+    "l3_traffic",
+    "shared_scratch",  # bytes of intermediate tensors at the root, over L2
+    "private_scratch",  # bytes of those inside loops, over L1
+    "code_size",  # vector statements after unrolling
+)
+
+# The first statement is the one with the most arithmetic; the others follow by estimated time.
+STATEMENT_SLOTS = 3
+STATEMENT_FEATURES = (
+    "time",  # relative; a rough estimate from instructions, latency, traffic and balance
+    "compute_time",
+    "instructions",  # cycles for each iteration, times lanes
+    "iterations",  # for each flop of the task
+    "redundancy",  # iterations over those of the unscheduled stage
+    "flops",  # of one iteration
+    "math_calls",
+    "conditions",  # of one iteration
+    "divisions",  # index terms with // or %
+    "reduction",  # elements summed for one output
+    "depth",  # loops of extent over 1 around it
+    "outer_depth",  # those that belong to other stages
+    "region",  # bytes computed in one execution, over L1
+    "tail_tests",  # splits that do not divide and need a test
+    "tail_shifts",  # those that shift their last tile instead
+    "prefetches",
+    "parallel_jobs",  # for each core
+    "parallel_balance",  # the busy share of the cores' time
+    "parallel_launches",
+    "core_traffic",  # bytes that all cores touch between them, over the distinct bytes
+    "vector_length",  # of the vectorized loop, in registers
+    "vector_use",  # the filled share of those registers
+    "vector_gathers",  # operands that it cannot load in one piece
+    "inner_extent",  # of the innermost loop, in registers
+    "inner_reduces",
+    "inner_stride_output",  # elements between its iterations
+    "inner_stride_a",  # operands a and b are the first two
+    "inner_stride_b",
+    "second_extent",  # of the loop around that one
+    "second_reduces",
+    "second_stride_output",
+    "second_stride_a",
+    "second_stride_b",
+    "third_extent",
+    "unroll_limit",
+    "unrolled",  # vector statements in the unrolled body
+    "unrolled_outputs",  # distinct elements in that body, over the elements of all registers
+    "unrolled_a",
+    "unrolled_b",
+    "unrolled_reuse",  # its iterations for each distinct element
+    "unrolled_run",  # contiguous outputs in it, in registers: what LLVM can vectorize by itself
+    "rolled_extent",  # of the innermost loop that stays a loop
+    "rolled_reduces",
+    "tile",  # accumulators inside the innermost reduction loop, over the registers
+    "tile_run",  # their contiguous run, in registers
+    "tile_pressure",  # those and the smaller operand, over the registers
+    "tile_loads",  # operand loads for each accumulator
+    "tile_is_unrolled",
+    "tile_lifetime",  # reduction steps before the accumulators change
+    "reduction_inner",  # extent of the innermost reduction loop
+    "reduction_stride_a",
+    "reduction_stride_b",
+    "reduction_outputs",  # bytes written inside the outermost reduction loop, over L1
+    "reuse_distance_a",  # bytes touched between uses of an element by a rolled loop, over L1
+    "reuse_distance_b",
+    "reuse_a",  # extent of that loop
+    "reuse_b",
+    "l1_traffic",  # bytes into L1 for each iteration, times lanes
+    "l1_traffic_a",
+    "l1_traffic_b",
+    "l2_traffic",
+    "l2_traffic_a",
+    "l2_traffic_b",
+    "l2_fill",  # the share of L2 that the largest fitting loops use
+)
+
+FEATURE_NAMES = PROGRAM_FEATURES + tuple(
+    f"statement{slot}.{name}" for slot in range(STATEMENT_SLOTS) for name in STATEMENT_FEATURES)
