@@ -65,5 +65,5 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _call(item: object) -> object:
+def _call(item: object) -> Any:
     return _without_collector(_function, item)

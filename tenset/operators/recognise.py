@@ -105,10 +105,10 @@ def _contraction(graph: ComputeGraph, stage: Stage) -> _Core | None:
     source = _source(graph, data)
     is_grouped = any(isinstance(index, Index) and index.stride(axis) is None
                      for index in data.indices for axis in shared)
-    if uses(body, "if", "select") and len(source.shape) > 3 and depth > source.shape[-1] and (
-            not window):  # it skips the gaps between the input's pixels
-        text = f"transposed conv {_image(source.shape)}->{columns}"
-    elif window and shared and depth == math.prod(window):
+    if channels := _transposed_channels(stage, data):
+        return _Core(f"transposed conv {_image(source.shape)}->{stage.shape[-1]}",
+                     ("transposed", stage.size, channels), stage)
+    if window and shared and depth == math.prod(window):
         text = f"depthwise {_window_text(window, stride)} {_image(source.shape)}"
     elif window or (len(source.shape) > 3 and len(row_axes) > 1 and (is_grouped or not shared)):
         shown = window or (1,) * (len(source.shape) - 2)
@@ -118,6 +118,19 @@ def _contraction(graph: ComputeGraph, stage: Stage) -> _Core | None:
         batch = _product(shared)
         text = "matmul " + f"{batch} of " * (batch > 1) + _sizes((rows, depth, columns // batch))
     return _Core(text, _contraction_signature(rows, columns, depth, window, stride), stage)
+
+
+def _transposed_channels(stage: Stage, data: Load) -> int:
+    """The input channels of a transposed convolution, else 0. Its window either skips the gaps
+    between input pixels, `(h + k) // 2`, or moves with the output's phase, `h + phase + k`."""
+    indices = [index for index in data.indices if isinstance(index, Index)]
+    for index in indices:
+        taps = index.variables.intersection(stage.reduce_axes)
+        outputs = index.variables - taps
+        if taps and outputs and (len(outputs) > 1 or None in map(index.stride, taps)) and (
+                index is not data.indices[-1]):  # there it is a grouped convolution's channel
+            return _product(axis for axis in stage.reduce_axes if Index.of(axis) in indices)
+    return 0
 
 
 def _winograd(graph: ComputeGraph) -> _Core | None:
@@ -147,12 +160,12 @@ def _reduction(graph: ComputeGraph, stage: Stage) -> _Core:
     window, stride = _window(stage, stage.loads[0]) if stage.loads else ((), 1)
     pool = {"sum": "average"}.get(stage.reducer, stage.reducer) + " pool"
     if {"max", "sum"} <= set(reducers) and any(uses(body, "exp") for body in bodies):
-        kind, text = "softmax", f"softmax {_sizes(shape)}"
+        kind, text = "softmax", f"softmax {_sizes(graph.output.shape)}"
     elif graph.output.size > stage.size and any(uses(body, "sqrt", "pow") for body in bodies):
-        kind, text = "norm", f"norm {_sizes(shape)}"
+        kind, text = "norm", f"norm {_sizes(graph.output.shape)}"
     elif window:
         kind, text = stage.reducer, f"{pool} {_window_text(window, stride)} {_image(shape)}"
-    elif len(shape) > 3 and len(stage.reduce_axes) > 1:
+    elif len(shape) > len(stage.reduce_axes) > 1:
         kind, text = stage.reducer, f"global {pool} {_image(shape)}"
     else:
         kind, text = stage.reducer, f"{stage.reducer} of {sizes[1]} in {_sizes(shape)}"

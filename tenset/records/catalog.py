@@ -1,6 +1,6 @@
 """What workload keys stand for, and which networks they belong to, from all task files at hand."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -33,7 +33,7 @@ def identity(task: Task | PickledTask) -> str:
 @dataclass(frozen=True)
 class NetworkTasks:
     name: str
-    shape: tuple[int, ...]  # of the first input
+    shape: tuple[int, ...]  # of the first input; our own task files give only the batch
     tasks: Sequence[Task | PickledTask]
 
 
@@ -59,16 +59,10 @@ class Catalog:
             own = read_task_file(path)
             workloads = {canonical_key(workload_key(task, variant)): Workload(task, variant)
                          for task in own.tasks for variant in task.variants}
-            self.networks.append(NetworkTasks(own.network, _input_shape(own.tasks), own.tasks))
+            self.networks.append(NetworkTasks(own.network, (own.batch_size,), own.tasks))
         self._everywhere = workloads | self._everywhere
         if log:
             self._beside[log] = workloads
-
-
-def _input_shape(tasks: Iterable[Task]) -> tuple[int, ...]:
-    """Our task files list tasks in the order in which they run, so the first reads the input."""
-    return next((stage.shape for task in tasks for stage in task.graph.inputs
-                 if not stage.is_weight), ())
 
 
 def catalog_for(logs: Sequence[Path], task_files: Sequence[Path] = ()) -> Catalog:

@@ -22,6 +22,7 @@ class TaskFile:
     target: Target
     cores: int
     tasks: tuple[Task, ...]
+    batch_size: int = 1
 
 
 def workload_key(task: Task, variant: str) -> str:
@@ -44,7 +45,8 @@ def write_task_file(log: Path, task_file: TaskFile) -> None:
               "variants": {name: graph_to_json(graph) for name, graph in task.variants.items()}}
              for task in task_file.tasks]
     document = {"format": _FORMAT, "version": _VERSION, "network": task_file.network,
-                "target": str(task_file.target), "cores": task_file.cores, "tasks": tasks}
+                "target": str(task_file.target), "cores": task_file.cores,
+                "batch_size": task_file.batch_size, "tasks": tasks}
     with replacing(_plain_task_file_of(log)) as draft:
         draft.write_text(json.dumps(document, separators=(",", ":"), default=int) + "\n")
 
@@ -70,7 +72,8 @@ def read_task_file(path: Path) -> TaskFile:
                 raise ValueError("a task lacks its own graph")
             return TaskFile(typed(document["network"], str),
                             parse_target(typed(document["target"], str)),
-                            typed(document["cores"], int), tasks)
+                            typed(document["cores"], int), tasks,
+                            typed(document.get("batch_size", 1), int))
         except (LookupError, TypeError, ValueError, AttributeError, RecursionError,
                 *DECOMPRESSION_ERRORS) as error:
             raise TensetError(f"{path}: is damaged, or is not a task file; "
