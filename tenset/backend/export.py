@@ -6,10 +6,9 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import MappingProxyType
 from typing import BinaryIO
 
 import numpy as np
@@ -32,16 +31,13 @@ _WEIGHTS_ADDRESS = 1 << 30  # above all code and data, and within reach of 32-bi
 def check_exportable(path: Path, target: Target) -> None:
     """Fail before tuning if `export` would fail after it, by linking a network of nothing."""
     _check_path(path)
-    with _linked(Executable(target, (), (), (), (), 0, 0), {}, path):
+    with _linked(Executable(target, (), (), (), (), 0, 0), path):
         pass
 
 
-def export(
-    executable: Executable, path: Path, index_limits: Mapping[str, int] = MappingProxyType({})
-) -> None:
-    """`index_limits` tells `tenset bench` the range of integer inputs, such as token ids."""
+def export(executable: Executable, path: Path) -> None:
     _check_path(path)
-    with _linked(executable, index_limits, path) as library:
+    with _linked(executable, path) as library:
         try:
             with replacing(path) as draft:
                 shutil.copy(library, draft)
@@ -78,11 +74,11 @@ def _find_compiler(architecture: str, path: Path) -> list[str]:
     raise TensetError(f"{path}: writing it needs a C compiler, and {advice}")
 
 
-def _manifest_of(executable: Executable, index_limits: Mapping[str, int]) -> Manifest:
+def _manifest_of(executable: Executable) -> Manifest:
     return Manifest(
         executable.inputs,
         executable.outputs,
-        {name: int(limit) for name, limit in index_limits.items()},
+        {name: int(limit) for name, limit in executable.index_limits.items()},
         str(executable.target),
         tuple(required_features(executable.target)),
         tuple(call.name for call in executable.calls),
@@ -91,12 +87,12 @@ def _manifest_of(executable: Executable, index_limits: Mapping[str, int]) -> Man
 
 
 @contextmanager
-def _linked(executable: Executable, index_limits: Mapping[str, int], path: Path) -> Iterator[Path]:
+def _linked(executable: Executable, path: Path) -> Iterator[Path]:
     """A temporary library that lacks only its weights. `path` is for messages."""
     architecture = architecture_of(executable.target)
     compiler = _find_compiler(architecture, path)
     kernels = dict.fromkeys(call.kernel for call in executable.calls)
-    source = network_source(executable, _manifest_of(executable, index_limits))
+    source = network_source(executable, _manifest_of(executable))
     parts = {f"{number}.o": kernel.object_code for number, kernel in enumerate(kernels)}
     parts["network.c"] = source.encode()
     headers = tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path()

@@ -1,7 +1,7 @@
 """A compiled network: kernels, weights, and a plan of which memory each call touches."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -54,3 +54,4 @@ class Executable:
     weights: Sequence[tuple[int, np.ndarray]]  # by rising offset; each array is contiguous
     weights_bytes: int
     arena_bytes: int
+    index_limits: Mapping[str, int] = field(default_factory=dict)  # as the Network has them

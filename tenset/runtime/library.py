@@ -56,8 +56,8 @@ class Library:
     def _compute(
         self, positional: Sequence[Any], named: Mapping[str, Any], seconds_address: int | None
     ) -> list[np.ndarray]:
-        if len(positional) == 1 and isinstance(positional[0], dict) and not named:
-            positional, named = (), positional[0]
+        if len(positional) == 1 and isinstance(feed := positional[0], dict) and not named:
+            positional, named = (), feed
         inputs = list(map(conform, self.inputs, bind(self.inputs, positional, named)))
         outputs = [np.empty(port.shape, port.dtype) for port in self.outputs]
         addresses = self._addresses(*[array.ctypes.data for array in inputs + outputs])

@@ -28,7 +28,7 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
     path = tmp_path_factory.mktemp("export") / "model.so"
-    export(toy.executable(), path, {"ids": toy.VOCABULARY})
+    export(toy.executable(), path)
     return path
 
 

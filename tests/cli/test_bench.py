@@ -1,19 +1,23 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 
 from tenset.backend.export import export
+from tenset.cli import bench
+from tenset.runtime.executable import Port
 from tests.runtime import toy
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bench")
-    export(toy.executable(), folder / "model.so", {"ids": toy.VOCABULARY})
+    export(toy.executable(), folder / "model.so")
     onnx.save(toy.onnx_model(), folder / "model.onnx")
     onnx.save(toy.onnx_model(seed=1), folder / "retrained.onnx")
+    onnx.save(onnx.compose.add_prefix(toy.onnx_model(), "other_"), folder / "renamed.onnx")
     np.savez(folder / "good.npz", ids=toy.IDS, x=toy.X)
     np.savez(folder / "far.npz", ids=toy.IDS + 100, x=toy.X)
     return folder
@@ -44,7 +48,7 @@ def test_compares_and_profiles(run_tenset, folder):
         ("model.so --against retrained.onnx", "outputs differ"),
         ("model.so --against gone.onnx", "gone.onnx: no such file"),
         ("model.so --against resnet_5", "did you mean resnet_50"),
-        ("model.so --against dcgan", "its inputs are"),
+        ("model.so --against renamed.onnx", "its inputs are"),
         ("model.so --example-input far.npz", toy.OUT_OF_RANGE),
     ],
 )
@@ -53,3 +57,16 @@ def test_fails_in_one_line(run_tenset, folder, arguments, message):
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize(
+    ("name", "input_shape", "output_shape"),
+    [("mobilenet-v2", (2, 3, 64, 64), (2, 1000)), ("dcgan", (2, 100), (2, 3, 16, 32))],
+)
+def test_a_built_in_network_takes_the_librarys_shape(name, input_shape, output_shape):
+    library = SimpleNamespace(
+        inputs=(Port("x", input_shape, "float32"),), outputs=(Port("y", output_shape, "float32"),)
+    )
+    graph = bench._find_model(name, library).graph
+    for value, shape in ((graph.input[0], input_shape), (graph.output[0], output_shape)):
+        assert tuple(size.dim_value for size in value.type.tensor_type.shape.dim) == shape

@@ -94,7 +94,14 @@ def executable(seed=0, target="llvm", counts_tasks=False, table_at=64):
     inputs = (Port("ids", (4,), "int64"), Port("x", (4, 8), "float32"))
     weights = [(table_at, table(seed))]
     return Executable(
-        parse_target(target), inputs, tuple(outputs), tuple(calls), weights, table_at + 320, 192
+        parse_target(target),
+        inputs,
+        tuple(outputs),
+        tuple(calls),
+        weights,
+        table_at + 320,
+        192,
+        {"ids": VOCABULARY},
     )
 
 

@@ -32,7 +32,8 @@ static int cpu_has(const Feature *feature) {
   __cpuid(1, value[0], value[1], value[2], value[3]);
   if (value[2] & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(saved_state) : "c"(0) : "edx");
   return (saved_state & feature->saved_state) == feature->saved_state &&
-         __get_cpuid_count(feature->leaf, feature->subleaf, value, value + 1, value + 2, value + 3) &&
+         __get_cpuid_count(feature->leaf, feature->subleaf, &value[0], &value[1], &value[2],
+                           &value[3]) &&
          value[feature->register_number] >> feature->bit & 1;
 #else
   return getauxval(feature->leaf) >> feature->bit & 1;
