@@ -1,0 +1,162 @@
+"""make-dataset, train and eval-model."""
+
+import gzip
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tenset.cli import main
+from tenset.dataset.store import load_datasets
+from tenset.records.record import canonical_key
+from tenset.records.tenset_tasks import read_tenset_tasks
+
+ROOT = Path(__file__).parents[2]
+SAMPLE = ROOT / "tests" / "records" / "samples" / "made-up-v1.json"
+RECORDS = [line for line in SAMPLE.read_bytes().splitlines() if not line.startswith(b"#")]
+
+
+@pytest.fixture
+def tenset(tmp_path, monkeypatch, capsys):
+    """Runs in an empty folder. Gives the JSON object, or None after an error, and the text."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        status = main([*map(str, words), "--json"])
+        out, err = capsys.readouterr()
+        assert bool(status) != bool(out)
+        return json.loads(out) if out else None, err
+
+    return run
+
+
+@pytest.fixture
+def make(tenset):
+    return lambda *words: tenset("make-dataset", "--min-sample-size", 1, *words)
+
+
+def write_log(name, content=None):
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(SAMPLE.read_bytes() if content is None else content)
+    shutil.copy(f"{SAMPLE}.tasks", f"{name.removesuffix('.gz')}.tasks")
+    return path
+
+
+def test_logs_are_files_folders_or_patterns(make):
+    log = write_log("logs/([a,1],llvm) 'x'.json")
+    for names in ([log], ["logs"], ["logs/*"], ["logs/([a,1]*.json"], [log, "logs"]):
+        assert make("--logs", *names)[0] == {"records": 19, "tasks": 2, "skipped": {}}
+    assert "nothing.json: no such file" in make("--logs", "nothing.json")[1]
+
+
+def test_bad_lines_are_counted_by_cause_and_change_nothing_else(make):
+    make("--logs", SAMPLE, "--out-file", "clean.pkl")
+    good = RECORDS[0]
+    bad = [good[:50], b"\xff\xfe", b"[1]", b"x" * (2 << 20), good.replace(b"direct", b"other"),
+           good.replace(b'"SP",2', b'"SP",9'), good.replace(b'"SP"', b'"??"'),
+           good.replace(b"[0.001]", b"[0]"), good.replace(b"llvm", b"cuda"),
+           good.replace(b"llvm", b"llvm '")]
+    write_log("x.json", b"\xef\xbb\xbf" + b"\r\n".join([*RECORDS, b"", b"# note", *bad]))
+    result, text = make("--logs", "x.json")
+    assert sum(result["skipped"].values()) == len(bad)
+    assert "Skipped 2 lines: not UTF-8 JSON (first at x.json:22)" in text
+    clean, dirty = load_datasets([Path("clean.pkl")]), load_datasets([Path("dataset.pkl")])
+    np.testing.assert_array_equal(clean.features, dirty.features)
+    np.testing.assert_array_equal(clean.labels, dirty.labels)
+
+
+def test_a_cut_archive_keeps_the_lines_before_the_cut(make):
+    write_log("x.json.gz", gzip.compress(SAMPLE.read_bytes())[:-4])
+    assert make("--logs", ".")[0] == {
+        "records": 19, "tasks": 2, "skipped": {"damaged compression": 1}}
+
+
+def test_an_empty_result_gives_the_fix_and_keeps_the_old_dataset(tenset, make):
+    Path("dataset.pkl").write_text("old")
+    assert "--min-sample-size 1" in tenset("make-dataset", "--logs", SAMPLE)[1]
+    assert "loosen --hold-out" in make("--logs", SAMPLE, "--hold-out", "resnet-50")[1]
+    shutil.copy(SAMPLE, "alone.json")
+    assert "name it with --tasks" in make("--logs", "alone.json")[1]
+    assert "one of the logs" in make("--logs", "alone.json", "--out-file", "alone.json")[1]
+    assert Path("dataset.pkl").read_text() == "old"
+    assert make("--logs", "alone.json", "--tasks", f"{SAMPLE}.tasks")[0]["records"] == 19
+
+
+def test_counts_are_seeded_maxima_over_all_files(tenset, make):
+    write_log("a.json")
+    write_log("b.json")
+    assert make("--logs", ".", "--sample-in-files", 1)[0]["records"] == 19
+    assert make("--logs", ".", "--sample-in-files", 9, "--n-task", 9)[0]["records"] == 38
+    assert make("--logs", ".", "--n-measurement", 20)[0]["records"] == 20 + 14
+    assert tenset("make-dataset", "--logs", ".", "--min-sample-size", 20, "--n-task", 1,
+                  "--n-measurement", 5)[0] == {"records": 5, "tasks": 1, "skipped": {}}
+    samples = []
+    for seed in (1, 1, 2):
+        make("--logs", ".", "--n-measurement", 5, "--seed", seed)
+        samples.append(Path("dataset.pkl").read_bytes())
+    assert samples[0] == samples[1] != samples[2]
+
+
+def test_preset_takes_our_own_logs_at_batch_1(make):
+    write_log("x.json")
+    assert make("--logs", ".", "--preset", "batch-size-1")[0]["records"] == 19
+    tasks = Path("x.json.tasks")
+    tasks.write_text(tasks.read_text().replace('"batch_size":1', '"batch_size":4'))
+    assert "at batch 1" in make("--logs", ".", "--preset", "batch-size-1")[1]
+
+
+def test_target_picks_machines(tenset, make):
+    for machine in "abc":
+        write_log(f"dataset/measure_records/{machine}/x.json",
+                  SAMPLE.read_bytes().replace(b" -model=sample", b""))
+    assert make("--target", "llvm -model=a", "llvm -model=b")[0]["tasks"] == 4
+    assert make("--logs", "dataset", "--target", "llvm -model=a")[0]["tasks"] == 2
+    assert "one of a, b, c" in make("--target", "llvm -model=z")[1]
+    result, text = make()
+    assert result["tasks"] == 6
+    assert "Reading dataset/measure_records" in text
+    result, _ = tenset("train", "--split-scheme", "by_target", "--models", "random")
+    assert (result["train_records"], result["test_records"]) == (38, 19)
+    assert "several machines" in tenset("eval-model", "--model-file", "random.pkl")[1]
+    result, _ = tenset("eval-model", "--model-file", "random.pkl", "--target", "llvm -model=b")
+    assert set(result["networks"]) == {"resnet_50"}
+
+
+def test_train_names_what_is_missing(tenset):
+    assert "tenset make-dataset" in tenset("train")[1]
+    assert "choose from xgb, random" in tenset("train", "--models", "xgb@other")[1]
+    assert "tenset train" in tenset("eval-model")[1]
+
+
+def test_the_scripts_run_without_tvm(tmp_path):
+    for script, *words in (["make_dataset.py", "--logs", SAMPLE, "--min-sample-size", "1"],
+                           ["train_model.py", "--dataset", "dataset.pkl", "--use-gpu", "false"]):
+        done = subprocess.run(
+            [sys.executable, "-X", "importtime", ROOT / "scripts" / script, *words],
+            cwd=tmp_path, capture_output=True, text=True, check=True)
+        assert "numpy" in done.stderr
+        assert " tvm" not in done.stderr
+    assert "peak score@5" in done.stdout
+    assert (tmp_path / "xgb.pkl").exists()
+
+
+def test_a_model_of_public_records_beats_random_on_an_unseen_network(tenset, public_cpu):
+    Path("dataset").symlink_to(public_cpu)
+    result, _ = tenset("make-dataset", "--hold-out", "all_five", "--preset", "batch-size-1",
+                       "--sample-in-files", 40, "--n-measurement", 150)
+    assert result["skipped"] == {}
+    assert 30 < result["tasks"] <= 40
+    (path,) = (public_cpu / "network_info").glob("((resnet_18,*")
+    unseen = {canonical_key(task.key) for task in read_tenset_tasks(path)}
+    assert unseen.isdisjoint(owner.task for owner in load_datasets([Path("dataset.pkl")]).tasks)
+    metrics = tenset("train", "--models", "xgb@random")[0]["models"]
+    assert metrics["xgb"]["pairwise_accuracy"] > 0.7 > 0.55 > metrics["random"]["pairwise_accuracy"]
+    xgb, floor = (tenset("eval-model", "--model-file", name, "--network", "resnet-18")[0]
+                  ["networks"]["resnet_18"] for name in ("xgb.pkl", "random.pkl"))
+    assert 1 >= xgb["top5"] >= xgb["top1"] > floor["top1"]
+    assert "no successful record of dcgan" in tenset("eval-model", "--network", "dcgan")[1]

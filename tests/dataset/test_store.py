@@ -1,0 +1,71 @@
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tenset.dataset.split import training_rows
+from tenset.dataset.store import Dataset, DatasetWriter, TaskOnMachine, load_datasets, read_chunks
+from tenset.errors import TensetError
+from tenset.features.names import FEATURE_NAMES
+
+SAMPLE = Path(__file__).parent / "samples" / "dataset-v1.pkl"
+
+
+def write(path, chunks):
+    writer = DatasetWriter(path)
+    for chunk in chunks:
+        writer.add(chunk)
+    writer.write({chunk.owner for chunk in chunks})
+    writer.close()
+    return path
+
+
+def test_version_1_loads_and_variants_share_a_best_latency():
+    dataset = load_datasets([SAMPLE])
+    assert dataset.features.shape == (19, len(FEATURE_NAMES))
+    speeds = 2.0 ** np.arange(-5, 1)
+    np.testing.assert_allclose(dataset.labels, [*speeds, *speeds / 2, *speeds, 0])
+
+
+def test_files_share_a_best_latency_and_machines_do_not(tmp_path):
+    chunk = next(read_chunks(SAMPLE))
+    faster = chunk._replace(latencies=(chunk.latency_seconds / 4).tobytes())
+    for machine, best in ((chunk.machine, 0.25), ("another", 1)):
+        other = write(tmp_path / "other.pkl", [faster._replace(machine=machine)])
+        assert load_datasets([SAMPLE, other]).labels[:6].max() == best
+
+
+def test_a_shorter_feature_list_is_featurized_again(tmp_path):
+    old = [chunk._replace(features=chunk.rows[:, :5].tobytes()) for chunk in read_chunks(SAMPLE)]
+    features = load_datasets([write(tmp_path / "old.pkl", old)]).features
+    assert features.shape == (19, len(FEATURE_NAMES))
+    assert len(np.unique(features[:6], axis=0)) == 6
+
+
+@pytest.mark.parametrize(("content", "cause"), [
+    (SAMPLE.read_bytes()[:-20], "damaged"), (b"", "damaged"), (b"text", "damaged"),
+    (pickle.dumps(print), "never loaded"),
+    (b"ctvm.auto_scheduler.dataset\nDataset\n.", "original TenSet"),
+    (pickle.dumps({"format": "tenset dataset", "version": 2}), "upgrade"),
+], ids=range(6))
+def test_other_files_are_refused_with_the_fix(tmp_path, content, cause):
+    (tmp_path / "x.pkl").write_bytes(content)
+    with pytest.raises(TensetError, match=rf"x\.pkl.*{cause}.*make-dataset"):
+        load_datasets([tmp_path / "x.pkl"])
+
+
+def test_splits_keep_their_units_whole_and_follow_the_seed():
+    tasks = [TaskOnMachine(f"t{task}", machine) for task in range(10) for machine in "ab"]
+    dataset = Dataset(tasks, np.zeros((400, 1)), np.ones(400), np.repeat(np.arange(20), 20))
+
+    def split(scheme, seed=0):
+        return training_rows(dataset, scheme, 0.8, seed).reshape(10, 2, 20)
+
+    assert (split("within_task").sum(2) == 16).all()
+    assert (split("within_task") == split("within_task")).all()
+    assert (split("within_task") != split("within_task", 1)).any()
+    assert sorted(split("by_task").sum((1, 2))) == [0] * 2 + [40] * 8
+    assert sorted(split("by_target").sum((0, 2))) == [0, 200]
+    with pytest.raises(TensetError, match="two machines"):
+        training_rows(load_datasets([SAMPLE]), "by_target", 0.9, 0)
