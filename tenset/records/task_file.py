@@ -23,6 +23,7 @@ class TaskFile:
     cores: int
     tasks: tuple[Task, ...]
     batch_size: int = 1
+    peak_gflops: float = 0  # measured on `cores` threads; 0 if unknown
 
 
 def workload_key(task: Task, variant: str) -> str:
@@ -46,7 +47,8 @@ def write_task_file(log: Path, task_file: TaskFile) -> None:
              for task in task_file.tasks]
     document = {"format": _FORMAT, "version": _VERSION, "network": task_file.network,
                 "target": str(task_file.target), "cores": task_file.cores,
-                "batch_size": task_file.batch_size, "tasks": tasks}
+                "batch_size": task_file.batch_size, "peak_gflops": task_file.peak_gflops,
+                "tasks": tasks}
     with replacing(_plain_task_file_of(log)) as draft:
         draft.write_text(json.dumps(document, separators=(",", ":"), default=int) + "\n")
 
@@ -73,7 +75,8 @@ def read_task_file(path: Path) -> TaskFile:
             return TaskFile(typed(document["network"], str),
                             parse_target(typed(document["target"], str)),
                             typed(document["cores"], int), tasks,
-                            typed(document.get("batch_size", 1), int))
+                            typed(document.get("batch_size", 1), int),
+                            float(document.get("peak_gflops", 0)))
         except (LookupError, TypeError, ValueError, AttributeError, RecursionError,
                 *DECOMPRESSION_ERRORS) as error:
             raise TensetError(f"{path}: is damaged, or is not a task file; "

@@ -21,7 +21,7 @@ OPEN_NESTS = 3  # those of the slowest tasks; the others unfold on a click
 
 def tuning_page(log: TuningLog) -> bytes:
     task_file, summaries = log.task_file, summarize_tasks(log)
-    peak_gflops = getattr(task_file, "peak_gflops", 0.0)
+    peak_gflops = task_file.peak_gflops
     return document(
         f"{task_file.network}: tuning report",
         tag("h1", task_file.network),

@@ -6,6 +6,7 @@ A network is a line in the table below, and a function of the same name in its f
 import difflib
 import importlib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tenset.errors import TensetError
@@ -40,6 +41,12 @@ _NETWORKS = {
     "bert_large": _Entry("bert", (128,), "BERT, 24 layers of 1024"),
 }
 NAMES = tuple(_NETWORKS)
+
+
+def is_file_name(text: str) -> bool:
+    """Whether a user's word for a network means an ONNX file rather than a built-in one."""
+    path = Path(text)
+    return bool(path.suffix) or path.name != text or path.is_file()
 
 
 def resolve(name: str) -> list[str]:

@@ -1,0 +1,29 @@
+"""A compiled kernel, and the form in which it wants its weights. Using one needs no compiler."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tenset.backend.storage import Packing
+from tenset.operators.winograd import transform_weights
+from tenset.program.evaluate import tabulate
+from tenset.program.graph import ComputeGraph, Stage
+from tenset.runtime.executable import Kernel
+
+
+@dataclass(frozen=True)
+class CompiledKernel:
+    kernel: Kernel
+    graph: ComputeGraph  # the variant that it computes
+    packings: tuple[Packing | None, ...]  # one for each input
+
+    def prepare(self, position: int, values: np.ndarray, original: Stage) -> np.ndarray:
+        """An input of the task's own graph, there called `original`, as this kernel reads it."""
+        stage, packing = self.graph.inputs[position], self.packings[position]
+        if stage.recipe:
+            values = transform_weights(stage.recipe, values.reshape(original.shape))
+        values = np.ascontiguousarray(values).reshape(stage.shape)
+        if packing is None:
+            return values
+        packed = tabulate(packing.load, packing.axes, {stage.name: values})
+        return np.ascontiguousarray(np.broadcast_to(packed, [a.extent for a in packing.axes]))

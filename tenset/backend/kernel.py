@@ -1,0 +1,38 @@
+"""A program to an object file, through TVM's LLVM code generator."""
+
+import hashlib
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from tenset.backend.compiled import CompiledKernel
+from tenset.backend.emit import Emitter
+from tenset.machine.hardware import machine_of
+from tenset.machine.target import Target
+from tenset.program.graph import ComputeGraph
+from tenset.program.nest import loop_nest
+from tenset.program.steps import Steps
+from tenset.runtime.executable import Kernel
+from tenset.runtime.host import tvm_target
+
+
+def compile_kernel(graph: ComputeGraph, steps: Steps, target: Target) -> CompiledKernel:
+    nest = loop_nest(graph, steps)
+    symbol = "kernel_" + hashlib.sha256(f"{graph.digest} {steps}".encode()).hexdigest()[:16]
+    emitter = Emitter(nest, machine_of(target, 1).lanes)
+    module = _generate(emitter.function(symbol), symbol, target)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.o")
+        module.write_to_file(str(path))
+        kernel = Kernel(symbol, path.read_bytes(), emitter.scratch_bytes)
+    packings = tuple(emitter.buffers[stage.name].packing for stage in graph.inputs)
+    return CompiledKernel(kernel, graph, packings)
+
+
+def _generate(function: Any, symbol: str, target: Target) -> Any:
+    options = tvm.target.Target(tvm_target(target) | {"fast-math-contract": True, "opt-level": 2})
+    module = tvm.IRModule({symbol: function.with_attr("target", options)})
+    return tvm.target.codegen.build_module(tirx.transform.LowerIntrin()(module), options)

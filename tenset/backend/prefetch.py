@@ -1,0 +1,47 @@
+"""Which packed weights to prefetch, so that the next block arrives while this one is in use."""
+
+import math
+from collections.abc import Mapping
+
+from tenset.backend.storage import Buffer
+from tenset.program.index import Index, flatten
+from tenset.program.nest import Statement
+
+_LINE = 16  # float32 values
+_STREAM_AHEAD = 1024
+_MAX_LINES = 8
+
+
+def prefetches(statement: Statement, position: int,
+               buffers: Mapping[str, Buffer]) -> list[tuple[str, Index]]:
+    """(tensor, offset) of the lines to ask for in each iteration of the loop at `position`.
+
+    A block of weights is read once for each iteration of the nearest outer loop that does not move
+    it. Each of those passes asks for an equal share of the next block, which keeps memory busy all
+    the time, instead of only in the first pass.
+    """
+    loops = statement.outer_loops + statement.loops[:position + 1]
+    around = [part for loop in loops for part in loop.parts if part.extent > 1]
+    requests = []
+    for tensor, buffer in buffers.items():
+        if not buffer.packing or not around or around[-1] not in buffer.packing.axes:
+            continue
+        axes = buffer.packing.axes
+        start = buffer.packing.offset.substitute({a: Index() for a in axes if a not in around})
+        consumed = start.stride(around[-1]) or 0
+        reusing = [number for number, part in enumerate(around) if part not in axes]
+        if reusing:
+            block = around[reusing[-1] + 1:]
+            first = reusing[-1]
+            while first - 1 in reusing:
+                first -= 1
+            passes = around[first:reusing[-1] + 1]
+            share = -(-consumed // math.prod(part.extent for part in passes))
+            progress = flatten(map(Index.of, passes + block), (p.extent for p in passes + block))
+            next_block = consumed * math.prod(part.extent for part in block)
+            start = start.substitute(dict.fromkeys(block, Index())) + next_block + progress * share
+        else:
+            start, share = start + _STREAM_AHEAD, consumed
+        lines = min(-(-share // _LINE), _MAX_LINES)
+        requests += [(tensor, start + line * _LINE) for line in range(lines)]
+    return requests

@@ -1,0 +1,154 @@
+"""Where each tensor of a loop nest lives, and its loads as flat offsets into that memory."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from tenset.errors import ProgramError
+from tenset.program.expression import (
+    Constant,
+    Expression,
+    Load,
+    Operation,
+    apply,
+    cast,
+    loads,
+    variables,
+)
+from tenset.program.index import Index, Variable, flatten
+from tenset.program.nest import LoopNest, Statement
+from tenset.runtime.executable import ALIGNMENT
+
+STACK_LIMIT_BYTES = 2 << 20
+ITEM_BYTES = {"float32": 4, "int32": 4, "int64": 8, "bool": 1}
+
+
+class Packing(NamedTuple):
+    """A weight stored in the order in which the loops read it: `packed[axes] = load`."""
+
+    axes: tuple[Variable, ...]
+    load: Load
+
+    @property
+    def offset(self) -> Index:
+        return flatten(map(Index.of, self.axes), (axis.extent for axis in self.axes))
+
+
+@dataclass(frozen=True)
+class Buffer:
+    home: Literal["argument", "scratch", "stack"]
+    dtype: str
+    shape: tuple[int, ...]
+    origin: tuple[Index, ...]
+    packing: Packing | None = None
+    scratch_offset: int = 0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return aligned(self.size * ITEM_BYTES[self.dtype])
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def fill_name(value: Constant) -> str:
+    return f"fill {value.value}"
+
+
+def plan_buffers(nest: LoopNest) -> dict[str, Buffer]:
+    buffers = {}
+    for statement in nest.statements:
+        stage = statement.stage
+        if stage.name in nest.graph.arguments:
+            packing = _packing(nest, stage.name) if stage.is_weight else None
+            buffers[stage.name] = Buffer("argument", stage.dtype, stage.shape,
+                                         (Index(),) * len(stage.shape), packing)
+        elif statement.value:
+            buffers[stage.name] = Buffer("stack" if statement.host else "scratch", stage.dtype,
+                                         _padded(statement.shape), statement.origin)
+    if sum(each.nbytes for each in buffers.values() if each.home == "stack") > STACK_LIMIT_BYTES:
+        raise ProgramError("the stages inside loops need more than 2 MiB of stack")
+    return buffers
+
+
+def assign_scratch(buffers: dict[str, Buffer]) -> int:
+    """Give the buffers at the root their offsets, and return the bytes that they take."""
+    end = 0
+    for name, buffer in buffers.items():
+        if buffer.home == "scratch":
+            buffers[name] = replace(buffer, scratch_offset=end)
+            end += buffer.nbytes
+    return end
+
+
+def _padded(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Rows a multiple of 1 KiB apart would fight over a few of the cache's sets."""
+    return (*shape[:-1], shape[-1] + 16) if shape and shape[-1] % 256 == 0 else shape
+
+
+def _packing(nest: LoopNest, name: str) -> Packing | None:
+    """Only for a weight that one reduction reads through one load, with little repetition."""
+    reads = [(statement, load) for statement in nest.statements if statement.value
+             for load in loads(statement.value) if load.tensor == name]
+    if len(reads) != 1:
+        return None
+    statement, load = reads[0]
+    if not statement.stage.reduce_axes or not all(isinstance(i, Index) for i in load.indices):
+        return None
+    used = variables(load)
+    axes = tuple(part for loop in statement.outer_loops + statement.loops for part in loop.parts
+                 if part in used)
+    if math.prod(axis.extent for axis in axes) > 2 * nest.graph.by_name[name].size + 4096:
+        return None
+    return Packing(axes, load)
+
+
+def store_offset(statement: Statement, buffers: Mapping[str, Buffer]) -> Index:
+    return flatten(statement.indices, buffers[statement.stage.name].shape)
+
+
+def flat_value(expression: Expression, buffers: dict[str, Buffer]) -> Expression:
+    """Each load gets one index, its offset; a padded load gets four, and adds a fill to `buffers`.
+
+    `if(inside, x[row, column], fill)` becomes `x[row, column, inside, fill]`. It reads `column` of
+    either the row or a row of fills, so the test moves out of the loop over columns.
+    """
+    match expression:
+        case Load(tensor, _, dtype):
+            return Load(tensor, (_offset(expression, buffers),), dtype)
+        case Operation("if", (inside, Load(tensor, (*rows, Index() as column)) as load,
+                              Constant() as fill), "float32"):
+            source = buffers[tensor]
+            if (source.home != "stack" and not source.packing and not loads(inside)
+                    and column.terms and column.variables.isdisjoint(variables(inside))
+                    and 0 <= column.range[0] <= column.range[1] < source.shape[-1]):
+                known = buffers.get(fill_name(fill))
+                width = max(source.shape[-1], known.size if known else 0)
+                buffers[fill_name(fill)] = Buffer("scratch", "float32", (width,), (Index(),))
+                row = _offset(Load(tensor, (*rows, Index())), buffers)
+                return Load(tensor, (row, column, inside, fill))
+    if isinstance(expression, Operation):
+        return replace(expression,
+                       operands=tuple(flat_value(part, buffers) for part in expression.operands))
+    return expression
+
+
+def _offset(load: Load, buffers: dict[str, Buffer]) -> Expression:
+    buffer = buffers[load.tensor]
+    if buffer.packing:
+        return buffer.packing.offset
+    known = [index - start if isinstance(index, Index) else Index()
+             for index, start in zip(load.indices, buffer.origin, strict=True)]
+    offset: Expression = flatten(known, buffer.shape)
+    for axis, index in enumerate(load.indices):
+        if not isinstance(index, Index):
+            position = cast(flat_value(index, buffers), "int64")
+            stride = math.prod(buffer.shape[axis + 1:])
+            offset = apply("add", apply("mul", position, stride), cast(offset, "int64"))
+    return offset

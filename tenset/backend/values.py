@@ -1,0 +1,219 @@
+"""Expressions to TIR, as scalars or as vectors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from tenset.backend.storage import Buffer, fill_name
+from tenset.backend.vector_math import VECTOR_MATH
+from tenset.program.expression import Constant, Expression, Load, Operation, apply, variables
+from tenset.program.index import Atom, Index, Variable
+
+_NODES = {
+    "add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul, "div": tirx.Div, "mod": tirx.Mod,
+    "floordiv": tirx.FloorDiv, "floormod": tirx.FloorMod, "min": tirx.Min, "max": tirx.Max,
+    "lt": tirx.LT, "le": tirx.LE, "eq": tirx.EQ, "ne": tirx.NE, "and": tirx.And, "or": tirx.Or,
+    "not": tirx.Not, "select": tirx.Select,
+}
+_VECTOR_INTRINSICS = {"sqrt": "sqrt", "abs": "fabs", "floor": "floor", "ceil": "ceil",
+                      "round": "nearbyint", "log": "log", "sin": "sin", "cos": "cos", "pow": "pow"}
+
+
+class NeedsScalars(Exception):
+    """The expression has no vector form, so its lanes must run one by one."""
+
+
+def integer(value: int) -> Any:
+    return tirx.IntImm("int64", value)
+
+
+def flat_buffer(name: str, dtype: str, size: int) -> Any:
+    stored = "int8" if dtype == "bool" else dtype
+    return tirx.decl_buffer((integer(size),), stored, name, layout=None)
+
+
+def as_address(pointer: Any) -> Any:
+    return tirx.reinterpret("uint64", pointer)
+
+
+def view(name: str, dtype: str, size: int, address: Any, declarations: list[Any]) -> Any:
+    """A buffer at a computed address."""
+    buffer = flat_buffer(name, dtype, size)
+    pointer = tirx.reinterpret(tirx.buffer_data_pointer_type(buffer), address)
+    declarations.append(tirx.DeclBuffer(buffer, data=pointer))
+    return buffer
+
+
+class Values:
+    """Holds what is in scope while statements are emitted."""
+
+    def __init__(self, buffers: Mapping[str, Buffer]) -> None:
+        self.buffers = buffers
+        self.tensors: dict[str, Any] = {}
+        self.counters: dict[Variable, Any] = {}  # from the outermost loop inwards
+        self.declarations: list[Any] = []  # what the statement in hand needs before it
+        self._sums: dict[tuple, Any] = {}
+        self._rows: dict[tuple, Any] = {}
+
+    def bind(self, variable: Variable, counter: Any) -> None:
+        self.counters.pop(variable, None)
+        self.counters[variable] = counter
+        self._sums.clear()
+
+    def take_declarations(self) -> list[Any]:
+        taken, self.declarations = self.declarations, []
+        self._rows.clear()
+        return taken
+
+    def index(self, index: Index, lane: Variable | None = None) -> Any:
+        """An int64; a vector of them if it depends on `lane`."""
+        if lane is None or lane not in index.variables:
+            if not index.terms:
+                return integer(index.constant)
+            if index.terms not in self._sums:
+                self._sums[index.terms] = self._sum(index)
+            total = self._sums[index.terms]
+            return tirx.Add(total, integer(index.constant)) if index.constant else total
+        if (stride := index.stride(lane)) is not None:
+            start = self.index(index.substitute({lane: Index()}))
+            return tirx.Ramp(start, integer(stride), lane.extent)
+        total = _spread(integer(index.constant), lane)
+        for atom, factor in index.terms:
+            total += _spread(self._atom(atom, lane), lane) * _spread(integer(factor), lane)
+        return total
+
+    def _sum(self, index: Index) -> Any:
+        """Outer loops' terms first, so that LLVM can hoist the partial sums."""
+        depth = {variable: number for number, variable in enumerate(self.counters)}
+        total = None
+        for atom, factor in sorted(index.terms, key=lambda term: max(
+                depth[variable] for variable in Index.of(term[0]).variables)):
+            term = self._atom(atom, None)
+            term = term if factor == 1 else tirx.Mul(term, integer(factor))
+            total = term if total is None else tirx.Add(total, term)
+        return total
+
+    def _atom(self, atom: Atom, lane: Variable | None) -> Any:
+        if isinstance(atom, Variable):
+            return self.index(Index.of(atom), lane) if atom == lane else self.counters[atom]
+        operand, constant = self.index(atom.operand, lane), integer(atom.constant)
+        if lane and lane in atom.operand.variables:
+            constant = _spread(constant, lane)
+        if atom.kind in ("min", "max"):
+            return _NODES[atom.kind](operand, constant)
+        if atom.operand.range[0] < 0:
+            return _NODES["floordiv" if atom.kind == "//" else "floormod"](operand, constant)
+        unsigned = _NODES["div" if atom.kind == "//" else "mod"](
+            _convert(operand, "uint64"), _convert(constant, "uint64"))
+        return _convert(unsigned, "int64")
+
+    def value(self, expression: Expression, lane: Variable | None = None) -> Any:
+        """A vector if it depends on `lane`, else a scalar."""
+        match expression:
+            case Index():
+                return _convert(self.index(expression, lane), "int32")
+            case Constant(number, dtype):
+                return tirx.const(number if dtype == "float32" else int(number), dtype)
+            case Load():
+                return self._load(expression, lane)
+        return self._operation(expression, lane)
+
+    def _offset(self, offset: Expression, lane: Variable | None) -> Any:
+        match offset:
+            case Index():
+                return self.index(offset, lane)
+            case Operation("add", (gathered, Operation("cast", (Index() as rest,)))) if (
+                    lane and lane not in variables(gathered) and rest.stride(lane) == 1):
+                start = self.value(gathered) + self.index(rest.substitute({lane: Index()}))
+                return tirx.Ramp(start, integer(1), lane.extent)
+        return self.value(offset, lane)
+
+    def _load(self, load: Load, lane: Variable | None) -> Any:
+        tensor = self.tensors[load.tensor]
+        match load.indices:
+            case (_, _, Constant(0), fill):
+                return self.value(fill)
+            case (row, column, Constant(), _):
+                return tirx.BufferLoad(tensor, [self._offset(apply("add", row, column), lane)])
+            case (row, column, inside, Constant() as fill):
+                if lane and lane in variables(row) | variables(inside):
+                    raise NeedsScalars
+                key = load.tensor, row, inside, fill
+                if key not in self._rows:
+                    start = as_address(tensor.data) + _convert(self._offset(row, None) * 4, "uint64")
+                    filled = as_address(self.tensors[fill_name(fill)].data)
+                    self._rows[key] = view(
+                        "row", load.dtype, self.buffers[load.tensor].shape[-1],
+                        tirx.Select(self.value(inside), start, filled), self.declarations)
+                return tirx.BufferLoad(self._rows[key], [self._offset(column, lane)])
+        loaded = tirx.BufferLoad(tensor, [self._offset(load.indices[0], lane)])
+        return _convert(loaded, "bool") if load.dtype == "bool" else loaded
+
+    def _operation(self, operation: Operation, lane: Variable | None) -> Any:
+        name, operands = operation.name, operation.operands
+        match name, operands:
+            case "pick", (position, *choices):
+                chain = choices[-1]
+                for number in reversed(range(len(choices) - 1)):
+                    chain = apply("select", apply("le", position, number), choices[number], chain)
+                return self.value(chain, lane)
+            case "lt" | "le", (Index() as a, Index() as b) if lane:
+                # All lanes agree where the bound is a multiple of their number.
+                coarse = (a - b - (name == "le")) // lane.extent
+                if lane not in coarse.variables:
+                    return tirx.LT(self.index(coarse), integer(0))
+        parts = [self.value(operand, lane) for operand in operands]
+        is_vector = any(map(_is_vector, parts))
+        if name == "cast":
+            return _convert(parts[0], operation.dtype)
+        if name == "if":
+            if _is_vector(parts[0]):
+                raise NeedsScalars
+            sides = (_spread(part, lane) if lane and is_vector else part for part in parts[1:])
+            return tirx.if_then_else(parts[0], *sides)
+        if lane and is_vector:
+            parts = [_spread(part, lane) for part in parts]
+        if name in ("min", "max") and operation.dtype == "bool":
+            name = "and" if name == "min" else "or"
+        if name in _NODES:
+            return _NODES[name](*parts)
+        if name in VECTOR_MATH:
+            return VECTOR_MATH[name](*parts)
+        if operation.dtype != "float32":
+            return _integer_math(name, parts, operation.dtype)
+        if is_vector and name not in _VECTOR_INTRINSICS:
+            raise NeedsScalars
+        if name in _VECTOR_INTRINSICS:
+            return tvm.ir.Call(f"tirx.{_VECTOR_INTRINSICS[name]}", parts, ret_ty=parts[0].ty)
+        return tirx.call_pure_extern("float32", f"{name}f", *parts)
+
+    def store(self, tensor: str, offset: Index, value: Expression, lane: Variable | None) -> Any:
+        stored = self.value(value, lane)
+        if self.buffers[tensor].dtype == "bool":
+            stored = _convert(stored, "int8")
+        return tirx.BufferStore(self.tensors[tensor], _spread(stored, lane) if lane else stored,
+                                [self.index(offset, lane)])
+
+
+def _integer_math(name: str, parts: list[Any], dtype: str) -> Any:
+    if name == "abs":
+        return tirx.Max(parts[0], parts[0] * -1)
+    if name != "pow":
+        return parts[0]  # floor, ceil and round
+    doubles = [_convert(part, "float64") for part in parts]
+    return _convert(tvm.ir.Call("tirx.pow", doubles, ret_ty=doubles[0].ty), dtype)
+
+
+def _is_vector(value: Any) -> bool:
+    return bool(value.ty.dtype.lanes > 1)
+
+
+def _spread(value: Any, lane: Variable) -> Any:
+    return value if _is_vector(value) else tirx.Broadcast(value, lane.extent)
+
+
+def _convert(value: Any, dtype: str) -> Any:
+    lanes = value.ty.dtype.lanes
+    return tirx.Cast(f"{dtype}x{lanes}" if lanes > 1 else dtype, value)

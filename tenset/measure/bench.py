@@ -1,0 +1,116 @@
+"""The timing worker's side: check a kernel, and time it as it would run in a network.
+
+There its inputs were just written, so they are warm. Its weights were last read a whole run ago. So
+each run here takes its weights from the next stretch of a pool as large as the network's weights.
+"""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from tenset.backend.compiled import CompiledKernel
+from tenset.backend.storage import aligned
+from tenset.program.evaluate import evaluate
+from tenset.program.graph import ComputeGraph
+from tenset.runtime.jit import load_kernel
+from tenset.runtime.memory import allocate
+from tenset.runtime.reference import relative_error
+from tenset.runtime.threads import configure_threads
+
+_CACHE_BYTES = 384 << 20
+_MAX_RUNS = 30
+
+
+class _Example(NamedTuple):
+    inputs: list[np.ndarray]
+    expected: np.ndarray
+    output: np.ndarray
+
+
+class _Loaded(NamedTuple):
+    function: Callable[..., int]
+    addresses: list[int]
+    weight_bytes: dict[int, int]  # by position
+
+
+_examples: dict[str, _Example] = {}  # the most recently used last
+_loaded: dict[str, _Loaded] = {}
+_memory = {"pool": np.zeros(0, np.uint8), "scratch": np.zeros(0, np.uint8)}
+_cursor = 0
+
+
+def begin_batch(graph: ComputeGraph, threads: int, scratch_bytes: int) -> None:
+    configure_threads(threads)
+    _loaded.clear()
+    _examples[graph.digest] = _examples.pop(graph.digest, None) or _example(graph)
+    while len(_examples) > 1 and _CACHE_BYTES < sum(
+            array.nbytes for each in _examples.values() for array in (*each.inputs, *each[1:])):
+        del _examples[next(iter(_examples))]
+    if len(_memory["scratch"]) <= scratch_bytes:
+        _memory["scratch"] = allocate(scratch_bytes + 1)
+
+
+def _placed(values: np.ndarray) -> np.ndarray:
+    array = allocate(values.nbytes).view(values.dtype).reshape(values.shape)
+    array[...] = values
+    return array
+
+
+def _example(graph: ComputeGraph) -> _Example:
+    """Values of both signs, unless the computation then leaves the real numbers."""
+    generator = np.random.default_rng(0)
+    for lowest in (-1.0, 0.25):
+        inputs = [generator.random(stage.shape, np.float32) * (1 - lowest) + lowest
+                  if stage.dtype == "float32" else generator.integers(0, 2, stage.shape)
+                  for stage in graph.inputs]
+        inputs = [_placed(np.asarray(values, stage.dtype))
+                  for values, stage in zip(inputs, graph.inputs, strict=True)]
+        expected = evaluate(graph, inputs)
+        if np.isfinite(expected).all():
+            break
+    return _Example(inputs, expected, _placed(expected))
+
+
+def check(graph: ComputeGraph, compiled: CompiledKernel) -> float:
+    """Load the kernel, and return its error against the unscheduled `graph`."""
+    example, function = _examples[graph.digest], load_kernel(compiled.kernel)
+    inputs = [compiled.prepare(position, values, stage) if stage.is_weight else values
+              for position, (values, stage) in enumerate(zip(example.inputs, graph.inputs, strict=True))]
+    addresses = [array.ctypes.data for array in (*inputs, example.output, _memory["scratch"])]
+    # An element that the kernel skips, or reads before writing, must not pass on an old value.
+    example.output.view(np.uint8).fill(0xFF)
+    _memory["scratch"][:compiled.kernel.scratch_bytes].fill(0xFF)
+    if function(*addresses):
+        raise RuntimeError("the kernel reported a failure")
+    _loaded[compiled.kernel.symbol] = _Loaded(function, addresses, {
+        position: aligned(inputs[position].nbytes)
+        for position, stage in enumerate(graph.inputs) if stage.is_weight and (
+            stage.dtype == "float32" or inputs[position] is not example.inputs[position])})
+    return relative_error([example.output], [example.expected])
+
+
+def time_runs(symbol: str, seconds: float, network_weight_bytes: int) -> list[float]:
+    """The seconds of each run of a checked kernel, for about `seconds`."""
+    global _cursor
+    function, addresses, weight_bytes = _loaded[symbol]
+    needed = sum(weight_bytes.values())
+    cycle = max(network_weight_bytes, needed)
+    if len(_memory["pool"]) < cycle + needed:
+        _memory["pool"] = allocate(cycle + needed)
+        _memory["pool"].view(np.float32).fill(0.01)
+    samples: list[float] = []
+    spent = 0.0
+    while len(samples) < 2 or (spent < seconds and len(samples) <= _MAX_RUNS):
+        _cursor *= _cursor < cycle
+        for position, nbytes in weight_bytes.items():
+            addresses[position] = _memory["pool"].ctypes.data + _cursor
+            _cursor += nbytes
+        start = time.perf_counter()
+        function(*addresses)
+        samples.append(time.perf_counter() - start)
+        spent += samples[-1]
+        if spent > 10 * seconds and len(samples) == 1:
+            return samples  # so slow that a warm-up changes nothing
+    return samples[1:]  # the first run woke the threads and warmed the inputs

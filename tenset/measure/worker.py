@@ -1,0 +1,113 @@
+"""A process that runs functions for its parent, is replaced when it hangs or dies, and never
+outlives the parent."""
+
+import ctypes
+import importlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+from tenset.errors import TensetError
+
+_PR_SET_PDEATHSIG = 1
+_START_SECONDS = 300
+# Not `python -m`, which would let files in the user's folder stand in for modules.
+_BOOT = ("import sys; sys.path[:] = sys.argv[4:]; from tenset.measure.worker import serve; "
+         "serve(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])")
+
+
+class CallFailed(Exception):
+    """The function raised, or the process died."""
+
+
+class CallTimedOut(CallFailed):
+    pass
+
+
+class Worker:
+    def __init__(self, module: str) -> None:
+        """Imports `module` at once, so that no call's time limit pays for it."""
+        self._module = module
+        self.deadline = 0.0
+        self._start()
+
+    def _start(self) -> None:
+        self.connection, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOT, str(theirs.fileno()), str(os.getpid()),
+                 self._module, *filter(None, sys.path)],
+                pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL, start_new_session=True,  # Ctrl-C is for the parent
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"})  # its pool would spin while we time
+        self._is_ready = False
+
+    def wait_until_ready(self) -> None:
+        if not self._is_ready:
+            try:
+                self._receive(time.monotonic() + _START_SECONDS)
+            except CallFailed as error:
+                raise TensetError(f"a worker process cannot start ({error}); "
+                                  "check free memory, or install tenset again") from error
+            self._is_ready = True
+
+    def submit(self, seconds: float, function: Callable[..., Any], *arguments: Any) -> None:
+        if self._process.poll() is not None and self._is_ready:  # killed while it was idle
+            self._restart()
+        self.wait_until_ready()
+        self.connection.send((function, arguments))
+        self.deadline = time.monotonic() + seconds
+
+    def result(self) -> Any:
+        return self._receive(self.deadline)
+
+    def call(self, seconds: float, function: Callable[..., Any], *arguments: Any) -> Any:
+        self.submit(seconds, function, *arguments)
+        return self.result()
+
+    def _receive(self, deadline: float) -> Any:
+        try:
+            if not self.connection.poll(max(deadline - time.monotonic(), 0)):
+                self._restart()
+                raise CallTimedOut("it took too long")
+            succeeded, value = self.connection.recv()
+        except (EOFError, OSError) as error:
+            status = self._process.wait()
+            self._restart()
+            raise CallFailed(signal.strsignal(-status) if status < 0 else "it exited") from error
+        if not succeeded:
+            raise CallFailed(value)
+        return value
+
+    def _restart(self) -> None:
+        self.close()
+        self._start()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self.connection.close()
+
+
+def serve(descriptor: int, parent: int, module: str) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        return
+    connection = Connection(descriptor)
+    function: Callable[..., Any] = _load
+    arguments: tuple[Any, ...] = (module,)
+    while True:
+        try:
+            connection.send((True, function(*arguments)))
+        except Exception as error:  # whatever it is, it costs one call
+            connection.send((False, " ".join(str(error).split())[:300] or type(error).__name__))
+        function, arguments = connection.recv()
+
+
+def _load(module: str) -> None:
+    importlib.import_module(module)

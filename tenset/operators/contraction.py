@@ -1,0 +1,45 @@
+"""The sum of products at the heart of a matmul or a convolution."""
+
+from typing import NamedTuple
+
+from tenset.program.expression import Load, Operation, variables
+from tenset.program.graph import ComputeGraph, Stage
+from tenset.program.index import Index, Variable
+
+
+class Contraction(NamedTuple):
+    stage: Stage
+    data: Load
+    weight: Load  # the second operand, whether or not it is known at compile time
+
+    @property
+    def row_axes(self) -> list[Variable]:
+        """The axes along which the second operand stays the same."""
+        return [axis for axis in self.stage.axes[:-1] if axis not in variables(self.weight)]
+
+    @property
+    def is_depthwise(self) -> bool:
+        last = self.stage.axes[-1]
+        return any(isinstance(index, Index) and index.stride(last) for index in self.data.indices)
+
+
+def contraction_of(stage: Stage) -> Contraction | None:
+    match stage.reducer, stage.body:
+        case "sum", Operation("mul", (Load() as data, Load() as weight)) if stage.axes:
+            if all(isinstance(index, Index) for index in data.indices + weight.indices):
+                return Contraction(stage, data, weight)
+    return None
+
+
+def epilogue_of(graph: ComputeGraph, stage: Stage) -> list[Stage] | None:
+    """The stages that follow from `stage`, if all of them go element by element."""
+    following = [stage]
+    for later in graph.stages:
+        reads = [load for load in later.loads if load.tensor in {s.name for s in following}]
+        if reads:
+            own = tuple(map(Index.of, later.axes))
+            if later.reduce_axes or later.shape != stage.shape or any(
+                    load.indices != own for load in reads):
+                return None
+            following.append(later)
+    return following[1:]

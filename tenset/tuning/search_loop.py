@@ -1,0 +1,105 @@
+"""Spend the trials: TVM's scheduler names a task, and that task's search measures one batch."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tenset.measure.measurer import Measurer
+from tenset.metaschedule.scheduler import schedule_tasks
+from tenset.records.tuning_log import Trial
+from tenset.tuning.progress import Progress, Status, TaskRow
+from tenset.tuning.task_search import TaskSearch
+
+_GIVE_UP_AFTER = 24  # failures of a task without any success
+_USUAL_TRIAL_SECONDS = 0.25  # until some have been timed
+
+
+@dataclass(frozen=True)
+class Budget:
+    trials: float  # of the whole log; may be infinite where there is a deadline
+    largest_batch: int
+    early_stopping: float  # trials of a task without a gain
+    deadline: float  # by time.monotonic
+
+
+def rows_of(searches: Sequence[TaskSearch]) -> list[TaskRow]:
+    return [TaskRow(each.task.name, each.task.weight, each.task.graph.flops, each.best_seconds,
+                    len(each.trials)) for each in searches]
+
+
+class SearchLoop:
+    def __init__(self, searches: Sequence[TaskSearch], measurer: Measurer, budget: Budget,
+                 network_weight_bytes: int, learns: bool, log: Callable[[list[Trial]], None],
+                 progress: Progress) -> None:
+        self._searches, self._measurer, self._budget = searches, measurer, budget
+        self._weight_bytes, self._learns = network_weight_bytes, learns
+        self._log, self._progress = log, progress
+        self._start, self._earlier, self._learnt = time.monotonic(), self._done, 0
+        self._met: set[int] = set()
+        expected = min(budget.trials, (budget.deadline - self._start) / _USUAL_TRIAL_SECONDS)
+        # Half of the trials go round all tasks, and the scheduler places the rest.
+        share = int(expected / len(searches) / 2)
+        share -= share % measurer.builders if share > measurer.builders else 0
+        self._first_batch = min(max(share, 1), budget.largest_batch, 32)
+        self._later_batch = min(max(share, 4), budget.largest_batch, 32)
+
+    def run(self, seed: int) -> None:
+        # The first round goes in order, so the largest tasks come first in case trials run out.
+        order = sorted(self._searches, key=lambda each: -each.task.weight * each.task.graph.flops)
+        schedule_tasks([each.task.weight for each in order],
+                       lambda number: self._run_batch(order[number]), seed)
+
+    @property
+    def _done(self) -> int:
+        return sum(len(each.trials) for each in self._searches)
+
+    @property
+    def _trial_seconds(self) -> float:
+        prior = 4  # as if that many usual trials had been timed
+        elapsed = time.monotonic() - self._start
+        return (elapsed + prior * _USUAL_TRIAL_SECONDS) / (self._done - self._earlier + prior)
+
+    def _affordable(self, search: TaskSearch) -> float:
+        """Trials for this task that leave one, and the time to build it, to each untried task."""
+        untried = sum(not each.trials for each in self._searches if each is not search)
+        by_count = self._budget.trials - self._done
+        by_count = max(by_count - untried, min(by_count, not search.trials))
+        by_time = (self._budget.deadline - time.monotonic()) / self._trial_seconds - 2 * untried
+        return min(by_count, by_time)
+
+    def _run_batch(self, search: TaskSearch) -> float | None:
+        is_first = search.position not in self._met
+        self._met.add(search.position)
+        if is_first and search.rivals:
+            return search.best_seconds  # tells the scheduler what an earlier run found
+        patience = self._budget.early_stopping if search.rivals else _GIVE_UP_AFTER
+        count = int(min(self._first_batch if is_first else self._later_batch,
+                        self._affordable(search), patience - search.trials_without_gain))
+        if count < 1:
+            return None
+        if self._learns:
+            self._learn(search)
+        proposals = search.evolution.propose(count, rescore=self._learns)
+        if not proposals:
+            return None
+        results = search.measure(proposals, self._measurer, self._weight_bytes)
+        self._log([trial for trial, _ in results])
+        for trial, cause in results:
+            outcome = cause or f"{trial.latency_seconds * 1e3:.4f} ms"
+            self._progress.detail(f"{search.task.name} ({trial.program.variant}): {outcome}")
+        seconds_left = min((self._budget.trials - self._done) * self._trial_seconds,
+                           self._budget.deadline - time.monotonic())
+        self._progress.status(Status(rows_of(self._searches), search.position, self._done,
+                                     max(seconds_left, 0)))
+        return search.best_seconds
+
+    def _learn(self, search: TaskSearch) -> None:
+        """Again whenever the trials have grown by a twentieth, so that its cost stays in step."""
+        if self._done > math.ceil(self._learnt * 1.05):
+            features, labels = zip(*(each.examples() for each in self._searches), strict=True)
+            groups = np.repeat(np.arange(len(labels)), [len(each) for each in labels])
+            search.model.update(np.concatenate(features), np.concatenate(labels), groups)
+            self._learnt = self._done

@@ -1,0 +1,176 @@
+"""Tune a network from start to end: import, search, choose, check, export and time."""
+
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from tenset.backend.compiled import CompiledKernel
+from tenset.backend.export import check_exportable, export
+from tenset.errors import TensetError
+from tenset.files import check_writable
+from tenset.machine.hardware import machine_of
+from tenset.machine.target import Target
+from tenset.measure.measurer import Measurer
+from tenset.measure.peak import Peak
+from tenset.models.cost_model import CostModel
+from tenset.records.tuning_log import TaskFile, TuningLog, append_trials, append_winners, write_task_file
+from tenset.runtime.host import host_target, missing_features
+from tenset.runtime.jit import run_in_process
+from tenset.runtime.library import load
+from tenset.runtime.threads import configure_threads
+from tenset.runtime.timing import time_in_turns
+from tenset.tuning.history import newest_log, read_history, start_log
+from tenset.tuning.progress import Progress, TaskRow
+from tenset.tuning.search_loop import Budget, SearchLoop, rows_of
+from tenset.tuning.subject import Shapes, Subject, open_subject
+from tenset.tuning.task_search import TaskSearch
+from tenset.tuning.winners import executable_of, finalists, latency_of, race, rebuilt_for
+
+_TIMING_SECONDS = 1.5
+
+
+@dataclass(frozen=True)
+class Options:
+    network: str  # a built-in network, or an ONNX file
+    batch_size: int | None
+    input_shapes: Shapes
+    example_input: Path | None
+    target: Target
+    threads: int
+    seed: int
+    budget: Budget  # its deadline is for the whole run
+    learns: bool
+    build_timeout: float
+    run_timeout: float
+    log: Path  # the first of the numbered names
+    n_lines: int | None
+    eval_only: bool
+    resumes: bool
+    output: Path | None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    rows: list[TaskRow]
+    generic_tasks: list[str]  # those that no sketch rule fits
+    search_seconds: float
+    error: float
+    samples: list[float]  # seconds; empty where this host cannot run the target
+    reference_samples: list[float]
+    log: Path | None
+
+
+def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
+    measures = bool(options.budget.trials) and not options.eval_only
+    is_foreign = _check_before_work(options, measures)
+    host = host_target() if is_foreign else options.target
+    log = newest_log(options.log) if options.eval_only or options.resumes else None
+    configure_threads(options.threads)
+    with Measurer(host, options.threads, options.build_timeout, options.run_timeout) as measurer:
+        subject = open_subject(options.network, options.batch_size, options.input_shapes,
+                               options.example_input, options.threads, options.seed)
+        progress.note(f"{subject.source}: {len(subject.tasks)} tasks; the import is within "
+                      f"{subject.check_import():.1e} of ONNX Runtime")
+        run_seconds = _seconds_of(partial(subject.reference, subject.inputs))
+        history = _history(options, log, subject, progress)
+        subject = replace(subject, tasks=history.task_file.tasks)
+        machine = machine_of(options.target, options.threads)
+        searches = [TaskSearch(position, task, machine, model, options.seed,
+                               [trial for trial in history.trials if trial.task == position])
+                    for position, task in enumerate(subject.tasks)]
+        start, task_file = time.monotonic(), history.task_file
+        if measures:
+            if log is None:
+                task_file = replace(task_file, peak_gflops=round(Peak(measurer).gflops(), 1))
+                log = start_log(options.log, task_file)
+            progress.note(f"Logging trials to {log}")
+            deadline = options.budget.deadline - _finishing_seconds(subject, run_seconds)
+            SearchLoop(searches, measurer, replace(options.budget, deadline=deadline),
+                       subject.weight_bytes, options.learns, partial(append_trials, log, task_file),
+                       progress).run(options.seed)
+        search_seconds = time.monotonic() - start
+        has_new_trials = sum(len(each.trials) for each in searches) > len(history.trials)
+        choices = finalists(searches, measurer, None if has_new_trials else history.best)
+        winners = [rivals[0] for rivals in choices]
+        foreign = rebuilt_for(options.target, subject.tasks, winners, measurer) if is_foreign else []
+    if log and has_new_trials:
+        winners = race(subject, choices, host, run_seconds)
+        append_winners(log, task_file, [winner.trial for winner in winners if winner.trial])
+    error, samples = _finish(options, subject, [each.compiled for each in winners], foreign)
+    rows = [row._replace(latency_seconds=latency_of(winner))
+            for row, winner in zip(rows_of(searches), winners, strict=True)]
+    generic = [each.task.name for each in searches if each.space.is_generic]
+    return Outcome(rows, generic, search_seconds, error, samples[0], samples[1], log)
+
+
+def _check_before_work(options: Options, measures: bool) -> bool:
+    """Returns whether the target is one that this host cannot run."""
+    missing = missing_features(options.target)
+    if missing and measures:
+        raise TensetError(
+            f"this CPU lacks {', '.join(missing)}, so it cannot time programs for that --target; "
+            "tune on such a machine, or add --n-trials 0 to compile without measuring")
+    if options.output:
+        check_exportable(options.output, options.target)
+    if measures:
+        check_writable(options.log)
+    if options.eval_only and not newest_log(options.log):
+        raise TensetError(f"{options.log}: no such log; tune first, or name one with --log-file")
+    return bool(missing)
+
+
+def _history(options: Options, log: Path | None, subject: Subject, progress: Progress) -> TuningLog:
+    fresh = TaskFile(subject.source, options.target, options.threads, subject.tasks,
+                     options.batch_size or 1)
+    if log is None or (options.resumes and not log.stat().st_size):
+        if options.resumes:
+            progress.note(f"There are no trials to continue from in {options.log}; starting afresh")
+        if log:  # a run was killed as it began
+            write_task_file(log, fresh)
+        return TuningLog(fresh, [], {})
+    history = read_history(log, options.n_lines, subject.tasks)
+    logged = history.task_file
+    if (logged.target, logged.cores) != (options.target, options.threads):
+        difference = f'{log}: was measured for "{logged.target}" on {logged.cores} threads'
+        if not options.eval_only:
+            raise TensetError(f"{difference}; give the same --target and --threads, or tune afresh")
+        progress.note(f"{difference}; its programs may not be the best here")
+    progress.note(f"Read {len(history.trials)} trials from {log}")
+    return history
+
+
+def _seconds_of(function: Callable[[], object]) -> float:
+    start = time.monotonic()
+    function()
+    return time.monotonic() - start
+
+
+def _finishing_seconds(subject: Subject, run_seconds: float) -> float:
+    """A generous guess at the race, packing and exporting the weights, and the last timing."""
+    return 9 + 50 * run_seconds + min(subject.weight_bytes / 25e6, 8 + subject.weight_bytes / 100e6)
+
+
+def _finish(options: Options, subject: Subject, kernels: Sequence[CompiledKernel],
+            foreign: Sequence[CompiledKernel]) -> tuple[float, list[list[float]]]:
+    """Check, export and time. `foreign` are the same programs for a target that cannot run here."""
+    executable = executable_of(subject, kernels, host_target() if foreign else options.target)
+    run: Callable[[], Sequence[np.ndarray]] = partial(run_in_process(executable), subject.inputs)
+    error = subject.check(run(), "the compiled network")
+    if foreign:
+        del run, executable
+        if options.output:
+            export(executable_of(subject, foreign, options.target), options.output)
+        return error, [[], []]
+    if options.output:
+        del run
+        export(executable, options.output)
+        del executable
+        run = partial(load(options.output, options.threads), *subject.inputs)
+        outputs = run()
+        error = subject.check([outputs] if isinstance(outputs, np.ndarray) else outputs, "the library")
+    return error, time_in_turns([run, partial(subject.reference, subject.inputs)], _TIMING_SECONDS)
