@@ -32,7 +32,8 @@ class XgbModel(CostModel):
 
     def fit(self, features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> None:
         settings = _FIT_SETTINGS | {"device": "cuda" if self.use_gpu else "cpu"}
-        self._base = [self._train(features, labels, _weights(labels), settings, _FIT_ROUNDS)]
+        weights = 0.1 + 2 * labels ** 2  # a search measures only the top of the ranking
+        self._base = [self._train(features, labels, weights, settings, _FIT_ROUNDS)]
         self._correction = []
 
     def update(self, features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> None:
@@ -44,8 +45,9 @@ class XgbModel(CostModel):
             # The best of a few trials is not the task's best, so a task's level says nothing.
             _, task = np.unique(groups, return_inverse=True)
             residuals -= (np.bincount(task, residuals) / np.bincount(task))[task]
+        weights = 0.5 + labels  # with few trials, the slow ones teach as well
         self._correction = [
-            self._train(features, residuals, _weights(labels), _UPDATE_SETTINGS, _UPDATE_ROUNDS)]
+            self._train(features, residuals, weights, _UPDATE_SETTINGS, _UPDATE_ROUNDS)]
 
     def _train(self, features: np.ndarray, targets: np.ndarray, weights: np.ndarray,
                settings: dict, rounds: int) -> xgboost.Booster:
@@ -85,11 +87,6 @@ class _Batches(xgboost.DataIter):
         if len(features):
             input_data(data=features.astype(np.float32), label=targets, weight=weights)
         return len(features) > 0
-
-
-def _weights(labels: np.ndarray) -> np.ndarray:
-    """A search measures only the top of the ranking, so errors on fast programs cost more."""
-    return 0.5 + labels
 
 
 def _for_scoring(trees: bytearray) -> xgboost.Booster:

@@ -116,6 +116,7 @@ def read_tuning_log(log: Path, n_lines: int | None = None) -> TuningLog:
     winners: list[Trial] = []
     standing: dict[int, int] = {}  # by task, the winner that no trial has followed
     previous: list[Trial] = []  # the list whose last entry came from the line before
+    unusable = 0
     for _, line in log_lines(log):
         annotated, previous = previous, []
         is_note = line.startswith(b"#")
@@ -127,6 +128,7 @@ def read_tuning_log(log: Path, n_lines: int | None = None) -> TuningLog:
             record = record_from_json(value["winner"] if is_note else value)
             task, variant = owners[canonical_key(record.key)]
         except (RecordError, LookupError, TypeError, ValueError):
+            unusable += not is_note
             continue
         if is_note:
             standing[task], previous = len(winners), winners
@@ -137,6 +139,9 @@ def read_tuning_log(log: Path, n_lines: int | None = None) -> TuningLog:
             previous = trials
         previous.append(Trial(task, Program(variant, record.steps), tuple(record.costs),
                               record.error, record.seconds, record.timestamp))
+    if unusable > 1 and not trials and n_lines != 0:  # a crash cuts one line at most
+        raise TensetError(f"{log}: no line is a record of a task in {task_file_of(log).name}; "
+                          "keep the two together, as tune wrote them")
     best: dict[int, Trial] = {}
     slowest_first = sorted(trials, key=lambda trial: trial.latency_seconds)[::-1]
     for trial in (*slowest_first, *(winners[position] for position in standing.values())):

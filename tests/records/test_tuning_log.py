@@ -84,6 +84,12 @@ def test_a_bad_task_file_is_named(log, old, new, cause):
         read_tuning_log(log)
 
 
+def test_a_log_of_other_tasks_is_not_taken_as_empty(log):
+    log.write_bytes(SAMPLE.read_bytes().replace(b'[\\"', b'[\\"0'))
+    with pytest.raises(TensetError, match="no line is a record"):
+        read_tuning_log(log)
+
+
 def test_a_missing_task_file_is_named(log):
     task_file_of(log).unlink()
     with pytest.raises(TensetError, match=r"made-up-v1\.json\.tasks is missing"):
