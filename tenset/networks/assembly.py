@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tenset.networks.fusion import Group, exact_indices, reshaped
 from tenset.networks.network import Node
-from tenset.networks.tensor import Window, is_affine
+from tenset.networks.tensor import Shape, Window, is_affine
 from tenset.program.expression import Expression, Load, rewrite, walk
 from tenset.program.graph import ComputeGraph, Stage, placeholder, unique_name
 from tenset.program.index import Index, flatten, unflatten
@@ -54,7 +54,8 @@ def _indices_in(producer: Stage, load: Load) -> tuple[Index, ...]:
 
 def _reshape(group: Group) -> dict[str, Stage]:
     """Followers take their reduction's shape, and other maps that in which they are read."""
-    stages, seen_as = {}, {}
+    stages = {}
+    seen_as: dict[str, Shape] = {}
     for draft in reversed(group.members):
         stage = draft.stage
         if draft.buffer in group.followers:

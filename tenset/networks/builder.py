@@ -21,6 +21,10 @@ Kind = Literal["map", "pad", "window", "matmul", "row"]
 Element = Callable[..., Expression]
 
 
+class UnsupportedTypeError(Exception):
+    """Its argument is the type's name."""
+
+
 @dataclass(frozen=True)
 class Draft:
     """A stage that writes a buffer of its own, and whose loads name windows."""
@@ -46,32 +50,35 @@ class Builder:
         self._taken = set(port_names)
         self._numbers = count()
         self._ages: dict[str, int] = {}
+        self._results: dict[Stage, Tensor] = {}
 
     def _new_buffer(self, name: str) -> str:
         return next(buffer for number in self._numbers
                     if (buffer := f"{name}.{number}") not in self._taken)
 
     def constant(self, value: object, dtype: str | None = None) -> Tensor:
-        array = np.asarray(value, dtype)
+        array = np.asarray(value, dtype, order="C")
         tensor = Tensor.of(self._new_buffer("constant"), array.shape, array.dtype.name, array)
         self.constants[tensor.window.buffer] = array
         return tensor
 
-    def add(self, stage: Stage, kind: Kind, error: str = "", fold: bool = True) -> Tensor:
-        """The stage's result. One that only maps constants is computed now."""
+    def add(self, stage: Stage, kind: Kind, fold: bool = True) -> Tensor:
+        """The stage's result. Folding computes maps of constants now, and repeated stages once."""
         assert stage.body
         result = Tensor.of(self._new_buffer(stage.name), stage.shape, stage.dtype)
-        draft = Draft(result.window.buffer, stage, kind, error)
-        for value in (stage, *stage.loads):
-            if value.dtype not in DTYPES:
-                raise ValueError(f"it computes in {value.dtype}, and only {', '.join(DTYPES)} "
-                                 "are supported")
+        draft = Draft(result.window.buffer, stage, kind)
+        for dtype in (stage.dtype, *(load.dtype for load in stage.loads)):
+            if dtype not in DTYPES:
+                raise UnsupportedTypeError(dtype)
         if fold and not stage.reduce_axes and all(b in self.constants for b, _ in draft.reads):
             arrays = {load.tensor: self.constants[buffer].reshape(Window.of(load).shape)
                       for buffer, load in draft.reads}
             with np.errstate(all="ignore"):
                 values = tabulate(stage.body, stage.axes, arrays)
             return self.constant(np.broadcast_to(values, stage.shape), stage.dtype)
+        shared = fold and kind in ("map", "row")
+        if shared and self._results.setdefault(stage, result) is not result:
+            return self._results[stage]
         self._ages[draft.buffer] = len(self.drafts)
         self.drafts[draft.buffer] = draft
         return result

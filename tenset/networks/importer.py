@@ -16,9 +16,10 @@ from tenset.networks.assembly import assemble
 from tenset.networks.builder import Builder
 from tenset.networks.fusion import partition
 from tenset.networks.network import Network
-from tenset.networks.ports import check_dtype, input_ports
+from tenset.networks.ports import input_ports, type_error
 from tenset.networks.tensor import Tensor
 from tenset.networks.traversal import translate_model
+from tenset.program.expression import DTYPES
 from tenset.runtime.executable import Port
 
 
@@ -38,7 +39,8 @@ def import_network(model: onnx.ModelProto, source: str,
         if not isinstance(result, Tensor) or not result.size:
             raise TensetError(f"{source}: output {value.name!r} is empty or is not a tensor; "
                               "export the model without it")
-        check_dtype(result.dtype, f"{source}: output {value.name!r}")
+        if result.dtype not in DTYPES:
+            raise type_error(f"{source}: output {value.name!r} is", result.dtype)
         outputs.append(Port(value.name, result.shape, result.dtype))
         if value.name in renamed.values():
             continue

@@ -29,7 +29,8 @@ def input_ports(graph: onnx.GraphProto, source: str, input_shapes: Mapping[str, 
     for value in inputs.values():
         is_tensor = value.type.HasField("tensor_type")
         dtype = dtype_name(value.type.tensor_type.elem_type) if is_tensor else "not a tensor"
-        check_dtype(dtype, f"{source}: input {value.name!r}")
+        if dtype not in DTYPES:
+            raise type_error(f"{source}: input {value.name!r} is", dtype)
     declared = {name: _declared(value) for name, value in inputs.items()}
     given = _by_name(input_shapes, list(inputs), source)
     named = _named_sizes(declared, given, source)
@@ -55,10 +56,9 @@ def input_ports(graph: onnx.GraphProto, source: str, input_shapes: Mapping[str, 
     return ports
 
 
-def check_dtype(dtype: str, subject: str) -> None:
-    if dtype not in DTYPES:
-        raise TensetError(f"{subject} is {dtype}, and only {', '.join(DTYPES)} are supported; "
-                          "export the model in float32")
+def type_error(subject: str, dtype: str) -> TensetError:
+    return TensetError(f"{subject} {dtype}, and only tensors of {', '.join(DTYPES)} are "
+                       "supported; export the model in float32")
 
 
 def _declared(value: onnx.ValueInfoProto) -> list[Dimension] | None:
@@ -79,7 +79,8 @@ def _by_name(shapes: Mapping[str, Shape], names: list[str], source: str) -> dict
                           "name one, as in --input-shape NAME=1,128")
     for name in shapes:
         if name and name not in names:
-            raise TensetError(f"{source}: has no input {name!r}; give --input-shape one of {listed}")
+            raise TensetError(f"{source}: has no input {name!r}; "
+                              f"give --input-shape one of {listed}")
     return {name or names[0]: shape for name, shape in shapes.items()}
 
 

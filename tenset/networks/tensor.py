@@ -86,6 +86,7 @@ class Tensor:
     indices: tuple[Index, ...]  # into the window, in terms of `axes_of(shape)`
     data: np.ndarray | None = None  # the buffer's contents, if it is a constant
     linear: Linear | None = None
+    scaled: tuple[Tensor, float] | None = None  # if this is another tensor times a number
 
     @staticmethod
     def of(buffer: str, shape: Sequence[int], dtype: str, data: np.ndarray | None = None) -> Tensor:

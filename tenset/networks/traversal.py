@@ -4,13 +4,15 @@ import warnings
 from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import AttributeProto, NodeProto, helper, numpy_helper
 
 from tenset.errors import TensetError
-from tenset.networks.builder import Builder
+from tenset.networks.builder import Builder, UnsupportedTypeError
+from tenset.networks.ports import type_error
 from tenset.networks.tensor import Tensor
 from tenset.networks.translate import FOLD_THEMSELVES, TRANSLATORS
 from tenset.networks.translate.site import Site, Value
@@ -89,13 +91,14 @@ class _Traversal:
                scope: _Scope) -> list[Value | None]:
         readers: dict[str, list[NodeProto]] = defaultdict(list)
         needed = _needed(nodes, outputs, readers)
-        for name in outputs:
+        for name in filter(None, outputs):
             readers[name].append(NodeProto())
+        used = {name for node in needed for name in node.input if name} | set(readers)
         for node in needed:
             results = self._node(node, scope, readers[node.output[0]])
             for number, name in enumerate(node.output):
                 result = results[number] if number < len(results) else None
-                if results and result is None and readers[name] and not self.refused:
+                if results and result is None and name in used and not self.refused:
                     self.refused[node.op_type] = f"its output {number + 1} is not supported"
                 if isinstance(result, Tensor) and result.linear and len(readers[name]) > 1:
                     result = replace(result, linear=None)
@@ -120,6 +123,7 @@ class _Traversal:
                 self.refused.setdefault(name, _REASONS.get(name, ""))
             return []
         site = Site(self.builder, node, opset, inputs, readers)
+        where = f"at {node.name or node.output[0]!r}"
         try:
             if function:
                 return self._call(function, node, inputs, scope, {})
@@ -135,8 +139,9 @@ class _Traversal:
             if name not in _REASONS and _is_function(node, opset):
                 return self._expand(site, scope)
             self.refused.setdefault(name, _REASONS.get(name, ""))
+        except UnsupportedTypeError as error:
+            raise type_error(f"{self.source}: {name} {where} uses", str(error)) from error
         except (ValueError, LookupError, TypeError, ArithmeticError) as error:
-            where = f"at {node.name or node.output[0]!r}"
             self.refused.setdefault(name, f"{where}: {' '.join(str(error).split())}")
         return []
 
@@ -144,22 +149,24 @@ class _Traversal:
               scope: _Scope, defaults: Mapping[str, AttributeProto]) -> list[Value | None]:
         if scope.depth > _MAX_DEPTH:
             raise ValueError(f"functions call each other more than {_MAX_DEPTH} deep")
-        values = {name: replace(value, linear=None) if isinstance(value, Tensor) else value
-                  for name, value in zip(function.input, inputs, strict=False) if value is not None}
+        values: dict[str, Value | None] = {
+            name: replace(value, linear=None) if isinstance(value, Tensor) else value
+            for name, value in zip(function.input, inputs, strict=False) if value is not None}
         absent = set(function.input) - set(values)
         nodes = [NodeProto(name=node.name, op_type=inner.op_type, domain=inner.domain,
                            overload=inner.overload, attribute=inner.attribute, output=inner.output,
                            input=["" if name in absent else name for name in inner.input])
                  for inner in function.node]
-        attributes = {**defaults, **{a.name: a for a in (*function.attribute_proto, *node.attribute)}}
+        given = {a.name: a for a in (*function.attribute_proto, *node.attribute)}
         outputs = [name if used else ""
                    for name, used in zip(function.output, node.output, strict=False)]
-        opsets = {**scope.opsets, **_opsets(function)}
-        return self._nodes(nodes, outputs, _Scope(values, opsets, attributes, scope.depth + 1))
+        inner_scope = _Scope(values, {**scope.opsets, **_opsets(function)}, {**defaults, **given},
+                             scope.depth + 1)
+        return self._nodes(nodes, outputs, inner_scope)
 
     def _expand(self, site: Site, scope: _Scope) -> list[Value | None]:
         """Inline the function by which ONNX defines the operator."""
-        schema = onnx.defs.get_schema(site.node.op_type, site.opset, _domain(site.node.domain))
+        schema: Any = onnx.defs.get_schema(site.node.op_type, site.opset, _domain(site.node.domain))
         if schema.has_function:
             body = schema.get_function_with_opset_version(
                 _version(schema.function_opset_versions, site.opset))
@@ -213,8 +220,9 @@ def _needed(nodes: Sequence[NodeProto], outputs: Sequence[str],
     while stack:
         if (number := stack.pop()) not in sources:
             names = list(_names_read(nodes[number]))
-            for name in names:
-                readers[name].append(nodes[number])
+            if nodes[number].op_type not in ("Shape", "Size"):  # these read no elements
+                for name in names:
+                    readers[name].append(nodes[number])
             sources[number] = [producers[name] for name in names if name in producers]
             stack.extend(sources[number])
     order: dict[int, None] = {}
@@ -237,7 +245,8 @@ def _bound(node: NodeProto, attributes: Mapping[str, AttributeProto]) -> NodePro
     bound.CopyFrom(node)
     del bound.attribute[:]
     for attribute in node.attribute:
-        if given := attributes.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute:
+        reference = attribute.ref_attr_name
+        if given := attributes.get(reference) if reference else attribute:
             bound.attribute.append(given)
             bound.attribute[-1].name = attribute.name
     return bound
@@ -246,7 +255,7 @@ def _bound(node: NodeProto, attributes: Mapping[str, AttributeProto]) -> NodePro
 def _is_function(node: NodeProto, opset: int) -> bool:
     if not onnx.defs.has(node.op_type, opset, _domain(node.domain)):
         return False
-    schema = onnx.defs.get_schema(node.op_type, opset, _domain(node.domain))
+    schema: Any = onnx.defs.get_schema(node.op_type, opset, _domain(node.domain))
     return bool(schema.has_function or schema.has_context_dependent_function)
 
 

@@ -45,7 +45,7 @@ def _unplaced(site: Site, kernel: Sequence[int]) -> list[_Slide]:
     """The slides with their explicit padding, and no count of outputs yet."""
     rank = site[0].rank - 2
     if not 1 <= rank <= 3 or len(kernel) != rank:
-        raise ValueError(f"a {len(kernel)}-D kernel on shape {list(site[0].shape)} is not supported")
+        raise ValueError(f"a {len(kernel)}-D kernel on {list(site[0].shape)} is not supported")
     pads = site.attribute("pads", None) or [0] * 2 * rank
     steps = [site.attribute(name, None) or [1] * rank for name in ("strides", "dilations")]
     if min(*kernel, *steps[0], *steps[1]) < 1:
@@ -58,7 +58,8 @@ def _slides(site: Site, kernel: Sequence[int]) -> list[_Slide]:
     slides, mode = [], site.attribute("auto_pad", "NOTSET")
     for slide in _unplaced(site, kernel):
         if mode.startswith("SAME"):
-            total = max(slide._replace(outputs=-(-slide.size // slide.stride)).reach - slide.size, 0)
+            reach = slide._replace(outputs=-(-slide.size // slide.stride)).reach
+            total = max(reach - slide.size, 0)
             before = (total + (mode == "SAME_LOWER")) // 2
             slide = slide._replace(before=before, after=total - before)
         room = slide.before + slide.size + slide.after - slide.span
@@ -170,7 +171,8 @@ class _Phases(NamedTuple):
         stride = slide.stride
         crop = slide.before % stride if stride > 2 else 0
         start = slide.before - crop
-        taps, step = (slide.kernel, slide.dilation) if stride == 1 else (-(-slide.span // stride), 1)
+        step = slide.dilation if stride == 1 else 1
+        taps = -(-slide.span // (stride * step))
         before, blocks = (taps - 1) * step - start // stride, -(-(slide.outputs + crop) // stride)
         return _Phases(slide, crop, start, _Slide(
             slide.name, slide.size, taps, 1, step, before, 0, blocks + start % stride))
@@ -248,11 +250,11 @@ def _average_pool(site: Site) -> Tensor:
     return site.builder.map("average", mul, _pool(site.builder, site[0], slides, "sum"), scale)
 
 
-def _lp_pool(site: Site) -> Tensor:
+def _lp_pool(site: Site, kernel: Sequence[int]) -> Tensor:
     builder, p = site.builder, site.attribute("p", 2)
     powers = builder.map("power", lambda x: x * x if p == 2 else apply("pow", absolute(x), p),
                          site[0])
-    total = _pool(builder, powers, _slides(site, site.attribute("kernel_shape")), "sum")
+    total = _pool(builder, powers, _slides(site, kernel), "sum")
     return builder.map("root", lambda x: apply("pow", x, 1 / p), total)
 
 
@@ -260,7 +262,8 @@ TRANSLATORS: dict[str, Translator] = {
     "AveragePool": _average_pool,
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
-    "LpPool": _lp_pool,
+    "GlobalLpPool": lambda site: _lp_pool(site, site[0].shape[2:]),
+    "LpPool": lambda site: _lp_pool(site, site.attribute("kernel_shape")),
     "MaxPool": lambda site: _pool(site.builder, site[0],
                                   _slides(site, site.attribute("kernel_shape")), "max"),
 }

@@ -79,7 +79,10 @@ def _add(site: Site) -> Tensor:
 
 def _mul(site: Site) -> Tensor:
     x, other = sorted(_same_type(site[0], site[1]), key=lambda tensor: tensor.is_constant)
-    return scale_and_shift(site.builder, x, other, None)
+    product = scale_and_shift(site.builder, x, other, None)
+    if other.is_constant and other.size == 1 and product.shape == x.shape:
+        return replace(product, scaled=(x, other.value.item()))
+    return product
 
 
 def _divide_integers(name: str, a: Expression, b: Expression) -> Expression:
@@ -184,17 +187,20 @@ TRANSLATORS: dict[str, Translator] = {
     "Div": _div,
     "Dropout": _dropout,
     "Elu": _activation(_elu, alpha=1.0),
+    "Expm1": _mapping(lambda x: select(less(absolute(x), 0.01), x + x * x * (x / 6 + 0.5),
+                                       sub(exp(x), 1))),
     "Gelu": _activation(_gelu, approximate="none"),
     "Greater": _mapping(lambda a, b: less(b, a)),
     "GreaterOrEqual": _mapping(lambda a, b: apply("le", b, a)),
     "HardSigmoid": _activation(lambda x, alpha, beta: clamp(x * alpha + beta, 0, 1),
                                alpha=0.2, beta=0.5),
     "HardSwish": _mapping(lambda x: x * clamp(x * (1 / 6) + 0.5, 0, 1)),
-    "Identity": lambda site: [replace(value, linear=None) if isinstance(value, Tensor) else value
-                              for value in site.inputs if value is not None],
+    "Identity": lambda site: [value for value in site.inputs if value is not None],
     "IsInf": _activation(_is_infinite, detect_negative=1, detect_positive=1),
     "IsNaN": _mapping(lambda x: apply("not", apply("eq", x, x))),
     "LeakyRelu": _activation(lambda x, alpha: select(less(x, 0), x * alpha, x), alpha=0.01),
+    "Log1p": _mapping(lambda x: select(less(absolute(x), 0.01), x + x * x * (x / 3 - 0.5),
+                                       apply("log", x + 1))),
     "Max": _variadic(maximum),
     "Mean": lambda site: site.builder.map(
         "mean", lambda x: x * (1 / len(site.inputs)), _variadic(add)(site)),

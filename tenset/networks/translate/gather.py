@@ -1,6 +1,6 @@
-"""Operators that index one tensor by another."""
+"""Operators that index one tensor by another, or find such indices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from tenset.networks.translate.elementwise import add, clamp, less, select
 from tenset.networks.translate.site import Site, Translator, from_front
 from tenset.program.expression import Expression, apply, cast
 from tenset.program.index import Index, weighted_sum
+
+MAX_RANKED = 32768
 
 
 def _wrapped(indices: np.ndarray, size: int) -> np.ndarray:
@@ -48,7 +50,7 @@ def _as_progression(table: np.ndarray) -> Callable[..., Index] | None:
     first = int(table.flat[0])
     steps = [int(table[put((0,) * table.ndim, axis, min(size - 1, 1))]) - first
              for axis, size in enumerate(table.shape)]
-    grids = np.indices(table.shape, sparse=True)
+    grids: Sequence[np.ndarray] = np.indices(table.shape, sparse=True)
     if np.any(table != first + sum(step * grid for step, grid in zip(steps, grids, strict=True))):
         return None
     return lambda *at: weighted_sum(zip(at, steps, strict=True)) + first
@@ -82,9 +84,9 @@ def _gather_nd(site: Site) -> Tensor:
         raise ValueError(f"indices of shape {list(indices.shape)} do not fit {list(x.shape)}")
     columns = [_checked(site.builder, indices.slice(last, range(n, n + 1)), x.shape[batch + n])
                for n in range(depth)]
-    return site.builder.compute(
-        "gather", indices.shape[:-1] + x.shape[batch + depth:],
-        lambda *at: x(*at[:batch], *(column(*at[:last], Index()) for column in columns), *at[last:]))
+    shape = indices.shape[:-1] + x.shape[batch + depth:]
+    return site.builder.compute("gather", shape, lambda *at: x(
+        *at[:batch], *(column(*at[:last], Index()) for column in columns), *at[last:]))
 
 
 def _scatter(site: Site, targets: tuple[np.ndarray, ...], covered: int) -> Tensor:
@@ -119,9 +121,32 @@ def _one_hot(site: Site) -> Tensor:
     off, on = (site[2].slice(0, range(n, n + 1)) for n in (0, 1))
     classes = builder.constant(np.arange(depth), "int64").along(axis, indices.rank + 1)
     chosen = builder.map(
-        "one_hot", lambda i, c: apply("or", *(apply("eq", cast(i, "int64"), c - n) for n in (0, depth))),
+        "one_hot", lambda i, c: apply("or", *(apply("eq", cast(i, "int64"), c - n)
+                                              for n in (0, depth))),
         indices.reshape((*indices.shape[:axis], 1, *indices.shape[axis:])), classes)
     return builder.map("one_hot", select, chosen, on, off)
+
+
+def _top_k(site: Site) -> list[Tensor]:
+    """Counts the elements that come before each one, since a kernel cannot sort."""
+    builder, x, axis = site.builder, site.builder.dense(site[0]), site.axis(-1)
+    (count,), length = np.ravel(site.numbers(1, "k")).tolist(), x.shape[axis]
+    if not count <= length <= MAX_RANKED:
+        raise ValueError(f"it takes {count} of {length}, and at most {MAX_RANKED} can be ranked")
+
+    def precedes(*at: Index) -> Expression:
+        mine, other = x(*at[:-1]), x(*put(at[:-1], axis, at[-1]))
+        better = less(mine, other) if site.attribute("largest", 1) else less(other, mine)
+        tied = apply("and", apply("eq", mine, other), less(at[-1], at[axis]))
+        return cast(apply("or", better, tied), "int32")
+
+    ranks = builder.compute("rank", x.shape, precedes, x.order, (length,), kind="window")
+    shape = put(x.shape, axis, count)
+    places = builder.compute("place", shape, lambda *at: select(
+        apply("eq", ranks(*put(at[:-1], axis, at[-1])), at[axis]), at[-1], 0),
+        x.order, (length,), "max", "window")
+    return [builder.compute("top", shape, lambda *at: x(*put(at, axis, places(*at))), x.order),
+            builder.map("cast", lambda place: cast(place, "int64"), places)]
 
 
 TRANSLATORS: dict[str, Translator] = {
@@ -132,4 +157,5 @@ TRANSLATORS: dict[str, Translator] = {
     "Scatter": _scatter_elements,
     "ScatterElements": _scatter_elements,
     "ScatterND": _scatter_nd,
+    "TopK": _top_k,
 }

@@ -16,13 +16,18 @@ from tenset.program.index import Index
 
 def matmul(builder: Builder, a: Tensor, b: Tensor, order: Sequence[int] = ()) -> Tensor:
     """As NumPy's, for operands of two axes or more. A batched result is stored in `order`."""
-    if a.shape[-1] != b.shape[-2] or not a.size or not b.size or a.dtype != b.dtype:
+    if a.shape[-1] != b.shape[-2] or a.dtype != b.dtype:
         raise ValueError(f"{a.dtype} {list(a.shape)} cannot be multiplied by "
                          f"{b.dtype} {list(b.shape)}")
     batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
     shape = (*batch, a.shape[-2], b.shape[-1])
+    if not a.size or not b.size:
+        return builder.constant(0, a.dtype).broadcast(shape)
     if math.prod(b.shape[:-2]) == 1:
         return _dense(builder, a, b.reshape(b.shape[-2:]), shape)
+    if a.scaled or b.scaled:  # attention scales its queries and keys, which would take two kernels
+        (a, first), (b, second) = a.scaled or (a, 1), b.scaled or (b, 1)
+        return builder.map("scale", lambda x: x * (first * second), matmul(builder, a, b, order))
     a, b = (builder.affine(x).broadcast(batch + x.shape[-2:]) for x in (a, b))
     stored = [axis for axis in order or range(len(shape)) if shape[axis] > 1 or axis >= len(batch)]
     names = [*(f"b{axis}" for axis in range(len(batch))), "i", "j"]
@@ -59,6 +64,8 @@ def _matmul(site: Site) -> Tensor:
         wanted = [axis for attribute in site.readers[0].attribute for axis in attribute.ints]
         if sorted(wanted) == list(range(max(a.rank, b.rank))) and wanted[-1] == max(wanted):
             order = wanted
+    elif a.rank == b.rank and b.order[-1] == b.rank - 1:
+        order = list(b.order)  # with the transpose out of sight, keep the values' order
     if a.rank > 1 and b.rank > 1:
         return matmul(site.builder, a, b, order)
     result = matmul(site.builder, a if a.rank > 1 else a.along(1, 2),
@@ -69,10 +76,12 @@ def _matmul(site: Site) -> Tensor:
 
 def _gemm(site: Site) -> Tensor:
     builder = site.builder
-    a, b = (site[number].transpose((1, 0) if site.attribute(name, 0) else (0, 1))
-            for number, name in enumerate(("transA", "transB")))
-    result, bias = matmul(builder, a, b), site.optional(2)
+    a, b = site[0], site[1].transpose((1, 0) if site.attribute("transB", 0) else (0, 1))
+    if site.attribute("transA", 0) and a.rank > 1:
+        a = a.transpose((*range(a.rank - 2), a.rank - 1, a.rank - 2))
+    result = matmul(builder, a, b) if a.rank > 1 else matmul(builder, a.along(1, 2), b).along(0, 1)
     alpha, beta = site.attribute("alpha", 1.0), site.attribute("beta", 1.0)
+    bias = site.optional(2) if beta else None
     if bias and beta != 1:
         bias = builder.map("scale", lambda x: x * beta, bias)
     scale = builder.constant(alpha, a.dtype) if alpha != 1 else None
@@ -83,7 +92,7 @@ def _terms(equation: str, operands: Sequence[Tensor]) -> tuple[list[str], str]:
     """The letters of each operand and of the result, with an ellipsis spelled out."""
     left, arrow, result = equation.replace(" ", "").partition("->")
     terms = left.split(",")
-    hidden = [x.rank - len(term.replace("...", "")) for term, x in zip(terms, operands, strict=True)]
+    hidden = [x.rank - len(term.replace(".", "")) for term, x in zip(terms, operands, strict=True)]
     spare = "".join(c for c in string.ascii_letters if c not in equation)[:max(hidden)]
     if not arrow:
         result = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))

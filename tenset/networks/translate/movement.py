@@ -8,6 +8,7 @@ import numpy as np
 from onnx import numpy_helper
 
 from tenset.networks.builder import Builder
+from tenset.networks.ports import dtype_name
 from tenset.networks.tensor import MAX_ELEMENTS, Tensor, broadcast_shape, put
 from tenset.networks.translate.site import Site, Translator, from_front
 from tenset.program.expression import Expression, all_of, apply
@@ -128,7 +129,8 @@ def _pad(site: Site) -> Tensor:
     if tuple(shape) == x.shape:
         return x
     given = site.optional(2)
-    fill = given if given and given.size else site.builder.constant(site.attribute("value", 0), x.dtype)
+    default = site.builder.constant(site.attribute("value", 0), x.dtype)
+    fill = given if given and given.size else default
     if not x.size:
         return fill.reshape(()).broadcast(tuple(shape))
 
@@ -144,7 +146,7 @@ def _pad(site: Site) -> Tensor:
         return index.at_least(0).at_most(size - 1) * 2 - index
 
     def element(*at: Index) -> Expression:
-        inner = [source(i - before, size) for i, before, size in zip(at, befores, x.shape, strict=True)]
+        inner = [source(at[axis] - befores[axis], size) for axis, size in enumerate(x.shape)]
         if mode != "constant":
             return x(*inner)
         inside = all_of(*(test for index, size in zip(inner, x.shape, strict=True)
@@ -221,6 +223,9 @@ TRANSLATORS: dict[str, Translator] = {
     "DepthToSpace": _depth_to_space,
     "Expand": lambda site: site[0].broadcast(
         broadcast_shape(site[0].shape, tuple(site.numbers(1, "shape")))),
+    "EyeLike": lambda site: site.builder.constant(
+        np.eye(site[0].shape[0], site[0].shape[1], k=site.attribute("k", 0)),
+        dtype_name(code) if (code := site.attribute("dtype", 0)) else site[0].dtype),
     "Flatten": _flatten,
     "Pad": _pad,
     "Range": _range,

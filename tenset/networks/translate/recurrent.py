@@ -89,7 +89,7 @@ def _unroll(cell: Cell, activations: list[bytes], site: Site) -> list[Tensor]:
     # Stored as [step, batch, direction, hidden], which is how exporters go on to read it.
     joined = concatenate(builder, outputs, 2).reshape((steps, batch, directions, hidden))
     return [joined.transpose((1, 0, 2, 3) if batch_first else (0, 2, 1, 3)),
-            *(_stack(builder, list(states)).transpose(swap) for states in zip(*finals, strict=True))]
+            *(_stack(builder, list(ends)).transpose(swap) for ends in zip(*finals, strict=True))]
 
 
 def _row(x: Tensor, number: int) -> Tensor:

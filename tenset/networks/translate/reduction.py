@@ -87,8 +87,8 @@ def _position_of(builder: Builder, x: Tensor, axis: int, reducer: str, last: boo
 
 
 def _arg(reducer: str, site: Site) -> Tensor:
-    axis = site.axis(0)
-    found = _position_of(site.builder, site[0], axis, reducer, site.attribute("select_last_index", 0))
+    axis, last = site.axis(0), site.attribute("select_last_index", 0)
+    found = _position_of(site.builder, site[0], axis, reducer, last)
     return _without(site, site.builder.map("cast", lambda v: cast(v, "int64"), found), [axis])
 
 
@@ -112,7 +112,8 @@ def _log_softmax(site: Site) -> Tensor:
 
 def _hardmax(site: Site) -> Tensor:
     shape, axes = site[0].shape, _softmax_axes(site)
-    x = site[0].reshape((*shape[:axes[0]], math.prod(shape[a] for a in axes), *shape[axes[-1] + 1:]))
+    x = site[0].reshape((*shape[:axes[0]], math.prod(shape[axis] for axis in axes),
+                         *shape[axes[-1] + 1:]))
     found = _position_of(site.builder, x, axes[0], "max", False).broadcast(x.shape)
     return site.builder.compute("hardmax", x.shape, lambda *at: cast(
         apply("eq", found(*at), at[axes[0]]), x.dtype), x.order).reshape(shape)
@@ -140,7 +141,8 @@ def _layer_norm(site: Site) -> list[Tensor]:
 def _rms_norm(site: Site) -> Tensor:
     builder, x = site.builder, site[0]
     power = _mean(builder, builder.map("square", _square, x), range(site.axis(-1), x.rank))
-    return builder.map("normalized", lambda v, r, s: v * r * s, x, _inverse_root(site, power), site[1])
+    scale = _inverse_root(site, power)
+    return builder.map("normalized", lambda v, r, s: v * r * s, x, scale, site[1])
 
 
 def _group_norm(site: Site) -> Tensor:

@@ -67,6 +67,8 @@ def _coordinates(site: Site, old: int, new: int, scale: np.float32) -> np.ndarra
 def _nearest(site: Site, x: Tensor, axis: int, at: np.ndarray, scale: float) -> Tensor:
     old_rule = "floor" if scale >= 1 else "ceil"
     rule = site.attribute("nearest_mode", "round_prefer_floor" if site.opset >= 11 else old_rule)
+    if rule.startswith("round"):  # a tie stays one, whichever way the division rounded
+        at = np.where(np.abs(at - np.floor(at) - 0.5) < 1e-6, np.floor(at) + 0.5, at)
     rounded = {"round_prefer_floor": np.ceil(at - 0.5), "round_prefer_ceil": np.floor(at + 0.5),
                "floor": np.floor(at), "ceil": np.ceil(at)}[rule]
     table = np.clip(rounded, 0, x.shape[axis] - 1).astype(np.int32)
