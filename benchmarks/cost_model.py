@@ -35,7 +35,8 @@ def hold_out_all_five(folder: Path, seed: int) -> None:
     start = time.perf_counter()
     run_tenset(folder, "train", "--seed", seed)
     print(f"tenset, --hold-out all_five: trained in {time.perf_counter() - start:.0f} s")
-    networks = run_tenset(folder, "eval-model", "--network", *SCORED)["networks"]
+    measured = run_tenset(folder, "eval-model")["networks"]
+    networks = {name: measured[name] for name in SCORED if name in measured}
     networks["mean"] = {key: np.mean([score[key] for score in networks.values()])
                         for key in ("top1", "top5")}
     for name, score in networks.items():

@@ -1,6 +1,7 @@
 """tenset train: fit a cost model to a dataset."""
 
 import argparse
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    # Before XGBoost loads OpenMP, whose long spins slow training tenfold on a busy machine.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     from tenset.dataset.split import training_rows
     from tenset.dataset.store import load_datasets
     from tenset.errors import TensetError

@@ -12,6 +12,7 @@ from tenset.models.cost_model import CostModel
 _FIT_ROUNDS = 300
 _FIT_SETTINGS = {"max_depth": 7, "eta": 0.08, "min_child_weight": 4, "colsample_bytree": 0.4,
                  "subsample": 0.8, "max_bin": 64}
+_PARALLEL_ROWS = 10_000  # with fewer, threads mostly wait for each other
 _UPDATE_ROUNDS = 40
 _UPDATE_SETTINGS = {"max_depth": 4, "eta": 0.12, "min_child_weight": 2, "colsample_bytree": 0.4,
                     "max_bin": 32, "nthread": 1}
@@ -32,6 +33,8 @@ class XgbModel(CostModel):
 
     def fit(self, features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> None:
         settings = _FIT_SETTINGS | {"device": "cuda" if self.use_gpu else "cpu"}
+        if len(labels) < _PARALLEL_ROWS:
+            settings["nthread"] = 1
         weights = 0.1 + 2 * labels ** 2  # a search measures only the top of the ranking
         self._base = [self._train(features, labels, weights, settings, _FIT_ROUNDS)]
         self._correction = []
