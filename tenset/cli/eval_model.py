@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    from tenset.dataset.selection import Selection, TaskSet
+    from tenset.dataset.selection import Selection, TaskSet, zoo_name
     from tenset.machine.target import parse_target
     from tenset.models.network_scores import score_network, score_tasks, usual_shapes
     from tenset.models.table import load_model
@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         raise TensetError(catalog.problems[0] if catalog.problems else
                           f"{folder}: no network's task file was found; put TenSet's in "
                           "dataset/network_info, or tune's beside its log")
-    named = [name if name in networks else {"bert": "bert_base"}.get(name, name.replace("-", "_"))
+    named = [name if name in networks else zoo_name(name)
              for name in arguments.network if name != "all"]
     if unknown := [name for name in named if name not in networks]:
         raise TensetError(f"dataset: has no task file of {unknown[0]!r}; "

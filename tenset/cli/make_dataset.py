@@ -97,7 +97,14 @@ def _logs(arguments: argparse.Namespace) -> tuple[list[Path], frozenset[str]]:
 
 def _selection(arguments: argparse.Namespace, catalog: Catalog, machines: frozenset[str]
                ) -> Selection:
-    from tenset.dataset.selection import HOLD_OUTS, Selection, TaskSet, batch_size_1, held_out
+    from tenset.dataset.selection import (
+        HOLD_OUTS,
+        Selection,
+        TaskSet,
+        batch_size_1,
+        held_out,
+        zoo_name,
+    )
 
     within = batch_size_1(catalog) if arguments.preset else None
     if within and not within.networks:
@@ -106,7 +113,7 @@ def _selection(arguments: argparse.Namespace, catalog: Catalog, machines: frozen
     without = TaskSet(())
     if arguments.hold_out:
         without = held_out(catalog, arguments.hold_out)
-        found = {network.name for network in without.networks}
+        found = {zoo_name(network.name) for network in without.networks}
         if absent := [name for name in HOLD_OUTS[arguments.hold_out] if name not in found]:
             print(f"Not held out, for lack of a task file: {', '.join(absent)}.")
     return Selection(within, without, machines)

@@ -62,6 +62,12 @@ class Selection:
                 and (self.within is None or task in self.within))
 
 
+def zoo_name(name: str) -> str:
+    """Flags and our own task files have a network's name as the user typed it."""
+    word = name.lower().replace("-", "_")
+    return "bert_base" if word == "bert" else word
+
+
 def batch_size_1(catalog: Catalog) -> TaskSet:
     return TaskSet([network for network in catalog.networks if network.shape[:1] == (1,)])
 
@@ -69,4 +75,4 @@ def batch_size_1(catalog: Catalog) -> TaskSet:
 def held_out(catalog: Catalog, name: str) -> TaskSet:
     """resnet-50 is that network at every shape; all_five has its networks at batch 1."""
     among = catalog.networks if name == "resnet-50" else batch_size_1(catalog).networks
-    return TaskSet([network for network in among if network.name in HOLD_OUTS[name]])
+    return TaskSet([network for network in among if zoo_name(network.name) in HOLD_OUTS[name]])

@@ -110,6 +110,12 @@ def test_preset_takes_our_own_logs_at_batch_1(make):
     assert "at batch 1" in make("--logs", ".", "--preset", "batch-size-1")[1]
 
 
+def test_hold_out_knows_a_network_as_it_was_typed(make):
+    tasks = Path(f"{write_log('x.json')}.tasks")
+    tasks.write_text(tasks.read_text().replace("resnet_50", "resnet-50"))
+    assert "no record is selected" in make("--logs", ".", "--hold-out", "all_five")[1]
+
+
 def test_target_picks_machines(tenset, make):
     for machine in "abc":
         write_log(f"dataset/measure_records/{machine}/x.json",
