@@ -43,7 +43,7 @@ def import_network(model: onnx.ModelProto, source: str,
             raise type_error(f"{source}: output {value.name!r} is", result.dtype)
         outputs.append(Port(value.name, result.shape, result.dtype))
         if value.name in renamed.values():
-            continue
+            raise TensetError(f"{source}: lists output {value.name!r} twice; list it once")
         buffer = result.window.buffer
         if buffer not in builder.drafts or buffer in renamed or not result.is_contiguous:
             buffer = builder.compute("copy", result.shape, result, fold=False).window.buffer

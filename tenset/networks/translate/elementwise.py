@@ -102,9 +102,16 @@ def _div(site: Site) -> Tensor:
     return scale_and_shift(builder, a, builder.map("reciprocal", partial(div, 1), b), None)
 
 
+def _float_remainder(name: str, a: Expression, b: Expression) -> Expression:
+    rest = apply("mod", a, b)
+    if name == "mod":
+        return rest
+    return select(select(less(b, 0), less(0, rest), less(rest, 0)), add(rest, b), rest)
+
+
 def _mod(site: Site) -> Tensor:
     name = "mod" if site.attribute("fmod", 0) else "floormod"
-    function = _divide_integers if site[0].dtype.startswith("int") else apply
+    function = _divide_integers if site[0].dtype.startswith("int") else _float_remainder
     return site.builder.map("mod", partial(function, name), *_same_type(site[0], site[1]))
 
 
@@ -119,6 +126,11 @@ def _power(x: Expression, exponent: Expression) -> Expression:
     if x.dtype != "float32" and exponent.dtype != "float32":
         result = select(less(exponent, 0), result, apply("round", result))
     return cast(result, x.dtype)
+
+
+def _equal(a: Expression, b: Expression) -> Expression:
+    dtype = "int32" if a.dtype == "bool" else a.dtype  # TVM cannot compile a comparison of bools
+    return apply("eq", cast(a, dtype), cast(b, dtype))
 
 
 def _convert(builder: Builder, x: Tensor, dtype: str) -> Tensor:
@@ -173,20 +185,22 @@ def absolute(x: Expression) -> Expression:
 TRANSLATORS: dict[str, Translator] = {
     **{name.capitalize(): _mapping(partial(apply, name)) for name in MATH},
     **{operator: _mapping(partial(apply, name)) for operator, name in (
-        ("Sub", "sub"), ("And", "and"), ("Or", "or"), ("Xor", "ne"), ("Not", "not"),
-        ("Equal", "eq"), ("Less", "lt"), ("LessOrEqual", "le"))},
+        ("Sub", "sub"), ("And", "and"), ("Or", "or"), ("Not", "not"),
+        ("Less", "lt"), ("LessOrEqual", "le"))},
     "Abs": _mapping(absolute),
     "Add": _add,
     "Cast": lambda site: _convert(site.builder, site[0], dtype_name(site.attribute("to"))),
     "CastLike": lambda site: (
         site.builder.constant(site[0].value, site[1].dtype) if site[0].is_constant
         else _convert(site.builder, site[0], site[1].dtype)),
+    "Ceil": _mapping(lambda x: mul(apply("floor", x * -1), -1)),
     "Celu": _activation(lambda x, alpha: select(less(x, 0), _elu(div(x, alpha), alpha), x),
                         alpha=1.0),
     "Clip": _clip,
     "Div": _div,
     "Dropout": _dropout,
     "Elu": _activation(_elu, alpha=1.0),
+    "Equal": _mapping(_equal),
     "Expm1": _mapping(lambda x: select(less(absolute(x), 0.01), x + x * x * (x / 6 + 0.5),
                                        sub(exp(x), 1))),
     "Gelu": _activation(_gelu, approximate="none"),
@@ -224,4 +238,5 @@ TRANSLATORS: dict[str, Translator] = {
     "Sum": _variadic(add),
     "ThresholdedRelu": _activation(lambda x, alpha: select(less(alpha, x), x, 0), alpha=1.0),
     "Where": lambda site: site.builder.map("where", select, site[0], *_same_type(site[1], site[2])),
+    "Xor": _mapping(lambda a, b: apply("not", _equal(a, b))),
 }
