@@ -1,9 +1,13 @@
+import json
+import lzma
 import subprocess
 import sys
 import tarfile
 from pathlib import Path
 
 import pytest
+
+from tenset.records.tenset_tasks import read_tenset_tasks
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -31,3 +35,14 @@ def run_tenset():
         return subprocess.run(command, capture_output=True, text=True, check=False, **options)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def reference_nests(shared, public_cpu):
+    """(graph, steps, Ansor's stages) of each reference record."""
+    tasks = {task.key: task for path in sorted((public_cpu / "network_info").iterdir())
+             for task in read_tenset_tasks(path)}
+    with lzma.open(shared / "reference" / "loop_nests.jsonl.xz") as file:
+        rows = [json.loads(line) for line in file]
+    return [(tasks[row["record"]["i"][0][0]].graph, row["record"]["i"][1][1], row["stages"])
+            for row in rows]

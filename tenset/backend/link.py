@@ -36,7 +36,7 @@ def link(network: Network, compiled: Mapping[str, CompiledKernel], names: Mappin
          target: Target) -> Executable:
     """`compiled` and `names` are by the digest of each node's graph."""
     places = {port.name: Place("input", number) for number, port in enumerate(network.inputs)}
-    places |= {port.name: Place("output", number) for number, port in enumerate(network.outputs)}
+    outputs = {port.name: Place("output", number) for number, port in enumerate(network.outputs)}
     last_use = {name: step for step, node in enumerate(network.nodes) for name in node.buffers}
     arena, calls = _Arena(), []
     weights: list[tuple[int, np.ndarray]] = []
@@ -57,9 +57,9 @@ def link(network: Network, compiled: Mapping[str, CompiledKernel], names: Mappin
                 weights.append((weights_bytes, array))
                 weights_bytes += aligned(array.nbytes)
             arguments.append(stored[form])
-        if output not in places:
-            stage = node.graph.output
-            places[output] = Place("arena", arena.take(stage.size * ITEM_BYTES[stage.dtype]))
+        stage = node.graph.output
+        places[output] = outputs.get(output) or Place(
+            "arena", arena.take(stage.size * ITEM_BYTES[stage.dtype]))
         scratch = Place("arena", arena.take(kernel.kernel.scratch_bytes))
         calls.append(Call(names[node.graph.digest], kernel.kernel,
                           (*arguments, places[output], scratch), node.error))

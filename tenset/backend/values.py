@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-import tvm
+import numpy as np
 from tvm import tirx
 
 from tenset.backend.storage import Buffer, fill_name
 from tenset.backend.vector_math import VECTOR_MATH
-from tenset.program.expression import Constant, Expression, Load, Operation, apply, variables
+from tenset.program.expression import COMPARISONS, Constant, Expression, Load, Operation, apply, variables
 from tenset.program.index import Atom, Index, Variable
 
 _NODES = {
@@ -17,8 +17,9 @@ _NODES = {
     "lt": tirx.LT, "le": tirx.LE, "eq": tirx.EQ, "ne": tirx.NE, "and": tirx.And, "or": tirx.Or,
     "not": tirx.Not, "select": tirx.Select,
 }
-_VECTOR_INTRINSICS = {"sqrt": "sqrt", "abs": "fabs", "floor": "floor", "ceil": "ceil",
-                      "round": "nearbyint", "log": "log", "sin": "sin", "cos": "cos", "pow": "pow"}
+_VECTOR_INTRINSICS = {"sqrt": tirx.sqrt, "abs": tirx.abs, "floor": tirx.floor, "ceil": tirx.ceil,
+                      "round": tirx.nearbyint, "log": tirx.log, "sin": tirx.sin, "cos": tirx.cos,
+                      "pow": tirx.pow}
 
 
 class NeedsScalars(Exception):
@@ -115,7 +116,7 @@ class Values:
             case Index():
                 return _convert(self.index(expression, lane), "int32")
             case Constant(number, dtype):
-                return tirx.const(number if dtype == "float32" else int(number), dtype)
+                return tirx.const(np.array(number, dtype).item(), dtype)
             case Load():
                 return self._load(expression, lane)
         return self._operation(expression, lane)
@@ -175,6 +176,8 @@ class Values:
             return tirx.if_then_else(parts[0], *sides)
         if lane and is_vector:
             parts = [_spread(part, lane) for part in parts]
+        if name in COMPARISONS and operands[0].dtype == "bool":  # TVM compares those as floats
+            parts = [_convert(part, "int32") for part in parts]
         if name in ("min", "max") and operation.dtype == "bool":
             name = "and" if name == "min" else "or"
         if name in _NODES:
@@ -186,7 +189,7 @@ class Values:
         if is_vector and name not in _VECTOR_INTRINSICS:
             raise NeedsScalars
         if name in _VECTOR_INTRINSICS:
-            return tvm.ir.Call(f"tirx.{_VECTOR_INTRINSICS[name]}", parts, ret_ty=parts[0].ty)
+            return _VECTOR_INTRINSICS[name](*parts)
         return tirx.call_pure_extern("float32", f"{name}f", *parts)
 
     def store(self, tensor: str, offset: Index, value: Expression, lane: Variable | None) -> Any:
@@ -203,7 +206,7 @@ def _integer_math(name: str, parts: list[Any], dtype: str) -> Any:
     if name != "pow":
         return parts[0]  # floor, ceil and round
     doubles = [_convert(part, "float64") for part in parts]
-    return _convert(tvm.ir.Call("tirx.pow", doubles, ret_ty=doubles[0].ty), dtype)
+    return _convert(tirx.pow(*doubles), dtype)
 
 
 def _is_vector(value: Any) -> bool:

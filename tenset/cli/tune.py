@@ -106,7 +106,7 @@ def _check_flags(arguments: argparse.Namespace, names: list[str]) -> None:
 
 
 def _options(arguments: argparse.Namespace, name: str, started: float) -> "Options":
-    from tenset.runtime.cores import default_threads
+    from tenset.runtime.host import default_threads
     from tenset.runtime.host import architecture_of, resolve_target
     from tenset.tuning.search_loop import Budget
     from tenset.tuning.tune import Options

@@ -18,7 +18,7 @@ from tenset.program.graph import ComputeGraph
 from tenset.program.steps import Steps
 from tenset.program.task import Program, Task
 from tenset.records.record import MeasureErrorNo
-from tenset.runtime.cores import default_threads
+from tenset.runtime.host import default_threads
 
 TOLERANCE = 2e-4  # of a kernel's output, over its largest value; Winograd's F(4x4) needs 5e-5
 _MAX_BUILDERS = 8  # each holds a compiler, and batches are small

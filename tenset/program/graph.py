@@ -104,7 +104,7 @@ def inline(expression: Expression, producers: Mapping[str, Stage]) -> Expression
 
 @dataclass(frozen=True)
 class ComputeGraph:
-    stages: tuple[Stage, ...]  # in Ansor's order, by which steps number them
+    stages: tuple[Stage, ...]  # producers first; steps number them in this order
     arguments: tuple[str, ...]  # a kernel's parameters: the placeholders, then the outputs
     task_flops: int = 0  # of the task's own graph, where this is a variant that does other work
 

@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+import scipy.special
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tenset.errors import ProgramError
+from tenset.program.expression import all_of, apply
+from tenset.program.graph import ComputeGraph, compute, placeholder
+from tenset.program.task import DIRECT, Program, Task
+from tenset.search.writer import Writer
+from tests.backend.running import error_of, run
+
+image, taps = placeholder("image", (11, 5)), placeholder("taps", (3, 5, 13), is_weight=True)
+pad = compute("pad", (13, 5), lambda w, c: apply(
+    "if", all_of(apply("le", 1, w), apply("lt", w, 12)), image(w - 1, c), 0.0))
+conv = compute("conv", (11, 13), lambda w, f, k, c: pad(w + k, c) * taps(k, c, f), over=(3, 5))
+relu = compute("relu", (11, 13), lambda w, f: apply("max", conv(w, f), 0.0))
+CONV = ComputeGraph.of([image, taps, pad, conv, relu], ["image", "taps", "relu"])
+
+
+@settings(derandomize=True, deadline=None, max_examples=80)
+@given(st.data())
+def test_any_loop_transformations_keep_the_answer(data):
+    writer = Writer(CONV)
+
+    def pick(options):
+        return data.draw(st.sampled_from(options))
+
+    for stage, host in (("relu", None), ("conv", "relu"), ("pad", "conv")):
+        if stage == "pad" and pick([False, True]):
+            writer.inline(stage)
+            continue
+        if stage != "conv" and pick([False, True]):
+            writer.fuse(stage, writer.loops(stage))
+        for loop in writer.loops(stage):
+            if lengths := data.draw(st.lists(st.integers(1, 9), max_size=2)):
+                shifts = stage != "conv" and pick([False, True])
+                (writer.tile if shifts else writer.split)(stage, loop, 97, *lengths)
+        writer.reorder(stage, data.draw(st.permutations(writer.loops(stage))))
+        loops = writer.loops(stage)
+        for annotate, loop in ((writer.unroll, pick(loops)), (writer.parallel, loops[0]),
+                               (writer.vectorize, loops[-1])):
+            if pick([False, True]):
+                annotate(stage, loop)
+        if host and pick([False, True, True]):
+            writer.compute_at(stage, host, pick(writer.loops(host)))
+    assert error_of(Task("conv", {DIRECT: CONV}), Program(DIRECT, writer.steps)) < 1e-6
+
+
+def test_programs_that_ansor_sampled_give_the_right_numbers(reference_nests):
+    cheapest = {}
+    for graph, steps, stages in sorted(reference_nests, key=lambda row: -row[0].flops):
+        cheapest[tuple(stage["name"] for stage in stages if stage["loops"])] = graph, steps
+    errors = []
+    for graph, steps in cheapest.values():
+        try:
+            if graph.flops < 3e8:
+                errors.append(error_of(Task("", {DIRECT: graph}), Program(DIRECT, steps)))
+        except ProgramError as error:
+            assert "of stack" in str(error)
+    assert len(errors) > 25 and max(errors) < 1e-4
+
+
+@pytest.mark.parametrize(("name", "exact"), [
+    ("exp", np.exp), ("erf", scipy.special.erf), ("tanh", np.tanh), ("sigmoid", scipy.special.expit)])
+def test_vector_math_is_as_good_as_float32(name, exact):
+    values = np.concatenate([np.linspace(-80, 80, 20001), np.linspace(-4, 4, 20001),
+                             [1e-20, -1e4, 1e4, -np.inf, np.inf, np.nan]]).astype(np.float32)
+    x = placeholder("x", values.shape)
+    graph = ComputeGraph.of([x, compute("y", x.shape, lambda i: apply(name, x(i)))], ["x", "y"])
+    result = run(Task(name, {DIRECT: graph}), Program(DIRECT, [["AN", 1, 0, 2]]), [values])
+    with np.errstate(over="ignore"):
+        np.testing.assert_allclose(result, exact(values.astype(np.float64)), rtol=1e-6)
