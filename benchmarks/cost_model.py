@@ -37,8 +37,9 @@ def hold_out_all_five(folder: Path, seed: int) -> None:
     print(f"tenset, --hold-out all_five: trained in {time.perf_counter() - start:.0f} s")
     measured = run_tenset(folder, "eval-model")["networks"]
     networks = {name: measured[name] for name in SCORED if name in measured}
-    networks["mean"] = {key: np.mean([score[key] for score in networks.values()])
-                        for key in ("top1", "top5")}
+    networks["mean"] = {
+        key: np.mean([score[key] for score in networks.values()]) for key in ("top1", "top5")
+    }
     for name, score in networks.items():
         print(f"{name}: top-1 {score['top1']:.3f}, top-5 {score['top5']:.3f}", flush=True)
 
@@ -50,17 +51,21 @@ def leave_each_out(folder: Path, logs: list[Path], seed: int) -> None:
     labels, tasks = dataset.labels, rows_by_group(dataset.groups)
     is_large = np.bincount(dataset.groups) >= MIN_SAMPLE_SIZE
     for name, network in usual_shapes(catalog_for(logs).networks).items():
-        is_unseen = np.isin([owner.task for owner in dataset.tasks],
-                            [identity(task) for task in network.tasks])
+        is_unseen = np.isin(
+            [owner.task for owner in dataset.tasks], [identity(task) for task in network.tasks]
+        )
         if not is_unseen.any():
             continue
         trains = (is_large & ~is_unseen)[dataset.groups]
         model = new_model("xgb", seed)
         model.fit(dataset.features[trains], labels[trains], dataset.groups[trains])
-        scored = {owner.task: ScoredTask(model.predict(dataset.features[rows]),
-                                         dataset.latency_seconds[rows])
-                  for owner, rows, unseen in zip(dataset.tasks, tasks, is_unseen, strict=True)
-                  if unseen and labels[rows].any()}
+        scored = {
+            owner.task: ScoredTask(
+                model.predict(dataset.features[rows]), dataset.latency_seconds[rows]
+            )
+            for owner, rows, unseen in zip(dataset.tasks, tasks, is_unseen, strict=True)
+            if unseen and labels[rows].any()
+        }
         if score := score_network(network, scored):
             print(f"{name}: top-1 {score.top1:.3f}, top-5 {score.top5:.3f}", flush=True)
 

@@ -25,11 +25,13 @@ def children_cpu_seconds() -> float:
 def measure_ours(folder: Path) -> float:
     """Prints the figures, and returns the CPU seconds for a record."""
     command = [*TENSET, "make-dataset", "--min-sample-size", "1", "--json"]
-    subprocess.run([*command, "--sample-in-files", "1"], cwd=folder, check=True,
-                   capture_output=True)  # Numba compiles once after an install
+    subprocess.run(
+        [*command, "--sample-in-files", "1"], cwd=folder, check=True, capture_output=True
+    )  # Numba compiles once after an install
     cpu_seconds, start, peak_bytes = children_cpu_seconds(), time.perf_counter(), 0
-    with psutil.Popen(command, cwd=folder, stdout=subprocess.PIPE,
-                      stderr=subprocess.DEVNULL) as process:
+    with psutil.Popen(
+        command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as process:
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
@@ -37,9 +39,12 @@ def measure_ours(folder: Path) -> float:
             time.sleep(0.1)
         records = json.load(process.stdout)["records"]
     cpu_seconds = children_cpu_seconds() - cpu_seconds
-    print(f"tenset: {records} records, {time.perf_counter() - start:.1f} s, "
-          f"{1e3 * cpu_seconds / records:.3f} ms of CPU a record, "
-          f"{peak_bytes / 1e9:.2f} GB in all processes", flush=True)
+    print(
+        f"tenset: {records} records, {time.perf_counter() - start:.1f} s, "
+        f"{1e3 * cpu_seconds / records:.3f} ms of CPU a record, "
+        f"{peak_bytes / 1e9:.2f} GB in all processes",
+        flush=True,
+    )
     return cpu_seconds / records
 
 
@@ -52,8 +57,13 @@ def main() -> None:
         logs = unpack(arguments.shared, folder)
         ours = measure_ours(folder)
         if arguments.ansor:
-            report = run_ansor(arguments, "featurize", folder / "dataset", folder / "features",
-                               *peer_logs(arguments, logs))
+            report = run_ansor(
+                arguments,
+                "featurize",
+                folder / "dataset",
+                folder / "features",
+                *peer_logs(arguments, logs),
+            )
             theirs = float(re.findall(r"([\d.]+) ms of CPU", report)[0]) / 1e3
             print(f"Ansor:  {report.strip()}")
             print(f"{theirs / ours:.1f} times Ansor's records a CPU second")

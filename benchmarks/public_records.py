@@ -13,12 +13,25 @@ TENSET = [sys.executable, "-m", "tenset"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--shared", type=Path, default=SHARED,
-                        help="holds public/tenset_cpu.tar.xz and reference/ansor_reference.py")
-    parser.add_argument("--ansor", type=Path, metavar="VENV",
-                        help="a virtual environment with TVM 0.19; without it, no peer runs")
-    parser.add_argument("--peer-share", type=float, default=1, metavar="SHARE",
-                        help="run the peer on this share of the logs")
+    parser.add_argument(
+        "--shared",
+        type=Path,
+        default=SHARED,
+        help="holds public/tenset_cpu.tar.xz and reference/ansor_reference.py",
+    )
+    parser.add_argument(
+        "--ansor",
+        type=Path,
+        metavar="VENV",
+        help="a virtual environment with TVM 0.19; without it, no peer runs",
+    )
+    parser.add_argument(
+        "--peer-share",
+        type=float,
+        default=1,
+        metavar="SHARE",
+        help="run the peer on this share of the logs",
+    )
     parser.add_argument("--seed", type=int, default=0)
 
 
@@ -40,5 +53,6 @@ def run_ansor(arguments: argparse.Namespace, *words: object) -> str:
     script = arguments.shared / "reference" / "ansor_reference.py"
     command = [venv / "bin" / "python", script, *words]
     environment = os.environ | {"LD_LIBRARY_PATH": libraries, "TOPHUB_LOCATION": "NONE"}
-    return subprocess.run(list(map(str, command)), env=environment, check=True, text=True,
-                          stdout=subprocess.PIPE).stdout
+    return subprocess.run(
+        list(map(str, command)), env=environment, check=True, text=True, stdout=subprocess.PIPE
+    ).stdout

@@ -40,9 +40,14 @@ def run_tenset():
 @pytest.fixture(scope="session")
 def reference_nests(shared, public_cpu):
     """(graph, steps, Ansor's stages) of each reference record."""
-    tasks = {task.key: task for path in sorted((public_cpu / "network_info").iterdir())
-             for task in read_tenset_tasks(path)}
+    tasks = {
+        task.key: task
+        for path in sorted((public_cpu / "network_info").iterdir())
+        for task in read_tenset_tasks(path)
+    }
     with lzma.open(shared / "reference" / "loop_nests.jsonl.xz") as file:
         rows = [json.loads(line) for line in file]
-    return [(tasks[row["record"]["i"][0][0]].graph, row["record"]["i"][1][1], row["stages"])
-            for row in rows]
+    return [
+        (tasks[row["record"]["i"][0][0]].graph, row["record"]["i"][1][1], row["stages"])
+        for row in rows
+    ]

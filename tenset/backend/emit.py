@@ -19,7 +19,16 @@ from tenset.backend.storage import (
 )
 from tenset.backend.values import NeedsScalars, Values, as_address, flat_buffer, integer, view
 from tenset.errors import ProgramError
-from tenset.program.expression import Constant, Expression, Load, Operation, all_of, apply, rewrite, walk
+from tenset.program.expression import (
+    Constant,
+    Expression,
+    Load,
+    Operation,
+    all_of,
+    apply,
+    rewrite,
+    walk,
+)
 from tenset.program.graph import REDUCERS
 from tenset.program.index import Index, Variable, flatten, unflatten
 from tenset.program.nest import Loop, LoopNest, Statement
@@ -51,8 +60,11 @@ class Emitter:
     def __init__(self, nest: LoopNest, lanes: int) -> None:
         self._nest, self._lanes = nest, lanes
         self.buffers: dict[str, Buffer] = plan_buffers(nest)
-        self._work = {each.stage.name: self._work_of(each, each.value)
-                      for each in nest.statements if each.value}
+        self._work = {
+            each.stage.name: self._work_of(each, each.value)
+            for each in nest.statements
+            if each.value
+        }
         self.scratch_bytes = assign_scratch(self.buffers)
         self._values = Values(self.buffers)
         self._is_parallel = False
@@ -68,13 +80,18 @@ class Emitter:
                 pointer = pointers[name if buffer.home == "argument" else "scratch"]
                 address = as_address(pointer) + tirx.const(buffer.scratch_offset, "uint64")
                 self._values.tensors[name] = view(
-                    f"tensor{number}", buffer.dtype, buffer.size, address, body)
+                    f"tensor{number}", buffer.dtype, buffer.size, address, body
+                )
         body += self._fills()
         for statement in self._nest.inside(None):
             body += self._statement(statement, {})
         attributes = {"global_symbol": symbol, "tirx.noalias": True}
-        return tirx.PrimFunc(list(pointers.values()), _sequence(body), tvm.ir.PrimType("int32"),
-                             tvm.ir.make_node("ir.DictAttrs", **attributes))
+        return tirx.PrimFunc(
+            list(pointers.values()),
+            _sequence(body),
+            tvm.ir.PrimType("int32"),
+            tvm.ir.make_node("ir.DictAttrs", **attributes),
+        )
 
     def _work_of(self, statement: Statement, value: Expression) -> _Work:
         stage, loops = statement.stage, statement.loops
@@ -86,25 +103,41 @@ class Emitter:
         if not offset.variables.isdisjoint(reduced):
             raise ProgramError(f"{statement.name} fuses a reduction's loop with another kind")
         first = next(position for position, loop in enumerate(loops) if loop.reduces)
-        start = _Work(statement, tuple(p for p in range(first, len(loops)) if not loops[p].reduces),
-                      offset, identity_of(stage), (), is_start=True)
+        start = _Work(
+            statement,
+            tuple(p for p in range(first, len(loops)) if not loops[p].reduces),
+            offset,
+            identity_of(stage),
+            (),
+            is_start=True,
+        )
         total = Load(stage.name, (offset,), stage.dtype)
         return replace(work, value=apply(REDUCERS[stage.reducer], total, value), start=start)
 
     def _fills(self) -> Iterator[Any]:
-        fills = {node.indices[3] for work in self._work.values() for node in walk(work.value)
-                 if isinstance(node, Load) and len(node.indices) == 4}
+        fills = {
+            node.indices[3]
+            for work in self._work.values()
+            for node in walk(work.value)
+            if isinstance(node, Load) and len(node.indices) == 4
+        }
         for fill in sorted((f for f in fills if isinstance(f, Constant)), key=fill_name):
             column = Variable("column", self.buffers[fill_name(fill)].size)
-            yield from self._serial([column], lambda fill=fill, column=column: [  # type: ignore[misc]
-                self._values.store(fill_name(fill), Index.of(column), fill, None)])
+            yield from self._serial(
+                [column],
+                lambda fill=fill, column=column: [  # type: ignore[misc]
+                    self._values.store(fill_name(fill), Index.of(column), fill, None)
+                ],
+            )
 
     def _statement(self, statement: Statement, fixed: Fixed) -> list[Any]:
         name, body = statement.stage.name, []
         buffer = self.buffers[name]
         if buffer.home == "stack":
             is_small = buffer.nbytes <= _SMALL_BYTES
-            tensor = flat_buffer("local", buffer.dtype, buffer.size + (0 if is_small else ALIGNMENT))
+            tensor = flat_buffer(
+                "local", buffer.dtype, buffer.size + (0 if is_small else ALIGNMENT)
+            )
             body.append(tirx.AllocBuffer(tensor))
             if not is_small:  # TVM aligns the stack to 16 bytes only
                 mask = tirx.const(ALIGNMENT - 1, "uint64")
@@ -121,9 +154,13 @@ class Emitter:
         work = replace(work, guards=tuple(guard for guard in work.guards if guard not in ready))
         return self._guarded(ready, fixed, lambda: self._level(work, depth, fixed))
 
-    def _guarded(self, guards: Sequence[tuple[Index, int]], fixed: Fixed,
-                 body: Callable[[], list[Any]], otherwise: Callable[[], list[Any]] = list,
-                 ) -> list[Any]:
+    def _guarded(
+        self,
+        guards: Sequence[tuple[Index, int]],
+        fixed: Fixed,
+        body: Callable[[], list[Any]],
+        otherwise: Callable[[], list[Any]] = list,
+    ) -> list[Any]:
         conditions = [apply("lt", index.substitute(fixed), limit) for index, limit in guards]
         if any(isinstance(each, Constant) and not each.value for each in conditions):
             return otherwise()
@@ -131,7 +168,9 @@ class Emitter:
         if not tests:
             return body()
         then, other = body(), otherwise()
-        return [tirx.IfThenElse(tirx.all(*tests), _sequence(then), _sequence(other) if other else None)]
+        return [
+            tirx.IfThenElse(tirx.all(*tests), _sequence(then), _sequence(other) if other else None)
+        ]
 
     def _level(self, work: _Work, depth: int, fixed: Fixed) -> list[Any]:
         body = []
@@ -153,7 +192,9 @@ class Emitter:
         if self._unrolled_size(work, depth):
             for count in range(loop.extent):
                 values = unflatten(Index(count), (part.extent for part in parts))
-                body += self._loops(work, depth + 1, {**fixed, **dict(zip(parts, values, strict=True))})
+                body += self._loops(
+                    work, depth + 1, {**fixed, **dict(zip(parts, values, strict=True))}
+                )
             return body
         if loop.annotation == Annotation.PARALLEL and not loop.reduces and not self._is_parallel:
             return body + self._parallel(parts, lambda: self._loops(work, depth + 1, fixed))
@@ -163,10 +204,14 @@ class Emitter:
         body = []
         if PREFETCH in statement.loops[position].pragmas:
             for tensor, offset in prefetches(statement, position, self.buffers):
-                element = tirx.BufferLoad(self._values.tensors[tensor],
-                                          [self._values.index(offset.substitute(fixed))])
-                body.append(tirx.Evaluate(  # to read, into L2, data
-                    tirx.call_intrin("void", "tirx.prefetch", tirx.address_of(element), 0, 2, 1)))
+                element = tirx.BufferLoad(
+                    self._values.tensors[tensor], [self._values.index(offset.substitute(fixed))]
+                )
+                body.append(
+                    tirx.Evaluate(  # to read, into L2, data
+                        tirx.call_intrin("void", "tirx.prefetch", tirx.address_of(element), 0, 2, 1)
+                    )
+                )
         for inner in self._nest.inside((statement.stage.name, position)):
             body += self._statement(inner, fixed)
         return body
@@ -177,9 +222,13 @@ class Emitter:
 
     def _is_vector(self, work: _Work, depth: int) -> bool:
         loop, *inner = (work.statement.loops[position] for position in work.positions[depth:])
-        return (loop.annotation == Annotation.VECTORIZE and not loop.reduces and not work.start
-                and all(each.extent == 1 for each in inner)
-                and not any(self._hosts(work, d) for d in range(depth, len(work.positions))))
+        return (
+            loop.annotation == Annotation.VECTORIZE
+            and not loop.reduces
+            and not work.start
+            and all(each.extent == 1 for each in inner)
+            and not any(self._hosts(work, d) for d in range(depth, len(work.positions)))
+        )
 
     def _unrolled_size(self, work: _Work, depth: int) -> int:
         """The stores that the loop at `depth` unrolls to; 0 if it stays a loop."""
@@ -191,13 +240,17 @@ class Emitter:
         limit = self._unroll_limit(work.statement)
         if loop.extent > 1 and (loop.annotation == Annotation.PARALLEL or loop.extent > limit):
             return 0
-        sizes = [self._unrolled_size(self._work[inner.stage.name], 0)
-                 for inner in self._hosts(work, depth)] + [self._unrolled_size(work, depth + 1)]
+        sizes = [
+            self._unrolled_size(self._work[inner.stage.name], 0)
+            for inner in self._hosts(work, depth)
+        ] + [self._unrolled_size(work, depth + 1)]
         size = loop.extent * sum(sizes) if all(sizes) else 0
         return size if loop.extent == 1 or size <= limit else 0
 
     def _unroll_limit(self, statement: Statement) -> int:
-        inherited = self._unroll_limit(self._work[statement.host[0]].statement) if statement.host else 0
+        inherited = (
+            self._unroll_limit(self._work[statement.host[0]].statement) if statement.host else 0
+        )
         return max(statement.auto_unroll, inherited)
 
     def _serial(self, parts: Sequence[Variable], body: Callable[[], list[Any]]) -> list[Any]:
@@ -205,8 +258,15 @@ class Emitter:
             return body()
         counter = tirx.Var(parts[0].name, "int64")
         self._values.bind(parts[0], counter)
-        return [tirx.For(counter, integer(0), integer(parts[0].extent), tirx.ForKind.SERIAL,
-                         _sequence(self._serial(parts[1:], body)))]
+        return [
+            tirx.For(
+                counter,
+                integer(0),
+                integer(parts[0].extent),
+                tirx.ForKind.SERIAL,
+                _sequence(self._serial(parts[1:], body)),
+            )
+        ]
 
     def _parallel(self, parts: Sequence[Variable], body: Callable[[], list[Any]]) -> list[Any]:
         job = Variable("job", math.prod(part.extent for part in parts))
@@ -228,7 +288,9 @@ class Emitter:
         if loop.extent > _MAX_UNROLLED_VECTORS * self._lanes:
             vector = Variable("vector", loop.extent // self._lanes)
             start, done = Index.of(vector) * self._lanes, vector.extent * self._lanes
-            body += self._serial([vector], lambda: self._vector(work, loop, fixed, start, self._lanes))
+            body += self._serial(
+                [vector], lambda: self._vector(work, loop, fixed, start, self._lanes)
+            )
         while done < loop.extent:
             width = min(self._lanes, 1 << (loop.extent - done).bit_length() - 1)
             body += self._vector(work, loop, fixed, Index(done), width)
@@ -241,8 +303,10 @@ class Emitter:
         fixed = {**fixed, **dict(zip(loop.parts, positions, strict=True))}
 
         def one_by_one() -> list[Any]:
-            return self._serial([lane], lambda: self._guarded(
-                work.guards, fixed, lambda: self._store(work, fixed, None)))
+            return self._serial(
+                [lane],
+                lambda: self._guarded(work.guards, fixed, lambda: self._store(work, fixed, None)),
+            )
 
         def at_once() -> list[Any]:
             try:
@@ -294,7 +358,11 @@ def _as_first_lane(value: Expression, lane: Variable) -> tuple[Expression, list[
 def _rejoined(load: Load) -> Load:
     """A fused loop's parts come back as quotients and remainders, which may add up again."""
     offset, *rest = load.indices
-    return replace(load, indices=(flatten([offset], [1]), *rest)) if isinstance(offset, Index) else load
+    return (
+        replace(load, indices=(flatten([offset], [1]), *rest))
+        if isinstance(offset, Index)
+        else load
+    )
 
 
 def _sequence(statements: list[Any]) -> Any:

@@ -32,8 +32,12 @@ class _Arena:
         del self._taken[start]
 
 
-def link(network: Network, compiled: Mapping[str, CompiledKernel], names: Mapping[str, str],
-         target: Target) -> Executable:
+def link(
+    network: Network,
+    compiled: Mapping[str, CompiledKernel],
+    names: Mapping[str, str],
+    target: Target,
+) -> Executable:
     """`compiled` and `names` are by the digest of each node's graph."""
     places = {port.name: Place("input", number) for number, port in enumerate(network.inputs)}
     outputs = {port.name: Place("output", number) for number, port in enumerate(network.outputs)}
@@ -59,13 +63,28 @@ def link(network: Network, compiled: Mapping[str, CompiledKernel], names: Mappin
             arguments.append(stored[form])
         stage = node.graph.output
         places[output] = outputs.get(output) or Place(
-            "arena", arena.take(stage.size * ITEM_BYTES[stage.dtype]))
+            "arena", arena.take(stage.size * ITEM_BYTES[stage.dtype])
+        )
         scratch = Place("arena", arena.take(kernel.kernel.scratch_bytes))
-        calls.append(Call(names[node.graph.digest], kernel.kernel,
-                          (*arguments, places[output], scratch), node.error))
+        calls.append(
+            Call(
+                names[node.graph.digest],
+                kernel.kernel,
+                (*arguments, places[output], scratch),
+                node.error,
+            )
+        )
         arena.release(scratch.at)
         for name in set(node.buffers):
             if last_use[name] == step and name in places and places[name].area == "arena":
                 arena.release(places[name].at)
-    return Executable(target, network.inputs, network.outputs, tuple(calls), weights,
-                      weights_bytes, arena.size, network.index_limits)
+    return Executable(
+        target,
+        network.inputs,
+        network.outputs,
+        tuple(calls),
+        weights,
+        weights_bytes,
+        arena.size,
+        network.index_limits,
+    )

@@ -12,15 +12,16 @@ _STREAM_AHEAD = 1024
 _MAX_LINES = 8
 
 
-def prefetches(statement: Statement, position: int,
-               buffers: Mapping[str, Buffer]) -> list[tuple[str, Index]]:
+def prefetches(
+    statement: Statement, position: int, buffers: Mapping[str, Buffer]
+) -> list[tuple[str, Index]]:
     """(tensor, offset) of the lines to ask for in each iteration of the loop at `position`.
 
     A block of weights is read once for each iteration of the nearest outer loop that does not move
     it. Each of those passes asks for an equal share of the next block, which keeps memory busy all
     the time, instead of only in the first pass.
     """
-    loops = statement.outer_loops + statement.loops[:position + 1]
+    loops = statement.outer_loops + statement.loops[: position + 1]
     around = [part for loop in loops for part in loop.parts if part.extent > 1]
     requests = []
     for tensor, buffer in buffers.items():
@@ -31,11 +32,11 @@ def prefetches(statement: Statement, position: int,
         consumed = start.stride(around[-1]) or 0
         reusing = [number for number, part in enumerate(around) if part not in axes]
         if reusing:
-            block = around[reusing[-1] + 1:]
+            block = around[reusing[-1] + 1 :]
             first = reusing[-1]
             while first - 1 in reusing:
                 first -= 1
-            passes = around[first:reusing[-1] + 1]
+            passes = around[first : reusing[-1] + 1]
             share = -(-consumed // math.prod(part.extent for part in passes))
             progress = flatten(map(Index.of, passes + block), (p.extent for p in passes + block))
             next_block = consumed * math.prod(part.extent for part in block)

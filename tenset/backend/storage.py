@@ -67,11 +67,16 @@ def plan_buffers(nest: LoopNest) -> dict[str, Buffer]:
         stage = statement.stage
         if stage.name in nest.graph.arguments:
             packing = _packing(nest, stage.name) if stage.is_weight else None
-            buffers[stage.name] = Buffer("argument", stage.dtype, stage.shape,
-                                         (Index(),) * len(stage.shape), packing)
+            buffers[stage.name] = Buffer(
+                "argument", stage.dtype, stage.shape, (Index(),) * len(stage.shape), packing
+            )
         elif statement.value:
-            buffers[stage.name] = Buffer("stack" if statement.host else "scratch", stage.dtype,
-                                         _padded(statement.shape), statement.origin)
+            buffers[stage.name] = Buffer(
+                "stack" if statement.host else "scratch",
+                stage.dtype,
+                _padded(statement.shape),
+                statement.origin,
+            )
     if sum(each.nbytes for each in buffers.values() if each.home == "stack") > STACK_LIMIT_BYTES:
         raise ProgramError("the stages inside loops need more than 2 MiB of stack")
     return buffers
@@ -94,16 +99,25 @@ def _padded(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def _packing(nest: LoopNest, name: str) -> Packing | None:
     """Only for a weight that one reduction reads through one load, with little repetition."""
-    reads = [(statement, load) for statement in nest.statements if statement.value
-             for load in loads(statement.value) if load.tensor == name]
+    reads = [
+        (statement, load)
+        for statement in nest.statements
+        if statement.value
+        for load in loads(statement.value)
+        if load.tensor == name
+    ]
     if len(reads) != 1:
         return None
     statement, load = reads[0]
     if not statement.stage.reduce_axes or not all(isinstance(i, Index) for i in load.indices):
         return None
     used = variables(load)
-    axes = tuple(part for loop in statement.outer_loops + statement.loops for part in loop.parts
-                 if part in used)
+    axes = tuple(
+        part
+        for loop in statement.outer_loops + statement.loops
+        for part in loop.parts
+        if part in used
+    )
     if math.prod(axis.extent for axis in axes) > 2 * nest.graph.by_name[name].size + 4096:
         return None
     return Packing(axes, load)
@@ -122,20 +136,29 @@ def flat_value(expression: Expression, buffers: dict[str, Buffer]) -> Expression
     match expression:
         case Load(tensor, _, dtype):
             return Load(tensor, (_offset(expression, buffers),), dtype)
-        case Operation("if", (inside, Load(tensor, (*rows, Index() as column)) as load,
-                              Constant() as fill), "float32"):
+        case Operation(
+            "if",
+            (inside, Load(tensor, (*rows, Index() as column)) as load, Constant() as fill),
+            "float32",
+        ):
             source = buffers[tensor]
-            if (source.home != "stack" and not source.packing and not loads(inside)
-                    and column.terms and column.variables.isdisjoint(variables(inside))
-                    and 0 <= column.range[0] <= column.range[1] < source.shape[-1]):
+            if (
+                source.home != "stack"
+                and not source.packing
+                and not loads(inside)
+                and column.terms
+                and column.variables.isdisjoint(variables(inside))
+                and 0 <= column.range[0] <= column.range[1] < source.shape[-1]
+            ):
                 known = buffers.get(fill_name(fill))
                 width = max(source.shape[-1], known.size if known else 0)
                 buffers[fill_name(fill)] = Buffer("scratch", "float32", (width,), (Index(),))
                 row = _offset(Load(tensor, (*rows, Index())), buffers)
                 return Load(tensor, (row, column, inside, fill))
     if isinstance(expression, Operation):
-        return replace(expression,
-                       operands=tuple(flat_value(part, buffers) for part in expression.operands))
+        return replace(
+            expression, operands=tuple(flat_value(part, buffers) for part in expression.operands)
+        )
     return expression
 
 
@@ -143,12 +166,14 @@ def _offset(load: Load, buffers: dict[str, Buffer]) -> Expression:
     buffer = buffers[load.tensor]
     if buffer.packing:
         return buffer.packing.offset
-    known = [index - start if isinstance(index, Index) else Index()
-             for index, start in zip(load.indices, buffer.origin, strict=True)]
+    known = [
+        index - start if isinstance(index, Index) else Index()
+        for index, start in zip(load.indices, buffer.origin, strict=True)
+    ]
     offset: Expression = flatten(known, buffer.shape)
     for axis, index in enumerate(load.indices):
         if not isinstance(index, Index):
             position = cast(flat_value(index, buffers), "int64")
-            stride = math.prod(buffer.shape[axis + 1:])
+            stride = math.prod(buffer.shape[axis + 1 :])
             offset = apply("add", apply("mul", position, stride), cast(offset, "int64"))
     return offset

@@ -8,18 +8,47 @@ from tvm import tirx
 
 from tenset.backend.storage import Buffer, fill_name
 from tenset.backend.vector_math import VECTOR_MATH
-from tenset.program.expression import COMPARISONS, Constant, Expression, Load, Operation, apply, variables
+from tenset.program.expression import (
+    COMPARISONS,
+    Constant,
+    Expression,
+    Load,
+    Operation,
+    apply,
+    variables,
+)
 from tenset.program.index import Atom, Index, Variable
 
 _NODES = {
-    "add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul, "div": tirx.Div, "mod": tirx.Mod,
-    "floordiv": tirx.FloorDiv, "floormod": tirx.FloorMod, "min": tirx.Min, "max": tirx.Max,
-    "lt": tirx.LT, "le": tirx.LE, "eq": tirx.EQ, "ne": tirx.NE, "and": tirx.And, "or": tirx.Or,
-    "not": tirx.Not, "select": tirx.Select,
+    "add": tirx.Add,
+    "sub": tirx.Sub,
+    "mul": tirx.Mul,
+    "div": tirx.Div,
+    "mod": tirx.Mod,
+    "floordiv": tirx.FloorDiv,
+    "floormod": tirx.FloorMod,
+    "min": tirx.Min,
+    "max": tirx.Max,
+    "lt": tirx.LT,
+    "le": tirx.LE,
+    "eq": tirx.EQ,
+    "ne": tirx.NE,
+    "and": tirx.And,
+    "or": tirx.Or,
+    "not": tirx.Not,
+    "select": tirx.Select,
 }
-_VECTOR_INTRINSICS = {"sqrt": tirx.sqrt, "abs": tirx.abs, "floor": tirx.floor, "ceil": tirx.ceil,
-                      "round": tirx.nearbyint, "log": tirx.log, "sin": tirx.sin, "cos": tirx.cos,
-                      "pow": tirx.pow}
+_VECTOR_INTRINSICS = {
+    "sqrt": tirx.sqrt,
+    "abs": tirx.abs,
+    "floor": tirx.floor,
+    "ceil": tirx.ceil,
+    "round": tirx.nearbyint,
+    "log": tirx.log,
+    "sin": tirx.sin,
+    "cos": tirx.cos,
+    "pow": tirx.pow,
+}
 
 
 class NeedsScalars(Exception):
@@ -89,8 +118,10 @@ class Values:
         """Outer loops' terms first, so that LLVM can hoist the partial sums."""
         depth = {variable: number for number, variable in enumerate(self.counters)}
         total = None
-        for atom, factor in sorted(index.terms, key=lambda term: max(
-                depth[variable] for variable in Index.of(term[0]).variables)):
+        for atom, factor in sorted(
+            index.terms,
+            key=lambda term: max(depth[variable] for variable in Index.of(term[0]).variables),
+        ):
             term = self._atom(atom, None)
             term = term if factor == 1 else tirx.Mul(term, integer(factor))
             total = term if total is None else tirx.Add(total, term)
@@ -107,7 +138,8 @@ class Values:
         if atom.operand.range[0] < 0:
             return _NODES["floordiv" if atom.kind == "//" else "floormod"](operand, constant)
         unsigned = _NODES["div" if atom.kind == "//" else "mod"](
-            _convert(operand, "uint64"), _convert(constant, "uint64"))
+            _convert(operand, "uint64"), _convert(constant, "uint64")
+        )
         return _convert(unsigned, "int64")
 
     def value(self, expression: Expression, lane: Variable | None = None) -> Any:
@@ -126,7 +158,8 @@ class Values:
             case Index():
                 return self.index(offset, lane)
             case Operation("add", (gathered, Operation("cast", (Index() as rest,)))) if (
-                    lane and lane not in variables(gathered) and rest.stride(lane) == 1):
+                lane and lane not in variables(gathered) and rest.stride(lane) == 1
+            ):
                 start = self.value(gathered) + self.index(rest.substitute({lane: Index()}))
                 return tirx.Ramp(start, integer(1), lane.extent)
         return self.value(offset, lane)
@@ -143,11 +176,17 @@ class Values:
                     raise NeedsScalars
                 key = load.tensor, row, inside, fill
                 if key not in self._rows:
-                    start = as_address(tensor.data) + _convert(self._offset(row, None) * 4, "uint64")
+                    start = as_address(tensor.data) + _convert(
+                        self._offset(row, None) * 4, "uint64"
+                    )
                     filled = as_address(self.tensors[fill_name(fill)].data)
                     self._rows[key] = view(
-                        "row", load.dtype, self.buffers[load.tensor].shape[-1],
-                        tirx.Select(self.value(inside), start, filled), self.declarations)
+                        "row",
+                        load.dtype,
+                        self.buffers[load.tensor].shape[-1],
+                        tirx.Select(self.value(inside), start, filled),
+                        self.declarations,
+                    )
                 return tirx.BufferLoad(self._rows[key], [self._offset(column, lane)])
         loaded = tirx.BufferLoad(tensor, [self._offset(load.indices[0], lane)])
         return _convert(loaded, "bool") if load.dtype == "bool" else loaded
@@ -196,8 +235,11 @@ class Values:
         stored = self.value(value, lane)
         if self.buffers[tensor].dtype == "bool":
             stored = _convert(stored, "int8")
-        return tirx.BufferStore(self.tensors[tensor], _spread(stored, lane) if lane else stored,
-                                [self.index(offset, lane)])
+        return tirx.BufferStore(
+            self.tensors[tensor],
+            _spread(stored, lane) if lane else stored,
+            [self.index(offset, lane)],
+        )
 
 
 def _integer_math(name: str, parts: list[Any], dtype: str) -> Any:

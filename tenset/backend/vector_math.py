@@ -9,10 +9,16 @@ from typing import Any
 from tvm import tirx
 
 _EXP = (1.0, 1.00000001, 0.499993715, 0.166665051, 0.0418757406, 0.00836916242)  # |x| < ln(2) / 2
-_ERF = (3.9, (1.12837946, 0.382207404, 0.0748824325, 0.0110005332, 0.000277848778, -1.57343456e-06),
-        (1.0, 0.672050915, 0.190420435, 0.0297328275, 0.00259153853))
-_TANH = (8.5, (0.999999988, 0.134132445, 0.00353402403, 2.12509999e-05, 1.42691706e-08),
-         (1.0, 0.467465672, 0.0260227405, 0.000334886027, 8.14509905e-07))
+_ERF = (
+    3.9,
+    (1.12837946, 0.382207404, 0.0748824325, 0.0110005332, 0.000277848778, -1.57343456e-06),
+    (1.0, 0.672050915, 0.190420435, 0.0297328275, 0.00259153853),
+)
+_TANH = (
+    8.5,
+    (0.999999988, 0.134132445, 0.00353402403, 2.12509999e-05, 1.42691706e-08),
+    (1.0, 0.467465672, 0.0260227405, 0.000334886027, 8.14509905e-07),
+)
 _LOG2_E, _LN2_HIGH, _LN2_LOW = 1.44269504, 0.693359375, -2.12194440e-4
 _ROUNDER = 1.5 * 2**23 + 127  # added to a float, it leaves the rounded value + 127 in the low bits
 
@@ -40,8 +46,15 @@ def _polynomial(x: Any, coefficients: Sequence[float]) -> Any:
 
 
 def _odd_rational(value: Any, limit: float, above: Sequence[float], below: Sequence[float]) -> Any:
-    return _let(_clamp(value, -limit, limit), lambda x: _let(x * x, lambda square: _clamp(
-        x * _polynomial(square, above) / _polynomial(square, below), -1, 1)))
+    return _let(
+        _clamp(value, -limit, limit),
+        lambda x: _let(
+            x * x,
+            lambda square: _clamp(
+                x * _polynomial(square, above) / _polynomial(square, below), -1, 1
+            ),
+        ),
+    )
 
 
 def _exp(value: Any) -> Any:
@@ -53,8 +66,12 @@ def _exp(value: Any) -> Any:
         bits = tirx.reinterpret(_like(x, 0, "int32").ty, rounded) << _like(x, 23, "int32")
         return _let(rest, lambda r: _polynomial(r, _EXP)) * tirx.reinterpret(x.ty, bits)
 
-    return _let(_clamp(value, -88, 89), lambda x: _let(
-        x * _like(x, _LOG2_E) + _like(x, _ROUNDER), lambda rounded: scaled(x, rounded)))
+    return _let(
+        _clamp(value, -88, 89),
+        lambda x: _let(
+            x * _like(x, _LOG2_E) + _like(x, _ROUNDER), lambda rounded: scaled(x, rounded)
+        ),
+    )
 
 
 VECTOR_MATH: dict[str, Callable[[Any], Any]] = {

@@ -50,7 +50,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         if argv[:1] == [name]:
             importlib.import_module(_module_of(name)).add_arguments(command)
             command.add_argument(
-                "--json", action="store_true",
+                "--json",
+                action="store_true",
                 help="print one JSON object on standard output, and all else on standard error",
             )
     return parser.parse_args(argv)

@@ -21,23 +21,49 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--logs", nargs="+", action="extend", metavar="LOG",
+    add(
+        "--logs",
+        nargs="+",
+        action="extend",
+        metavar="LOG",
         help="files, folders or patterns (default: dataset/measure_records, else the records "
-        "that ship with tenset)")
-    add("--tasks", nargs="+", action="extend", default=[], metavar="FILE",
-        help="task files, or folders of them, that are not beside the logs")
-    add("--target", nargs="+", action="extend", default=[],
-        help='take only these machines, such as "llvm -model=platinum-8272"')
+        "that ship with tenset)",
+    )
+    add(
+        "--tasks",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="FILE",
+        help="task files, or folders of them, that are not beside the logs",
+    )
+    add(
+        "--target",
+        nargs="+",
+        action="extend",
+        default=[],
+        help='take only these machines, such as "llvm -model=platinum-8272"',
+    )
     add("--preset", choices=["batch-size-1"], help="take only tasks of networks at batch 1")
     add("--hold-out", choices=["resnet-50", "all_five"], help="leave out these networks' tasks")
     add("--sample-in-files", type=at_least(1), metavar="N", help="take at most N of the logs")
     add("--n-task", type=at_least(1), metavar="N", help="take at most N tasks")
     add("--n-measurement", type=at_least(1), metavar="N", help="take at most N records of a task")
-    add("--min-sample-size", type=at_least(0), default=48, metavar="N",
-        help="drop tasks with fewer records (default: 48)")
+    add(
+        "--min-sample-size",
+        type=at_least(0),
+        default=48,
+        metavar="N",
+        help="drop tasks with fewer records (default: 48)",
+    )
     add("--seed", type=at_least(0), default=0, help="of the samples (default: 0)")
-    add("--out-file", type=Path, default=Path("dataset.pkl"), metavar="FILE",
-        help="(default: dataset.pkl)")
+    add(
+        "--out-file",
+        type=Path,
+        default=Path("dataset.pkl"),
+        metavar="FILE",
+        help="(default: dataset.pkl)",
+    )
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -55,8 +81,13 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
     from tenset.dataset.make import Sampling, make_dataset
 
-    sampling = Sampling(arguments.sample_in_files, arguments.n_task, arguments.n_measurement,
-                        arguments.min_sample_size, arguments.seed)
+    sampling = Sampling(
+        arguments.sample_in_files,
+        arguments.n_task,
+        arguments.n_measurement,
+        arguments.min_sample_size,
+        arguments.seed,
+    )
     with shown_pipeline(catalog, selection) as pipeline:
         summary = make_dataset(pipeline, logs, sampling, out_file)
     if not summary.sizes:
@@ -66,12 +97,17 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         print(f"{size:>9,}  {summary.names[owner]}" + f"  on {owner.machine}" * several_machines)
     print_passed_over(catalog, summary.skipped)
     if summary.too_small:
-        print(f"Dropped {len(summary.too_small):,} tasks with under {arguments.min_sample_size} "
-              f"records each ({sum(summary.too_small):,} in all); --min-sample-size 1 keeps them.")
+        print(
+            f"Dropped {len(summary.too_small):,} tasks with under {arguments.min_sample_size} "
+            f"records each ({sum(summary.too_small):,} in all); --min-sample-size 1 keeps them."
+        )
     records = sum(summary.sizes.values())
     print(f"Wrote {records:,} records of {len(summary.sizes):,} tasks to {out_file}.")
-    return {"records": records, "tasks": len(summary.sizes),
-            "skipped": {cause: skip.lines for cause, skip in summary.skipped.items()}}
+    return {
+        "records": records,
+        "tasks": len(summary.sizes),
+        "skipped": {cause: skip.lines for cause, skip in summary.skipped.items()},
+    }
 
 
 def _logs(arguments: argparse.Namespace) -> tuple[list[Path], frozenset[str]]:
@@ -82,8 +118,10 @@ def _logs(arguments: argparse.Namespace) -> tuple[list[Path], frozenset[str]]:
     targets = [parse_target(text) for text in arguments.target]
     for target in targets:
         if target.kind != "llvm":
-            raise TensetError(f"--target {str(target)!r} is not a CPU target; "
-                              'write it like "llvm -model=platinum-8272"')
+            raise TensetError(
+                f"--target {str(target)!r} is not a CPU target; "
+                'write it like "llvm -model=platinum-8272"'
+            )
     machines = frozenset(target.option("model") for target in targets) - {""}
     if arguments.logs:
         return find_logs(arguments.logs), machines
@@ -95,8 +133,9 @@ def _logs(arguments: argparse.Namespace) -> tuple[list[Path], frozenset[str]]:
     return find_logs([SHIPPED_RECORDS]), machines
 
 
-def _selection(arguments: argparse.Namespace, catalog: Catalog, machines: frozenset[str]
-               ) -> Selection:
+def _selection(
+    arguments: argparse.Namespace, catalog: Catalog, machines: frozenset[str]
+) -> Selection:
     from tenset.dataset.selection import (
         HOLD_OUTS,
         Selection,
@@ -108,8 +147,10 @@ def _selection(arguments: argparse.Namespace, catalog: Catalog, machines: frozen
 
     within = batch_size_1(catalog) if arguments.preset else None
     if within and not within.networks:
-        raise TensetError("--preset batch-size-1: no task file of a network at batch 1 was found; "
-                          "name TenSet's network_info folder with --tasks, or drop --preset")
+        raise TensetError(
+            "--preset batch-size-1: no task file of a network at batch 1 was found; "
+            "name TenSet's network_info folder with --tasks, or drop --preset"
+        )
     without = TaskSet(())
     if arguments.hold_out:
         without = held_out(catalog, arguments.hold_out)
@@ -130,8 +171,13 @@ def shown_pipeline(catalog: Catalog, selection: Selection) -> Iterator[Pipeline]
 
     tqdm.monitor_interval = 0  # no thread, as workers are forked
     on_terminal = sys.stderr.isatty()
-    with tqdm(desc="Featurizing", unit="log", leave=False, delay=0.1 if on_terminal else 2,
-              mininterval=0.1 if on_terminal else 5) as bar:
+    with tqdm(
+        desc="Featurizing",
+        unit="log",
+        leave=False,
+        delay=0.1 if on_terminal else 2,
+        mininterval=0.1 if on_terminal else 5,
+    ) as bar:
 
         def progress(done: int, total: int) -> None:
             bar.total = total
@@ -147,20 +193,26 @@ def print_passed_over(catalog: Catalog, skipped: Mapping[str, Skip]) -> None:
         print(f"Skipped {lines:,} line{'s' * (lines > 1)}: {cause} (first at {log}:{line}).")
 
 
-def _why_empty(arguments: argparse.Namespace, logs: list[Path], catalog: Catalog, summary: Summary
-               ) -> str:
+def _why_empty(
+    arguments: argparse.Namespace, logs: list[Path], catalog: Catalog, summary: Summary
+) -> str:
     from tenset.dataset.batches import NO_TASK
 
     source = f"{logs[0]}" + f" and {len(logs) - 1:,} more" * (len(logs) > 1)
     if summary.too_small:
-        return (f"{source}: every task has under {arguments.min_sample_size} records (the largest "
-                f"has {max(summary.too_small)}); add --min-sample-size 1 to keep them")
+        return (
+            f"{source}: every task has under {arguments.min_sample_size} records (the largest "
+            f"has {max(summary.too_small)}); add --min-sample-size 1 to keep them"
+        )
     if summary.skipped:
         cause, (lines, log, line) = max(summary.skipped.items(), key=lambda item: item[1].lines)
         if cause == NO_TASK and catalog.problems:
             return catalog.problems[0]
-        fix = ("put the task file beside the log, or name it with --tasks" if cause == NO_TASK
-               else "name logs of programs that auto_scheduler or tune measured on a CPU")
+        fix = (
+            "put the task file beside the log, or name it with --tasks"
+            if cause == NO_TASK
+            else "name logs of programs that auto_scheduler or tune measured on a CPU"
+        )
         return f"{log}:{line}: {cause} ({lines:,} in all), and no record is left; {fix}"
     if arguments.hold_out or arguments.preset or arguments.target:
         return f"{source}: no record is selected; loosen --hold-out, --preset or --target"

@@ -28,18 +28,43 @@ def _truth(text: str) -> bool:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--dataset", nargs="+", action="extend", type=Path, metavar="FILE",
-        help="files of make-dataset (default: dataset.pkl)")
-    add("--models", default="xgb",
-        help="xgb or random, or several joined by @; each is saved as NAME.pkl (default: xgb)")
-    add("--split-scheme", choices=["within_task", "by_task", "by_target"], default="within_task",
+    add(
+        "--dataset",
+        nargs="+",
+        action="extend",
+        type=Path,
+        metavar="FILE",
+        help="files of make-dataset (default: dataset.pkl)",
+    )
+    add(
+        "--models",
+        default="xgb",
+        help="xgb or random, or several joined by @; each is saved as NAME.pkl (default: xgb)",
+    )
+    add(
+        "--split-scheme",
+        choices=["within_task", "by_task", "by_target"],
+        default="within_task",
         help="what the test set is made of: records of each task, whole tasks or whole machines "
-        "(default: within_task)")
-    add("--train-ratio", type=_ratio, default=0.9, metavar="RATIO",
-        help="the share of the records to train on (default: 0.9)")
+        "(default: within_task)",
+    )
+    add(
+        "--train-ratio",
+        type=_ratio,
+        default=0.9,
+        metavar="RATIO",
+        help="the share of the records to train on (default: 0.9)",
+    )
     add("--seed", type=at_least(0), default=0, help="of the split and the models (default: 0)")
-    add("--use-gpu", type=_truth, nargs="?", const=True, default=False, metavar="BOOL",
-        help="train on a CUDA GPU, if XGBoost finds one")
+    add(
+        "--use-gpu",
+        type=_truth,
+        nargs="?",
+        const=True,
+        default=False,
+        metavar="BOOL",
+        help="train on a CUDA GPU, if XGBoost finds one",
+    )
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -52,10 +77,13 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from tenset.models.metrics import metrics_of
     from tenset.models.table import new_model
 
-    datasets = list({path.resolve(): path
-                     for path in arguments.dataset or [Path("dataset.pkl")]}.values())
-    models = {Path(f"{name}.pkl"): new_model(name, arguments.seed, arguments.use_gpu)
-              for name in arguments.models.split("@")}
+    datasets = list(
+        {path.resolve(): path for path in arguments.dataset or [Path("dataset.pkl")]}.values()
+    )
+    models = {
+        Path(f"{name}.pkl"): new_model(name, arguments.seed, arguments.use_gpu)
+        for name in arguments.models.split("@")
+    }
     for path in models:
         check_writable(path)
         if path.resolve() in map(Path.resolve, datasets):
@@ -64,9 +92,12 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     labels = dataset.labels
     trains = training_rows(dataset, arguments.split_scheme, arguments.train_ratio, arguments.seed)
     tests = trains if trains.all() else ~trains
-    print(f"Training on {trains.sum():,} records and testing on "
-          + ("the same ones" if trains.all() else f"{tests.sum():,}")
-          + f", of {len(dataset.tasks):,} tasks.", flush=True)
+    print(
+        f"Training on {trains.sum():,} records and testing on "
+        + ("the same ones" if trains.all() else f"{tests.sum():,}")
+        + f", of {len(dataset.tasks):,} tasks.",
+        flush=True,
+    )
 
     results = {}
     for path, model in models.items():
@@ -76,11 +107,17 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         if arguments.use_gpu and not model.use_gpu:
             print("XGBoost found no GPU that it can use, and took the CPU.")
         print(f"Trained {model.name} in {time.perf_counter() - start:.1f} s, and saved {path}.")
-        results[model.name] = metrics_of(model.predict(dataset.features[tests]), labels[tests],
-                                         dataset.groups[tests])
+        results[model.name] = metrics_of(
+            model.predict(dataset.features[tests]), labels[tests], dataset.groups[tests]
+        )
     print(f"\n{'':<18}" + "".join(f"{name:>10}" for name in results))
     for title, values in zip(_TITLES, zip(*results.values(), strict=True), strict=True):
-        print(f"{title:<18}" + "".join(f"{'-':>10}" if value is None else f"{value:>10.4f}"
-                                       for value in values))
-    return {"train_records": int(trains.sum()), "test_records": int(tests.sum()),
-            "models": {name: metrics._asdict() for name, metrics in results.items()}}
+        print(
+            f"{title:<18}"
+            + "".join(f"{'-':>10}" if value is None else f"{value:>10.4f}" for value in values)
+        )
+    return {
+        "train_records": int(trains.sum()),
+        "test_records": int(tests.sum()),
+        "models": {name: metrics._asdict() for name, metrics in results.items()},
+    }

@@ -25,52 +25,109 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("network").add_argument
     add("--network", required=True, help="an ONNX file, a built-in network, or 'all' of those")
     add("--batch-size", type=at_least(1), metavar="N", help="built-in networks default to 1")
-    add("--input-shape", type=named_shape, nargs="+", action="extend", default=[],
-        metavar="NAME=SHAPE", help="fix an input's shape, such as x=1,3,224,224")
-    add("--example-input", type=Path, metavar="FILE",
-        help=".npz or .npy to check the outputs on (default: random inputs)")
+    add(
+        "--input-shape",
+        type=named_shape,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME=SHAPE",
+        help="fix an input's shape, such as x=1,3,224,224",
+    )
+    add(
+        "--example-input",
+        type=Path,
+        metavar="FILE",
+        help=".npz or .npy to check the outputs on (default: random inputs)",
+    )
     add("--output", type=Path, metavar="FILE", help="export the network as a library, model.so")
 
     add = parser.add_argument_group("machine").add_argument
     add("--target", help='such as "llvm -mcpu=skylake-avx512" (default: this CPU)')
     add("--target-host", help="TenSet's flag; on a CPU the target is its own host")
-    add("--threads", type=at_least(1), metavar="N",
-        help="default: the least of physical cores, affinity and cgroup quota")
+    add(
+        "--threads",
+        type=at_least(1),
+        metavar="N",
+        help="default: the least of physical cores, affinity and cgroup quota",
+    )
 
     add = parser.add_argument_group("search").add_argument
-    add("--n-trials", type=at_least(0), metavar="N",
+    add(
+        "--n-trials",
+        type=at_least(0),
+        metavar="N",
         help=f"programs to measure; 0 trusts the cost model (default: {_DEFAULT_TRIALS}, or as "
-             "many as --time-budget allows)")
+        "many as --time-budget allows)",
+    )
     add("--time-budget", type=seconds, metavar="TIME", help="for the whole command, such as 2m")
-    add("--cost-model", choices=("xgb-no-update", "xgb", "random"), default="xgb-no-update",
-        help="xgb learns as it goes (default: xgb-no-update)")
-    add("--load-model", type=Path, metavar="FILE",
-        help="for xgb-no-update the default is ./xgb.pkl, else the shipped model")
-    add("--num-measure-per-iter", type=at_least(1), default=64, metavar="N",
-        help="the largest batch (default: 64)")
-    add("--early-stopping", type=at_least(-1), default=-1, metavar="N",
-        help="leave a task after this many trials without a gain (default: -1, never)")
+    add(
+        "--cost-model",
+        choices=("xgb-no-update", "xgb", "random"),
+        default="xgb-no-update",
+        help="xgb learns as it goes (default: xgb-no-update)",
+    )
+    add(
+        "--load-model",
+        type=Path,
+        metavar="FILE",
+        help="for xgb-no-update the default is ./xgb.pkl, else the shipped model",
+    )
+    add(
+        "--num-measure-per-iter",
+        type=at_least(1),
+        default=64,
+        metavar="N",
+        help="the largest batch (default: 64)",
+    )
+    add(
+        "--early-stopping",
+        type=at_least(-1),
+        default=-1,
+        metavar="N",
+        help="leave a task after this many trials without a gain (default: -1, never)",
+    )
     add("--build-timeout", type=seconds, default=10, metavar="TIME", help="default: 10s")
     add("--run-timeout", type=seconds, default=25, metavar="TIME", help="default: 25s")
     add("--seed", type=at_least(0), default=0, metavar="N", help="default: 0")
 
     add = parser.add_argument_group("log").add_argument
-    add("--log-file", type=Path, metavar="FILE",
-        help="default: NETWORK-B1-llvm.json; if it exists, a fresh run takes the next number")
+    add(
+        "--log-file",
+        type=Path,
+        metavar="FILE",
+        help="default: NETWORK-B1-llvm.json; if it exists, a fresh run takes the next number",
+    )
     add("--continue-tuning", action="store_true", help="go on with the newest log up to --n-trials")
     add("--eval-only", action="store_true", help="build the newest log's winners, without a search")
     add("--n-lines", type=at_least(1), metavar="N", help="read only the log's first N records")
-    add("--result-file", type=Path, default=Path("results.tsv"), metavar="FILE",
-        help="append the measured latency here (default: results.tsv)")
-    add("--verbose", type=at_least(0), default=1, const=2, nargs="?", metavar="LEVEL",
-        help="0: the result alone, 1: progress (default), 2: every trial")
+    add(
+        "--result-file",
+        type=Path,
+        default=Path("results.tsv"),
+        metavar="FILE",
+        help="append the measured latency here (default: results.tsv)",
+    )
+    add(
+        "--verbose",
+        type=at_least(0),
+        default=1,
+        const=2,
+        nargs="?",
+        metavar="LEVEL",
+        help="0: the result alone, 1: progress (default), 2: every trial",
+    )
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from tenset.cli.tune_display import Display
 
     started = time.monotonic()
-    names = [arguments.network] if zoo.is_file_name(arguments.network) else zoo.resolve(arguments.network)
+    names = (
+        [arguments.network]
+        if zoo.is_file_name(arguments.network)
+        else zoo.resolve(arguments.network)
+    )
     _check_flags(arguments, names)
     results = {}
     for name in names:
@@ -86,19 +143,30 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _check_flags(arguments: argparse.Namespace, names: list[str]) -> None:
-    if len(names) > 1 and (arguments.output or arguments.log_file or arguments.input_shape
-                           or arguments.example_input):
-        raise TensetError("--output, --log-file, --input-shape and --example-input are for one "
-                          "network; name one instead of 'all'")
+    if len(names) > 1 and (
+        arguments.output or arguments.log_file or arguments.input_shape or arguments.example_input
+    ):
+        raise TensetError(
+            "--output, --log-file, --input-shape and --example-input are for one "
+            "network; name one instead of 'all'"
+        )
     if arguments.eval_only and arguments.continue_tuning:
         raise TensetError("--eval-only does not search, and --continue-tuning does; give only one")
     if arguments.n_lines and not (arguments.eval_only or arguments.continue_tuning):
-        raise TensetError("--n-lines limits a log that is read; add --eval-only or --continue-tuning")
+        raise TensetError(
+            "--n-lines limits a log that is read; add --eval-only or --continue-tuning"
+        )
     if arguments.cost_model == "random" and arguments.load_model:
         raise TensetError("--cost-model random uses no model; leave out --load-model")
-    files = [Path(names[0]), arguments.load_model, arguments.example_input, arguments.output,
-             arguments.log_file, arguments.result_file]
-    paths = [path.resolve() for path in files[not zoo.is_file_name(names[0]):] if path]
+    files = [
+        Path(names[0]),
+        arguments.load_model,
+        arguments.example_input,
+        arguments.output,
+        arguments.log_file,
+        arguments.result_file,
+    ]
+    paths = [path.resolve() for path in files[not zoo.is_file_name(names[0]) :] if path]
     if twice := [path for path in paths if paths.count(path) > 1]:
         raise TensetError(f"{twice[0]}: is named by two flags; give each a file of its own")
     if not arguments.result_file.is_char_device():
@@ -106,29 +174,43 @@ def _check_flags(arguments: argparse.Namespace, names: list[str]) -> None:
 
 
 def _options(arguments: argparse.Namespace, name: str, started: float) -> "Options":
-    from tenset.runtime.host import default_threads
-    from tenset.runtime.host import architecture_of, resolve_target
+    from tenset.runtime.host import architecture_of, default_threads, resolve_target
     from tenset.tuning.search_loop import Budget
     from tenset.tuning.tune import Options
 
     target = resolve_target(arguments.target)
     if arguments.target_host and architecture_of(resolve_target(arguments.target_host)) != (
-            architecture_of(target)):
+        architecture_of(target)
+    ):
         raise TensetError("--target-host names another architecture than --target; leave it out")
     trials = arguments.n_trials
     if trials is None:
         trials = math.inf if arguments.time_budget else _DEFAULT_TRIALS
-    budget = Budget(trials, arguments.num_measure_per_iter,
-                    arguments.early_stopping if arguments.early_stopping > 0 else math.inf,
-                    started + (arguments.time_budget or math.inf))
+    budget = Budget(
+        trials,
+        arguments.num_measure_per_iter,
+        arguments.early_stopping if arguments.early_stopping > 0 else math.inf,
+        started + (arguments.time_budget or math.inf),
+    )
     log = arguments.log_file or Path(f"{Path(name).stem}-B{arguments.batch_size or 1}-llvm.json")
     return Options(
-        network=name, batch_size=arguments.batch_size, input_shapes=dict(arguments.input_shape),
-        example_input=arguments.example_input, target=target,
-        threads=arguments.threads or default_threads(), seed=arguments.seed, budget=budget,
-        learns=arguments.cost_model == "xgb", build_timeout=arguments.build_timeout,
-        run_timeout=arguments.run_timeout, log=log, n_lines=arguments.n_lines,
-        eval_only=arguments.eval_only, resumes=arguments.continue_tuning, output=arguments.output)
+        network=name,
+        batch_size=arguments.batch_size,
+        input_shapes=dict(arguments.input_shape),
+        example_input=arguments.example_input,
+        target=target,
+        threads=arguments.threads or default_threads(),
+        seed=arguments.seed,
+        budget=budget,
+        learns=arguments.cost_model == "xgb",
+        build_timeout=arguments.build_timeout,
+        run_timeout=arguments.run_timeout,
+        log=log,
+        n_lines=arguments.n_lines,
+        eval_only=arguments.eval_only,
+        resumes=arguments.continue_tuning,
+        output=arguments.output,
+    )
 
 
 def _cost_model(arguments: argparse.Namespace, display: "Display") -> "CostModel":
@@ -151,7 +233,9 @@ def _tune(options: "Options", model: "CostModel", display: "Display") -> "Outcom
     try:
         return tune(options, model, display)
     except KeyboardInterrupt:
-        raise KeyboardInterrupt("interrupted; add --continue-tuning to go on from the log") from None
+        raise KeyboardInterrupt(
+            "interrupted; add --continue-tuning to go on from the log"
+        ) from None
 
 
 def _report(options: "Options", outcome: "Outcome", display: "Display") -> dict[str, Any]:
@@ -162,9 +246,12 @@ def _report(options: "Options", outcome: "Outcome", display: "Display") -> dict[
     display.final_table(rows)
     for name in outcome.generic_tasks:
         display.say(f"No sketch rule fits {name}; it is only made parallel and vectorized")
-    display.say(f"{tuned} of {len(rows)} tasks tuned, {trials} trials, "
-                f"{outcome.search_seconds:.0f} s of search"
-                + "; the cost model alone chose the other programs" * (tuned < len(rows)))
+    display.say(
+        f"{tuned} of {len(rows)} tasks tuned, {trials} trials, "
+        f"{outcome.search_seconds:.0f} s of search"
+        + "; the cost model alone chose the other programs"
+        * (tuned < len(rows))
+    )
     if math.isfinite(estimate):
         display.say(f"Estimated latency: {estimate * 1e3:.3f} ms")
     ours = theirs = None
@@ -172,20 +259,30 @@ def _report(options: "Options", outcome: "Outcome", display: "Display") -> dict[
         ours = statistics.median(outcome.samples) * 1e3
         theirs = statistics.median(outcome.reference_samples) * 1e3
         verdict = "SLOWER than ONNX Runtime" if ours > theirs else "faster than ONNX Runtime"
-        display.say(f"Measured latency: {ours:.3f} ms on {options.threads} threads; {verdict} "
-                    f"({ours / theirs:.2f} times its {theirs:.3f} ms)")
+        display.say(
+            f"Measured latency: {ours:.3f} ms on {options.threads} threads; {verdict} "
+            f"({ours / theirs:.2f} times its {theirs:.3f} ms)"
+        )
     else:
-        display.say("This CPU cannot run the target's code, so nothing was timed. What was "
-                    "checked is the same schedules, built for this host")
+        display.say(
+            "This CPU cannot run the target's code, so nothing was timed. What was "
+            "checked is the same schedules, built for this host"
+        )
     display.say(f"Outputs match ONNX Runtime within {outcome.error:.1e} of the largest value")
     if options.output:
         display.say(f"Wrote {options.output}")
     return {
-        "tasks": len(rows), "tuned_tasks": tuned, "trials": trials,
-        "generic_tasks": outcome.generic_tasks, "search_seconds": outcome.search_seconds,
+        "tasks": len(rows),
+        "tuned_tasks": tuned,
+        "trials": trials,
+        "generic_tasks": outcome.generic_tasks,
+        "search_seconds": outcome.search_seconds,
         "estimated_latency_ms": estimate * 1e3 if math.isfinite(estimate) else None,
-        "latency_ms": ours, "onnxruntime_latency_ms": theirs, "max_relative_error": outcome.error,
-        "threads": options.threads, "log_file": outcome.log and str(outcome.log),
+        "latency_ms": ours,
+        "onnxruntime_latency_ms": theirs,
+        "max_relative_error": outcome.error,
+        "threads": options.threads,
+        "log_file": outcome.log and str(outcome.log),
         "output": options.output and str(options.output),
     }
 
@@ -195,5 +292,15 @@ def _append_result(path: Path, options: "Options", samples: list[float]) -> None
     name = " ".join(Path(options.network).stem.split())
     costs = json.dumps({"costs": [round(sample, 7) for sample in samples[:100]]})
     with path.open("a", encoding="utf-8", errors="surrogateescape") as file:
-        print("llvm", "cpu", "network", f"{name}.B{options.batch_size or 1}", "ours", "default",
-              costs, f"{time.time():.0f}", sep="\t", file=file)
+        print(
+            "llvm",
+            "cpu",
+            "network",
+            f"{name}.B{options.batch_size or 1}",
+            "ours",
+            "default",
+            costs,
+            f"{time.time():.0f}",
+            sep="\t",
+            file=file,
+        )

@@ -28,9 +28,14 @@ def _table(rows: Sequence[TaskRow], shown: range) -> Table:
     for position in shown:
         row = rows[position]
         gflops = row.flops / row.latency_seconds / 1e9
-        table.add_row(str(position), Text(row.name), str(row.calls),
-                      _milliseconds(row.latency_seconds), f"{gflops:.1f}" if gflops else "-",
-                      str(row.trials))
+        table.add_row(
+            str(position),
+            Text(row.name),
+            str(row.calls),
+            _milliseconds(row.latency_seconds),
+            f"{gflops:.1f}" if gflops else "-",
+            str(row.trials),
+        )
     return table
 
 
@@ -40,8 +45,13 @@ class Display:
         self._console = Console(markup=False, highlight=False, emoji=False)
         if not self._console.is_terminal:
             self._console.width = 200
-        self._live = Live(console=self._console, auto_refresh=False, transient=True,
-                          redirect_stdout=False, redirect_stderr=False)
+        self._live = Live(
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
 
     def __enter__(self) -> Self:
         return self

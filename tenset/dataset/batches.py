@@ -104,19 +104,27 @@ class BatchReader:
         outcome = Outcome()
         for (owner, workload, machine), entries in self._grouped(batch, outcome):
             packs_weights = entries[0].record.layout_rewrite != 0
-            values, errors = featurize(workload.graph, machine,
-                                       [entry.record.steps for entry in entries], packs_weights)
+            values, errors = featurize(
+                workload.graph, machine, [entry.record.steps for entry in entries], packs_weights
+            )
             for entry, error in compress(zip(entries, errors, strict=True), errors):
                 outcome.skip(error, Skip(1, batch.log, entry.number))
             fits = [not error for error in errors]
             if entries := list(compress(entries, fits)):
-                outcome.chunks.append(Chunk(
-                    *owner, describe(workload.task.graph),
-                    np.array([entry.record.latency_seconds for entry in entries], "<f8").tobytes(),
-                    values[fits].astype("<f2").tobytes(),
-                    zlib.compress(orjson.dumps(graph_to_json(workload.graph)), 1),
-                    dataclasses.astuple(machine), packs_weights,
-                    zlib.compress(b"\n".join(entry.line for entry in entries), 1)))
+                outcome.chunks.append(
+                    Chunk(
+                        *owner,
+                        describe(workload.task.graph),
+                        np.array(
+                            [entry.record.latency_seconds for entry in entries], "<f8"
+                        ).tobytes(),
+                        values[fits].astype("<f2").tobytes(),
+                        zlib.compress(orjson.dumps(graph_to_json(workload.graph)), 1),
+                        dataclasses.astuple(machine),
+                        packs_weights,
+                        zlib.compress(b"\n".join(entry.line for entry in entries), 1),
+                    )
+                )
         return outcome
 
     def has_selected_task(self, log: Path) -> bool:
@@ -125,7 +133,7 @@ class BatchReader:
             if not (passed and line.startswith(passed)):
                 try:
                     record = parse_record(line)
-                    passed = line[:line.find(b"[[]")] if b"[[]" in line else None
+                    passed = line[: line.find(b"[[]")] if b"[[]" in line else None
                     if self._context(log, record):
                         return True
                 except RecordError:
@@ -140,8 +148,13 @@ class BatchReader:
             except RecordError as error:
                 outcome.skip(str(error), Skip(1, batch.log, number))
                 continue
-            task_part = (record.key, record.target, record.hardware, record.layout_rewrite != 0,
-                         record.latency_seconds > 0)
+            task_part = (
+                record.key,
+                record.target,
+                record.hardware,
+                record.layout_rewrite != 0,
+                record.latency_seconds > 0,
+            )
             groups.setdefault(task_part, []).append(_Entry(number, line, record))
         for entries in groups.values():
             try:
@@ -174,5 +187,8 @@ class BatchReader:
         name = model or f"{target} {list(record.hardware)}"
         if model and isinstance(workload.task, Task):  # our cores are the threads that ran it
             name += f", {cores} threads"
-        return _Context(TaskOnMachine(identity(workload.task), name), workload,
-                        machine_of(target.with_options(model=model), cores))
+        return _Context(
+            TaskOnMachine(identity(workload.task), name),
+            workload,
+            machine_of(target.with_options(model=model), cores),
+        )

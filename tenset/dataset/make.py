@@ -40,16 +40,18 @@ class Summary:
 class Pipeline:
     """Passes over logs, which all count the lines that they cannot use in `skipped`."""
 
-    def __init__(self, reader: BatchReader, workers: int = 1,
-                 progress: Progress = lambda *_: None) -> None:
+    def __init__(
+        self, reader: BatchReader, workers: int = 1, progress: Progress = lambda *_: None
+    ) -> None:
         self.reader = reader
         self._workers = workers
         self._progress = progress
         self._total = Outcome()
         self.skipped = self._total.skipped
 
-    def chunks(self, logs: Sequence[Path], only: Mapping[Path, np.ndarray] | None = None
-               ) -> Iterator[Chunk]:
+    def chunks(
+        self, logs: Sequence[Path], only: Mapping[Path, np.ndarray] | None = None
+    ) -> Iterator[Chunk]:
         """`only` has the numbers of the lines to take from each log."""
         load_featurizer()
         for _, outcome in self._run(self.reader.featurize, logs, only):
@@ -62,8 +64,12 @@ class Pipeline:
                 lines.setdefault(owner, []).append((batch.log, np.array(numbers, np.uint32)))
         return lines
 
-    def _run(self, work: Callable[[Batch], Outcome], logs: Sequence[Path],
-             only: Mapping[Path, np.ndarray] | None) -> Iterator[tuple[Batch, Outcome]]:
+    def _run(
+        self,
+        work: Callable[[Batch], Outcome],
+        logs: Sequence[Path],
+        only: Mapping[Path, np.ndarray] | None,
+    ) -> Iterator[tuple[Batch, Outcome]]:
         def lines_of(log: Path) -> Iterator[tuple[int, bytes]]:
             if only is None:
                 return log_lines(log)
@@ -79,8 +85,9 @@ class Pipeline:
             yield batch, outcome
 
 
-def make_dataset(pipeline: Pipeline, logs: Sequence[Path], sampling: Sampling, out_file: Path
-                 ) -> Summary:
+def make_dataset(
+    pipeline: Pipeline, logs: Sequence[Path], sampling: Sampling, out_file: Path
+) -> Summary:
     """Writes nothing if no task is left."""
     if sampling.files and sampling.files < len(logs):
         shuffled = random.Random(sampling.seed).sample(sorted(logs), len(logs))
@@ -105,18 +112,21 @@ def make_dataset(pipeline: Pipeline, logs: Sequence[Path], sampling: Sampling, o
     return Summary(kept, names, too_small, pipeline.skipped)
 
 
-def _sample_lines(lines: Mapping[TaskOnMachine, list[tuple[Path, np.ndarray]]], sampling: Sampling
-                  ) -> tuple[dict[Path, np.ndarray], list[int]]:
+def _sample_lines(
+    lines: Mapping[TaskOnMachine, list[tuple[Path, np.ndarray]]], sampling: Sampling
+) -> tuple[dict[Path, np.ndarray], list[int]]:
     """The lines to take from each log, and the sizes of the tasks that are too small."""
     generator = np.random.default_rng(sampling.seed)
     sizes = {owner: sum(len(numbers) for _, numbers in parts) for owner, parts in lines.items()}
     owners = sorted(owner for owner, size in sizes.items() if size >= sampling.min_sample_size)
     chosen: dict[Path, list[np.ndarray]] = {}
-    for position in generator.permutation(len(owners))[:sampling.tasks]:
+    for position in generator.permutation(len(owners))[: sampling.tasks]:
         size = sizes[owners[position]]
         taken = generator.permutation(size) < (sampling.records_of_task or size)
         for log, numbers in lines[owners[position]]:
-            chosen.setdefault(log, []).append(numbers[taken[:len(numbers)]])
-            taken = taken[len(numbers):]
-    return ({log: np.concatenate(parts) for log, parts in chosen.items()},
-            [size for size in sizes.values() if size < sampling.min_sample_size])
+            chosen.setdefault(log, []).append(numbers[taken[: len(numbers)]])
+            taken = taken[len(numbers) :]
+    return (
+        {log: np.concatenate(parts) for log, parts in chosen.items()},
+        [size for size in sizes.values() if size < sampling.min_sample_size],
+    )

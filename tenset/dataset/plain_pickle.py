@@ -28,8 +28,9 @@ def load(file: IO[bytes]) -> Any:
 
 
 @contextmanager
-def reading(path: Path, kind: str, version: int, command: str
-            ) -> Iterator[tuple[dict[str, Any], IO[bytes]]]:
+def reading(
+    path: Path, kind: str, version: int, command: str
+) -> Iterator[tuple[dict[str, Any], IO[bytes]]]:
     """The checked header, and the file after it. An error in the block means a damaged file."""
     fix = f"make it with 'tenset {command}'"
     if not path.exists():
@@ -40,8 +41,10 @@ def reading(path: Path, kind: str, version: int, command: str
             if header["format"] != f"tenset {kind}":
                 raise TensetError(f"{path}: is not a {kind}; {fix}")
             if header["version"] != version:
-                raise TensetError(f"{path}: is a {kind} of version {header['version']!r}, and this "
-                                  f"tenset reads {version}; upgrade tenset, or {fix}")
+                raise TensetError(
+                    f"{path}: is a {kind} of version {header['version']!r}, and this "
+                    f"tenset reads {version}; upgrade tenset, or {fix}"
+                )
             yield header, file
         except TensetError:
             raise

@@ -58,8 +58,11 @@ class Selection:
     machines: frozenset[str] = frozenset()  # all of them, if empty
 
     def takes(self, task: Task | PickledTask, machine: str) -> bool:
-        return ((not self.machines or machine in self.machines) and task not in self.without
-                and (self.within is None or task in self.within))
+        return (
+            (not self.machines or machine in self.machines)
+            and task not in self.without
+            and (self.within is None or task in self.within)
+        )
 
 
 def zoo_name(name: str) -> str:

@@ -19,7 +19,7 @@ def training_rows(dataset: Dataset, scheme: str, ratio: float, seed: int) -> np.
         return ~trains
     if scheme == "within_task":
         for rows in rows_by_group(dataset.groups):
-            trains[generator.permutation(rows)[:max(int(len(rows) * ratio + 1e-9), 1)]] = True
+            trains[generator.permutation(rows)[: max(int(len(rows) * ratio + 1e-9), 1)]] = True
         return trains
     names = [owner.task if scheme == "by_task" else owner.machine for owner in dataset.tasks]
     units = np.unique(names, return_inverse=True)[1][dataset.groups]
@@ -27,7 +27,8 @@ def training_rows(dataset: Dataset, scheme: str, ratio: float, seed: int) -> np.
     if len(sizes) < 2:
         raise TensetError(
             f"--split-scheme {scheme} needs two {'tasks' if scheme == 'by_task' else 'machines'}, "
-            "and the dataset has one; add more, or use --split-scheme within_task")
+            "and the dataset has one; add more, or use --split-scheme within_task"
+        )
     order = generator.permutation(len(sizes))
     count = 1 + np.argmin(np.abs(np.cumsum(sizes[order])[:-1] - ratio * len(units)))
     return np.isin(units, order[:count])

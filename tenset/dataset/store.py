@@ -84,8 +84,13 @@ class DatasetWriter:
 
     def write(self, tasks: Collection[TaskOnMachine]) -> None:
         sizes = [records for owner, records, _ in self._entries if owner in tasks]
-        header = {"format": "tenset dataset", "version": _VERSION, "chunks": len(sizes),
-                  "records": sum(sizes), "feature_version": FEATURE_VERSION}
+        header = {
+            "format": "tenset dataset",
+            "version": _VERSION,
+            "chunks": len(sizes),
+            "records": sum(sizes),
+            "feature_version": FEATURE_VERSION,
+        }
         self._spool.seek(0)
         with replacing(self._path) as draft, draft.open("wb") as file:
             plain_pickle.dump(header, file)
@@ -104,12 +109,15 @@ def read_chunks(path: Path) -> Iterator[Chunk]:
         for _ in range(header["chunks"]):
             chunk = Chunk(**plain_pickle.load(file))
             rows = chunk.rows
-            if not (np.isfinite(rows).all() and (chunk.latency_seconds > 0).all()
-                    and isinstance(chunk.task + chunk.machine, str)):
+            if not (
+                np.isfinite(rows).all()
+                and (chunk.latency_seconds > 0).all()
+                and isinstance(chunk.task + chunk.machine, str)
+            ):
                 raise ValueError("a damaged chunk")
             if rows.shape[1] < len(FEATURE_NAMES):
                 rows = _featurized_again(chunk)
-            yield chunk._replace(features=rows[:, :len(FEATURE_NAMES)].astype("<f2").tobytes())
+            yield chunk._replace(features=rows[:, : len(FEATURE_NAMES)].astype("<f2").tobytes())
 
 
 def _featurized_again(chunk: Chunk) -> np.ndarray:
@@ -128,7 +136,16 @@ def load_datasets(paths: Sequence[Path]) -> Dataset:
         for chunk in read_chunks(path):
             features += chunk.features
             latencies += chunk.latencies
-            groups.append(np.full(len(chunk.latency_seconds),
-                                  numbers.setdefault(chunk.owner, len(numbers)), np.int32))
-    return Dataset(list(numbers), np.frombuffer(features, "<f2").reshape(-1, len(FEATURE_NAMES)),
-                   np.frombuffer(latencies, "<f8"), np.concatenate(groups))
+            groups.append(
+                np.full(
+                    len(chunk.latency_seconds),
+                    numbers.setdefault(chunk.owner, len(numbers)),
+                    np.int32,
+                )
+            )
+    return Dataset(
+        list(numbers),
+        np.frombuffer(features, "<f2").reshape(-1, len(FEATURE_NAMES)),
+        np.frombuffer(latencies, "<f8"),
+        np.concatenate(groups),
+    )

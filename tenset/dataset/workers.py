@@ -20,8 +20,9 @@ Result = TypeVar("Result")
 _function: Callable[[Any], Any]  # in a worker
 
 
-def ordered_map(function: Callable[[Item], Result], items: Iterable[Item], workers: int
-                ) -> Iterator[tuple[Item, Result]]:
+def ordered_map(
+    function: Callable[[Item], Result], items: Iterable[Item], workers: int
+) -> Iterator[tuple[Item, Result]]:
     """Workers are forked, so `function` is never pickled. The first item runs here, so that one
     small log needs none."""
     items = iter(items)
@@ -37,8 +38,10 @@ def ordered_map(function: Callable[[Item], Result], items: Iterable[Item], worke
         for item, future in pending:
             yield item, future.result()
     except BrokenProcessPool as error:
-        raise TensetError("a worker was killed, perhaps for lack of memory; "
-                          "free some, or run on fewer cores with taskset") from error
+        raise TensetError(
+            "a worker was killed, perhaps for lack of memory; "
+            "free some, or run on fewer cores with taskset"
+        ) from error
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -44,8 +44,9 @@ class Featurized(NamedTuple):
     errors: list[str]  # why a program has no features, or ""
 
 
-def featurize(graph: ComputeGraph, machine: Machine, programs: Sequence[Steps],
-              packs_weights: bool = True) -> Featurized:
+def featurize(
+    graph: ComputeGraph, machine: Machine, programs: Sequence[Steps], packs_weights: bool = True
+) -> Featurized:
     errors = [""] * len(programs)
     code = array("i")
     groups: dict[tuple, list[tuple[int, int, int]]] = {}
@@ -56,9 +57,16 @@ def featurize(graph: ComputeGraph, machine: Machine, programs: Sequence[Steps],
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
             errors[row] = MALFORMED
     flops = max(graph.flops, graph.output.size)
-    context = Context(float(machine.lanes), float(machine.registers), float(machine.cores),
-                      float(machine.l1_bytes), float(machine.l2_bytes), float(flops),
-                      flops / (4 * machine.lanes * machine.cores), bool(packs_weights))
+    context = Context(
+        float(machine.lanes),
+        float(machine.registers),
+        float(machine.cores),
+        float(machine.l1_bytes),
+        float(machine.l2_bytes),
+        float(flops),
+        flops / (4 * machine.lanes * machine.cores),
+        bool(packs_weights),
+    )
     values = np.zeros((len(programs), len(FEATURE_NAMES)), np.float32)
     words = np.array(code, np.int64)
     for structure, members in groups.items():
@@ -74,23 +82,37 @@ def featurize(graph: ComputeGraph, machine: Machine, programs: Sequence[Steps],
     return Featurized(logarithms.astype(np.float16).astype(np.float32), errors)
 
 
-def _run(tables: Tables, code: np.ndarray, spans: np.ndarray, context: Context,
-         values: np.ndarray) -> np.ndarray:
+def _run(
+    tables: Tables, code: np.ndarray, spans: np.ndarray, context: Context, values: np.ndarray
+) -> np.ndarray:
     shape = (MAX_DEPTH + 2, max(int(tables.stages["accesses"].max()), 3))
-    seen = Footprints(np.zeros(shape), np.zeros(shape), np.zeros(shape), np.zeros(shape[0]),
-                      np.zeros(shape[0]))
+    seen = Footprints(
+        np.zeros(shape), np.zeros(shape), np.zeros(shape), np.zeros(shape[0]), np.zeros(shape[0])
+    )
     summary = np.zeros(_PROGRAM_WIDTH, np.float32)
     statements = np.zeros((len(tables.stages), _STATEMENT_WIDTH), np.float32)
     fits = np.zeros(len(spans), bool)
-    _featurize_all(tables, new_state(tables), code, spans, context, seen, summary,
-                   summary.view(_PROGRAM), statements, statements.view(_STATEMENT)[:, 0], values,
-                   fits)
+    _featurize_all(
+        tables,
+        new_state(tables),
+        code,
+        spans,
+        context,
+        seen,
+        summary,
+        summary.view(_PROGRAM),
+        statements,
+        statements.view(_STATEMENT)[:, 0],
+        values,
+        fits,
+    )
     return fits
 
 
 @compiled
-def _summarise(tables: Tables, state: State, context: Context, statements: np.ndarray,
-               out: Any) -> int:
+def _summarise(
+    tables: Tables, state: State, context: Context, statements: np.ndarray, out: Any
+) -> int:
     """Fill in the program's own features, and return the stage with the most arithmetic."""
     main, most, argument_bytes, weight_bytes = 0, -1.0, 0.0, 0.0
     for stage in range(len(tables.stages)):
@@ -127,10 +149,20 @@ def _summarise(tables: Tables, state: State, context: Context, statements: np.nd
 
 
 @numba.njit(cache=True, error_model="numpy", no_cfunc_wrapper=True)
-def _featurize_all(tables: Tables, state: State, code: np.ndarray, spans: np.ndarray,
-                   context: Context, seen: Footprints, summary_values: np.ndarray,
-                   summary: np.ndarray, statement_values: np.ndarray, statements: np.ndarray,
-                   values: np.ndarray, fits: np.ndarray) -> None:
+def _featurize_all(
+    tables: Tables,
+    state: State,
+    code: np.ndarray,
+    spans: np.ndarray,
+    context: Context,
+    seen: Footprints,
+    summary_values: np.ndarray,
+    summary: np.ndarray,
+    statement_values: np.ndarray,
+    statements: np.ndarray,
+    values: np.ndarray,
+    fits: np.ndarray,
+) -> None:
     """`summary` and `statements` are the `_values` arrays, with a name for each column."""
     for number in range(len(spans)):
         row, start, end = spans[number, 0], spans[number, 1], spans[number, 2]

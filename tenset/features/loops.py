@@ -29,17 +29,50 @@ MAX_DEPTH = 48  # loops of extent over 1 around one statement
 # An iterator is an axis, a piece of a split (`source` is the whole; the inner piece follows the
 # outer one), or a fuse of `source` and `other`.
 AXIS, OUTER, INNER, FUSED = range(4)
-ITERATOR = np.dtype([(name, np.int64) for name in (
-    "kind", "source", "other", "length", "reduces", "annotation", "shifts", "extent", "axis",
-    "step", "depth", "cover")])
-PLAN = np.dtype([(name, np.int64) for name in (
-    "iterators", "loops", "host", "host_iterator", "is_waiting", "unroll_limit", "prefetches",
-    "outer_depth", "depth", "tail_tests", "tail_shifts")])
-LOOP = np.dtype([(name, np.int64) for name in (
-    "extent", "annotation", "reduces", "axis", "step", "iterator")])
+ITERATOR = np.dtype(
+    [
+        (name, np.int64)
+        for name in (
+            "kind",
+            "source",
+            "other",
+            "length",
+            "reduces",
+            "annotation",
+            "shifts",
+            "extent",
+            "axis",
+            "step",
+            "depth",
+            "cover",
+        )
+    ]
+)
+PLAN = np.dtype(
+    [
+        (name, np.int64)
+        for name in (
+            "iterators",
+            "loops",
+            "host",
+            "host_iterator",
+            "is_waiting",
+            "unroll_limit",
+            "prefetches",
+            "outer_depth",
+            "depth",
+            "tail_tests",
+            "tail_shifts",
+        )
+    ]
+)
+LOOP = np.dtype(
+    [(name, np.int64) for name in ("extent", "annotation", "reduces", "axis", "step", "iterator")]
+)
 
-compiled = numba.njit(cache=True, error_model="numpy", no_cpython_wrapper=True,
-                      no_cfunc_wrapper=True, _nrt=False)
+compiled = numba.njit(
+    cache=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False
+)
 
 
 class State(NamedTuple):
@@ -56,11 +89,15 @@ class State(NamedTuple):
 
 def new_state(tables: Tables) -> State:
     count, axes = len(tables.stages), int(tables.stages["axes"].max())
-    return State(np.zeros(count, PLAN), np.zeros((count, MAX_ITERATORS + axes), ITERATOR),
-                 np.zeros((count, MAX_ITERATORS + axes), np.int64),
-                 np.zeros((count, MAX_DEPTH), LOOP),
-                 np.zeros((count, MAX_DEPTH + 1, axes + 1), np.int64), np.zeros(count, np.int64),
-                 np.zeros(MAX_ITERATORS + axes, np.int64))
+    return State(
+        np.zeros(count, PLAN),
+        np.zeros((count, MAX_ITERATORS + axes), ITERATOR),
+        np.zeros((count, MAX_ITERATORS + axes), np.int64),
+        np.zeros((count, MAX_DEPTH), LOOP),
+        np.zeros((count, MAX_DEPTH + 1, axes + 1), np.int64),
+        np.zeros(count, np.int64),
+        np.zeros(MAX_ITERATORS + axes, np.int64),
+    )
 
 
 @compiled
@@ -110,7 +147,8 @@ def _fuse(state: State, stage: int, code: np.ndarray, at: int, count: int) -> bo
         if code[at + part] != first + part:
             return False
         state.leaves[stage, first] = _add(
-            state, stage, FUSED, state.leaves[stage, first], state.leaves[stage, first + part], 0)
+            state, stage, FUSED, state.leaves[stage, first], state.leaves[stage, first + part], 0
+        )
     plan.loops -= count - 1
     for position in range(first + 1, plan.loops):
         state.leaves[stage, position] = state.leaves[stage, position + count - 1]
@@ -182,8 +220,11 @@ def replay(tables: Tables, state: State, code: np.ndarray, at: int, end: int) ->
             state.iterators[stage, state.leaves[stage, code[first]]].shifts = 1
         elif kind == FETCH:
             plan.prefetches = 1
-        elif not (_split(state, stage, code, first, count) if kind == SPLIT
-                  else _fuse(state, stage, code, first, count)):
+        elif not (
+            _split(state, stage, code, first, count)
+            if kind == SPLIT
+            else _fuse(state, stage, code, first, count)
+        ):
             return False
     return True
 
@@ -221,7 +262,9 @@ def _cover_outside(tables: Tables, state: State, stage: int) -> bool:
             state.loops[stage, level].axis = -1
         for axis in range(row.axes):
             whole = tables.extents[row.first_axis + axis]
-            state.covers[stage, level, axis] = whole if row.is_argument or axis >= row.spatial else 1
+            state.covers[stage, level, axis] = (
+                whole if row.is_argument or axis >= row.spatial else 1
+            )
     for consumer in range(stage + 1, len(tables.stages)):
         reader = tables.stages[consumer]
         for number in range(reader.first_access + 1, reader.first_access + reader.accesses):
@@ -249,7 +292,11 @@ def _size_iterators(state: State, stage: int) -> None:
         elif this.kind == FUSED:
             outer, inner = state.iterators[stage, this.source], state.iterators[stage, this.other]
             moving = inner if inner.extent > 1 else outer
-            this.extent, this.axis, this.step = outer.extent * inner.extent, moving.axis, moving.step
+            this.extent, this.axis, this.step = (
+                outer.extent * inner.extent,
+                moving.axis,
+                moving.step,
+            )
         elif this.kind == INNER:
             whole, outer = state.iterators[stage, this.source], state.iterators[stage, number - 1]
             given = min(this.length + outer.length, whole.extent)
@@ -280,7 +327,11 @@ def _list_loops(state: State, stage: int) -> bool:
                 if depth == MAX_DEPTH:
                     return False
                 loop = state.loops[stage, depth]
-                loop.extent, loop.annotation, loop.reduces = part.extent, leaf.annotation, part.reduces
+                loop.extent, loop.annotation, loop.reduces = (
+                    part.extent,
+                    leaf.annotation,
+                    part.reduces,
+                )
                 loop.axis, loop.step, loop.iterator = part.axis, part.step, number
                 depth += 1
         leaf.depth = depth

@@ -98,4 +98,5 @@ STATEMENT_FEATURES = (
 )
 
 FEATURE_NAMES = PROGRAM_FEATURES + tuple(
-    f"statement{slot}.{name}" for slot in range(STATEMENT_SLOTS) for name in STATEMENT_FEATURES)
+    f"statement{slot}.{name}" for slot in range(STATEMENT_SLOTS) for name in STATEMENT_FEATURES
+)

@@ -67,7 +67,8 @@ def _measure(tables: Tables, state: State, stage: int, context: Context, seen: F
                     run *= distinct if width == distinct else 1
                     size = tables.dimensions[access.first_dimension + axis].size
                     is_dense = distinct >= (
-                        state.covers[access.tensor, owner.outer_depth, axis] if is_private else size)
+                        state.covers[access.tensor, owner.outer_depth, axis] if is_private else size
+                    )
             elements = min(elements, stored)
             run = elements if tensor.is_weight and context.packs_weights else min(run, elements)
             lines = elements / run * math.ceil(run * ELEMENT_BYTES / LINE_BYTES)
@@ -77,8 +78,15 @@ def _measure(tables: Tables, state: State, stage: int, context: Context, seen: F
 
 
 @compiled
-def _stride(tables: Tables, state: State, stage: int, level: int, slot: int, context: Context,
-            seen: Footprints) -> float:
+def _stride(
+    tables: Tables,
+    state: State,
+    stage: int,
+    level: int,
+    slot: int,
+    context: Context,
+    seen: Footprints,
+) -> float:
     row = tables.stages[stage]
     if level < 0 or slot >= row.accesses:
         return 0.0
@@ -94,8 +102,11 @@ def _stride(tables: Tables, state: State, stage: int, level: int, slot: int, con
             term = tables.terms[number]
             if term.axis == loop.axis:
                 stride += pitch * term.factor * (loop.step // term.divisor % term.modulus)
-        pitch *= (state.covers[access.tensor, owner.outer_depth, axis] if owner.host >= 0
-                  else dimension.size)
+        pitch *= (
+            state.covers[access.tensor, owner.outer_depth, axis]
+            if owner.host >= 0
+            else dimension.size
+        )
     return stride
 
 
@@ -109,8 +120,9 @@ def _fitting_level(seen: Footprints, depth: int, capacity: float) -> int:
 
 
 @compiled
-def _describe_memory(state: State, stage: int, rolled: int, context: Context, seen: Footprints,
-                     out: Any) -> None:
+def _describe_memory(
+    state: State, stage: int, rolled: int, context: Context, seen: Footprints, out: Any
+) -> None:
     depth = state.plans[stage].depth
     level = _fitting_level(seen, depth, context.l1_bytes)
     scale = seen.repeats[level] / seen.repeats[depth] * context.lanes
@@ -130,8 +142,9 @@ def _describe_memory(state: State, stage: int, rolled: int, context: Context, se
 
 
 @compiled
-def _describe_threads(state: State, stage: int, context: Context, seen: Footprints,
-                      out: Any) -> None:
+def _describe_threads(
+    state: State, stage: int, context: Context, seen: Footprints, out: Any
+) -> None:
     jobs = 1.0
     out.core_traffic = 1
     for level in range(state.plans[stage].depth):
@@ -151,8 +164,16 @@ def _describe_threads(state: State, stage: int, context: Context, seen: Footprin
 
 
 @compiled
-def _describe_tile(tables: Tables, state: State, stage: int, rolled: int, width: float,
-                   context: Context, seen: Footprints, out: Any) -> None:
+def _describe_tile(
+    tables: Tables,
+    state: State,
+    stage: int,
+    rolled: int,
+    width: float,
+    context: Context,
+    seen: Footprints,
+    out: Any,
+) -> None:
     """The accumulators inside the innermost reduction loop. `width` is the lanes in use."""
     plan = state.plans[stage]
     innermost = -1
@@ -197,8 +218,9 @@ def _estimate_cycles(loads: float, context: Context, out: Any) -> float:
 
 
 @compiled
-def describe_statement(tables: Tables, state: State, stage: int, context: Context,
-                       seen: Footprints, out: Any) -> None:
+def describe_statement(
+    tables: Tables, state: State, stage: int, context: Context, seen: Footprints, out: Any
+) -> None:
     """Fill in `out`, which starts as zeros."""
     row, plan = tables.stages[stage], state.plans[stage]
     depth = plan.depth
@@ -238,9 +260,15 @@ def describe_statement(tables: Tables, state: State, stage: int, context: Contex
     out.unrolled = copies * registers
     body, capacity = rolled + 1, context.lanes * context.registers
     out.unrolled_outputs = seen.elements[body, OUTPUT] / capacity
-    out.unrolled_a, out.unrolled_b = seen.elements[body, A] / capacity, seen.elements[body, B] / capacity
-    out.unrolled_reuse = copies * vector / (
-        seen.elements[body, OUTPUT] + seen.elements[body, A] + seen.elements[body, B])
+    out.unrolled_a, out.unrolled_b = (
+        seen.elements[body, A] / capacity,
+        seen.elements[body, B] / capacity,
+    )
+    out.unrolled_reuse = (
+        copies
+        * vector
+        / (seen.elements[body, OUTPUT] + seen.elements[body, A] + seen.elements[body, B])
+    )
     out.unrolled_run = seen.runs[body, OUTPUT] / context.lanes
     if rolled >= 0:
         out.rolled_extent = state.loops[stage, rolled].extent
@@ -267,7 +295,9 @@ def describe_statement(tables: Tables, state: State, stage: int, context: Contex
     # L2 and L3 deliver about 32 and 12 bytes a cycle, and partly while the core computes.
     waiting = out.l1_traffic / 32 + out.l2_traffic * out.core_traffic / 12
     cycles = max(out.instructions, waiting) + min(out.instructions, waiting) / 4
-    scale = iterations / context.lanes / (context.cores * out.parallel_balance) / context.peak_cycles
+    scale = (
+        iterations / context.lanes / (context.cores * out.parallel_balance) / context.peak_cycles
+    )
     out.compute_time = out.instructions * scale
     out.time = cycles * scale
     if plan.host < 0:

@@ -24,13 +24,16 @@ NO_LIMIT = 1 << 40
 
 
 def _record(integers: str, floats: str = "") -> np.dtype:
-    return np.dtype([(name, np.int64) for name in integers.split()]
-                    + [(name, np.float64) for name in floats.split()])
+    return np.dtype(
+        [(name, np.int64) for name in integers.split()]
+        + [(name, np.float64) for name in floats.split()]
+    )
 
 
 STAGE = _record(
     "computed is_weight is_argument is_refactored spatial axes first_axis first_access accesses",
-    "size flops math_calls conditions divisions")
+    "size flops math_calls conditions divisions",
+)
 ACCESS = _record("tensor first_dimension dimensions", "count")  # a stage's first is its store
 DIMENSION = _record("size stride spread first_term terms")
 TERM = _record("axis factor divisor modulus")  # factor * (axis // divisor % modulus)
@@ -60,8 +63,15 @@ def encode(steps: Steps, code: array) -> tuple:
             lengths, parts = _followed(steps, step[3], number), step[4]
             if not 1 <= parts <= len(lengths) + 1:
                 raise ValueError(step)
-            words += (SPLIT, step[1], 2 + parts, step[2], 1, *lengths[:parts - 1],
-                      math.prod(array("i", lengths[parts - 1:])))
+            words += (
+                SPLIT,
+                step[1],
+                2 + parts,
+                step[2],
+                1,
+                *lengths[: parts - 1],
+                math.prod(array("i", lengths[parts - 1 :])),
+            )
         elif kind == "RE" or kind == "FU":
             words += (REORDER if kind == "RE" else FUSE, step[1], len(step[2]), *step[2])
         elif kind == "CA":
@@ -79,8 +89,11 @@ def encode(steps: Steps, code: array) -> tuple:
             words += (SPLIT, step[1], 3, step[2], step[5], math.prod(array("i", followed)))
         elif kind in ("CHW", "CHR", "RF"):
             if kind == "RF":  # it takes the loops that the fuse and the split just before it made
-                structure += [_frozen(earlier) for earlier in steps[max(number - 2, 0):number]
-                              if earlier[0] in ("FU", "SP") and earlier[1] == step[1]]
+                structure += [
+                    _frozen(earlier)
+                    for earlier in steps[max(number - 2, 0) : number]
+                    if earlier[0] in ("FU", "SP") and earlier[1] == step[1]
+                ]
             structure.append(_frozen(step))
             words += (INSERT, step[1], 1, kind == "CHR")
         elif kind != "SA":
@@ -139,22 +152,45 @@ def _tables(key: _ByDigest, structure: tuple) -> Tables:
                 indices = [load.indices[position] for load, _ in group]
                 offsets = [i.constant for i in indices if isinstance(i, Index)] or [0, size - 1]
                 found = [(axes.index(axis), *rest) for axis, *rest in _terms(indices[0])]
-                dimensions.append((size, math.prod(tensor.shape[position + 1:]),
-                                   max(offsets) - min(offsets), len(terms), len(found)))
+                dimensions.append(
+                    (
+                        size,
+                        math.prod(tensor.shape[position + 1 :]),
+                        max(offsets) - min(offsets),
+                        len(terms),
+                        len(found),
+                    )
+                )
                 terms += found
         names = [node.name for node in walk(body) if isinstance(node, Operation)] if body else []
-        stages.append((
-            body is not None, stage.is_weight, stage.name in graph.arguments,
-            plan.name.endswith(".repl"), len(stage.axes), len(axes), len(extents), first_access,
-            len(accesses) - first_access, stage.size,
-            count_flops(body) + bool(stage.reduce_axes) if body else 0,
-            sum(name in MATH or name == "pow" for name in names),
-            sum(name in ("if", "select") for name in names),
-            sum(term[2] > 1 or term[3] < NO_LIMIT for term in terms[first_term:])))
+        stages.append(
+            (
+                body is not None,
+                stage.is_weight,
+                stage.name in graph.arguments,
+                plan.name.endswith(".repl"),
+                len(stage.axes),
+                len(axes),
+                len(extents),
+                first_access,
+                len(accesses) - first_access,
+                stage.size,
+                count_flops(body) + bool(stage.reduce_axes) if body else 0,
+                sum(name in MATH or name == "pow" for name in names),
+                sum(name in ("if", "select") for name in names),
+                sum(term[2] > 1 or term[3] < NO_LIMIT for term in terms[first_term:]),
+            )
+        )
         extents += [axis.extent for axis in axes]
-    return Tables(np.array(stages, STAGE), np.array(extents, np.int64), np.array(accesses, ACCESS),
-                  np.array(dimensions, DIMENSION), np.array(terms, TERM),
-                  _order(len(graph.stages), structure), len(graph.stages))
+    return Tables(
+        np.array(stages, STAGE),
+        np.array(extents, np.int64),
+        np.array(accesses, ACCESS),
+        np.array(dimensions, DIMENSION),
+        np.array(terms, TERM),
+        _order(len(graph.stages), structure),
+        len(graph.stages),
+    )
 
 
 def _order(initial: int, structure: tuple) -> np.ndarray:

@@ -27,18 +27,41 @@ class _Family(NamedTuple):
 
 
 _FAMILIES = (
-    _Family("skylake-avx512 skx cascadelake cooperlake cannonlake knl knm x86-64-v4",
-            16, 32 * KIB, MIB, 32 * MIB),
-    _Family("icelake-client icelake-server tigerlake rocketlake",
-            16, 48 * KIB, 1280 * KIB, 48 * MIB),
-    _Family("sapphirerapids emeraldrapids graniterapids graniterapids-d diamondrapids",
-            16, 48 * KIB, 2 * MIB, 96 * MIB),
+    _Family(
+        "skylake-avx512 skx cascadelake cooperlake cannonlake knl knm x86-64-v4",
+        16,
+        32 * KIB,
+        MIB,
+        32 * MIB,
+    ),
+    _Family(
+        "icelake-client icelake-server tigerlake rocketlake", 16, 48 * KIB, 1280 * KIB, 48 * MIB
+    ),
+    _Family(
+        "sapphirerapids emeraldrapids graniterapids graniterapids-d diamondrapids",
+        16,
+        48 * KIB,
+        2 * MIB,
+        96 * MIB,
+    ),
     _Family("znver4 znver5 znver6", 16, 32 * KIB, MIB, 32 * MIB),
     _Family("znver1 znver2 znver3", 8, 32 * KIB, 512 * KIB, 32 * MIB),
-    _Family("core-avx2 haswell broadwell skylake x86-64-v3 core-avx-i corei7-avx sandybridge "
-            "ivybridge bdver1 bdver2 bdver3 bdver4 btver2", 8, 32 * KIB, 256 * KIB, 16 * MIB),
-    _Family("alderlake raptorlake meteorlake arrowlake arrowlake-s lunarlake pantherlake "
-            "gracemont sierraforest grandridge clearwaterforest", 8, 48 * KIB, 1280 * KIB, 24 * MIB),
+    _Family(
+        "core-avx2 haswell broadwell skylake x86-64-v3 core-avx-i corei7-avx sandybridge "
+        "ivybridge bdver1 bdver2 bdver3 bdver4 btver2",
+        8,
+        32 * KIB,
+        256 * KIB,
+        16 * MIB,
+    ),
+    _Family(
+        "alderlake raptorlake meteorlake arrowlake arrowlake-s lunarlake pantherlake "
+        "gracemont sierraforest grandridge clearwaterforest",
+        8,
+        48 * KIB,
+        1280 * KIB,
+        24 * MIB,
+    ),
 )
 _FAMILY_OF_CPU = {cpu: family for family in _FAMILIES for cpu in family.cpus.split()}
 _BASELINE = _Family("", 4, 32 * KIB, 256 * KIB, 16 * MIB)  # a bare x86 means SSE2

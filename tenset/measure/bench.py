@@ -45,8 +45,9 @@ def begin_batch(graph: ComputeGraph, threads: int, scratch_bytes: int) -> None:
     configure_threads(threads)
     _loaded.clear()
     _examples[graph.digest] = _examples.pop(graph.digest, None) or _example(graph)
-    while len(_examples) > 1 and _CACHE_BYTES < sum(
-            array.nbytes for each in _examples.values() for array in (*each.inputs, *each[1:])):
+    while len(_examples) > 1 and sum(
+        array.nbytes for each in _examples.values() for array in (*each.inputs, *each[1:])
+    ) > _CACHE_BYTES:
         del _examples[next(iter(_examples))]
     if len(_memory["scratch"]) <= scratch_bytes:
         _memory["scratch"] = allocate(scratch_bytes + 1)
@@ -62,11 +63,16 @@ def _example(graph: ComputeGraph) -> _Example:
     """Values of both signs, unless the computation then leaves the real numbers."""
     generator = np.random.default_rng(0)
     for lowest in (-1.0, 0.25):
-        inputs = [generator.random(stage.shape, np.float32) * (1 - lowest) + lowest
-                  if stage.dtype == "float32" else generator.integers(0, 2, stage.shape)
-                  for stage in graph.inputs]
-        inputs = [_placed(np.asarray(values, stage.dtype))
-                  for values, stage in zip(inputs, graph.inputs, strict=True)]
+        inputs = [
+            generator.random(stage.shape, np.float32) * (1 - lowest) + lowest
+            if stage.dtype == "float32"
+            else generator.integers(0, 2, stage.shape)
+            for stage in graph.inputs
+        ]
+        inputs = [
+            _placed(np.asarray(values, stage.dtype))
+            for values, stage in zip(inputs, graph.inputs, strict=True)
+        ]
         expected = evaluate(graph, inputs)
         if np.isfinite(expected).all():
             break
@@ -76,18 +82,26 @@ def _example(graph: ComputeGraph) -> _Example:
 def check(graph: ComputeGraph, compiled: CompiledKernel) -> float:
     """Load the kernel, and return its error against the unscheduled `graph`."""
     example, function = _examples[graph.digest], load_kernel(compiled.kernel)
-    inputs = [compiled.prepare(position, values, stage) if stage.is_weight else values
-              for position, (values, stage) in enumerate(zip(example.inputs, graph.inputs, strict=True))]
+    inputs = [
+        compiled.prepare(position, values, stage) if stage.is_weight else values
+        for position, (values, stage) in enumerate(zip(example.inputs, graph.inputs, strict=True))
+    ]
     addresses = [array.ctypes.data for array in (*inputs, example.output, _memory["scratch"])]
     # An element that the kernel skips, or reads before writing, must not pass on an old value.
     example.output.view(np.uint8).fill(0xFF)
-    _memory["scratch"][:compiled.kernel.scratch_bytes].fill(0xFF)
+    _memory["scratch"][: compiled.kernel.scratch_bytes].fill(0xFF)
     if function(*addresses):
         raise RuntimeError("the kernel reported a failure")
-    _loaded[compiled.kernel.symbol] = _Loaded(function, addresses, {
-        position: aligned(inputs[position].nbytes)
-        for position, stage in enumerate(graph.inputs) if stage.is_weight and (
-            stage.dtype == "float32" or inputs[position] is not example.inputs[position])})
+    _loaded[compiled.kernel.symbol] = _Loaded(
+        function,
+        addresses,
+        {
+            position: aligned(inputs[position].nbytes)
+            for position, stage in enumerate(graph.inputs)
+            if stage.is_weight
+            and (stage.dtype == "float32" or inputs[position] is not example.inputs[position])
+        },
+    )
     return relative_error([example.output], [example.expected])
 
 

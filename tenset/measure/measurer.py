@@ -23,7 +23,7 @@ from tenset.runtime.host import default_threads
 TOLERANCE = 2e-4  # of a kernel's output, over its largest value; Winograd's F(4x4) needs 5e-5
 _MAX_BUILDERS = 8  # each holds a compiler, and batches are small
 _ROUNDS, _ROUND_SECONDS = 4, 0.004
-_LOST = 1.3  # a candidate this much slower than the best gets no further round
+_LOST = (2.0, 1.3)  # this much slower than the best after one round, or more, it gets no other
 _SETUP_SECONDS = 600
 
 
@@ -37,7 +37,9 @@ class Measurement:
 
 
 class Measurer:
-    def __init__(self, target: Target, threads: int, build_timeout: float, run_timeout: float) -> None:
+    def __init__(
+        self, target: Target, threads: int, build_timeout: float, run_timeout: float
+    ) -> None:
         self.target, self.threads = target, threads
         self._build_timeout, self._run_timeout = build_timeout, run_timeout
         self.builders = min(default_threads(), _MAX_BUILDERS)
@@ -51,38 +53,66 @@ class Measurer:
         for worker in (*self._builders, self._timer):
             worker.close()
 
-    def build(self, programs: Sequence[tuple[ComputeGraph, Steps]],
-              target: Target | None = None, timeout: float = 0) -> list[Measurement]:
+    def build(
+        self,
+        programs: Sequence[tuple[ComputeGraph, Steps]],
+        target: Target | None = None,
+        timeout: float = 0,
+    ) -> list[Measurement]:
         results = [Measurement()] * len(programs)
         waiting, idle = list(enumerate(programs))[::-1], list(self._builders)
         running: dict[Worker, tuple[int, float]] = {}
         while waiting or running:
             while waiting and idle:
                 worker, (number, program) = idle.pop(), waiting.pop()
-                worker.submit(timeout or self._build_timeout, compile_kernel, *program,
-                              target or self.target)
+                worker.submit(
+                    timeout or self._build_timeout, compile_kernel, *program, target or self.target
+                )
                 running[worker] = number, time.monotonic()
-            ready = wait([worker.connection for worker in running],
-                         min(worker.deadline for worker in running) - time.monotonic())
+            ready = wait(
+                [worker.connection for worker in running],
+                min(worker.deadline for worker in running) - time.monotonic(),
+            )
             for worker in list(running):
                 if worker.connection in ready or worker.deadline <= time.monotonic():
                     number, start = running.pop(worker)
                     try:
                         result = Measurement(worker.result())
                     except CallFailed as failure:
-                        result = _failed(failure, MeasureErrorNo.BUILD_TIMEOUT_ERROR,
-                                         MeasureErrorNo.COMPILE_HOST_ERROR)
+                        result = _failed(
+                            failure,
+                            MeasureErrorNo.BUILD_TIMEOUT_ERROR,
+                            MeasureErrorNo.COMPILE_HOST_ERROR,
+                        )
                     results[number] = replace(result, seconds=time.monotonic() - start)
                     idle.append(worker)
         return results
 
-    def measure(self, task: Task, programs: Sequence[Program], network_weight_bytes: int,
-                best_seconds: float = math.inf) -> list[Measurement]:
+    def measure(
+        self,
+        task: Task,
+        programs: Sequence[Program],
+        network_weight_bytes: int,
+        gauge: Measurement | None = None,
+    ) -> list[Measurement]:
+        """`gauge` is an earlier result for the task. It is timed again along with the programs, and
+        their latencies are scaled by its drift, so that all of a task's trials compare."""
         built = self.build([(task.variants[each.variant], each.steps) for each in programs])
-        return self.run(task.graph, built, network_weight_bytes, best_seconds)
+        if gauge is None:
+            return self.run(task.graph, built, network_weight_bytes)
+        again, *results = self.run(
+            task.graph, [Measurement(gauge.compiled), *built], network_weight_bytes
+        )
+        scale = 1 if again.error else gauge.latency_seconds / again.latency_seconds
+        return [replace(each, latency_seconds=each.latency_seconds * scale) for each in results]
 
-    def run(self, graph: ComputeGraph, built: Sequence[Measurement], network_weight_bytes: int,
-            best_seconds: float = math.inf, rounds: int = _ROUNDS) -> list[Measurement]:
+    def run(
+        self,
+        graph: ComputeGraph,
+        built: Sequence[Measurement],
+        network_weight_bytes: int,
+        rounds: int = _ROUNDS,
+    ) -> list[Measurement]:
         """Check the kernels against `graph`, and time them in turns, because hosts drift."""
         for worker in self._builders:
             worker.wait_until_ready()  # one that was replaced would import TVM while we time
@@ -92,29 +122,41 @@ class Measurer:
         cycle_bytes = min(network_weight_bytes, 4 * machine_of(self.target, self.threads).l3_bytes)
         samples: dict[int, list[float]] = {number: [] for number in kernels}
         loaded: set[int] = set()
-        for _ in range(max(rounds, 1)):
+        best_seconds = math.inf
+        for turn in range(max(rounds, 1)):
             for number, compiled in list(kernels.items()):
                 start, result = time.monotonic(), results[number]
-                if samples[number] and min(samples[number]) > _LOST * best_seconds:
+                if turn and min(samples[number]) > _LOST[turn > 1] * best_seconds:
                     continue
                 try:
                     if not loaded:
-                        self._timer.call(_SETUP_SECONDS, bench.begin_batch, graph, self.threads,
-                                         scratch_bytes)
+                        self._timer.call(
+                            _SETUP_SECONDS, bench.begin_batch, graph, self.threads, scratch_bytes
+                        )
                     if number not in loaded:
                         loaded.add(number)
                         error = self._timer.call(self._run_timeout, bench.check, graph, compiled)
                         if error > TOLERANCE:
-                            result = Measurement(error=MeasureErrorNo.WRONG_ANSWER_ERROR,
-                                                 message=f"its output is off by {error:.1e}")
+                            result = Measurement(
+                                error=MeasureErrorNo.WRONG_ANSWER_ERROR,
+                                message=f"its output is off by {error:.1e}",
+                            )
                     if rounds and not result.error:
                         samples[number] += self._timer.call(
-                            self._run_timeout, bench.time_runs, compiled.kernel.symbol,
-                            _ROUND_SECONDS, cycle_bytes)
+                            self._run_timeout,
+                            bench.time_runs,
+                            compiled.kernel.symbol,
+                            _ROUND_SECONDS,
+                            cycle_bytes,
+                        )
                         result = replace(result, latency_seconds=_typical(samples[number]))
                         best_seconds = min(best_seconds, result.latency_seconds)
                 except CallFailed as failure:
-                    result = _failed(failure, MeasureErrorNo.RUN_TIMEOUT_ERROR, MeasureErrorNo.RUNTIME_DEVICE_ERROR)
+                    result = _failed(
+                        failure,
+                        MeasureErrorNo.RUN_TIMEOUT_ERROR,
+                        MeasureErrorNo.RUNTIME_DEVICE_ERROR,
+                    )
                     loaded.clear()  # the process may be a new one
                 seconds = results[number].seconds + time.monotonic() - start
                 results[number] = replace(result, seconds=seconds)
@@ -125,9 +167,10 @@ class Measurer:
 
 def _typical(samples: list[float]) -> float:
     """The mean of the faster half: other programs on the host only ever add time."""
-    return statistics.fmean(sorted(samples)[:(len(samples) + 1) // 2])
+    return statistics.fmean(sorted(samples)[: (len(samples) + 1) // 2])
 
 
 def _failed(failure: CallFailed, late: MeasureErrorNo, other: MeasureErrorNo) -> Measurement:
-    return Measurement(error=late if isinstance(failure, CallTimedOut) else other,
-                       message=str(failure))
+    return Measurement(
+        error=late if isinstance(failure, CallTimedOut) else other, message=str(failure)
+    )

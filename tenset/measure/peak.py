@@ -11,8 +11,12 @@ class Peak:
         machine = machine_of(measurer.target, measurer.threads)
         rows, columns, depth = machine.registers * 3 // 8, 2 * machine.lanes, 128  # all in L1
         a, b = placeholder("a", (rows, depth)), placeholder("b", (depth, columns))
-        product = compute("product", (measurer.threads, rows, columns),
-                          lambda _, i, j, repeat, k: a(i, k) * b(k, j), over=(512, depth))
+        product = compute(
+            "product",
+            (measurer.threads, rows, columns),
+            lambda _, i, j, repeat, k: a(i, k) * b(k, j),
+            over=(512, depth),
+        )
         self._graph = ComputeGraph.of([a, b, product], ["a", "b", "product"])
         writer = Writer(self._graph)
         local = writer.cache_write("product", 3)

@@ -2,6 +2,7 @@
 outlives the parent."""
 
 import ctypes
+import gc
 import importlib
 import os
 import signal
@@ -16,9 +17,13 @@ from tenset.errors import TensetError
 
 _PR_SET_PDEATHSIG = 1
 _START_SECONDS = 300
+# Idle threads of either library would spin, on the cores where others build or time.
+_QUIET_POOLS = {"OPENBLAS_NUM_THREADS": "1", "TVM_THREAD_POOL_SPIN_COUNT": "10000"}
 # Not `python -m`, which would let files in the user's folder stand in for modules.
-_BOOT = ("import sys; sys.path[:] = sys.argv[4:]; from tenset.measure.worker import serve; "
-         "serve(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])")
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[4:]; from tenset.measure.worker import serve; "
+    "serve(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])"
+)
 
 
 class CallFailed(Exception):
@@ -40,11 +45,23 @@ class Worker:
         self.connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOT, str(theirs.fileno()), str(os.getpid()),
-                 self._module, *filter(None, sys.path)],
-                pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL, start_new_session=True,  # Ctrl-C is for the parent
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"})  # its pool would spin while we time
+                [
+                    sys.executable,
+                    "-P",
+                    "-c",
+                    _BOOT,
+                    str(theirs.fileno()),
+                    str(os.getpid()),
+                    self._module,
+                    *filter(None, sys.path),
+                ],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is for the parent
+                env=os.environ | _QUIET_POOLS,
+            )
         self._is_ready = False
 
     def wait_until_ready(self) -> None:
@@ -52,8 +69,10 @@ class Worker:
             try:
                 self._receive(time.monotonic() + _START_SECONDS)
             except CallFailed as error:
-                raise TensetError(f"a worker process cannot start ({error}); "
-                                  "check free memory, or install tenset again") from error
+                raise TensetError(
+                    f"a worker process cannot start ({error}); "
+                    "check free memory, or install tenset again"
+                ) from error
             self._is_ready = True
 
     def submit(self, seconds: float, function: Callable[..., Any], *arguments: Any) -> None:
@@ -111,3 +130,4 @@ def serve(descriptor: int, parent: int, module: str) -> None:
 
 def _load(module: str) -> None:
     importlib.import_module(module)
+    gc.freeze()  # or every full collection walks all of TVM

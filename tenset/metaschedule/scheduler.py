@@ -25,7 +25,16 @@ class _Context(ms.TuneContext):
         """TuneContext's own constructor imports every tensor intrinsic, which takes 20 s."""
         space = ms.space_generator.ScheduleFn(lambda _: None, [], [], {})
         self.__init_handle_by_constructor__(
-            _ffi_api.TuneContext, module, tvm.target.Target("llvm"), space, strategy, name, 1, 1, _mute)
+            _ffi_api.TuneContext,
+            module,
+            tvm.target.Target("llvm"),
+            space,
+            strategy,
+            name,
+            1,
+            1,
+            _mute,
+        )
         _ffi_api.TuneContextInitialize(self)
 
 
@@ -33,7 +42,8 @@ class _Scheduler(ms.task_scheduler.GradientBased):
     def __init__(self, seed: int) -> None:
         """With TVM's default settings, but without its table, which would show our stand-ins."""
         self.__init_handle_by_constructor__(
-            _ffi_api.TaskSchedulerGradientBased, _mute, 0.2, 3, seed % _UNLIMITED + 1)
+            _ffi_api.TaskSchedulerGradientBased, _mute, 0.2, 3, seed % _UNLIMITED + 1
+        )
 
 
 def _mute(*_: object) -> None:
@@ -88,8 +98,9 @@ class _Runner(ms.runner.PyRunner):
         return self._futures[-1:]
 
 
-def schedule_tasks(weights: Sequence[float], run_batch: Callable[[int], float | None],
-                   seed: int) -> None:
+def schedule_tasks(
+    weights: Sequence[float], run_batch: Callable[[int], float | None], seed: int
+) -> None:
     """Calls `run_batch(task)` for each task in order, and then wherever most is to be gained.
 
     It returns the task's best latency so far (infinite without one), or None to end that task.
@@ -113,7 +124,17 @@ def schedule_tasks(weights: Sequence[float], run_batch: Callable[[int], float | 
 
     strategies = [_Strategy(lambda task=task: generate(task)) for task in range(len(weights))]  # type: ignore[misc]
     contexts = [_Context(module, each, str(task)) for task, each in enumerate(strategies)]
-    _Scheduler(seed).tune(contexts, list(weights), _UNLIMITED, _UNLIMITED, 1, _Builder(),
-                          _Runner(futures), [], None, None)
+    _Scheduler(seed).tune(
+        contexts,
+        list(weights),
+        _UNLIMITED,
+        _UNLIMITED,
+        1,
+        _Builder(),
+        _Runner(futures),
+        [],
+        None,
+        None,
+    )
     if raised:
         raise raised[0]

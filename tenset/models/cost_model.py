@@ -50,8 +50,13 @@ class CostModel(ABC):
         return self._random.random(count, np.float32)
 
     def save(self, path: Path) -> None:
-        content = {"format": "tenset model", "version": FILE_VERSION, "name": self.name,
-                   "feature_version": FEATURE_VERSION, "seed": self.seed,
-                   "parts": [zlib.compress(part) for part in self.parts()]}  # has a checksum too
+        content = {
+            "format": "tenset model",
+            "version": FILE_VERSION,
+            "name": self.name,
+            "feature_version": FEATURE_VERSION,
+            "seed": self.seed,
+            "parts": [zlib.compress(part) for part in self.parts()],
+        }  # has a checksum too
         with replacing(path) as draft, draft.open("wb") as file:
             plain_pickle.dump(content, file)

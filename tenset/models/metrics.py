@@ -41,22 +41,29 @@ def _pairwise_accuracy(scores: np.ndarray, labels: np.ndarray) -> float:
 def _of_task(scores: np.ndarray, labels: np.ndarray) -> list[float]:
     """The mean square error, then the other metrics. NaN stands for undefined."""
     errors, ran = scores - labels, labels > 0
-    square_error = np.mean(errors ** 2)
+    square_error = np.mean(errors**2)
     peaks = np.maximum.accumulate(_ranked(scores, labels)[:5]) / (labels.max() or np.nan)
-    return [square_error, 1 - square_error / labels.var() if labels.var() > 1e-9 else np.nan,
-            _pairwise_accuracy(scores, labels) if len(labels) > 1 else np.nan,
-            np.mean(np.abs(errors[ran]) / labels[ran]) if ran.any() else np.nan,
-            peaks[0], peaks.mean()]
+    return [
+        square_error,
+        1 - square_error / labels.var() if labels.var() > 1e-9 else np.nan,
+        _pairwise_accuracy(scores, labels) if len(labels) > 1 else np.nan,
+        np.mean(np.abs(errors[ran]) / labels[ran]) if ran.any() else np.nan,
+        peaks[0],
+        peaks.mean(),
+    ]
 
 
 def metrics_of(scores: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> Metrics:
     """Each is computed for a task, then averaged by the tasks' sizes."""
     tasks = rows_by_group(groups)
     sizes = np.array([len(rows) for rows in tasks])
-    table = np.array([_of_task(scores[rows].astype(float), labels[rows].astype(float))
-                      for rows in tasks])
-    means = [float(np.average(column[defined], weights=sizes[defined])) if defined.any() else None
-             for column, defined in zip(table.T, np.isfinite(table.T), strict=True)]
+    table = np.array(
+        [_of_task(scores[rows].astype(float), labels[rows].astype(float)) for rows in tasks]
+    )
+    means = [
+        float(np.average(column[defined], weights=sizes[defined])) if defined.any() else None
+        for column, defined in zip(table.T, np.isfinite(table.T), strict=True)
+    ]
     return Metrics((means[0] or 0.0) ** 0.5, *means[1:])
 
 

@@ -38,20 +38,29 @@ def score_tasks(model: CostModel, chunks: Iterable[Chunk]) -> dict[str, ScoredTa
     machines: dict[str, str] = {}
     for chunk in chunks:
         if (first := machines.setdefault(chunk.task, chunk.machine)) != chunk.machine:
-            raise TensetError(f"the records mix the machines {first!r} and {chunk.machine!r}; "
-                              "give each its own folder under dataset/measure_records")
+            raise TensetError(
+                f"the records mix the machines {first!r} and {chunk.machine!r}; "
+                "give each its own folder under dataset/measure_records"
+            )
         parts.setdefault(chunk.task, []).append(
-            ScoredTask(model.predict(chunk.rows), chunk.latency_seconds))
-    tasks = {task: ScoredTask(*map(np.concatenate, zip(*scored, strict=True)))
-             for task, scored in parts.items()}
+            ScoredTask(model.predict(chunk.rows), chunk.latency_seconds)
+        )
+    tasks = {
+        task: ScoredTask(*map(np.concatenate, zip(*scored, strict=True)))
+        for task, scored in parts.items()
+    }
     return {task: scored for task, scored in tasks.items() if scored.latency_seconds.min() < np.inf}
 
 
 def score_network(network: NetworkTasks, scored: Mapping[str, ScoredTask]) -> NetworkScore | None:
     """Over the tasks that have records; None if there are none."""
-    measured = [(task.weight, scored[identity(task)]) for task in network.tasks
-                if identity(task) in scored and task.weight > 0]
+    measured = [
+        (task.weight, scored[identity(task)])
+        for task in network.tasks
+        if identity(task) in scored and task.weight > 0
+    ]
     if not measured:
         return None
-    return NetworkScore(top_k_score(measured, 1), top_k_score(measured, 5), len(measured),
-                        len(network.tasks))
+    return NetworkScore(
+        top_k_score(measured, 1), top_k_score(measured, 5), len(measured), len(network.tasks)
+    )

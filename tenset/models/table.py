@@ -26,8 +26,9 @@ def new_model(name: str, seed: int = 0, use_gpu: bool = False) -> CostModel:
 def load_model(path: Path) -> CostModel:
     with plain_pickle.reading(path, "model", FILE_VERSION, "train") as (content, _):
         if content["feature_version"] > FEATURE_VERSION or content["name"] not in MODELS:
-            raise TensetError(f"{path}: comes from a newer tenset; "
-                              "upgrade tenset, or make it with 'tenset train'")
+            raise TensetError(
+                f"{path}: comes from a newer tenset; upgrade tenset, or make it with 'tenset train'"
+            )
         model = new_model(content["name"], content["seed"])
         model.restore([zlib.decompress(part) for part in content["parts"]])
     return model

@@ -29,8 +29,9 @@ def assemble(group: Group, constants: Collection[str], renamed: Mapping[str, str
             return producer(*_indices_in(producer, load))
         if window not in inputs:
             is_weight = window.buffer in constants
-            inputs[window] = placeholder(fresh("weight" if is_weight else "data"), window.shape,
-                                         load.dtype, is_weight)
+            inputs[window] = placeholder(
+                fresh("weight" if is_weight else "data"), window.shape, load.dtype, is_weight
+            )
         return inputs[window](*load.indices)
 
     for buffer, stage in stages.items():
@@ -40,8 +41,11 @@ def assemble(group: Group, constants: Collection[str], renamed: Mapping[str, str
     result = group.members[-1]
     arguments = [stage.name for stage in (*inputs.values(), named[result.buffer])]
     buffers = (*(window.buffer for window in inputs), result.buffer)
-    return Node(ComputeGraph.of((*inputs.values(), *named.values()), arguments),
-                tuple(renamed.get(buffer, buffer) for buffer in buffers), result.error)
+    return Node(
+        ComputeGraph.of((*inputs.values(), *named.values()), arguments),
+        tuple(renamed.get(buffer, buffer) for buffer in buffers),
+        result.error,
+    )
 
 
 def _indices_in(producer: Stage, load: Load) -> tuple[Index, ...]:
@@ -70,8 +74,9 @@ def _reshape(group: Group) -> dict[str, Stage]:
 def _inline(group: Group, stages: dict[str, Stage]) -> dict[str, Stage]:
     """Write each map that is read once into its reader, if that is a map or reduces a row."""
     reads = Counter(buffer for draft in group.members for buffer, _ in draft.reads)
-    once = {draft.buffer for draft in group.members
-            if draft.kind == "map" and reads[draft.buffer] == 1}
+    once = {
+        draft.buffer for draft in group.members if draft.kind == "map" and reads[draft.buffer] == 1
+    }
     for draft in group.members:
         reader = stages[draft.buffer]
 

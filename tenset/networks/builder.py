@@ -38,8 +38,11 @@ class Draft:
     def reads(self) -> list[tuple[str, Load]]:
         """Each load, repeats included, after its buffer."""
         assert self.stage.body
-        return [(Window.of(node).buffer, node) for node in walk(self.stage.body)
-                if isinstance(node, Load)]
+        return [
+            (Window.of(node).buffer, node)
+            for node in walk(self.stage.body)
+            if isinstance(node, Load)
+        ]
 
 
 class Builder:
@@ -53,8 +56,9 @@ class Builder:
         self._results: dict[Stage, Tensor] = {}
 
     def _new_buffer(self, name: str) -> str:
-        return next(buffer for number in self._numbers
-                    if (buffer := f"{name}.{number}") not in self._taken)
+        return next(
+            buffer for number in self._numbers if (buffer := f"{name}.{number}") not in self._taken
+        )
 
     def constant(self, value: object, dtype: str | None = None) -> Tensor:
         array = np.asarray(value, dtype, order="C")
@@ -71,8 +75,10 @@ class Builder:
             if dtype not in DTYPES:
                 raise UnsupportedTypeError(dtype)
         if fold and not stage.reduce_axes and all(b in self.constants for b, _ in draft.reads):
-            arrays = {load.tensor: self.constants[buffer].reshape(Window.of(load).shape)
-                      for buffer, load in draft.reads}
+            arrays = {
+                load.tensor: self.constants[buffer].reshape(Window.of(load).shape)
+                for buffer, load in draft.reads
+            }
             with np.errstate(all="ignore"):
                 values = tabulate(stage.body, stage.axes, arrays)
             return self.constant(np.broadcast_to(values, stage.shape), stage.dtype)
@@ -83,9 +89,17 @@ class Builder:
         self.drafts[draft.buffer] = draft
         return result
 
-    def compute(self, name: str, shape: Shape, element: Element, order: Sequence[int] = (),
-                over: Shape = (), reducer: str = "sum", kind: Kind = "map",
-                fold: bool = True) -> Tensor:
+    def compute(
+        self,
+        name: str,
+        shape: Shape,
+        element: Element,
+        order: Sequence[int] = (),
+        over: Shape = (),
+        reducer: str = "sum",
+        kind: Kind = "map",
+        fold: bool = True,
+    ) -> Tensor:
         """A tensor from a function of its ONNX indices, stored in `order` without unit axes."""
         if 0 in over:
             raise ValueError("it reduces an empty tensor")
@@ -94,26 +108,36 @@ class Builder:
 
         def stored_element(*at: Index) -> Expression:
             given = dict(zip(stored, at, strict=False))
-            return element(*(given.get(a, Index()) for a in range(len(shape))), *at[len(sizes):])
+            return element(*(given.get(a, Index()) for a in range(len(shape))), *at[len(sizes) :])
 
         stage = compute(name, sizes, stored_element, over=over, reducer=reducer)
         if 0 in shape:
             return self.constant(np.zeros(shape, stage.dtype))
         return self.add(stage, kind, fold=fold).view(
-            shape, lambda *at: [at[axis] for axis in stored] or [Index()])
+            shape, lambda *at: [at[axis] for axis in stored] or [Index()]
+        )
 
     def leading(self, tensors: Sequence[Tensor]) -> Tensor:
         """The operand whose order a result inherits: the largest, and then the latest."""
-        return max(tensors, key=lambda tensor: (
-            not tensor.is_constant, math.prod(axis.extent for axis in tensor.offset.variables),
-            self._ages.get(tensor.window.buffer, -1)))
+        return max(
+            tensors,
+            key=lambda tensor: (
+                not tensor.is_constant,
+                math.prod(axis.extent for axis in tensor.offset.variables),
+                self._ages.get(tensor.window.buffer, -1),
+            ),
+        )
 
     def map(self, name: str, function: Element, *operands: Tensor) -> Tensor:
         """An elementwise function of operands that broadcast."""
         shape = broadcast_shape(*(operand.shape for operand in operands))
         views = [operand.broadcast(shape) for operand in operands]
-        return self.compute(name, shape, lambda *at: function(*(view(*at) for view in views)),
-                            self.leading(views).order)
+        return self.compute(
+            name,
+            shape,
+            lambda *at: function(*(view(*at) for view in views)),
+            self.leading(views).order,
+        )
 
     def copy(self, x: Tensor, order: Sequence[int] = ()) -> Tensor:
         return self.compute("copy", x.shape, x, order)
@@ -135,13 +159,18 @@ class Builder:
         reduced = [axis for axis in stored if axis in chosen]
 
         def element(*at: Index) -> Expression:
-            inner = dict(zip(reduced, at[x.rank:], strict=True))
+            inner = dict(zip(reduced, at[x.rank :], strict=True))
             return x(*(inner.get(axis, at[axis]) for axis in range(x.rank)))
 
         return self.compute(
-            name, tuple(1 if axis in chosen else size for axis, size in enumerate(x.shape)),
-            element, x.order, tuple(x.shape[axis] for axis in reduced), reducer,
-            "row" if stored[-len(reduced):] == reduced else "window")
+            name,
+            tuple(1 if axis in chosen else size for axis, size in enumerate(x.shape)),
+            element,
+            x.order,
+            tuple(x.shape[axis] for axis in reduced),
+            reducer,
+            "row" if stored[-len(reduced) :] == reduced else "window",
+        )
 
     def require_zero(self, flags: Tensor, error: str) -> None:
         """End the run with `error` unless all of these int32 flags are 0."""

@@ -63,21 +63,29 @@ def reshaped(stage: Stage, shape: Shape, over: Shape = ()) -> Stage:
 
 def divides_last_axis(stage: Stage) -> bool:
     assert stage.body
-    return any(isinstance(node, Index) and node.stride(stage.axes[-1]) is None
-               for node in walk(stage.body))
+    return any(
+        isinstance(node, Index) and node.stride(stage.axes[-1]) is None for node in walk(stage.body)
+    )
 
 
 def _can_take(stage: Stage, shape: Shape) -> bool:
     """Whether its loads would still vectorize in that shape."""
-    return (stage.shape[-1] == shape[-1] or divides_last_axis(stage)
-            or not divides_last_axis(reshaped(stage, shape)))
+    return (
+        stage.shape[-1] == shape[-1]
+        or divides_last_axis(stage)
+        or not divides_last_axis(reshaped(stage, shape))
+    )
 
 
 def _in_step(reader: Stage, load: Load, sizes: Collection[int]) -> bool:
     """Whether each iteration reads its own element, or that of its own row."""
     window, indices = Window.of(load), exact_indices(load)
-    if (indices is None or window.size not in sizes or reader.iterations not in sizes
-            or window.size > reader.iterations):
+    if (
+        indices is None
+        or window.size not in sizes
+        or reader.iterations not in sizes
+        or window.size > reader.iterations
+    ):
         return False
     here = position(reader.axes + reader.reduce_axes) // (reader.iterations // window.size)
     return flatten(indices, window.shape) - here == Index()
@@ -113,8 +121,11 @@ class _Partition:
                 self.group_of[draft.buffer] = self._join_readers(draft) or Group(None)
         for draft in self.live:
             self.group_of[draft.buffer].members.append(draft)
-        return [group for draft in self.live
-                if (group := self.group_of[draft.buffer]).members[-1] is draft]
+        return [
+            group
+            for draft in self.live
+            if (group := self.group_of[draft.buffer]).members[-1] is draft
+        ]
 
     def _grow(self, reduction: Draft) -> None:
         group, draft = Group(reduction), reduction
@@ -143,10 +154,14 @@ class _Partition:
         assert group.reduction
         sizes = _sizes(group.reduction)
         same_rows = draft.kind == "row" and _sizes(draft) == sizes
-        return (draft.buffer not in self.group_of and (draft.kind == "map" or same_rows)
-                and all(_in_step(draft.stage, load, sizes)
-                        for buffer, load in draft.reads if buffer in run)
-                and (same_rows or _can_take(draft.stage, group.shape_of(draft.stage)[0])))
+        return (
+            draft.buffer not in self.group_of
+            and (draft.kind == "map" or same_rows)
+            and all(
+                _in_step(draft.stage, load, sizes) for buffer, load in draft.reads if buffer in run
+            )
+            and (same_rows or _can_take(draft.stage, group.shape_of(draft.stage)[0]))
+        )
 
     def _join_readers(self, draft: Draft) -> Group | None:
         reads, stage = self.readers[draft.buffer], draft.stage
@@ -161,9 +176,11 @@ class _Partition:
         if group.reduction and all(other.buffer in group.followers for other, _ in reads):
             assert stage.body
             simple = len(reads) == 1 and not uses(stage.body, "if") and not divides_last_axis(stage)
-            if ((simple or group.reduction.kind == "row")
-                    and all(_in_step(r.stage, read, _sizes(group.reduction)) for r, read in reads)
-                    and _can_take(stage, group.shape_of(stage)[0])):
+            if (
+                (simple or group.reduction.kind == "row")
+                and all(_in_step(r.stage, read, _sizes(group.reduction)) for r, read in reads)
+                and _can_take(stage, group.shape_of(stage)[0])
+            ):
                 group.followers.add(draft.buffer)
                 return group
             return None
@@ -172,8 +189,9 @@ class _Partition:
         if exact_indices(load) is None or not _can_take(stage, Window.of(load).shape):
             return None
         if len(reads) > 1:
-            fits = all(r.kind == "map" and _in_step(r.stage, read, [stage.size])
-                       for r, read in reads)
+            fits = all(
+                r.kind == "map" and _in_step(r.stage, read, [stage.size]) for r, read in reads
+            )
         elif reader.kind == "map":  # unless it is broadcast, and would be computed many times
             fits = reader.stage.size <= stage.size or reader.stage.name == "concat"
         else:

@@ -23,22 +23,31 @@ from tenset.program.expression import DTYPES
 from tenset.runtime.executable import Port
 
 
-def import_network(model: onnx.ModelProto, source: str,
-                   input_shapes: Mapping[str, tuple[int, ...]] = MappingProxyType({}),
-                   batch_size: int | None = None) -> Network:
+def import_network(
+    model: onnx.ModelProto,
+    source: str,
+    input_shapes: Mapping[str, tuple[int, ...]] = MappingProxyType({}),
+    batch_size: int | None = None,
+) -> Network:
     """`source` names the file in errors. In `input_shapes`, "" stands for the only input."""
     _refuse_quantized(model, source)
     inputs = input_ports(model.graph, source, input_shapes, batch_size)
     builder = Builder(value.name for value in (*inputs, *model.graph.output))
-    values = {port.name: builder.constant(np.zeros(port.shape, port.dtype)) if 0 in port.shape
-              else Tensor.of(*port) for port in inputs}
+    values = {
+        port.name: builder.constant(np.zeros(port.shape, port.dtype))
+        if 0 in port.shape
+        else Tensor.of(*port)
+        for port in inputs
+    }
     results = translate_model(model, source, builder, values)
     outputs = []
     renamed: dict[str, str] = {}
     for value, result in zip(model.graph.output, results, strict=True):
         if not isinstance(result, Tensor) or not result.size:
-            raise TensetError(f"{source}: output {value.name!r} is empty or is not a tensor; "
-                              "export the model without it")
+            raise TensetError(
+                f"{source}: output {value.name!r} is empty or is not a tensor; "
+                "export the model without it"
+            )
         if result.dtype not in DTYPES:
             raise type_error(f"{source}: output {value.name!r} is", result.dtype)
         outputs.append(Port(value.name, result.shape, result.dtype))
@@ -49,10 +58,16 @@ def import_network(model: onnx.ModelProto, source: str,
             buffer = builder.compute("copy", result.shape, result, fold=False).window.buffer
         renamed[buffer] = value.name
     checks = {buffer for buffer, draft in builder.drafts.items() if draft.error}
-    nodes = tuple(assemble(group, builder.constants, renamed)
-                  for group in partition(builder.drafts, checks | set(renamed)))
-    constants = {buffer: np.ascontiguousarray(builder.constants[buffer])
-                 for node in nodes for buffer in node.buffers if buffer in builder.constants}
+    nodes = tuple(
+        assemble(group, builder.constants, renamed)
+        for group in partition(builder.drafts, checks | set(renamed))
+    )
+    constants = {
+        buffer: np.ascontiguousarray(builder.constants[buffer])
+        for node in nodes
+        for buffer in node.buffers
+        if buffer in builder.constants
+    }
     return Network(inputs, tuple(outputs), nodes, constants, builder.index_limits)
 
 
@@ -61,5 +76,7 @@ def _refuse_quantized(model: onnx.ModelProto, source: str) -> None:
     operators = {node.op_type for node in model.graph.node}
     operators -= {function.name for function in model.functions}
     if found := sorted(name for name in operators if any(mark in name for mark in marks)):
-        raise TensetError(f"{source}: is quantized (it uses {', '.join(found)}); "
-                          "use the float32 model that it was made from")
+        raise TensetError(
+            f"{source}: is quantized (it uses {', '.join(found)}); "
+            "use the float32 model that it was made from"
+        )

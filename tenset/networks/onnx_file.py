@@ -12,20 +12,25 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def read_model(path: Path) -> onnx.ModelProto:
-    damaged = TensetError(f"{path}: is not an ONNX model, or is damaged or cut short; "
-                          "export or download it again")
+    damaged = TensetError(
+        f"{path}: is not an ONNX model, or is damaged or cut short; export or download it again"
+    )
     try:
         if path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
-            raise TensetError(f"{path}: is over 2 GB, which no ONNX file is; name the .onnx file, "
-                              "with its weights beside it as external data")
+            raise TensetError(
+                f"{path}: is over 2 GB, which no ONNX file is; name the .onnx file, "
+                "with its weights beside it as external data"
+            )
         with path.open("rb") as file:
             if file.peek(len(_LFS_POINTER)).startswith(_LFS_POINTER):
-                raise TensetError(f"{path}: is a Git LFS pointer, not the model; "
-                                  "run `git lfs pull`")
+                raise TensetError(
+                    f"{path}: is a Git LFS pointer, not the model; run `git lfs pull`"
+                )
             model = onnx.load_model_from_string(file.read())
     except OSError as error:
         raise TensetError(
-            f"{path}: cannot be read ({error.strerror}); name an ONNX file") from error
+            f"{path}: cannot be read ({error.strerror}); name an ONNX file"
+        ) from error
     except DecodeError as error:
         raise damaged from error
     graph = model.graph
@@ -39,8 +44,10 @@ def read_model(path: Path) -> onnx.ModelProto:
         onnx.load_external_data_for_model(model, str(path.parent))
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
         cause = " ".join(str(error).split()).rstrip(".")
-        raise TensetError(f"{path}: its external data cannot be read ({cause}); "
-                          "put a whole copy of the data file beside the model") from error
+        raise TensetError(
+            f"{path}: its external data cannot be read ({cause}); "
+            "put a whole copy of the data file beside the model"
+        ) from error
     return model
 
 

@@ -122,10 +122,15 @@ class Tensor:
     @cached_property
     def order(self) -> Shape:
         """The axes from the slowest in memory to the fastest. Broadcast ones keep their place."""
-        strides = {number: max(abs(factor) for atom, factor in self.offset.terms
-                               if axis in Index.of(atom).variables)
-                   for number, axis in enumerate(axes_of(self.shape))
-                   if axis in self.offset.variables}
+        strides = {
+            number: max(
+                abs(factor)
+                for atom, factor in self.offset.terms
+                if axis in Index.of(atom).variables
+            )
+            for number, axis in enumerate(axes_of(self.shape))
+            if axis in self.offset.variables
+        }
         ranked = iter(sorted(strides, key=lambda number: -strides[number]))
         return tuple(next(ranked) if number in strides else number for number in range(self.rank))
 
@@ -145,10 +150,16 @@ class Tensor:
             return Constant(number if self.dtype == "float32" else int(number), self.dtype)
         given = dict(zip(axes_of(self.shape), indices, strict=True))
         exact = {axis: index for axis, index in given.items() if isinstance(index, Index)}
-        loaded = {Index.of(axis): index for axis, index in given.items()
-                  if axis not in exact and axis.extent > 1}
-        return Load(self.window.name,
-                    tuple(loaded.get(i) or i.substitute(exact) for i in self.indices), self.dtype)
+        loaded = {
+            Index.of(axis): index
+            for axis, index in given.items()
+            if axis not in exact and axis.extent > 1
+        }
+        return Load(
+            self.window.name,
+            tuple(loaded.get(i) or i.substitute(exact) for i in self.indices),
+            self.dtype,
+        )
 
     def view(self, shape: Iterable[int], source: Callable[..., Iterable[Index]]) -> Tensor:
         """`source` maps the view's indices to this tensor's."""
@@ -162,8 +173,10 @@ class Tensor:
     def transpose(self, order: Sequence[int]) -> Tensor:
         if sorted(order) != list(range(self.rank)):
             raise ValueError(f"{list(order)} is not an order of {self.rank} axes")
-        return self.view((self.shape[axis] for axis in order),
-                         lambda *at: (at[order.index(axis)] for axis in range(self.rank)))
+        return self.view(
+            (self.shape[axis] for axis in order),
+            lambda *at: (at[order.index(axis)] for axis in range(self.rank)),
+        )
 
     def reshape(self, shape: Sequence[int]) -> Tensor:
         if math.prod(shape) != self.size or min(shape, default=0) < 0:
@@ -175,11 +188,13 @@ class Tensor:
             return self
         if broadcast_shape(self.shape, shape) != shape:
             raise ValueError(f"shape {list(self.shape)} does not broadcast to {list(shape)}")
-        return self.view(shape, lambda *at: at[len(shape) - self.rank:])
+        return self.view(shape, lambda *at: at[len(shape) - self.rank :])
 
     def slice(self, axis: int, positions: range) -> Tensor:
-        return self.view(put(self.shape, axis, len(positions)),
-                         lambda *at: put(at, axis, at[axis] * positions.step + positions.start))
+        return self.view(
+            put(self.shape, axis, len(positions)),
+            lambda *at: put(at, axis, at[axis] * positions.step + positions.start),
+        )
 
     def along(self, axis: int, rank: int) -> Tensor:
         """This vector, shaped to broadcast along one of `rank` axes."""
@@ -189,13 +204,16 @@ class Tensor:
         """Loads of a contiguous tensor then have an index for each axis."""
         if not self.is_contiguous:
             return self
-        return replace(self, window=Window(self.window.buffer, self.shape),
-                       indices=tuple(map(Index.of, axes_of(self.shape))))
+        return replace(
+            self,
+            window=Window(self.window.buffer, self.shape),
+            indices=tuple(map(Index.of, axes_of(self.shape))),
+        )
 
 
 def put(items: Sequence, at: int, *new: object) -> tuple:
     """`items` with `new` in place of one of them."""
-    return (*items[:at], *new, *items[at + 1:])
+    return (*items[:at], *new, *items[at + 1 :])
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:

@@ -21,10 +21,20 @@ OLDEST_OPSET = 7
 _MAX_DEPTH = 50
 _REASONS = {
     **dict.fromkeys(("Loop", "Scan", "SequenceMap"), "control flow"),
-    **dict.fromkeys(("NonZero", "Unique", "Compress", "NonMaxSuppression"),
-                    "its shape depends on the data"),
-    **dict.fromkeys(("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike",
-                     "Multinomial", "Bernoulli"), "random"),
+    **dict.fromkeys(
+        ("NonZero", "Unique", "Compress", "NonMaxSuppression"), "its shape depends on the data"
+    ),
+    **dict.fromkeys(
+        (
+            "RandomNormal",
+            "RandomNormalLike",
+            "RandomUniform",
+            "RandomUniformLike",
+            "Multinomial",
+            "Bernoulli",
+        ),
+        "random",
+    ),
 }
 
 
@@ -36,20 +46,27 @@ class _Scope:
     depth: int = 0
 
 
-def translate_model(model: onnx.ModelProto, source: str, builder: Builder,
-                    inputs: Mapping[str, Tensor]) -> list[Value | None]:
+def translate_model(
+    model: onnx.ModelProto, source: str, builder: Builder, inputs: Mapping[str, Tensor]
+) -> list[Value | None]:
     opsets = _opsets(model)
     newest = onnx.defs.onnx_opset_version()
     if not OLDEST_OPSET <= opsets.get("", newest) <= newest:
-        raise TensetError(f"{source}: uses opset {opsets['']}; export it with an opset from "
-                          f"{OLDEST_OPSET} to {newest}")
+        raise TensetError(
+            f"{source}: uses opset {opsets['']}; export it with an opset from "
+            f"{OLDEST_OPSET} to {newest}"
+        )
     traversal = _Traversal(model, source, builder)
     results = traversal.graph(model.graph, _Scope(dict(inputs), opsets))
     if traversal.refused:
-        listed = ", ".join(f"{name} ({reason})" if reason else name
-                           for name, reason in sorted(traversal.refused.items()))
-        raise TensetError(f"{source}: cannot import {listed}; check the input shapes, or export "
-                          "the model without these operators")
+        listed = ", ".join(
+            f"{name} ({reason})" if reason else name
+            for name, reason in sorted(traversal.refused.items())
+        )
+        raise TensetError(
+            f"{source}: cannot import {listed}; check the input shapes, or export "
+            "the model without these operators"
+        )
     return results
 
 
@@ -83,12 +100,15 @@ class _Traversal:
                     raise ValueError("its external data is not loaded")
                 scope.values[tensor.name] = self.builder.constant(numpy_helper.to_array(tensor))
             except (ValueError, TypeError, KeyError) as error:
-                raise TensetError(f"{self.source}: weight {tensor.name!r} cannot be read "
-                                  f"({error}); export the model again") from error
+                raise TensetError(
+                    f"{self.source}: weight {tensor.name!r} cannot be read "
+                    f"({error}); export the model again"
+                ) from error
         return self._nodes(graph.node, [output.name for output in graph.output], scope)
 
-    def _nodes(self, nodes: Sequence[NodeProto], outputs: Sequence[str],
-               scope: _Scope) -> list[Value | None]:
+    def _nodes(
+        self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope
+    ) -> list[Value | None]:
         readers: dict[str, list[NodeProto]] = defaultdict(list)
         needed = _needed(nodes, outputs, readers)
         for name in filter(None, outputs):
@@ -110,8 +130,9 @@ class _Traversal:
             raise TensetError(f"{self.source}: nothing computes {name!r}; export the model again")
         return scope.values[name] if name else None
 
-    def _node(self, node: NodeProto, scope: _Scope,
-              readers: list[NodeProto]) -> Sequence[Value | None]:
+    def _node(
+        self, node: NodeProto, scope: _Scope, readers: list[NodeProto]
+    ) -> Sequence[Value | None]:
         """The node's results, or none if it or one of its producers is refused."""
         node, domain = _bound(node, scope.attributes), _domain(node.domain)
         inputs = [self._look_up(name, scope) for name in node.input]
@@ -145,23 +166,41 @@ class _Traversal:
             self.refused.setdefault(name, f"{where}: {' '.join(str(error).split())}")
         return []
 
-    def _call(self, function: onnx.FunctionProto, node: NodeProto, inputs: list[Value | None],
-              scope: _Scope, defaults: Mapping[str, AttributeProto]) -> list[Value | None]:
+    def _call(
+        self,
+        function: onnx.FunctionProto,
+        node: NodeProto,
+        inputs: list[Value | None],
+        scope: _Scope,
+        defaults: Mapping[str, AttributeProto],
+    ) -> list[Value | None]:
         if scope.depth > _MAX_DEPTH:
             raise ValueError(f"functions call each other more than {_MAX_DEPTH} deep")
         values: dict[str, Value | None] = {
             name: replace(value, linear=None) if isinstance(value, Tensor) else value
-            for name, value in zip(function.input, inputs, strict=False) if value is not None}
+            for name, value in zip(function.input, inputs, strict=False)
+            if value is not None
+        }
         absent = set(function.input) - set(values)
-        nodes = [NodeProto(name=node.name, op_type=inner.op_type, domain=inner.domain,
-                           overload=inner.overload, attribute=inner.attribute, output=inner.output,
-                           input=["" if name in absent else name for name in inner.input])
-                 for inner in function.node]
+        nodes = [
+            NodeProto(
+                name=node.name,
+                op_type=inner.op_type,
+                domain=inner.domain,
+                overload=inner.overload,
+                attribute=inner.attribute,
+                output=inner.output,
+                input=["" if name in absent else name for name in inner.input],
+            )
+            for inner in function.node
+        ]
         given = {a.name: a for a in (*function.attribute_proto, *node.attribute)}
-        outputs = [name if used else ""
-                   for name, used in zip(function.output, node.output, strict=False)]
-        inner_scope = _Scope(values, {**scope.opsets, **_opsets(function)}, {**defaults, **given},
-                             scope.depth + 1)
+        outputs = [
+            name if used else "" for name, used in zip(function.output, node.output, strict=False)
+        ]
+        inner_scope = _Scope(
+            values, {**scope.opsets, **_opsets(function)}, {**defaults, **given}, scope.depth + 1
+        )
         return self._nodes(nodes, outputs, inner_scope)
 
     def _expand(self, site: Site, scope: _Scope) -> list[Value | None]:
@@ -169,25 +208,38 @@ class _Traversal:
         schema: Any = onnx.defs.get_schema(site.node.op_type, site.opset, _domain(site.node.domain))
         if schema.has_function:
             body = schema.get_function_with_opset_version(
-                _version(schema.function_opset_versions, site.opset))
+                _version(schema.function_opset_versions, site.opset)
+            )
         else:
-            types = [helper.make_tensor_type_proto(
-                helper.np_dtype_to_tensor_dtype(np.dtype(value.dtype)), value.shape)
-                if isinstance(value, Tensor) else onnx.TypeProto() for value in site.inputs]
+            types = [
+                helper.make_tensor_type_proto(
+                    helper.np_dtype_to_tensor_dtype(np.dtype(value.dtype)), value.shape
+                )
+                if isinstance(value, Tensor)
+                else onnx.TypeProto()
+                for value in site.inputs
+            ]
             body = schema.get_context_dependent_function_with_opset_version(
                 _version(schema.context_dependent_function_opset_versions, site.opset),
-                site.node.SerializeToString(), [proto.SerializeToString() for proto in types])
+                site.node.SerializeToString(),
+                [proto.SerializeToString() for proto in types],
+            )
         if not body:
             raise ValueError("ONNX does not define it for these inputs")
-        defaults = {name: attribute.default_value for name, attribute in schema.attributes.items()
-                    if attribute.default_value.type}
-        return self._call(onnx.FunctionProto.FromString(body), site.node, site.inputs, scope,
-                          defaults)
+        defaults = {
+            name: attribute.default_value
+            for name, attribute in schema.attributes.items()
+            if attribute.default_value.type
+        }
+        return self._call(
+            onnx.FunctionProto.FromString(body), site.node, site.inputs, scope, defaults
+        )
 
     def _fold(self, site: Site, scope: _Scope) -> list[Value] | None:
         node = site.node
         if _REASONS.get(node.op_type) == "random" or not onnx.defs.has(
-                node.op_type, _domain(node.domain)):
+            node.op_type, _domain(node.domain)
+        ):
             return None
         arrays = {}
         for name in _names_read(node):
@@ -199,20 +251,28 @@ class _Traversal:
         from onnx.reference import ReferenceEvaluator  # slow to import, and often not needed
 
         graph = helper.make_graph(
-            [node], "fold", [onnx.ValueInfoProto(name=name) for name in arrays],
-            [onnx.ValueInfoProto(name=name) for name in node.output if name])
+            [node],
+            "fold",
+            [onnx.ValueInfoProto(name=name) for name in arrays],
+            [onnx.ValueInfoProto(name=name) for name in node.output if name],
+        )
         try:
             with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
                 results = iter(ReferenceEvaluator(graph, dict(scope.opsets)).run(None, arrays))
         except Exception:  # it lacks some old operators; our own translation runs or says why not
             return None
         values = [next(results) if name else () for name in node.output]
-        return [tuple(map(self.builder.constant, value)) if isinstance(value, list)
-                else self.builder.constant(value) for value in values]
+        return [
+            tuple(map(self.builder.constant, value))
+            if isinstance(value, list)
+            else self.builder.constant(value)
+            for value in values
+        ]
 
 
-def _needed(nodes: Sequence[NodeProto], outputs: Sequence[str],
-            readers: dict[str, list[NodeProto]]) -> list[NodeProto]:
+def _needed(
+    nodes: Sequence[NodeProto], outputs: Sequence[str], readers: dict[str, list[NodeProto]]
+) -> list[NodeProto]:
     """The nodes behind `outputs`, producers first even if the file is not. Fills `readers`."""
     producers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
     sources: dict[int, list[int]] = {}

@@ -38,8 +38,11 @@ def epilogue_of(graph: ComputeGraph, stage: Stage) -> list[Stage] | None:
         reads = [load for load in later.loads if load.tensor in {s.name for s in following}]
         if reads:
             own = tuple(map(Index.of, later.axes))
-            if later.reduce_axes or later.shape != stage.shape or any(
-                    load.indices != own for load in reads):
+            if (
+                later.reduce_axes
+                or later.shape != stage.shape
+                or any(load.indices != own for load in reads)
+            ):
                 return None
             following.append(later)
     return following[1:]

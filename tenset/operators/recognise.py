@@ -38,8 +38,11 @@ def _core(graph: ComputeGraph) -> _Core:
     stage = graph.main_stage
     if not stage.reduce_axes:
         copies = all(isinstance(part.body, Load | None) for part in graph.stages)
-        return _Core(f"{'copy' if copies else 'elementwise'} {_sizes(stage.shape)}",
-                     ("elementwise", stage.size), stage)
+        return _Core(
+            f"{'copy' if copies else 'elementwise'} {_sizes(stage.shape)}",
+            ("elementwise", stage.size),
+            stage,
+        )
     return _winograd(graph) or _contraction(graph, stage) or _reduction(graph, stage)
 
 
@@ -71,8 +74,11 @@ def _window(stage: Stage, load: Load) -> tuple[tuple[int, ...], int]:
             steps = [index.stride(axis) for axis in stage.axes if axis in index.variables]
             sliding = [axis.extent for axis in stage.reduce_axes if axis in index.variables]
             # A grouped convolution's channel, `f // n * c + rc`, has no constant step.
-            if len(steps) == 1 and steps[0] and (not sliding or index is not load.indices[-1]
-                                                 or steps[0] < sliding[0]):
+            if (
+                len(steps) == 1
+                and steps[0]
+                and (not sliding or index is not load.indices[-1] or steps[0] < sliding[0])
+            ):
                 extents += sliding
                 stride = max(stride, steps[0])
     return tuple(extents), stride
@@ -82,8 +88,9 @@ def _window_text(window: tuple[int, ...], stride: int) -> str:
     return _sizes(window) + f"/{stride}" * (stride > 1)
 
 
-def _contraction_signature(rows: int, columns: int, depth: int, window: tuple[int, ...],
-                           stride: int) -> tuple[Hashable, ...]:
+def _contraction_signature(
+    rows: int, columns: int, depth: int, window: tuple[int, ...], stride: int
+) -> tuple[Hashable, ...]:
     return "contraction", rows, columns, depth, window, stride if window else 1
 
 
@@ -95,25 +102,35 @@ def _contraction(graph: ComputeGraph, stage: Stage) -> _Core | None:
     factors = [loads(operand) for operand in body.operands]
     if [len(factor) for factor in factors] != [1, 1] or factors[0] == factors[1]:
         return None
-    data, weight = sorted((factor[0] for factor in factors), key=lambda load: (
-        not _window(stage, load)[0], _source(graph, load).is_weight))
+    data, weight = sorted(
+        (factor[0] for factor in factors),
+        key=lambda load: (not _window(stage, load)[0], _source(graph, load).is_weight),
+    )
     row_axes = [axis for axis in stage.axes if axis.extent > 1 and axis not in variables(weight)]
     shared = [axis for axis in stage.axes if axis in variables(data) & variables(weight)]
     rows, depth = _product(row_axes), _product(stage.reduce_axes)
     columns = stage.size // rows
     window, stride = _window(stage, data)
     source = _source(graph, data)
-    is_grouped = any(isinstance(index, Index) and index.stride(axis) is None
-                     for index in data.indices for axis in shared)
+    is_grouped = any(
+        isinstance(index, Index) and index.stride(axis) is None
+        for index in data.indices
+        for axis in shared
+    )
     if channels := _transposed_channels(stage, data):
-        return _Core(f"transposed conv {_image(source.shape)}->{stage.shape[-1]}",
-                     ("transposed", stage.size, channels), stage)
+        return _Core(
+            f"transposed conv {_image(source.shape)}->{stage.shape[-1]}",
+            ("transposed", stage.size, channels),
+            stage,
+        )
     if window and shared and depth == math.prod(window):
         text = f"depthwise {_window_text(window, stride)} {_image(source.shape)}"
     elif window or (len(source.shape) > 3 and len(row_axes) > 1 and (is_grouped or not shared)):
         shown = window or (1,) * (len(source.shape) - 2)
-        text = (f"{'grouped ' * bool(shared)}conv {_window_text(shown, stride)} "
-                f"{_image(source.shape)}->{columns}")
+        text = (
+            f"{'grouped ' * bool(shared)}conv {_window_text(shown, stride)} "
+            f"{_image(source.shape)}->{columns}"
+        )
     else:
         batch = _product(shared)
         text = "matmul " + f"{batch} of " * (batch > 1) + _sizes((rows, depth, columns // batch))
@@ -127,8 +144,12 @@ def _transposed_channels(stage: Stage, data: Load) -> int:
     for index in indices:
         taps = index.variables.intersection(stage.reduce_axes)
         outputs = index.variables - taps
-        if taps and outputs and (len(outputs) > 1 or None in map(index.stride, taps)) and (
-                index is not data.indices[-1]):  # there it is a grouped convolution's channel
+        if (
+            taps
+            and outputs
+            and (len(outputs) > 1 or None in map(index.stride, taps))
+            and (index is not data.indices[-1])
+        ):  # there it is a grouped convolution's channel
             return _product(axis for axis in stage.reduce_axes if Index.of(axis) in indices)
     return 0
 
@@ -141,15 +162,24 @@ def _winograd(graph: ComputeGraph) -> _Core | None:
     product, inverse = reductions[-2:]
     matrices = [graph.by_name[name] for name in inverse.producers if name != product.name]
     consumers = graph.consumers(inverse.name)
-    if not (len(matrices) == len(consumers) == len(product.reduce_axes) == 1
-            and matrices[0].body and not matrices[0].loads and len(matrices[0].axes) == 2):
+    if not (
+        len(matrices) == len(consumers) == len(product.reduce_axes) == 1
+        and matrices[0].body
+        and not matrices[0].loads
+        and len(matrices[0].axes) == 2
+    ):
         return None
     transformed, tile = matrices[0].shape
     window, image = (transformed - tile + 1,) * 2, consumers[0]
     channels, filters = product.reduce_axes[0].extent, image.shape[-1]
     text = f"winograd conv {_sizes(window)} {_image((*image.shape[:-1], channels))}->{filters}"
-    return _Core(text, _contraction_signature(
-        image.size // filters, filters, channels * math.prod(window), window, 1), image)
+    return _Core(
+        text,
+        _contraction_signature(
+            image.size // filters, filters, channels * math.prod(window), window, 1
+        ),
+        image,
+    )
 
 
 def _reduction(graph: ComputeGraph, stage: Stage) -> _Core:
@@ -186,8 +216,11 @@ def _epilogue(graph: ComputeGraph, last: Stage) -> list[str]:
 def _word(graph: ComputeGraph, node: Expression, derived: set[str], size: int) -> str:
     if not isinstance(node, Operation) or node.dtype != "float32":
         return ""
-    others = [graph.by_name[operand.tensor] for operand in node.operands
-              if isinstance(operand, Load) and operand.tensor not in derived]
+    others = [
+        graph.by_name[operand.tensor]
+        for operand in node.operands
+        if isinstance(operand, Load) and operand.tensor not in derived
+    ]
     if node.name == "add" and others:
         is_bias = others[0].size < size or others[0].is_weight or len(others[0].shape) == 1
         return "bias" if is_bias else "add"

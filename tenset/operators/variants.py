@@ -33,11 +33,16 @@ def _merged_rows(graph: ComputeGraph, contraction: Contraction) -> dict[str, Com
     stages = dict(graph.by_name)
     forced = {stage.name for stage in epilogue_of(graph, contraction.stage) or ()}
     for stage in reversed(graph.stages):
-        if stage.name in forced or stage.name == contraction.stage.name:
-            _merge(stages, stage.name, first)
-        elif len(stage.axes) == len(axes) and not stage.is_weight and all(
-                _is_linear(load, stage, first) for reader in stages.values()
-                for load in reader.loads if load.tensor == stage.name):
+        if stage.name in forced or stage.name == contraction.stage.name or (
+            len(stage.axes) == len(axes)
+            and not stage.is_weight
+            and all(
+                _is_linear(load, stage, first)
+                for reader in stages.values()
+                for load in reader.loads
+                if load.tensor == stage.name
+            )
+        ):
             _merge(stages, stage.name, first)
     return {"rows": ComputeGraph.of(stages.values(), graph.arguments, graph.flops)}
 
@@ -49,7 +54,8 @@ def _row(load: Load, tensor: Stage, first: int) -> Index:
 
 def _is_linear(load: Load, tensor: Stage, first: int) -> bool:
     return all(isinstance(index, Index) for index in load.indices) and all(
-        isinstance(atom, Variable) for atom, _ in _row(load, tensor, first).terms)
+        isinstance(atom, Variable) for atom, _ in _row(load, tensor, first).terms
+    )
 
 
 def _merge(stages: dict[str, Stage], name: str, first: int) -> None:
@@ -59,13 +65,18 @@ def _merge(stages: dict[str, Stage], name: str, first: int) -> None:
     taken = (axis.name for axis in old.axes + old.reduce_axes)
     row = Variable(unique_name("row", taken), math.prod(axis.extent for axis in merged))
     values = dict(zip(merged, unflatten(Index.of(row), old.shape[first:-1]), strict=True))
-    stages[name] = replace(old, axes=(*old.axes[:first], row, old.axes[-1]),
-                           body=old.body and rewrite(old.body, values))
+    stages[name] = replace(
+        old,
+        axes=(*old.axes[:first], row, old.axes[-1]),
+        body=old.body and rewrite(old.body, values),
+    )
 
     def reindex(load: Load) -> Expression:
         if load.tensor != name:
             return load
-        return replace(load, indices=(*load.indices[:first], _row(load, old, first), load.indices[-1]))
+        return replace(
+            load, indices=(*load.indices[:first], _row(load, old, first), load.indices[-1])
+        )
 
     for reader in list(stages.values()):
         if reader.body and name in reader.producers:
@@ -77,8 +88,11 @@ def _copied_operand(graph: ComputeGraph, contraction: Contraction) -> dict[str, 
     stage, data, weight = contraction
     if graph.by_name[weight.tensor].is_weight or stage.axes[-1] not in variables(weight):
         return {}
-    axes = tuple(axis for axis in (*stage.axes[:-1], *stage.reduce_axes, stage.axes[-1])
-                 if axis in variables(weight))
+    axes = tuple(
+        axis
+        for axis in (*stage.axes[:-1], *stage.reduce_axes, stage.axes[-1])
+        if axis in variables(weight)
+    )
     copy = Stage(unique_name("operand", graph.by_name), axes, weight.dtype, weight)
     product = replace(stage, body=data * copy(*map(Index.of, axes)))
     return {"copied": ComputeGraph.of([*graph.stages, copy, product], graph.arguments, graph.flops)}

@@ -21,23 +21,42 @@ def _divide(a: Any, b: Any) -> Any:
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "sub": np.subtract, "mul": np.multiply, "div": _divide, "mod": np.fmod,
-    "floordiv": np.floor_divide, "floormod": np.mod, "min": np.minimum, "max": np.maximum,
-    "and": np.logical_and, "or": np.logical_or, "not": np.logical_not, "lt": np.less,
-    "le": np.less_equal, "eq": np.equal, "ne": np.not_equal, "erf": scipy.special.erf,
-    "sigmoid": scipy.special.expit, "select": np.where, "if": np.where,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _divide,
+    "mod": np.fmod,
+    "floordiv": np.floor_divide,
+    "floormod": np.mod,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.logical_and,
+    "or": np.logical_or,
+    "not": np.logical_not,
+    "lt": np.less,
+    "le": np.less_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "erf": scipy.special.erf,
+    "sigmoid": scipy.special.expit,
+    "select": np.where,
+    "if": np.where,
     "pick": lambda position, *choices: np.choose(position, choices, mode="clip"),
 }
 
 
 def evaluate(graph: ComputeGraph, inputs: Sequence[np.ndarray]) -> np.ndarray:
-    tensors = {stage.name: np.ascontiguousarray(array).reshape(stage.shape)
-               for stage, array in zip(graph.inputs, inputs, strict=True)}
+    tensors = {
+        stage.name: np.ascontiguousarray(array).reshape(stage.shape)
+        for stage, array in zip(graph.inputs, inputs, strict=True)
+    }
     with np.errstate(all="ignore"):  # both sides of an `if` are evaluated here
         for stage in graph.stages:
             if stage.body:
-                values = (_reduce(stage, stage.body, tensors) if stage.reduce_axes
-                          else tabulate(stage.body, stage.axes, tensors))
+                values = (
+                    _reduce(stage, stage.body, tensors)
+                    if stage.reduce_axes
+                    else tabulate(stage.body, stage.axes, tensors)
+                )
                 values = np.broadcast_to(values, stage.shape)
                 tensors[stage.name] = np.array(values, stage.dtype, order="C")
     return tensors[graph.output.name]
@@ -69,11 +88,15 @@ def _load(load: Load, axes: Sequence[Variable], tensors: Tensors) -> np.ndarray:
         strides = [offset.stride(axis) for axis in axes]
         if None not in strides and offset.range[0] >= 0 and offset.range[1] < flat.size:
             return np.lib.stride_tricks.as_strided(
-                flat[offset.constant:],
+                flat[offset.constant :],
                 [axis.extent if stride else 1 for axis, stride in zip(axes, strides, strict=True)],
-                [(stride or 0) * flat.itemsize for stride in strides], writeable=False)
-    indices = (np.clip(tabulate(index, axes, tensors), 0, size - 1)
-               for index, size in zip(load.indices, tensor.shape, strict=True))
+                [(stride or 0) * flat.itemsize for stride in strides],
+                writeable=False,
+            )
+    indices = (
+        np.clip(tabulate(index, axes, tensors), 0, size - 1)
+        for index, size in zip(load.indices, tensor.shape, strict=True)
+    )
     return np.asarray(tensor[tuple(indices)])
 
 
@@ -85,7 +108,8 @@ def _reduce(stage: Stage, body: Expression, tensors: Tensors) -> np.ndarray:
     looped, kept = [], list(stage.reduce_axes)
     used = [variables(factor) for factor in factors]
     while len(kept) > 1 and any(
-            math.prod(a.extent for a in axes if a not in looped) > _CHUNK_ELEMENTS for axes in used):
+        math.prod(a.extent for a in axes if a not in looped) > _CHUNK_ELEMENTS for axes in used
+    ):
         looped.append(kept.pop(kept.index(min(kept, key=lambda axis: axis.extent))))
     axes = [*stage.axes, *kept]
     combine: Any = _FUNCTIONS.get(REDUCERS[stage.reducer], np.add)
@@ -94,7 +118,8 @@ def _reduce(stage: Stage, body: Expression, tensors: Tensors) -> np.ndarray:
         values = {axis: Index(value) for axis, value in zip(looped, point, strict=True)}
         arrays = [tabulate(rewrite(factor, values), axes, tensors) for factor in factors]
         arrays[0] = np.broadcast_to(
-            arrays[0], (*arrays[0].shape[:len(stage.axes)], *(axis.extent for axis in kept)))
+            arrays[0], (*arrays[0].shape[: len(stage.axes)], *(axis.extent for axis in kept))
+        )
         if len(arrays) == 2:
             part = _contract(arrays[0], arrays[1], len(stage.axes))
         else:
@@ -110,6 +135,12 @@ def _contract(left: np.ndarray, right: np.ndarray, kept_axes: int) -> np.ndarray
     def subscripts(sizes: Sequence[int]) -> list[int]:
         return [axis for axis, size in enumerate(sizes) if size > 1]
 
-    result = np.einsum(left.squeeze(), subscripts(left.shape), right.squeeze(),
-                       subscripts(right.shape), subscripts(shape), optimize=True)
+    result = np.einsum(
+        left.squeeze(),
+        subscripts(left.shape),
+        right.squeeze(),
+        subscripts(right.shape),
+        subscripts(shape),
+        optimize=True,
+    )
     return np.reshape(result, shape)

@@ -9,16 +9,55 @@ from tenset.program.index import Index, Variable
 
 DTYPES = ("float32", "int32", "int64", "bool")
 COMPARISONS = ("lt", "le", "eq", "ne")
-MATH = ("exp", "erf", "tanh", "sigmoid", "log", "sqrt", "abs", "floor", "ceil", "round", "sin",
-        "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
+MATH = (
+    "exp",
+    "erf",
+    "tanh",
+    "sigmoid",
+    "log",
+    "sqrt",
+    "abs",
+    "floor",
+    "ceil",
+    "round",
+    "sin",
+    "cos",
+    "tan",
+    "asin",
+    "acos",
+    "atan",
+    "sinh",
+    "cosh",
+    "asinh",
+    "acosh",
+    "atanh",
+)
 # Operands of each operation. `div` and `mod` truncate on integers, and `round` goes to even.
 # `select` may evaluate both sides. `if` evaluates one, so it can guard a load. `pick(i, a, b, ...)`
 # is the i-th of the rest, and costs nothing once the loop of i is unrolled.
 ARITY: dict[str, int | None] = {
-    **dict.fromkeys(("add", "sub", "mul", "div", "mod", "floordiv", "floormod", "min", "max",
-                     "pow", "and", "or", *COMPARISONS), 2),
+    **dict.fromkeys(
+        (
+            "add",
+            "sub",
+            "mul",
+            "div",
+            "mod",
+            "floordiv",
+            "floormod",
+            "min",
+            "max",
+            "pow",
+            "and",
+            "or",
+            *COMPARISONS,
+        ),
+        2,
+    ),
     **dict.fromkeys(("not", "cast", *MATH), 1),
-    "select": 3, "if": 3, "pick": None,
+    "select": 3,
+    "if": 3,
+    "pick": None,
 }
 
 
@@ -76,8 +115,17 @@ class Operation(_Arithmetic):
     dtype: str = "float32"
 
     def __str__(self) -> str:
-        if symbol := {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=",
-                      "eq": "==", "and": "and", "or": "or"}.get(self.name):
+        if symbol := {
+            "add": "+",
+            "sub": "-",
+            "mul": "*",
+            "div": "/",
+            "lt": "<",
+            "le": "<=",
+            "eq": "==",
+            "and": "and",
+            "or": "or",
+        }.get(self.name):
             return f"({self.operands[0]} {symbol} {self.operands[1]})"
         name = self.dtype if self.name == "cast" else self.name
         return f"{name}({', '.join(map(str, self.operands))})"
@@ -92,12 +140,15 @@ def apply(name: str, *operands: Operand) -> Expression:
     """The operation, folded where indices decide it. A number takes its neighbours' type."""
     first_value = int(name in ("select", "if", "pick"))
     typed = [operand for operand in operands[first_value:] if isinstance(operand, Expression)]
-    dtype = next((value.dtype for value in typed if not isinstance(value, Index)),
-                 "int32" if typed else "float32")
+    dtype = next(
+        (value.dtype for value in typed if not isinstance(value, Index)),
+        "int32" if typed else "float32",
+    )
     values = [_typed(operand, dtype) for operand in operands[first_value:]]
     values[:0] = [_typed(operand, "int32") for operand in operands[:first_value]]
     return _fold(name, values) or Operation(
-        name, tuple(values), "bool" if name in COMPARISONS else dtype)
+        name, tuple(values), "bool" if name in COMPARISONS else dtype
+    )
 
 
 def cast(value: Expression, dtype: str) -> Expression:

@@ -64,8 +64,11 @@ def label(name: str) -> str:
 
 def unique_name(name: str, taken: Iterable[str]) -> str:
     used = set(taken)
-    return next(candidate for count in range(1, len(used) + 2)
-                if (candidate := name if count == 1 else f"{label(name)}#{count}") not in used)
+    return next(
+        candidate
+        for count in range(1, len(used) + 2)
+        if (candidate := name if count == 1 else f"{label(name)}#{count}") not in used
+    )
 
 
 def _axes(shape: Sequence[int], names: str, prefix: str) -> tuple[Variable, ...]:
@@ -73,16 +76,24 @@ def _axes(shape: Sequence[int], names: str, prefix: str) -> tuple[Variable, ...]
     return tuple(Variable(name, int(size)) for name, size in zip(chosen, shape, strict=True))
 
 
-def placeholder(name: str, shape: Sequence[int], dtype: str = "float32",
-                is_weight: bool = False) -> Stage:
+def placeholder(
+    name: str, shape: Sequence[int], dtype: str = "float32", is_weight: bool = False
+) -> Stage:
     return Stage(name, _axes(shape, "", "i"), dtype, is_weight=is_weight)
 
 
-def compute(name: str, shape: Sequence[int], element: Callable[..., Expression], axes: str = "",
-            over: Sequence[int] = (), reduce_axes: str = "", reducer: str = "sum") -> Stage:
+def compute(
+    name: str,
+    shape: Sequence[int],
+    element: Callable[..., Expression],
+    axes: str = "",
+    over: Sequence[int] = (),
+    reduce_axes: str = "",
+    reducer: str = "sum",
+) -> Stage:
     """A stage from a function of its indices, followed by those of the extents in `over`.
 
-        compute("c", (m, n), lambda i, j, k: a(i, k) * b(k, j), "i j", over=(depth,))
+    compute("c", (m, n), lambda i, j, k: a(i, k) * b(k, j), "i j", over=(depth,))
     """
     spatial, reduced = _axes(shape, axes, "i"), _axes(over, reduce_axes, "k")
     body = element(*map(Index.of, spatial + reduced))
@@ -139,9 +150,13 @@ class ComputeGraph:
     @cached_property
     def flops(self) -> int:
         """The task's arithmetic. All variants report the same, so their GFLOPS compare."""
-        return self.task_flops or round(sum(
-            stage.iterations * (count_flops(stage.body) + bool(stage.reduce_axes))
-            for stage in self.stages if stage.body))
+        return self.task_flops or round(
+            sum(
+                stage.iterations * (count_flops(stage.body) + bool(stage.reduce_axes))
+                for stage in self.stages
+                if stage.body
+            )
+        )
 
     @cached_property
     def digest(self) -> str:
@@ -152,9 +167,12 @@ class ComputeGraph:
             axes = stage.axes + stage.reduce_axes
             renamed = {a: Index.of(Variable(f"v{n}", a.extent)) for n, a in enumerate(axes)}
             body = stage.body and rewrite(
-                stage.body, renamed, lambda load: replace(load, tensor=numbers[load.tensor]))
-            lines.append(f"{[axis.extent for axis in axes]} {len(stage.axes)} {stage.dtype} "
-                         f"{stage.reducer} {stage.is_weight} {stage.recipe} {_exact(body)}")
+                stage.body, renamed, lambda load: replace(load, tensor=numbers[load.tensor])
+            )
+            lines.append(
+                f"{[axis.extent for axis in axes]} {len(stage.axes)} {stage.dtype} "
+                f"{stage.reducer} {stage.is_weight} {stage.recipe} {_exact(body)}"
+            )
         return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:32]
 
     def __str__(self) -> str:

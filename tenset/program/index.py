@@ -93,15 +93,19 @@ class Index:
 
     @cached_property
     def variables(self) -> frozenset[Variable]:
-        return frozenset().union(*(
-            (atom,) if isinstance(atom, Variable) else atom.operand.variables
-            for atom, _ in self.terms
-        ))
+        return frozenset().union(
+            *(
+                (atom,) if isinstance(atom, Variable) else atom.operand.variables
+                for atom, _ in self.terms
+            )
+        )
 
     def stride(self, variable: Variable) -> int | None:
         """The change for one step of `variable`; None if that is not constant."""
-        if any(isinstance(atom, Nonlinear) and variable in atom.operand.variables
-               for atom, _ in self.terms):
+        if any(
+            isinstance(atom, Nonlinear) and variable in atom.operand.variables
+            for atom, _ in self.terms
+        ):
             return None
         return dict(self.terms).get(variable, 0)
 
@@ -129,8 +133,9 @@ class Index:
 
     @cached_property
     def _text(self) -> str:
-        parts = [_text_of(atom) + (f"*{factor}" if factor != 1 else "")
-                 for atom, factor in self.terms]
+        parts = [
+            _text_of(atom) + (f"*{factor}" if factor != 1 else "") for atom, factor in self.terms
+        ]
         return " + ".join(parts + [str(self.constant)] * bool(self.constant or not parts))
 
     def __str__(self) -> str:
@@ -242,8 +247,9 @@ def flatten(indices: Iterable[Index], shape: Iterable[int]) -> Index:
 
 
 def _nonlinear_count(index: Index) -> int:
-    return sum(1 + _nonlinear_count(atom.operand)
-               for atom, _ in index.terms if isinstance(atom, Nonlinear))
+    return sum(
+        1 + _nonlinear_count(atom.operand) for atom, _ in index.terms if isinstance(atom, Nonlinear)
+    )
 
 
 def unflatten(offset: Index, shape: Iterable[int]) -> tuple[Index, ...]:

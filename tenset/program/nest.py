@@ -60,8 +60,12 @@ class LoopNest:
         return "\n".join(line for root in self.inside(None) for line in self._lines(root, 0))
 
     def _lines(self, statement: Statement, depth: int) -> Iteration[str]:
-        words = {Annotation.NONE: "for", Annotation.UNROLL: "unroll",
-                 Annotation.VECTORIZE: "vectorize", Annotation.PARALLEL: "parallel"}
+        words = {
+            Annotation.NONE: "for",
+            Annotation.UNROLL: "unroll",
+            Annotation.VECTORIZE: "vectorize",
+            Annotation.PARALLEL: "parallel",
+        }
         if statement.auto_unroll:
             yield f"{'  ' * depth}# {statement.name}: unroll up to {statement.auto_unroll}"
         for position, loop in enumerate(statement.loops):
@@ -91,8 +95,11 @@ def loop_nest(graph: ComputeGraph, steps: Steps) -> LoopNest:
         else:
             host, outer_loops = _surroundings(plan, plans, statements)
             region = _region_read(plan, outer_loops, statements)
-            statement = replace(_statement(plan, number, bodies[stage.name], region),
-                                host=host, outer_loops=outer_loops)
+            statement = replace(
+                _statement(plan, number, bodies[stage.name], region),
+                host=host,
+                outer_loops=outer_loops,
+            )
         statements[stage.name] = statement
     return LoopNest(graph, tuple(reversed(statements.values())))
 
@@ -106,23 +113,30 @@ def inlined_bodies(graph: ComputeGraph, plans: list[Plan]) -> dict[str, Expressi
         for load in plan.stage.loads:
             if load.tensor in inlined and not all(isinstance(i, Index) for i in load.indices):
                 raise ProgramError(f"{load.tensor} is gathered from, and cannot be inlined")
-    return {plan.stage.name: inline(plan.stage.body, inlined)
-            for plan in plans if plan.stage.body and plan.stage.name not in inlined}
+    return {
+        plan.stage.name: inline(plan.stage.body, inlined)
+        for plan in plans
+        if plan.stage.body and plan.stage.name not in inlined
+    }
 
 
-def _surroundings(plan: Plan, plans: list[Plan], later: Mapping[str, Statement],
-                  ) -> tuple[tuple[str, int] | None, tuple[Loop, ...]]:
+def _surroundings(
+    plan: Plan,
+    plans: list[Plan],
+    later: Mapping[str, Statement],
+) -> tuple[tuple[str, int] | None, tuple[Loop, ...]]:
     if plan.attached_to is None:
         return None, ()
     owner = next((other for other in plans if plan.attached_to in other.loops), None)
     if owner is None or owner.placement == Placement.INLINED:
         raise ProgramError(f"{plan.name} is attached to a loop that no longer exists")
     host, position = later[owner.stage.name], owner.loops.index(plan.attached_to)
-    return (owner.stage.name, position), host.outer_loops + host.loops[:position + 1]
+    return (owner.stage.name, position), host.outer_loops + host.loops[: position + 1]
 
 
-def _region_read(plan: Plan, outer_loops: tuple[Loop, ...],
-                 later: Mapping[str, Statement]) -> list[tuple[Index, int]]:
+def _region_read(
+    plan: Plan, outer_loops: tuple[Loop, ...], later: Mapping[str, Statement]
+) -> list[tuple[Index, int]]:
     """What the consumers read of a stage in one iteration of the loops around it."""
     reads = []
     for consumer in later.values():
@@ -132,12 +146,15 @@ def _region_read(plan: Plan, outer_loops: tuple[Loop, ...],
                     raise ProgramError(f"{consumer.name} reads {plan.name} outside its loop")
                 reads.append(load.indices)
     fixed = {part for loop in outer_loops for part in loop.parts}
-    return [window([indices[axis] for indices in reads], size, fixed)
-            for axis, size in enumerate(plan.stage.shape)]
+    return [
+        window([indices[axis] for indices in reads], size, fixed)
+        for axis, size in enumerate(plan.stage.shape)
+    ]
 
 
-def _statement(plan: Plan, number: int, body: Expression,
-               region: list[tuple[Index, int]] | None = None) -> Statement:
+def _statement(
+    plan: Plan, number: int, body: Expression, region: list[tuple[Index, int]] | None = None
+) -> Statement:
     stage = plan.stage
     region = [(Index(), size) for size in stage.shape] if region is None else region
     origin, shape = tuple(start for start, _ in region), tuple(size for _, size in region)
@@ -154,8 +171,10 @@ def _statement(plan: Plan, number: int, body: Expression,
         values[iterator] = flatten(map(Index.of, parts), (part.extent for part in parts))
         return parts
 
-    loops = tuple(Loop(each.name, variables_of(each), each.annotation, each.reduces, each.pragmas)
-                  for each in plan.loops)
+    loops = tuple(
+        Loop(each.name, variables_of(each), each.annotation, each.reduces, each.pragmas)
+        for each in plan.loops
+    )
     guards = []
     for relation in reversed(plan.relations):
         if isinstance(relation, Split):
@@ -170,10 +189,24 @@ def _statement(plan: Plan, number: int, body: Expression,
             values[relation.whole] = start + values[relation.inner]
         elif relation.parts and relation.parts[0] not in values:
             sizes = [extents[part] for part in relation.parts]
-            values.update(zip(relation.parts, unflatten(values[relation.fused], sizes), strict=True))
+            values.update(
+                zip(relation.parts, unflatten(values[relation.fused], sizes), strict=True)
+            )
     roots = [values[root] for root in plan.roots]
-    indices = tuple(roots[:len(shape)])
-    roots[:len(shape)] = [start + index for start, index in zip(origin, indices, strict=True)]
+    indices = tuple(roots[: len(shape)])
+    roots[: len(shape)] = [start + index for start, index in zip(origin, indices, strict=True)]
     value = rewrite(body, dict(zip(stage.axes + stage.reduce_axes, roots, strict=True)))
-    return Statement(plan.name, stage, plan.placement, loops, None, (), origin, shape, indices,
-                     value, tuple(guards), plan.auto_unroll)
+    return Statement(
+        plan.name,
+        stage,
+        plan.placement,
+        loops,
+        None,
+        (),
+        origin,
+        shape,
+        indices,
+        value,
+        tuple(guards),
+        plan.auto_unroll,
+    )

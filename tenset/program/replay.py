@@ -47,8 +47,9 @@ class Plan:
         self.stage = stage
         self.name = label(stage.name)
         axes = stage.axes + stage.reduce_axes if stage.body else ()
-        self.roots = [Iterator(label(axis.name), label(axis.name), axis in stage.reduce_axes)
-                      for axis in axes]
+        self.roots = [
+            Iterator(label(axis.name), label(axis.name), axis in stage.reduce_axes) for axis in axes
+        ]
         self.loops = list(self.roots)
         self.relations: list[Split | Fuse] = []
         self.placement = Placement.ROOT
@@ -96,7 +97,9 @@ def _apply(plans: list[Plan], step: Step, earlier: Steps) -> None:
             lengths = _lengths(earlier, source)
             if not 1 <= parts <= len(lengths) + 1:
                 raise ValueError("it asks for more parts than the split that it follows has")
-            _split(plans, plan, loop, [*lengths[:parts - 1], math.prod(lengths[parts - 1:])], True)
+            _split(
+                plans, plan, loop, [*lengths[: parts - 1], math.prod(lengths[parts - 1 :])], True
+            )
         case ["FFSP", _, loop, sources, level, inner_to_outer]:
             followed = [_lengths(earlier, source) for source in sources]
             length = math.prod(lengths[_at(lengths, level)] for lengths in followed)
@@ -165,7 +168,7 @@ def _split(plans: list[Plan], plan: Plan, loop: int, lengths: list[int], from_in
     pieces = [rest, *reversed(pieces)] if from_inner else [*pieces, rest]
     for number, piece in enumerate(pieces):
         piece.name = f"{whole.name}.{number}"
-    plan.loops[loop:loop + 1] = pieces
+    plan.loops[loop : loop + 1] = pieces
     _move_attached(plans, whole, pieces[-1])
 
 
@@ -179,10 +182,11 @@ def _fuse(plans: list[Plan], plan: Plan, loops: list[int]) -> None:
         raise ValueError("only neighbouring loops can be fused")
     parts = tuple(plan.loops[_at(plan.loops, loop)] for loop in loops)
     axis_name = parts[0].axis_name + "".join(f"_{part.axis_name}_fused" for part in parts[1:])
-    fused = Iterator("".join(f"{part.name}@" for part in parts), axis_name,
-                     any(part.reduces for part in parts))
+    fused = Iterator(
+        "".join(f"{part.name}@" for part in parts), axis_name, any(part.reduces for part in parts)
+    )
     plan.relations.append(Fuse(parts, fused))
-    plan.loops[loops[0]:loops[-1] + 1] = [fused]
+    plan.loops[loops[0] : loops[-1] + 1] = [fused]
     for part in parts:
         _move_attached(plans, part, fused)
 
@@ -192,8 +196,9 @@ def _new_name(plans: list[Plan], stage: Stage, suffix: str) -> str:
 
 
 def _copy_of(stage: Stage, name: str, source: str) -> Stage:
-    return Stage(name, stage.axes, stage.dtype,
-                 Load(source, tuple(map(Index.of, stage.axes)), stage.dtype))
+    return Stage(
+        name, stage.axes, stage.dtype, Load(source, tuple(map(Index.of, stage.axes)), stage.dtype)
+    )
 
 
 def _numbered_axes(stage: Stage) -> tuple[Variable, ...]:
@@ -206,9 +211,14 @@ def _cache_read(plans: list[Plan], position: int, scope: str, readers: list[Plan
     for reader in readers:
         if not reader.stage.body or stage.name not in reader.stage.producers:
             raise ValueError("a reader does not read the stage")
-        reader.stage = replace(reader.stage, body=rewrite(
-            reader.stage.body, {},
-            lambda load: replace(load, tensor=name) if load.tensor == stage.name else load))
+        reader.stage = replace(
+            reader.stage,
+            body=rewrite(
+                reader.stage.body,
+                {},
+                lambda load: replace(load, tensor=name) if load.tensor == stage.name else load,
+            ),
+        )
     copy = _copy_of(replace(stage, axes=_numbered_axes(stage)), name, stage.name)
     plans.insert(position + 1, Plan(copy))
 
@@ -216,11 +226,13 @@ def _cache_read(plans: list[Plan], position: int, scope: str, readers: list[Plan
 def _cache_write(plans: list[Plan], position: int, scope: str) -> None:
     stage = plans[position].stage
     assert stage.body
-    axes = tuple(Variable(f"{label(axis.name)}_c#{number}", axis.extent)
-                 for number, axis in enumerate(stage.axes))
+    axes = tuple(
+        Variable(f"{label(axis.name)}_c#{number}", axis.extent)
+        for number, axis in enumerate(stage.axes)
+    )
     body = rewrite(stage.body, dict(zip(stage.axes, map(Index.of, axes), strict=True)))
     cache = replace(stage, name=_new_name(plans, stage, scope), axes=axes, body=body)
-    plans[position:position + 1] = Plan(cache), Plan(_copy_of(stage, stage.name, cache.name))
+    plans[position : position + 1] = Plan(cache), Plan(_copy_of(stage, stage.name, cache.name))
 
 
 def identity_of(stage: Stage) -> Constant:
@@ -237,8 +249,11 @@ def _rfactor(plans: list[Plan], position: int, factored: Iterator, axis: int) ->
     if not factored.reduces or not 0 <= axis <= len(stage.axes):
         raise ValueError("rfactor takes a reduction's loop, and a position among the axes")
     extents = plan.extents(stage.shape)
-    loops = {loop: Variable(f"{loop.axis_name}#r{number}", extents[loop])
-             for number, loop in enumerate(plan.loops) if loop.reduces}
+    loops = {
+        loop: Variable(f"{loop.axis_name}#r{number}", extents[loop])
+        for number, loop in enumerate(plan.loops)
+        if loop.reduces
+    }
     values = {loop: Index.of(variable) for loop, variable in loops.items()}
     inside = []
     for relation in reversed(plan.relations):
@@ -256,11 +271,21 @@ def _rfactor(plans: list[Plan], position: int, factored: Iterator, axis: int) ->
     for condition in inside:
         body = apply("if", condition, body, identity_of(stage))
     new_axis = loops.pop(factored)
-    partial = replace(stage, name=_new_name(plans, stage, "rf"), body=body,
-                      axes=(*stage.axes[:axis], new_axis, *stage.axes[axis:]),
-                      reduce_axes=tuple(loops.values()))
+    partial = replace(
+        stage,
+        name=_new_name(plans, stage, "rf"),
+        body=body,
+        axes=(*stage.axes[:axis], new_axis, *stage.axes[axis:]),
+        reduce_axes=tuple(loops.values()),
+    )
     axes, across = _numbered_axes(stage), Variable(f"{factored.axis_name}_v", new_axis.extent)
-    final = Plan(replace(stage, axes=axes, reduce_axes=(across,),
-                         body=partial(*map(Index.of, (*axes[:axis], across, *axes[axis:])))))
+    final = Plan(
+        replace(
+            stage,
+            axes=axes,
+            reduce_axes=(across,),
+            body=partial(*map(Index.of, (*axes[:axis], across, *axes[axis:]))),
+        )
+    )
     final.name = f"{label(stage.name)}.repl"
-    plans[position:position + 1] = Plan(partial), final
+    plans[position : position + 1] = Plan(partial), final

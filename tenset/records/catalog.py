@@ -57,8 +57,11 @@ class Catalog:
                 self.networks.append(NetworkTasks(key.name, key.shape, pickled))
         else:
             own = read_task_file(path)
-            workloads = {canonical_key(workload_key(task, variant)): Workload(task, variant)
-                         for task in own.tasks for variant in task.variants}
+            workloads = {
+                canonical_key(workload_key(task, variant)): Workload(task, variant)
+                for task in own.tasks
+                for variant in task.variants
+            }
             self.networks.append(NetworkTasks(own.network, (own.batch_size,), own.tasks))
         self._everywhere = workloads | self._everywhere
         if log:

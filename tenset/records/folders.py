@@ -20,8 +20,7 @@ def _is_log(path: Path) -> bool:
 
 
 def _is_task_file(path: Path) -> bool:
-    return (uncompressed_name(path).suffix == SUFFIX
-            or path.name.endswith(("task.pkl", "tasks.pkl")))
+    return uncompressed_name(path).suffix == SUFFIX or path.name.endswith(("task.pkl", "tasks.pkl"))
 
 
 def _matches(name: str) -> list[Path]:
@@ -40,8 +39,11 @@ def _files_under(folder: Path) -> list[Path]:
     files, seen = [], set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         seen.add(Path(parent).resolve())
-        folders[:] = [name for name in sorted(folders)
-                      if not name.startswith(".") and Path(parent, name).resolve() not in seen]
+        folders[:] = [
+            name
+            for name in sorted(folders)
+            if not name.startswith(".") and Path(parent, name).resolve() not in seen
+        ]
         files += [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
     return files
 
@@ -51,35 +53,48 @@ def _distinct(paths: Iterable[Path]) -> list[Path]:
 
 
 def _expand(names: Iterable[str | Path], belongs: Callable[[Path], bool]) -> list[Path]:
-    return _distinct(file for name in names for path in _matches(str(name))
-                     for file in (filter(belongs, _files_under(path)) if path.is_dir() else [path]))
+    return _distinct(
+        file
+        for name in names
+        for path in _matches(str(name))
+        for file in (filter(belongs, _files_under(path)) if path.is_dir() else [path])
+    )
 
 
 def find_logs(names: Sequence[str | Path]) -> list[Path]:
     """Task files are left out, as a pattern such as `logs/*` takes them in too."""
     logs = [path for path in _expand(names, _is_log) if not _is_task_file(path)]
     if not logs:
-        raise TensetError(f"{names[0]}: has no logs; name files of auto_scheduler's records, "
-                          "or folders in which they end in .json, .jsonl or .log")
+        raise TensetError(
+            f"{names[0]}: has no logs; name files of auto_scheduler's records, "
+            "or folders in which they end in .json, .jsonl or .log"
+        )
     return logs
 
 
 def find_task_files(names: Sequence[str]) -> list[Path]:
     files = _expand(names, _is_task_file)
     if names and not files:
-        raise TensetError(f"{names[0]}: has no task files; name TenSet's network_info folder, "
-                          f"a .task.pkl file or a {SUFFIX} file")
+        raise TensetError(
+            f"{names[0]}: has no task files; name TenSet's network_info folder, "
+            f"a .task.pkl file or a {SUFFIX} file"
+        )
     return files
 
 
 def pickles_near(logs: Iterable[Path]) -> list[Path]:
     """TenSet's task files: beside the logs, in a `network_info` above them, and in ./dataset."""
-    beside = dict.fromkeys(parent for log in logs
-                           for parent in (log.absolute().parent, log.resolve().parent))
+    beside = dict.fromkeys(
+        parent for log in logs for parent in (log.absolute().parent, log.resolve().parent)
+    )
     above = [parent for folder in beside for parent in (folder, *folder.parents[:3])]
     folders = _distinct([*beside, *(parent / "network_info" for parent in (*above, DATASET))])
-    return _distinct(path for folder in folders for path in sorted(folder.glob("*.pkl"))
-                     if _is_task_file(path) and not path.name.startswith("."))
+    return _distinct(
+        path
+        for folder in folders
+        for path in sorted(folder.glob("*.pkl"))
+        if _is_task_file(path) and not path.name.startswith(".")
+    )
 
 
 def machine_folder_of(log: Path) -> str:
@@ -92,8 +107,11 @@ def machine_folder_of(log: Path) -> str:
 
 
 def machine_folders() -> dict[str, Path]:
-    return {path.name: path for path in sorted(MEASURE_RECORDS.iterdir())
-            if path.is_dir() and not path.name.startswith(".")}
+    return {
+        path.name: path
+        for path in sorted(MEASURE_RECORDS.iterdir())
+        if path.is_dir() and not path.name.startswith(".")
+    }
 
 
 def folder_of_target(target: Target) -> Path:
@@ -102,8 +120,15 @@ def folder_of_target(target: Target) -> Path:
     if not model and len(folders) == 1:
         return next(iter(folders.values()))
     if model not in folders:
-        cause = f"has no machine {model!r}" if model else "has several machines" if folders else (
-            "has no machine's folder")
-        raise TensetError(f'{MEASURE_RECORDS}: {cause}; pick one with --target "llvm -model=NAME"'
-                          + f", where NAME is one of {', '.join(folders)}" * bool(folders))
+        cause = (
+            f"has no machine {model!r}"
+            if model
+            else "has several machines"
+            if folders
+            else ("has no machine's folder")
+        )
+        raise TensetError(
+            f'{MEASURE_RECORDS}: {cause}; pick one with --target "llvm -model=NAME"'
+            + f", where NAME is one of {', '.join(folders)}" * bool(folders)
+        )
     return folders[model]

@@ -30,10 +30,19 @@ def _require(condition: object) -> None:
 
 
 def graph_to_json(graph: ComputeGraph) -> dict[str, Any]:
-    stages = [{"name": stage.name, "axes": [list(axis) for axis in stage.axes],
-               "dtype": stage.dtype, "body": stage.body and _expression_to_json(stage.body),
-               "reduce_axes": [list(axis) for axis in stage.reduce_axes], "reducer": stage.reducer,
-               "is_weight": stage.is_weight, "recipe": stage.recipe} for stage in graph.stages]
+    stages = [
+        {
+            "name": stage.name,
+            "axes": [list(axis) for axis in stage.axes],
+            "dtype": stage.dtype,
+            "body": stage.body and _expression_to_json(stage.body),
+            "reduce_axes": [list(axis) for axis in stage.reduce_axes],
+            "reducer": stage.reducer,
+            "is_weight": stage.is_weight,
+            "recipe": stage.recipe,
+        }
+        for stage in graph.stages
+    ]
     return {"stages": stages, "arguments": graph.arguments, "task_flops": graph.task_flops}
 
 
@@ -59,23 +68,35 @@ def graph_from_json(value: Any) -> ComputeGraph:
     for fields in value["stages"]:
         axes, reduce_axes = (
             tuple(Variable(typed(name, str), typed(extent, int)) for name, extent in fields[part])
-            for part in ("axes", "reduce_axes"))
+            for part in ("axes", "reduce_axes")
+        )
         by_name = {axis.name: axis for axis in axes + reduce_axes}
         body = None if fields["body"] is None else _expression(fields["body"], by_name, stages)
-        stage = Stage(typed(fields["name"], str), axes, fields["dtype"], body, reduce_axes,
-                      fields["reducer"], typed(fields["is_weight"], bool),
-                      typed(fields["recipe"], str))
-        _require(stage.name not in stages and stage.dtype in DTYPES
-                 and stage.reducer in (REDUCERS if reduce_axes else ("",))
-                 and all(0 < axis.extent < 1 << 31 for axis in axes + reduce_axes))
+        stage = Stage(
+            typed(fields["name"], str),
+            axes,
+            fields["dtype"],
+            body,
+            reduce_axes,
+            fields["reducer"],
+            typed(fields["is_weight"], bool),
+            typed(fields["recipe"], str),
+        )
+        _require(
+            stage.name not in stages
+            and stage.dtype in DTYPES
+            and stage.reducer in (REDUCERS if reduce_axes else ("",))
+            and all(0 < axis.extent < 1 << 31 for axis in axes + reduce_axes)
+        )
         stages[stage.name] = stage
     arguments = tuple(stages[name].name for name in value["arguments"])
     _require(stages[arguments[-1]].body)
     return ComputeGraph(tuple(stages.values()), arguments, typed(value["task_flops"], int))
 
 
-def _expression(value: Any, axes: Mapping[str, Variable], stages: Mapping[str, Stage]
-                ) -> Expression:
+def _expression(
+    value: Any, axes: Mapping[str, Variable], stages: Mapping[str, Stage]
+) -> Expression:
     kind, head, *rest = value
     if kind == "index":
         return _index(value, axes)
@@ -92,8 +113,10 @@ def _expression(value: Any, axes: Mapping[str, Variable], stages: Mapping[str, S
 
 def _index(value: Any, axes: Mapping[str, Variable]) -> Index:
     _, constant, terms = value
-    return Index(typed(constant, int),
-                 tuple((_atom(atom, axes), typed(factor, int)) for atom, factor in terms))
+    return Index(
+        typed(constant, int),
+        tuple((_atom(atom, axes), typed(factor, int)) for atom, factor in terms),
+    )
 
 
 def _atom(value: Any, axes: Mapping[str, Variable]) -> Atom:

@@ -1,7 +1,7 @@
 """One line of an auto_scheduler log: a program, and what measuring it gave.
 
-    {"i": [[key, target, hardware, target_host, layout_rewrite, input_names], [[], steps]],
-     "r": [costs_in_seconds, error_number, total_cost, timestamp], "v": "v0.6"}
+{"i": [[key, target, hardware, target_host, layout_rewrite, input_names], [[], steps]],
+ "r": [costs_in_seconds, error_number, total_cost, timestamp], "v": "v0.6"}
 """
 
 import codecs
@@ -89,11 +89,23 @@ def record_from_json(value: Any) -> Record:
         hardware = tuple(optional[0]) if optional else ()
         # v0.4 has no field for it, and rewrote layouts on CPUs.
         layout_rewrite = optional[2] if len(optional) > 2 else 2
-        if (type(key) is type(target) is str and type(steps) is type(costs) is list
-                and type(error) is type(layout_rewrite) is type(sum(hardware)) is int
-                and min(costs, default=0) >= 0):
-            return Record(key, target, hardware, layout_rewrite, steps, costs, error,
-                          float(seconds), float(timestamp))
+        if (
+            type(key) is type(target) is str
+            and type(steps) is type(costs) is list
+            and type(error) is type(layout_rewrite) is type(sum(hardware)) is int
+            and min(costs, default=0) >= 0
+        ):
+            return Record(
+                key,
+                target,
+                hardware,
+                layout_rewrite,
+                steps,
+                costs,
+                error,
+                float(seconds),
+                float(timestamp),
+            )
     except (LookupError, TypeError, ValueError):
         pass
     raise RecordError("not an auto_scheduler record")
@@ -101,8 +113,11 @@ def record_from_json(value: Any) -> Record:
 
 def record_to_json(record: Record) -> dict[str, Any]:
     task = [record.key, record.target, record.hardware, "", record.layout_rewrite, []]
-    return {"i": [task, [[], record.steps]],
-            "r": [record.costs, record.error, record.seconds, record.timestamp], "v": "v0.6"}
+    return {
+        "i": [task, [[], record.steps]],
+        "r": [record.costs, record.error, record.seconds, record.timestamp],
+        "v": "v0.6",
+    }
 
 
 def canonical_key(key: str) -> str:

@@ -42,13 +42,25 @@ def task_file_of(log: Path) -> Path:
 
 
 def write_task_file(log: Path, task_file: TaskFile) -> None:
-    tasks = [{"name": task.name, "weight": task.weight, "digest": task.graph.digest,
-              "variants": {name: graph_to_json(graph) for name, graph in task.variants.items()}}
-             for task in task_file.tasks]
-    document = {"format": _FORMAT, "version": _VERSION, "network": task_file.network,
-                "target": str(task_file.target), "cores": task_file.cores,
-                "batch_size": task_file.batch_size, "peak_gflops": task_file.peak_gflops,
-                "tasks": tasks}
+    tasks = [
+        {
+            "name": task.name,
+            "weight": task.weight,
+            "digest": task.graph.digest,
+            "variants": {name: graph_to_json(graph) for name, graph in task.variants.items()},
+        }
+        for task in task_file.tasks
+    ]
+    document = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "network": task_file.network,
+        "target": str(task_file.target),
+        "cores": task_file.cores,
+        "batch_size": task_file.batch_size,
+        "peak_gflops": task_file.peak_gflops,
+        "tasks": tasks,
+    }
     with replacing(_plain_task_file_of(log)) as draft:
         draft.write_text(json.dumps(document, separators=(",", ":"), default=int) + "\n")
 
@@ -63,21 +75,37 @@ def read_task_file(path: Path) -> TaskFile:
             if document["format"] != _FORMAT:
                 raise ValueError("another format")
             if document["version"] != _VERSION:
-                raise TensetError(f"{path}: is a task file of version {document['version']!r}, "
-                                  f"and this tenset reads {_VERSION}; upgrade tenset")
+                raise TensetError(
+                    f"{path}: is a task file of version {document['version']!r}, "
+                    f"and this tenset reads {_VERSION}; upgrade tenset"
+                )
             tasks = tuple(
-                Task(typed(task["name"], str),
-                     {name: graph_from_json(graph) for name, graph in task["variants"].items()},
-                     typed(task["weight"], int))
-                for task in document["tasks"])
+                Task(
+                    typed(task["name"], str),
+                    {name: graph_from_json(graph) for name, graph in task["variants"].items()},
+                    typed(task["weight"], int),
+                )
+                for task in document["tasks"]
+            )
             if any(DIRECT not in task.variants for task in tasks):
                 raise ValueError("a task lacks its own graph")
-            return TaskFile(typed(document["network"], str),
-                            parse_target(typed(document["target"], str)),
-                            typed(document["cores"], int), tasks,
-                            typed(document.get("batch_size", 1), int),
-                            float(document.get("peak_gflops", 0)))
-        except (LookupError, TypeError, ValueError, AttributeError, RecursionError,
-                *DECOMPRESSION_ERRORS) as error:
-            raise TensetError(f"{path}: is damaged, or is not a task file; "
-                              "restore the one that tune wrote beside its log") from error
+            return TaskFile(
+                typed(document["network"], str),
+                parse_target(typed(document["target"], str)),
+                typed(document["cores"], int),
+                tasks,
+                typed(document.get("batch_size", 1), int),
+                float(document.get("peak_gflops", 0)),
+            )
+        except (
+            LookupError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            RecursionError,
+            *DECOMPRESSION_ERRORS,
+        ) as error:
+            raise TensetError(
+                f"{path}: is damaged, or is not a task file; "
+                "restore the one that tune wrote beside its log"
+            ) from error

@@ -59,13 +59,20 @@ def read_tenset_tasks(path: Path) -> list[PickledTask]:
             content = _TaskUnpickler(file).load()
             has_weights = len(content) == 2 and not isinstance(content[0], _Inert)
             tasks, weights = content if has_weights else (content, [1] * len(content))
-            return [PickledTask(str(task.state["workload_key"]), int(weight),
-                                str(task.state["compute_dag"].state["tensors"]))
-                    for task, weight in zip(tasks, weights, strict=True)]
+            return [
+                PickledTask(
+                    str(task.state["workload_key"]),
+                    int(weight),
+                    str(task.state["compute_dag"].state["tensors"]),
+                )
+                for task, weight in zip(tasks, weights, strict=True)
+            ]
         except Exception as error:  # a damaged pickle can raise anything
             cause = f" ({error})" if isinstance(error, pickle.UnpicklingError) else ""
-            raise TensetError(f"{path}: is not a task file of TenSet's{cause}; "
-                              "use those in its network_info folder") from error
+            raise TensetError(
+                f"{path}: is not a task file of TenSet's{cause}; "
+                "use those in its network_info folder"
+            ) from error
 
 
 def network_key_of(path: Path) -> NetworkKey | None:

@@ -1,7 +1,7 @@
 """The log of a tuning run: auto_scheduler's records, and notes in lines that it takes as comments.
 
-    # {"predicted": 0.8}     the model's score for the record on the line before
-    # {"winner": RECORD}     a program chosen after timing close rivals again; not a new trial
+# {"predicted": 0.8}     the model's score for the record on the line before
+# {"winner": RECORD}     a program chosen after timing close rivals again; not a new trial
 """
 
 import math
@@ -35,8 +35,18 @@ from tenset.records.task_file import (
     write_task_file,
 )
 
-__all__ = ["MeasureErrorNo", "TaskFile", "Trial", "TuningLog", "append_trials", "append_winners",
-           "read_task_file", "read_tuning_log", "task_file_of", "write_task_file"]
+__all__ = [
+    "MeasureErrorNo",
+    "TaskFile",
+    "Trial",
+    "TuningLog",
+    "append_trials",
+    "append_winners",
+    "read_task_file",
+    "read_tuning_log",
+    "task_file_of",
+    "write_task_file",
+]
 
 
 @dataclass(frozen=True)
@@ -65,11 +75,19 @@ class TuningLog:
 def _to_json(task_file: TaskFile, trial: Trial) -> dict[str, Any]:
     vector_bytes = 4 * machine_of(task_file.target, task_file.cores).lanes
     succeeded = math.isfinite(trial.latency_seconds)
-    return record_to_json(Record(
-        workload_key(task_file.tasks[trial.task], trial.program.variant), str(task_file.target),
-        (task_file.cores, vector_bytes, 64, 0, 0, 0, 0, 0), 2, trial.program.steps,
-        list(trial.costs) if succeeded else [FAILED_COST], trial.error, trial.seconds,
-        trial.timestamp))
+    return record_to_json(
+        Record(
+            workload_key(task_file.tasks[trial.task], trial.program.variant),
+            str(task_file.target),
+            (task_file.cores, vector_bytes, 64, 0, 0, 0, 0, 0),
+            2,
+            trial.program.steps,
+            list(trial.costs) if succeeded else [FAILED_COST],
+            trial.error,
+            trial.seconds,
+            trial.timestamp,
+        )
+    )
 
 
 def _line(value: object) -> bytes:
@@ -98,8 +116,13 @@ def append_trials(log: Path, task_file: TaskFile, trials: Sequence[Trial]) -> No
 
 
 def append_winners(log: Path, task_file: TaskFile, winners: Sequence[Trial]) -> None:
-    _append(log, [_with_prediction(b"# " + _line({"winner": _to_json(task_file, winner)}), winner)
-                  for winner in winners])
+    _append(
+        log,
+        [
+            _with_prediction(b"# " + _line({"winner": _to_json(task_file, winner)}), winner)
+            for winner in winners
+        ],
+    )
 
 
 def read_tuning_log(log: Path, n_lines: int | None = None) -> TuningLog:
@@ -107,11 +130,16 @@ def read_tuning_log(log: Path, n_lines: int | None = None) -> TuningLog:
     if not log.is_file():
         raise TensetError(f"{log}: no such log; name one that tune wrote")
     if not task_file_of(log).exists():
-        raise TensetError(f"{log}: its task file {task_file_of(log).name} is missing; "
-                          "keep the two together, as tune wrote them")
+        raise TensetError(
+            f"{log}: its task file {task_file_of(log).name} is missing; "
+            "keep the two together, as tune wrote them"
+        )
     task_file = read_task_file(task_file_of(log))
-    owners = {canonical_key(workload_key(task, variant)): (position, variant)
-              for position, task in enumerate(task_file.tasks) for variant in task.variants}
+    owners = {
+        canonical_key(workload_key(task, variant)): (position, variant)
+        for position, task in enumerate(task_file.tasks)
+        for variant in task.variants
+    }
     trials: list[Trial] = []
     winners: list[Trial] = []
     standing: dict[int, int] = {}  # by task, the winner that no trial has followed
@@ -137,11 +165,21 @@ def read_tuning_log(log: Path, n_lines: int | None = None) -> TuningLog:
         else:
             standing.pop(task, None)
             previous = trials
-        previous.append(Trial(task, Program(variant, record.steps), tuple(record.costs),
-                              record.error, record.seconds, record.timestamp))
+        previous.append(
+            Trial(
+                task,
+                Program(variant, record.steps),
+                tuple(record.costs),
+                record.error,
+                record.seconds,
+                record.timestamp,
+            )
+        )
     if unusable > 1 and not trials and n_lines != 0:  # a crash cuts one line at most
-        raise TensetError(f"{log}: no line is a record of a task in {task_file_of(log).name}; "
-                          "keep the two together, as tune wrote them")
+        raise TensetError(
+            f"{log}: no line is a record of a task in {task_file_of(log).name}; "
+            "keep the two together, as tune wrote them"
+        )
     best: dict[int, Trial] = {}
     slowest_first = sorted(trials, key=lambda trial: trial.latency_seconds)[::-1]
     for trial in (*slowest_first, *(winners[position] for position in standing.values())):

@@ -19,12 +19,33 @@ from tenset.program.expression import (
 from tenset.program.graph import ComputeGraph, Stage, ansor_order, placeholder, unique_name
 from tenset.program.index import Index, Variable
 
-_BINARY = {f"tir.{name}": name.lower() for name in (
-    "Add", "Sub", "Mul", "Div", "Mod", "FloorDiv", "FloorMod", "Min", "Max", "And", "Or",
-    "LT", "LE", "EQ", "NE")}
+_BINARY = {
+    f"tir.{name}": name.lower()
+    for name in (
+        "Add",
+        "Sub",
+        "Mul",
+        "Div",
+        "Mod",
+        "FloorDiv",
+        "FloorMod",
+        "Min",
+        "Max",
+        "And",
+        "Or",
+        "LT",
+        "LE",
+        "EQ",
+        "NE",
+    )
+}
 _SWAPPED = {"tir.GT": "lt", "tir.GE": "le"}
 _CALLS = {f"tir.{name}": name for name in (*MATH, "pow")} | {
-    "tir.if_then_else": "if", "tir.fabs": "abs", "tir.nearbyint": "round", "tir.fmod": "mod"}
+    "tir.if_then_else": "if",
+    "tir.fabs": "abs",
+    "tir.nearbyint": "round",
+    "tir.fmod": "mod",
+}
 _REDUCERS = {"tir.Add": "sum", "tir.Max": "max", "tir.Min": "min", "tir.Mul": "prod"}
 
 
@@ -61,9 +82,12 @@ class _Converter:
 
     def graph(self, root: int) -> ComputeGraph:
         arguments = tuple(self.stage(tensor).name for tensor in self.items(root))
-        by_name = {stage.name: replace(stage, is_weight=True)
-                   if stage.name in self.weights and not stage.body else stage
-                   for stage in self.stages.values()}
+        by_name = {
+            stage.name: replace(stage, is_weight=True)
+            if stage.name in self.weights and not stage.body
+            else stage
+            for stage in self.stages.values()
+        }
         if by_name[arguments[-1]].body is None:
             raise ProgramError("it computes nothing")
         return ComputeGraph(tuple(by_name[name] for name in self.order(arguments)), arguments)
@@ -127,10 +151,15 @@ class _Converter:
             iterator = self.node(axis)[1]
             domain = self.node(iterator["dom"])[1]
             name = _loop_name(self.text(self.node(iterator["var"])[1]["name"]))
-            axes.append(Variable(unique_name(name, (axis.name for axis in axes)),
-                                 self.extent(domain["extent"], values)))
+            axes.append(
+                Variable(
+                    unique_name(name, (axis.name for axis in axes)),
+                    self.extent(domain["extent"], values),
+                )
+            )
             values[int(iterator["var"])] = apply(
-                "add", Index.of(axes[-1]), self.expression(domain["min"], values, []))
+                "add", Index.of(axes[-1]), self.expression(domain["min"], values, [])
+            )
 
         (body,) = self.items(fields["body"])
         kind, reduction = self.node(body)
@@ -147,19 +176,27 @@ class _Converter:
         for key, value in zip(attributes.get("keys", ()), attributes.get("data", ()), strict=False):
             if key == "layout_free_placeholders":
                 self.weights.update(self.stage(tensor).name for tensor in self.items(value))
-        return Stage(fields["name"], tuple(axes[:len(spatial)]), element.dtype, element,
-                     tuple(axes[len(spatial):]), reducer)
+        return Stage(
+            fields["name"],
+            tuple(axes[: len(spatial)]),
+            element.dtype,
+            element,
+            tuple(axes[len(spatial) :]),
+            reducer,
+        )
 
-    def expression(self, position: int | str, values: dict[int, Expression],
-                   producers: list[str]) -> Expression:
+    def expression(
+        self, position: int | str, values: dict[int, Expression], producers: list[str]
+    ) -> Expression:
         """`values` has the stage's variables, and every node that is converted so far."""
         position = int(position)
         if position not in values:
             values[position] = self.convert(position, values, producers)
         return values[position]
 
-    def convert(self, position: int, values: dict[int, Expression],
-                producers: list[str]) -> Expression:
+    def convert(
+        self, position: int, values: dict[int, Expression], producers: list[str]
+    ) -> Expression:
         kind, fields = self.node(position)
 
         def operands(*names: str) -> list[Expression]:

@@ -32,7 +32,9 @@ def _tile(candidate: Candidate) -> Hashable:
 
 
 class Evolution:
-    def __init__(self, space: Space, score: Score, seed: int, measured: Iterable[Program] = ()) -> None:
+    def __init__(
+        self, space: Space, score: Score, seed: int, measured: Iterable[Program] = ()
+    ) -> None:
         self._space, self._score, self._random = space, score, random.Random(seed)
         self._taken = {_hashable(program) for program in measured}
         self._pool: dict[Program, Proposal] = {}
@@ -56,7 +58,7 @@ class Evolution:
         # Half of the picks stay near what ran fastest, wherever the model would rather go.
         fastest = [proposal for _, proposal in self._results[:2]]
         near = self._breed(fastest, 32 * count)
-        picks = self._take(sorted(near, key=lambda proposal: -proposal.score)[:count // 2])
+        picks = self._take(sorted(near, key=lambda proposal: -proposal.score)[: count // 2])
         picks += self._take(self._varied(count - len(picks), self._picks))
         best = sorted(self._pool.values(), key=lambda proposal: -proposal.score)[:_KEPT]
         self._pool = {proposal.candidate.program: proposal for proposal in best}
@@ -107,6 +109,10 @@ class Evolution:
 
 def _hashable(program: Program) -> Program:
     """A log gives lists where a sketch writes tuples."""
-    return Program(program.variant, tuple(
-        tuple(tuple(part) if isinstance(part, list) else part for part in step)
-        for step in program.steps))
+    return Program(
+        program.variant,
+        tuple(
+            tuple(tuple(part) if isinstance(part, list) else part for part in step)
+            for step in program.steps
+        ),
+    )

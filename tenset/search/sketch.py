@@ -9,7 +9,7 @@ from functools import cache
 from typing import Protocol, TypeVar
 
 from tenset.machine.hardware import Machine
-from tenset.program.expression import MATH, Load, loads
+from tenset.program.expression import MATH, Load, loads, variables
 from tenset.program.graph import ComputeGraph, Stage, inline, uses
 from tenset.program.index import Index, Variable, flatten
 from tenset.search.writer import Writer
@@ -29,10 +29,20 @@ Rule = Callable[[ComputeGraph, Machine], Sketch | None]
 @cache
 def block_sizes(count: int) -> tuple[int, ...]:
     """Ways to group `count` tiles that leave little idle: small blocks, and a few large ones."""
-    sizes = {*(-(-count // blocks) for blocks in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)),
-             1, 2, 3, 4, 6, 8, 12, 16}
-    return tuple(size for size in sorted(sizes)
-                 if size <= count and -(-count // size) * size <= count * 1.12)
+    sizes = {
+        *(-(-count // blocks) for blocks in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)),
+        1,
+        2,
+        3,
+        4,
+        6,
+        8,
+        12,
+        16,
+    }
+    return tuple(
+        size for size in sorted(sizes) if size <= count and -(-count // size) * size <= count * 1.12
+    )
 
 
 def always_inlined(graph: ComputeGraph) -> dict[str, Stage]:
@@ -41,8 +51,9 @@ def always_inlined(graph: ComputeGraph) -> dict[str, Stage]:
     readers: dict[str, set[str]] = {}  # the stored stages that each one ends up in
     for stage in reversed(graph.stages):
         consumers = graph.consumers(stage.name)
-        readers[stage.name] = set().union(*(
-            readers[each.name] if each.name in inlined else {each.name} for each in consumers))
+        readers[stage.name] = set().union(
+            *(readers[each.name] if each.name in inlined else {each.name} for each in consumers)
+        )
         if not stage.body or stage.reduce_axes or stage.name in graph.arguments:
             continue
         is_reread = any(graph.by_name[name].iterations > stage.size for name in readers[stage.name])
@@ -53,8 +64,11 @@ def always_inlined(graph: ComputeGraph) -> dict[str, Stage]:
 
 
 def is_gathered(graph: ComputeGraph, stage: Stage) -> bool:
-    return any(load.tensor == stage.name and not all(isinstance(i, Index) for i in load.indices)
-               for consumer in graph.consumers(stage.name) for load in consumer.loads)
+    return any(
+        load.tensor == stage.name and not all(isinstance(i, Index) for i in load.indices)
+        for consumer in graph.consumers(stage.name)
+        for load in consumer.loads
+    )
 
 
 def loads_after_inlining(stage: Stage, inlined: dict[str, Stage]) -> list[Load]:
@@ -66,6 +80,8 @@ def is_contiguous(graph: ComputeGraph, reads: Sequence[Load], axis: Variable) ->
     for load in reads:
         tensor = graph.by_name[load.tensor]
         indices = [index if isinstance(index, Index) else Index() for index in load.indices]
+        if any(axis in variables(index) for index in load.indices if not isinstance(index, Index)):
+            return False
         if not tensor.is_weight and (flatten(indices, tensor.shape).stride(axis) or 0) > 1:
             return False
     return axis.extent > 1

@@ -20,8 +20,12 @@ class Candidate(NamedTuple):
 class Space:
     def __init__(self, task: Task, machine: Machine, seed: int) -> None:
         self._task, self._random = task, random.Random(f"{seed} {task.graph.digest}")
-        self._sketches = {(variant, name): sketch for variant, graph in task.variants.items()
-                          for name, rule in RULES.items() if (sketch := rule(graph, machine))}
+        self._sketches = {
+            (variant, name): sketch
+            for variant, graph in task.variants.items()
+            for name, rule in RULES.items()
+            if (sketch := rule(graph, machine))
+        }
         self.is_generic = not self._sketches
         if self.is_generic:
             self._sketches[DIRECT, "generic"] = generic_sketch(task.graph, machine)
@@ -48,6 +52,8 @@ class Space:
 
     def mutate(self, parent: Candidate) -> Candidate:
         kept = dict(parent.choices)
-        for name in self._random.sample(list(kept), min(len(kept), self._random.choice((1, 2, 2, 3)))):
+        for name in self._random.sample(
+            list(kept), min(len(kept), self._random.choice((1, 2, 2, 3)))
+        ):
             del kept[name]
         return self.sample(kept)

@@ -26,7 +26,7 @@ class Writer:
         """The pieces, outermost first; `lengths` are of all but the outermost."""
         position, pieces = self._loops[stage].index(loop), self._new_loops(len(lengths) + 1)
         self.steps.append(("SP", self._stages.index(stage), position, extent, lengths, 1))
-        self._loops[stage][position:position + 1] = pieces
+        self._loops[stage][position : position + 1] = pieces
         return pieces
 
     def tile(self, stage: str, loop: Loop, extent: int, *lengths: int) -> list[Loop]:
@@ -46,8 +46,10 @@ class Writer:
         if len(loops) == 1:
             return loops[0]
         first, fused = self._loops[stage].index(loops[0]), self._new_loops(1)
-        self.steps.append(("FU", self._stages.index(stage), tuple(range(first, first + len(loops)))))
-        self._loops[stage][first:first + len(loops)] = fused
+        self.steps.append(
+            ("FU", self._stages.index(stage), tuple(range(first, first + len(loops))))
+        )
+        self._loops[stage][first : first + len(loops)] = fused
         return fused[0]
 
     def _annotate(self, stage: str, loop: Loop, annotation: Annotation) -> None:
@@ -68,15 +70,24 @@ class Writer:
         self.steps.append(("PR", self._stages.index(stage), self._loops[stage].index(loop), text))
 
     def compute_at(self, stage: str, host: str, loop: Loop) -> None:
-        self.steps.append(("CA", self._stages.index(stage), self._stages.index(host),
-                           self._loops[host].index(loop)))
+        self.steps.append(
+            (
+                "CA",
+                self._stages.index(stage),
+                self._stages.index(host),
+                self._loops[host].index(loop),
+            )
+        )
 
     def inline(self, stage: str) -> None:
         self.steps.append(("CI", self._stages.index(stage)))
 
     def _insert_before(self, stage: str, suffix: str, loops: int, kept_loops: int) -> str:
         self._stages.insert(self._stages.index(stage), stage + suffix)
-        self._loops[stage + suffix], self._loops[stage] = list(range(loops)), list(range(kept_loops))
+        self._loops[stage + suffix], self._loops[stage] = (
+            list(range(loops)),
+            list(range(kept_loops)),
+        )
         return stage + suffix
 
     def cache_write(self, stage: str, spatial_axes: int) -> str:

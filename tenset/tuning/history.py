@@ -38,6 +38,8 @@ def read_history(log: Path, n_lines: int | None, tasks: Sequence[Task]) -> Tunin
     history = read_tuning_log(log, n_lines)
     logged = [task.graph.digest for task in history.task_file.tasks]
     if logged != [task.graph.digest for task in tasks]:
-        raise TensetError(f"{log}: its tasks are those of another network or input shape; "
-                          "name this network's log with --log-file, or tune it afresh")
+        raise TensetError(
+            f"{log}: its tasks are those of another network or input shape; "
+            "name this network's log with --log-file, or tune it afresh"
+        )
     return history

@@ -5,13 +5,11 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from tenset.measure.measurer import Measurer
 from tenset.metaschedule.scheduler import schedule_tasks
 from tenset.records.tuning_log import Trial
 from tenset.tuning.progress import Progress, Status, TaskRow
-from tenset.tuning.task_search import TaskSearch
+from tenset.tuning.task_search import TaskSearch, examples_of
 
 _GIVE_UP_AFTER = 24  # failures of a task without any success
 _USUAL_TRIAL_SECONDS = 0.25  # until some have been timed
@@ -26,14 +24,29 @@ class Budget:
 
 
 def rows_of(searches: Sequence[TaskSearch]) -> list[TaskRow]:
-    return [TaskRow(each.task.name, each.task.weight, each.task.graph.flops, each.best_seconds,
-                    len(each.trials)) for each in searches]
+    return [
+        TaskRow(
+            each.task.name,
+            each.task.weight,
+            each.task.graph.flops,
+            each.best_seconds,
+            len(each.trials),
+        )
+        for each in searches
+    ]
 
 
 class SearchLoop:
-    def __init__(self, searches: Sequence[TaskSearch], measurer: Measurer, budget: Budget,
-                 network_weight_bytes: int, learns: bool, log: Callable[[list[Trial]], None],
-                 progress: Progress) -> None:
+    def __init__(
+        self,
+        searches: Sequence[TaskSearch],
+        measurer: Measurer,
+        budget: Budget,
+        network_weight_bytes: int,
+        learns: bool,
+        log: Callable[[list[Trial]], None],
+        progress: Progress,
+    ) -> None:
         self._searches, self._measurer, self._budget = searches, measurer, budget
         self._weight_bytes, self._learns = network_weight_bytes, learns
         self._log, self._progress = log, progress
@@ -49,8 +62,11 @@ class SearchLoop:
     def run(self, seed: int) -> None:
         # The first round goes in order, so the largest tasks come first in case trials run out.
         order = sorted(self._searches, key=lambda each: -each.task.weight * each.task.graph.flops)
-        schedule_tasks([each.task.weight for each in order],
-                       lambda number: self._run_batch(order[number]), seed)
+        schedule_tasks(
+            [each.task.weight for each in order],
+            lambda number: self._run_batch(order[number]),
+            seed,
+        )
 
     @property
     def _done(self) -> int:
@@ -76,8 +92,13 @@ class SearchLoop:
         if is_first and search.rivals:
             return search.best_seconds  # tells the scheduler what an earlier run found
         patience = self._budget.early_stopping if search.rivals else _GIVE_UP_AFTER
-        count = int(min(self._first_batch if is_first else self._later_batch,
-                        self._affordable(search), patience - search.trials_without_gain))
+        count = int(
+            min(
+                self._first_batch if is_first else self._later_batch,
+                self._affordable(search),
+                patience - search.trials_without_gain,
+            )
+        )
         if count < 1:
             return None
         if self._learns:
@@ -90,16 +111,17 @@ class SearchLoop:
         for trial, cause in results:
             outcome = cause or f"{trial.latency_seconds * 1e3:.4f} ms"
             self._progress.detail(f"{search.task.name} ({trial.program.variant}): {outcome}")
-        seconds_left = min((self._budget.trials - self._done) * self._trial_seconds,
-                           self._budget.deadline - time.monotonic())
-        self._progress.status(Status(rows_of(self._searches), search.position, self._done,
-                                     max(seconds_left, 0)))
+        seconds_left = min(
+            (self._budget.trials - self._done) * self._trial_seconds,
+            self._budget.deadline - time.monotonic(),
+        )
+        self._progress.status(
+            Status(rows_of(self._searches), search.position, self._done, max(seconds_left, 0))
+        )
         return search.best_seconds
 
     def _learn(self, search: TaskSearch) -> None:
         """Again whenever the trials have grown by a twentieth, so that its cost stays in step."""
         if self._done > math.ceil(self._learnt * 1.05):
-            features, labels = zip(*(each.examples() for each in self._searches), strict=True)
-            groups = np.repeat(np.arange(len(labels)), [len(each) for each in labels])
-            search.model.update(np.concatenate(features), np.concatenate(labels), groups)
+            search.model.update(*examples_of(self._searches))
             self._learnt = self._done

@@ -46,7 +46,8 @@ class Subject:
             raise TensetError(
                 f"{self.source}: {what} differs from ONNX Runtime by {error:.2g} of the largest "
                 f"output, and {TOLERANCE} is allowed; if random inputs make this network unstable, "
-                "give real ones with --example-input")
+                "give real ones with --example-input"
+            )
         return error
 
     def check_import(self) -> float:
@@ -59,8 +60,14 @@ def tasks_of(network: Network) -> tuple[Task, ...]:
     return tuple(task_of(graph, calls[digest]) for digest, graph in graphs.items())
 
 
-def open_subject(source: str, batch_size: int | None, shapes: Shapes, example: Path | None,
-                 threads: int, seed: int) -> Subject:
+def open_subject(
+    source: str,
+    batch_size: int | None,
+    shapes: Shapes,
+    example: Path | None,
+    threads: int,
+    seed: int,
+) -> Subject:
     model: Path | onnx.ModelProto
     if zoo.is_file_name(source):
         model = Path(source)

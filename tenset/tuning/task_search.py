@@ -12,7 +12,7 @@ from tenset.backend.storage import STACK_LIMIT_BYTES
 from tenset.features.featurize import featurize
 from tenset.features.names import FEATURE_NAMES
 from tenset.machine.hardware import Machine
-from tenset.measure.measurer import Measurer
+from tenset.measure.measurer import Measurement, Measurer
 from tenset.models.cost_model import CostModel
 from tenset.program.task import Program, Task
 from tenset.records.tuning_log import Trial
@@ -33,16 +33,31 @@ def features_of(task: Task, machine: Machine, programs: Sequence[Program]) -> np
     rows = np.empty((len(programs), len(FEATURE_NAMES)), np.float32)
     for variant in dict.fromkeys(program.variant for program in programs):
         chosen = [row for row, program in enumerate(programs) if program.variant == variant]
-        values, errors = featurize(task.variants[variant], machine,
-                                   [programs[row].steps for row in chosen])
+        values, errors = featurize(
+            task.variants[variant], machine, [programs[row].steps for row in chosen]
+        )
         values[[bool(error) for error in errors]] = np.nan
         rows[chosen] = values
     return rows
 
 
+def examples_of(searches: Sequence["TaskSearch"]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Features, labels and task numbers of all trials, for a model to learn from."""
+    features, labels = zip(*(each.examples() for each in searches), strict=True)
+    groups = np.repeat(np.arange(len(labels)), [len(each) for each in labels])
+    return np.concatenate(features), np.concatenate(labels), groups
+
+
 class TaskSearch:
-    def __init__(self, position: int, task: Task, machine: Machine, model: CostModel, seed: int,
-                 earlier: Sequence[Trial] = ()) -> None:
+    def __init__(
+        self,
+        position: int,
+        task: Task,
+        machine: Machine,
+        model: CostModel,
+        seed: int,
+        earlier: Sequence[Trial] = (),
+    ) -> None:
         self.position, self.task, self.model, self._machine = position, task, model, machine
         self.trials = list(earlier)
         self.rivals: list[Rival] = []  # the fastest first
@@ -57,23 +72,50 @@ class TaskSearch:
 
     @property
     def trials_without_gain(self) -> int:
-        return len(self.trials) - (self.trials.index(self.rivals[0].trial) + 1 if self.rivals else 0)
+        return len(self.trials) - (
+            self.trials.index(self.rivals[0].trial) + 1 if self.rivals else 0
+        )
 
     def score(self, programs: Sequence[Program]) -> np.ndarray:
         features = features_of(self.task, self._machine, programs)
         stack_bytes = (2 ** features[:, _PRIVATE_SCRATCH] - 1) * self._machine.l1_bytes
         return np.where(stack_bytes < STACK_LIMIT_BYTES * 0.8, self.model.predict(features), np.nan)
 
-    def measure(self, proposals: Sequence[Proposal], measurer: Measurer,
-                network_weight_bytes: int) -> list[tuple[Trial, str]]:
+    def sample(self, count: int) -> list[Proposal]:
+        """Programs drawn at random, whatever the model thinks of them."""
+        candidates = [self.space.sample() for _ in range(count)]
+        scores = self.score([candidate.program for candidate in candidates]).tolist()
+        return [
+            Proposal(*pair)
+            for pair in zip(candidates, scores, strict=True)
+            if not math.isnan(pair[1])
+        ]
+
+    def measure(
+        self, proposals: Sequence[Proposal], measurer: Measurer, network_weight_bytes: int
+    ) -> list[tuple[Trial, str]]:
         """The new trials, each with the cause of its failure if it failed."""
         programs = [proposal.candidate.program for proposal in proposals]
-        results = measurer.measure(self.task, programs, network_weight_bytes, self.best_seconds)
+        gauge = next(
+            (
+                Measurement(compiled, trial.latency_seconds)
+                for trial, compiled in self.rivals
+                if compiled
+            ),
+            None,
+        )
+        results = measurer.measure(self.task, programs, network_weight_bytes, gauge)
         new = []
         for proposal, result in zip(proposals, results, strict=True):
-            trial = Trial(self.position, proposal.candidate.program, (result.latency_seconds,),
-                          int(result.error), round(result.seconds, 3), round(time.time(), 1),
-                          round(proposal.score, 4))
+            trial = Trial(
+                self.position,
+                proposal.candidate.program,
+                (result.latency_seconds,),
+                int(result.error),
+                round(result.seconds, 3),
+                round(time.time(), 1),
+                round(proposal.score, 4),
+            )
             self.evolution.observe(proposal, result.latency_seconds)
             self._keep([Rival(trial, result.compiled)])
             self.trials.append(trial)
@@ -81,8 +123,7 @@ class TaskSearch:
         return new
 
     def examples(self) -> tuple[np.ndarray, np.ndarray]:
-        """Features and labels of all trials, for a model to learn from."""
-        programs = [trial.program for trial in self.trials[len(self._features):]]
+        programs = [trial.program for trial in self.trials[len(self._features) :]]
         if programs:
             new = features_of(self.task, self._machine, programs)
             self._features = np.concatenate([self._features, new])
@@ -90,5 +131,7 @@ class TaskSearch:
         return self._features, (self.best_seconds if self.rivals else 0) / latencies
 
     def _keep(self, rivals: Sequence[Rival]) -> None:
-        working = [each for each in (*self.rivals, *rivals) if each.trial.latency_seconds < math.inf]
+        working = [
+            each for each in (*self.rivals, *rivals) if each.trial.latency_seconds < math.inf
+        ]
         self.rivals = sorted(working, key=lambda each: each.trial.latency_seconds)[:RIVALS]

@@ -1,6 +1,5 @@
 """Tune a network from start to end: import, search, choose, check, export and time."""
 
-
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +17,13 @@ from tenset.machine.target import Target
 from tenset.measure.measurer import Measurer
 from tenset.measure.peak import Peak
 from tenset.models.cost_model import CostModel
-from tenset.records.tuning_log import TaskFile, TuningLog, append_trials, append_winners, write_task_file
+from tenset.records.tuning_log import (
+    TaskFile,
+    TuningLog,
+    append_trials,
+    append_winners,
+    write_task_file,
+)
 from tenset.runtime.host import host_target, missing_features
 from tenset.runtime.jit import run_in_process
 from tenset.runtime.library import load
@@ -72,17 +77,33 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
     log = newest_log(options.log) if options.eval_only or options.resumes else None
     configure_threads(options.threads)
     with Measurer(host, options.threads, options.build_timeout, options.run_timeout) as measurer:
-        subject = open_subject(options.network, options.batch_size, options.input_shapes,
-                               options.example_input, options.threads, options.seed)
-        progress.note(f"{subject.source}: {len(subject.tasks)} tasks; the import is within "
-                      f"{subject.check_import():.1e} of ONNX Runtime")
+        subject = open_subject(
+            options.network,
+            options.batch_size,
+            options.input_shapes,
+            options.example_input,
+            options.threads,
+            options.seed,
+        )
+        progress.note(
+            f"{subject.source}: {len(subject.tasks)} tasks; the import is within "
+            f"{subject.check_import():.1e} of ONNX Runtime"
+        )
         run_seconds = _seconds_of(partial(subject.reference, subject.inputs))
         history = _history(options, log, subject, progress)
         subject = replace(subject, tasks=history.task_file.tasks)
         machine = machine_of(options.target, options.threads)
-        searches = [TaskSearch(position, task, machine, model, options.seed,
-                               [trial for trial in history.trials if trial.task == position])
-                    for position, task in enumerate(subject.tasks)]
+        searches = [
+            TaskSearch(
+                position,
+                task,
+                machine,
+                model,
+                options.seed,
+                [trial for trial in history.trials if trial.task == position],
+            )
+            for position, task in enumerate(subject.tasks)
+        ]
         start, task_file = time.monotonic(), history.task_file
         if measures:
             if log is None:
@@ -90,20 +111,30 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
                 log = start_log(options.log, task_file)
             progress.note(f"Logging trials to {log}")
             deadline = options.budget.deadline - _finishing_seconds(subject, run_seconds)
-            SearchLoop(searches, measurer, replace(options.budget, deadline=deadline),
-                       subject.weight_bytes, options.learns, partial(append_trials, log, task_file),
-                       progress).run(options.seed)
+            SearchLoop(
+                searches,
+                measurer,
+                replace(options.budget, deadline=deadline),
+                subject.weight_bytes,
+                options.learns,
+                partial(append_trials, log, task_file),
+                progress,
+            ).run(options.seed)
         search_seconds = time.monotonic() - start
         has_new_trials = sum(len(each.trials) for each in searches) > len(history.trials)
         choices = finalists(searches, measurer, None if has_new_trials else history.best)
         winners = [rivals[0] for rivals in choices]
-        foreign = rebuilt_for(options.target, subject.tasks, winners, measurer) if is_foreign else []
+        foreign = (
+            rebuilt_for(options.target, subject.tasks, winners, measurer) if is_foreign else []
+        )
     if log and has_new_trials:
         winners = race(subject, choices, host, run_seconds)
         append_winners(log, task_file, [winner.trial for winner in winners if winner.trial])
     error, samples = _finish(options, subject, [each.compiled for each in winners], foreign)
-    rows = [row._replace(latency_seconds=latency_of(winner))
-            for row, winner in zip(rows_of(searches), winners, strict=True)]
+    rows = [
+        row._replace(latency_seconds=latency_of(winner))
+        for row, winner in zip(rows_of(searches), winners, strict=True)
+    ]
     generic = [each.task.name for each in searches if each.space.is_generic]
     return Outcome(rows, generic, search_seconds, error, samples[0], samples[1], log)
 
@@ -114,7 +145,8 @@ def _check_before_work(options: Options, measures: bool) -> bool:
     if missing and measures:
         raise TensetError(
             f"this CPU lacks {', '.join(missing)}, so it cannot time programs for that --target; "
-            "tune on such a machine, or add --n-trials 0 to compile without measuring")
+            "tune on such a machine, or add --n-trials 0 to compile without measuring"
+        )
     if options.output:
         check_exportable(options.output, options.target)
     if measures:
@@ -125,8 +157,9 @@ def _check_before_work(options: Options, measures: bool) -> bool:
 
 
 def _history(options: Options, log: Path | None, subject: Subject, progress: Progress) -> TuningLog:
-    fresh = TaskFile(subject.source, options.target, options.threads, subject.tasks,
-                     options.batch_size or 1)
+    fresh = TaskFile(
+        subject.source, options.target, options.threads, subject.tasks, options.batch_size or 1
+    )
     if log is None or (options.resumes and not log.stat().st_size):
         if options.resumes:
             progress.note(f"There are no trials to continue from in {options.log}; starting afresh")
@@ -155,8 +188,12 @@ def _finishing_seconds(subject: Subject, run_seconds: float) -> float:
     return 9 + 50 * run_seconds + min(subject.weight_bytes / 25e6, 8 + subject.weight_bytes / 100e6)
 
 
-def _finish(options: Options, subject: Subject, kernels: Sequence[CompiledKernel],
-            foreign: Sequence[CompiledKernel]) -> tuple[float, list[list[float]]]:
+def _finish(
+    options: Options,
+    subject: Subject,
+    kernels: Sequence[CompiledKernel],
+    foreign: Sequence[CompiledKernel],
+) -> tuple[float, list[list[float]]]:
     """Check, export and time. `foreign` are the same programs for a target that cannot run here."""
     executable = executable_of(subject, kernels, host_target() if foreign else options.target)
     run: Callable[[], Sequence[np.ndarray]] = partial(run_in_process(executable), subject.inputs)
@@ -172,5 +209,7 @@ def _finish(options: Options, subject: Subject, kernels: Sequence[CompiledKernel
         del executable
         run = partial(load(options.output, options.threads), *subject.inputs)
         outputs = run()
-        error = subject.check([outputs] if isinstance(outputs, np.ndarray) else outputs, "the library")
+        error = subject.check(
+            [outputs] if isinstance(outputs, np.ndarray) else outputs, "the library"
+        )
     return error, time_in_turns([run, partial(subject.reference, subject.inputs)], _TIMING_SECONDS)

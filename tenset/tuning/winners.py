@@ -20,7 +20,7 @@ from tenset.runtime.jit import run_in_process
 from tenset.tuning.subject import Subject
 from tenset.tuning.task_search import Rival, TaskSearch
 
-_CLOSE = 1.15  # a rival within this of the best may win inside the network
+_CLOSE = 1.2  # a rival within this of the best may win inside the network
 _RIVALS_BYTES = 1 << 30  # for the weights of all the networks that are timed in turns
 _RETIMING_SECONDS = 2.5
 _PATIENT_BUILD_SECONDS = 120  # a kernel that the network cannot do without gets more time
@@ -32,34 +32,59 @@ class Choice(NamedTuple):
     trial: Trial | None  # None if the cost model alone chose it
 
 
-def executable_of(subject: Subject, kernels: Sequence[CompiledKernel], target: Target) -> Executable:
+def executable_of(
+    subject: Subject, kernels: Sequence[CompiledKernel], target: Target
+) -> Executable:
     digests = [task.graph.digest for task in subject.tasks]
-    return link(subject.network, dict(zip(digests, kernels, strict=True)),
-                {task.graph.digest: task.name for task in subject.tasks}, target)
+    return link(
+        subject.network,
+        dict(zip(digests, kernels, strict=True)),
+        {task.graph.digest: task.name for task in subject.tasks},
+        target,
+    )
 
 
-def finalists(searches: Sequence[TaskSearch], measurer: Measurer,
-              logged: dict[int, Trial] | None = None) -> list[list[Choice]]:
+def finalists(
+    searches: Sequence[TaskSearch], measurer: Measurer, logged: dict[int, Trial] | None = None
+) -> list[list[Choice]]:
     """For each task, its close rivals, or only its `logged` winner; each built and checked here.
 
     A task without a successful trial gets the cost model's best program that works.
     """
-    wanted = [[rival for rival in each.rivals
-               if rival.trial.latency_seconds <= _CLOSE * each.best_seconds] if logged is None
-              else [Rival(logged[each.position], None)] if each.position in logged else []
-              for each in searches]
-    choices = [[Choice(trial.program, compiled, trial) for trial, compiled in rivals if compiled]
-               for rivals in wanted]
+    wanted = [
+        [
+            rival
+            for rival in each.rivals
+            if rival.trial.latency_seconds <= _CLOSE * each.best_seconds
+        ]
+        if logged is None
+        else [Rival(logged[each.position], None)]
+        if each.position in logged
+        else []
+        for each in searches
+    ]
+    choices = [
+        [Choice(trial.program, compiled, trial) for trial, compiled in rivals if compiled]
+        for rivals in wanted
+    ]
     pending: list[tuple[TaskSearch, Program, Trial | None]] = [
-        (each, trial.program, trial) for each, rivals in zip(searches, wanted, strict=True)
-        for trial, compiled in rivals if not compiled]
+        (each, trial.program, trial)
+        for each, rivals in zip(searches, wanted, strict=True)
+        for trial, compiled in rivals
+        if not compiled
+    ]
     causes: dict[int, str] = defaultdict(str)
     for count in (0, 1, 4, 16):
-        pending += [(each, proposal.candidate.program, None) for each in searches
-                    if count and not choices[each.position]
-                    for proposal in each.evolution.propose(count)]
-        built = measurer.build([(each.task.variants[program.variant], program.steps)
-                                for each, program, _ in pending], timeout=_PATIENT_BUILD_SECONDS)
+        pending += [
+            (each, proposal.candidate.program, None)
+            for each in searches
+            if count and not choices[each.position]
+            for proposal in each.evolution.propose(count)
+        ]
+        built = measurer.build(
+            [(each.task.variants[program.variant], program.steps) for each, program, _ in pending],
+            timeout=_PATIENT_BUILD_SECONDS,
+        )
         for (each, program, trial), result in zip(pending, built, strict=True):
             (result,) = measurer.run(each.task.graph, [result], 0, rounds=0)
             causes[each.position] = result.message
@@ -68,37 +93,50 @@ def finalists(searches: Sequence[TaskSearch], measurer: Measurer,
         pending = []
     for each in searches:
         if not choices[each.position]:
-            raise TensetError(f"no program for {each.task.name} works ({causes[each.position]}); "
-                              "if it ran out of time, raise --run-timeout")
+            raise TensetError(
+                f"no program for {each.task.name} works ({causes[each.position]}); "
+                "if it ran out of time, raise --run-timeout"
+            )
     return choices
 
 
-def rebuilt_for(target: Target, tasks: Sequence[Task], winners: Sequence[Choice],
-                measurer: Measurer) -> list[CompiledKernel]:
-    programs = [(task.variants[winner.program.variant], winner.program.steps)
-                for task, winner in zip(tasks, winners, strict=True)]
+def rebuilt_for(
+    target: Target, tasks: Sequence[Task], winners: Sequence[Choice], measurer: Measurer
+) -> list[CompiledKernel]:
+    programs = [
+        (task.variants[winner.program.variant], winner.program.steps)
+        for task, winner in zip(tasks, winners, strict=True)
+    ]
     kernels = []
-    for task, result in zip(tasks, measurer.build(programs, target, _PATIENT_BUILD_SECONDS), strict=True):
+    for task, result in zip(
+        tasks, measurer.build(programs, target, _PATIENT_BUILD_SECONDS), strict=True
+    ):
         if not result.compiled:
-            raise TensetError(f"{task.name} does not compile for {target} ({result.message}); "
-                              "try another --seed")
+            raise TensetError(
+                f"{task.name} does not compile for {target} ({result.message}); try another --seed"
+            )
         kernels.append(result.compiled)
     return kernels
 
 
-def race(subject: Subject, choices: Sequence[Sequence[Choice]], target: Target,
-         run_seconds: float) -> list[Choice]:
+def race(
+    subject: Subject, choices: Sequence[Sequence[Choice]], target: Target, run_seconds: float
+) -> list[Choice]:
     """Time the rivals again, inside the network. Line-up n has every task's n-th rival."""
     count = min(max(map(len, choices)), _RIVALS_BYTES // max(2 * subject.weight_bytes, 1))
     if count < 2:
         return [rivals[0] for rivals in choices]
     line_ups = [[rivals[number % len(rivals)] for rivals in choices] for number in range(count)]
-    networks = [run_in_process(executable_of(subject, [each.compiled for each in line_up], target))
-                for line_up in line_ups]
+    networks = [
+        run_in_process(executable_of(subject, [each.compiled for each in line_up], target))
+        for line_up in line_ups
+    ]
     runs = []
     for _ in range(min(max(int(_RETIMING_SECONDS / (2 * count * run_seconds)), 3), 40)):
         # The first of two runs puts the caches as they are when one network runs alone.
-        runs.append([[network.profile(subject.inputs) for _ in range(2)][1] for network in networks])
+        runs.append(
+            [[network.profile(subject.inputs) for _ in range(2)][1] for network in networks]
+        )
     call_seconds = np.percentile(runs, 30, axis=0)  # [line-up, call]
     digests = np.array([node.graph.digest for node in subject.network.nodes])
     winners = []

@@ -12,8 +12,11 @@ from tenset.search.writer import Writer
 from tests.backend.running import error_of, run
 
 image, taps = placeholder("image", (11, 5)), placeholder("taps", (3, 5, 13), is_weight=True)
-pad = compute("pad", (13, 5), lambda w, c: apply(
-    "if", all_of(apply("le", 1, w), apply("lt", w, 12)), image(w - 1, c), 0.0))
+pad = compute(
+    "pad",
+    (13, 5),
+    lambda w, c: apply("if", all_of(apply("le", 1, w), apply("lt", w, 12)), image(w - 1, c), 0.0),
+)
 conv = compute("conv", (11, 13), lambda w, f, k, c: pad(w + k, c) * taps(k, c, f), over=(3, 5))
 relu = compute("relu", (11, 13), lambda w, f: apply("max", conv(w, f), 0.0))
 CONV = ComputeGraph.of([image, taps, pad, conv, relu], ["image", "taps", "relu"])
@@ -39,8 +42,11 @@ def test_any_loop_transformations_keep_the_answer(data):
                 (writer.tile if shifts else writer.split)(stage, loop, 97, *lengths)
         writer.reorder(stage, data.draw(st.permutations(writer.loops(stage))))
         loops = writer.loops(stage)
-        for annotate, loop in ((writer.unroll, pick(loops)), (writer.parallel, loops[0]),
-                               (writer.vectorize, loops[-1])):
+        for annotate, loop in (
+            (writer.unroll, pick(loops)),
+            (writer.parallel, loops[0]),
+            (writer.vectorize, loops[-1]),
+        ):
             if pick([False, True]):
                 annotate(stage, loop)
         if host and pick([False, True, True]):
@@ -62,11 +68,23 @@ def test_programs_that_ansor_sampled_give_the_right_numbers(reference_nests):
     assert len(errors) > 25 and max(errors) < 1e-4
 
 
-@pytest.mark.parametrize(("name", "exact"), [
-    ("exp", np.exp), ("erf", scipy.special.erf), ("tanh", np.tanh), ("sigmoid", scipy.special.expit)])
+@pytest.mark.parametrize(
+    ("name", "exact"),
+    [
+        ("exp", np.exp),
+        ("erf", scipy.special.erf),
+        ("tanh", np.tanh),
+        ("sigmoid", scipy.special.expit),
+    ],
+)
 def test_vector_math_is_as_good_as_float32(name, exact):
-    values = np.concatenate([np.linspace(-80, 80, 20001), np.linspace(-4, 4, 20001),
-                             [1e-20, -1e4, 1e4, -np.inf, np.inf, np.nan]]).astype(np.float32)
+    values = np.concatenate(
+        [
+            np.linspace(-80, 80, 20001),
+            np.linspace(-4, 4, 20001),
+            [1e-20, -1e4, 1e4, -np.inf, np.inf, np.nan],
+        ]
+    ).astype(np.float32)
     x = placeholder("x", values.shape)
     graph = ComputeGraph.of([x, compute("y", x.shape, lambda i: apply(name, x(i)))], ["x", "y"])
     result = run(Task(name, {DIRECT: graph}), Program(DIRECT, [["AN", 1, 0, 2]]), [values])

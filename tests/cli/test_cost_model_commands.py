@@ -57,10 +57,18 @@ def test_logs_are_files_folders_or_patterns(make):
 def test_bad_lines_are_counted_by_cause_and_change_nothing_else(make):
     make("--logs", SAMPLE, "--out-file", "clean.pkl")
     good = RECORDS[0]
-    bad = [good[:50], b"\xff\xfe", b"[1]", b"x" * (2 << 20), good.replace(b"direct", b"other"),
-           good.replace(b'"SP",2', b'"SP",9'), good.replace(b'"SP"', b'"??"'),
-           good.replace(b"[0.001]", b"[0]"), good.replace(b"llvm", b"cuda"),
-           good.replace(b"llvm", b"llvm '")]
+    bad = [
+        good[:50],
+        b"\xff\xfe",
+        b"[1]",
+        b"x" * (2 << 20),
+        good.replace(b"direct", b"other"),
+        good.replace(b'"SP",2', b'"SP",9'),
+        good.replace(b'"SP"', b'"??"'),
+        good.replace(b"[0.001]", b"[0]"),
+        good.replace(b"llvm", b"cuda"),
+        good.replace(b"llvm", b"llvm '"),
+    ]
     write_log("x.json", b"\xef\xbb\xbf" + b"\r\n".join([*RECORDS, b"", b"# note", *bad]))
     result, text = make("--logs", "x.json")
     assert sum(result["skipped"].values()) == len(bad)
@@ -73,7 +81,10 @@ def test_bad_lines_are_counted_by_cause_and_change_nothing_else(make):
 def test_a_cut_archive_keeps_the_lines_before_the_cut(make):
     write_log("x.json.gz", gzip.compress(SAMPLE.read_bytes())[:-4])
     assert make("--logs", ".")[0] == {
-        "records": 19, "tasks": 2, "skipped": {"damaged compression": 1}}
+        "records": 19,
+        "tasks": 2,
+        "skipped": {"damaged compression": 1},
+    }
 
 
 def test_an_empty_result_gives_the_fix_and_keeps_the_old_dataset(tenset, make):
@@ -93,8 +104,9 @@ def test_counts_are_seeded_maxima_over_all_files(tenset, make):
     assert make("--logs", ".", "--sample-in-files", 1)[0]["records"] == 19
     assert make("--logs", ".", "--sample-in-files", 9, "--n-task", 9)[0]["records"] == 38
     assert make("--logs", ".", "--n-measurement", 20)[0]["records"] == 20 + 14
-    assert tenset("make-dataset", "--logs", ".", "--min-sample-size", 20, "--n-task", 1,
-                  "--n-measurement", 5)[0] == {"records": 5, "tasks": 1, "skipped": {}}
+    assert tenset(
+        "make-dataset", "--logs", ".", "--min-sample-size", 20, "--n-task", 1, "--n-measurement", 5
+    )[0] == {"records": 5, "tasks": 1, "skipped": {}}
     samples = []
     for seed in (1, 1, 2):
         make("--logs", ".", "--n-measurement", 5, "--seed", seed)
@@ -118,8 +130,10 @@ def test_hold_out_knows_a_network_as_it_was_typed(make):
 
 def test_target_picks_machines(tenset, make):
     for machine in "abc":
-        write_log(f"dataset/measure_records/{machine}/x.json",
-                  SAMPLE.read_bytes().replace(b" -model=sample", b""))
+        write_log(
+            f"dataset/measure_records/{machine}/x.json",
+            SAMPLE.read_bytes().replace(b" -model=sample", b""),
+        )
     assert make("--target", "llvm -model=a", "llvm -model=b")[0]["tasks"] == 4
     assert make("--logs", "dataset", "--target", "llvm -model=a")[0]["tasks"] == 2
     assert "one of a, b, c" in make("--target", "llvm -model=z")[1]
@@ -140,11 +154,17 @@ def test_train_names_what_is_missing(tenset):
 
 
 def test_the_scripts_run_without_tvm(tmp_path):
-    for script, *words in (["make_dataset.py", "--logs", SAMPLE, "--min-sample-size", "1"],
-                           ["train_model.py", "--dataset", "dataset.pkl", "--use-gpu", "false"]):
+    for script, *words in (
+        ["make_dataset.py", "--logs", SAMPLE, "--min-sample-size", "1"],
+        ["train_model.py", "--dataset", "dataset.pkl", "--use-gpu", "false"],
+    ):
         done = subprocess.run(
             [sys.executable, "-X", "importtime", ROOT / "scripts" / script, *words],
-            cwd=tmp_path, capture_output=True, text=True, check=True)
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            check=True,
+        )
         assert "numpy" in done.stderr
         assert " tvm" not in done.stderr
     assert "peak score@5" in done.stdout
@@ -153,8 +173,17 @@ def test_the_scripts_run_without_tvm(tmp_path):
 
 def test_a_model_of_public_records_beats_random_on_an_unseen_network(tenset, public_cpu):
     Path("dataset").symlink_to(public_cpu)
-    result, _ = tenset("make-dataset", "--hold-out", "all_five", "--preset", "batch-size-1",
-                       "--sample-in-files", 40, "--n-measurement", 150)
+    result, _ = tenset(
+        "make-dataset",
+        "--hold-out",
+        "all_five",
+        "--preset",
+        "batch-size-1",
+        "--sample-in-files",
+        40,
+        "--n-measurement",
+        150,
+    )
     assert result["skipped"] == {}
     assert 30 < result["tasks"] <= 40
     (path,) = (public_cpu / "network_info").glob("((resnet_18,*")
@@ -162,7 +191,11 @@ def test_a_model_of_public_records_beats_random_on_an_unseen_network(tenset, pub
     assert unseen.isdisjoint(owner.task for owner in load_datasets([Path("dataset.pkl")]).tasks)
     metrics = tenset("train", "--models", "xgb@random")[0]["models"]
     assert metrics["xgb"]["pairwise_accuracy"] > 0.7 > 0.55 > metrics["random"]["pairwise_accuracy"]
-    xgb, floor = (tenset("eval-model", "--model-file", name, "--network", "resnet-18")[0]
-                  ["networks"]["resnet_18"] for name in ("xgb.pkl", "random.pkl"))
+    xgb, floor = (
+        tenset("eval-model", "--model-file", name, "--network", "resnet-18")[0]["networks"][
+            "resnet_18"
+        ]
+        for name in ("xgb.pkl", "random.pkl")
+    )
     assert 1 >= xgb["top5"] >= xgb["top1"] > floor["top1"]
     assert "no successful record of dcgan" in tenset("eval-model", "--network", "dcgan")[1]

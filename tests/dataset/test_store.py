@@ -43,12 +43,18 @@ def test_a_shorter_feature_list_is_featurized_again(tmp_path):
     assert len(np.unique(features[:6], axis=0)) == 6
 
 
-@pytest.mark.parametrize(("content", "cause"), [
-    (SAMPLE.read_bytes()[:-20], "damaged"), (b"", "damaged"), (b"text", "damaged"),
-    (pickle.dumps(print), "never loaded"),
-    (b"ctvm.auto_scheduler.dataset\nDataset\n.", "original TenSet"),
-    (pickle.dumps({"format": "tenset dataset", "version": 2}), "upgrade"),
-], ids=range(6))
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (SAMPLE.read_bytes()[:-20], "damaged"),
+        (b"", "damaged"),
+        (b"text", "damaged"),
+        (pickle.dumps(print), "never loaded"),
+        (b"ctvm.auto_scheduler.dataset\nDataset\n.", "original TenSet"),
+        (pickle.dumps({"format": "tenset dataset", "version": 2}), "upgrade"),
+    ],
+    ids=range(6),
+)
 def test_other_files_are_refused_with_the_fix(tmp_path, content, cause):
     (tmp_path / "x.pkl").write_bytes(content)
     with pytest.raises(TensetError, match=rf"x\.pkl.*{cause}.*make-dataset"):

@@ -16,7 +16,9 @@ from tests.models_for_tests import main_task
 
 AVX2 = Machine(8, 16, 2, 32 << 10, 512 << 10, 32 << 20)
 AVX512 = Machine(16, 32, 2, 32 << 10, 512 << 10, 32 << 20)
-CONV = main_task("float[1,16,14,14] x", "c = Conv<pads=[1,1,1,1]>(x, w) y = Relu(c)", w=(48, 16, 3, 3))
+CONV = main_task(
+    "float[1,16,14,14] x", "c = Conv<pads=[1,1,1,1]>(x, w) y = Relu(c)", w=(48, 16, 3, 3)
+)
 
 
 def named(graph, steps, machine=AVX2):
@@ -30,12 +32,17 @@ def assert_agrees_with_plain_interpreter(graph, steps):
     statements = [each for each in loop_nest(graph, steps).statements if each.value]
     assert round(features["statements"]) == len(statements)
     assert round(features["root_statements"]) == sum(not each.host for each in statements)
-    main = max(statements, key=lambda each: each.stage.iterations * (
-        count_flops(each.value) + bool(each.stage.reducer) + 0.01))
+    main = max(
+        statements,
+        key=lambda each: (
+            each.stage.iterations * (count_flops(each.value) + bool(each.stage.reducer) + 0.01)
+        ),
+    )
     extents = [part.extent for loop in main.outer_loops + main.loops for part in loop.parts]
     assert round(features["statement0.depth"]) == sum(extent > 1 for extent in extents)
     assert features["statement0.redundancy"] == pytest.approx(
-        math.prod(extents) / main.stage.iterations, rel=0.01)
+        math.prod(extents) / main.stage.iterations, rel=0.01
+    )
 
 
 def test_it_agrees_with_the_plain_interpreter_on_ansors_programs(reference_nests):
@@ -53,10 +60,17 @@ def test_it_agrees_with_the_plain_interpreter_on_our_programs():
 def tiled_matmul(rows, columns, weight_first=False):
     a = placeholder("a", (48, 64))
     b = placeholder("b", (128, 64) if weight_first else (64, 128), is_weight=True)
-    c = compute("c", (48, 128), lambda i, j, k: a(i, k) * (b(j, k) if weight_first else b(k, j)),
-                over=(64,))
-    steps = [["SP", 2, 0, 48, [rows], 1], ["SP", 2, 2, 128, [columns], 1], ["RE", 2, [0, 2, 4, 1, 3]],
-             ["AN", 2, 0, 3], ["AN", 2, 3, 1], ["AN", 2, 4, 2]]
+    c = compute(
+        "c", (48, 128), lambda i, j, k: a(i, k) * (b(j, k) if weight_first else b(k, j)), over=(64,)
+    )
+    steps = [
+        ["SP", 2, 0, 48, [rows], 1],
+        ["SP", 2, 2, 128, [columns], 1],
+        ["RE", 2, [0, 2, 4, 1, 3]],
+        ["AN", 2, 0, 3],
+        ["AN", 2, 3, 1],
+        ["AN", 2, 4, 2],
+    ]
     return ComputeGraph.of([a, b, c], ["a", "b", "c"]), steps
 
 
@@ -73,14 +87,22 @@ def test_the_layout_of_packed_weights_makes_no_difference():
 
 
 numbers = st.integers(-1, 7) | st.just(2**31 - 1)
-operands = numbers | st.lists(numbers, max_size=5) | st.sampled_from(["local", None, 1.5, "prefetch"])
-any_step = st.builds(lambda kind, rest: [kind, *rest], st.sampled_from(
-    ["SP", "FSP", "FFSP", "RE", "FU", "AN", "PR", "SA", "CA", "CR", "CI", "CHR", "CHW", "RF"]),
-    st.lists(operands, max_size=5))
+operands = (
+    numbers | st.lists(numbers, max_size=5) | st.sampled_from(["local", None, 1.5, "prefetch"])
+)
+any_step = st.builds(
+    lambda kind, rest: [kind, *rest],
+    st.sampled_from(
+        ["SP", "FSP", "FFSP", "RE", "FU", "AN", "PR", "SA", "CA", "CR", "CI", "CHR", "CHW", "RF"]
+    ),
+    st.lists(operands, max_size=5),
+)
 
 
 @settings(derandomize=True, deadline=None, max_examples=600)
-@given(st.integers(0, 20), st.lists(st.tuples(st.integers(0, 30), any_step), min_size=1, max_size=2))
+@given(
+    st.integers(0, 20), st.lists(st.tuples(st.integers(0, 30), any_step), min_size=1, max_size=2)
+)
 def test_damaged_steps_get_a_cause_and_spoil_no_other_program(seed, insertions):
     variant, good = Space(CONV, AVX2, seed).sample().program
     graph, damaged = CONV.variants[variant], list(good)

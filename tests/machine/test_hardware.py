@@ -5,15 +5,18 @@ from tenset.machine.hardware import machine_of
 from tenset.machine.target import parse_target
 
 
-@pytest.mark.parametrize(("text", "lanes", "registers", "cores"), [
-    ("llvm", 4, 16, 24),
-    ("llvm -keys=cpu -mcpu=core-avx2 ", 8, 16, 24),
-    ("llvm -mcpu skylake-avx512", 16, 32, 24),
-    ("llvm -mcpu=skylake-avx512 -mattr=-avx512f", 8, 16, 24),
-    ("llvm -mattr=+fma,+avx2", 8, 16, 24),
-    ("llvm -mcpu=skylake-avx512 -model=platinum-8272", 16, 32, 16),
-    ("llvm -mtriple=aarch64-linux-gnu -mattr=+neon -model=graviton2", 4, 32, 16),
-])
+@pytest.mark.parametrize(
+    ("text", "lanes", "registers", "cores"),
+    [
+        ("llvm", 4, 16, 24),
+        ("llvm -keys=cpu -mcpu=core-avx2 ", 8, 16, 24),
+        ("llvm -mcpu skylake-avx512", 16, 32, 24),
+        ("llvm -mcpu=skylake-avx512 -mattr=-avx512f", 8, 16, 24),
+        ("llvm -mattr=+fma,+avx2", 8, 16, 24),
+        ("llvm -mcpu=skylake-avx512 -model=platinum-8272", 16, 32, 16),
+        ("llvm -mtriple=aarch64-linux-gnu -mattr=+neon -model=graviton2", 4, 32, 16),
+    ],
+)
 def test_a_target_gives_lanes_registers_and_cores(text, lanes, registers, cores):
     machine = machine_of(parse_target(text), 24)
     assert (machine.lanes, machine.registers, machine.cores) == (lanes, registers, cores)

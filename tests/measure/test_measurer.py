@@ -32,12 +32,25 @@ def test_a_bad_candidate_costs_only_its_own_trial(measurer):
     wrong = graph_of(lambda i: x(i) * 2.01)
     crashes = graph_of(lambda i: x(i * 2**40))
     hangs = graph_of(lambda i, j, k: x(i), over=(2**30, 2**30))
-    programs = [(DOUBLE, []), (wrong, []), (crashes, []), (DOUBLE, [["AN", 1, 0, 2]]), (hangs, []),
-                (DOUBLE, [["CI", 1]]), (DOUBLE, [["AN", 1, 0, 3]])]
+    programs = [
+        (DOUBLE, []),
+        (wrong, []),
+        (crashes, []),
+        (DOUBLE, [["AN", 1, 0, 2]]),
+        (hangs, []),
+        (DOUBLE, [["CI", 1]]),
+        (DOUBLE, [["AN", 1, 0, 3]]),
+    ]
     results = measurer.run(DOUBLE, measurer.build(programs), 0)
     assert [result.error for result in results] == [
-        0, MeasureErrorNo.WRONG_ANSWER_ERROR, MeasureErrorNo.RUNTIME_DEVICE_ERROR, 0,
-        MeasureErrorNo.RUN_TIMEOUT_ERROR, MeasureErrorNo.COMPILE_HOST_ERROR, 0]
+        0,
+        MeasureErrorNo.WRONG_ANSWER_ERROR,
+        MeasureErrorNo.RUNTIME_DEVICE_ERROR,
+        0,
+        MeasureErrorNo.RUN_TIMEOUT_ERROR,
+        MeasureErrorNo.COMPILE_HOST_ERROR,
+        0,
+    ]
     for result in results:
         assert bool(result.compiled) == math.isfinite(result.latency_seconds) == (not result.error)
 

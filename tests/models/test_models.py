@@ -70,13 +70,16 @@ def test_a_damaged_model_is_refused(saved, tmp_path):
 def test_metrics_follow_their_definitions():
     scores, labels = np.array([0.75, 0.5, 0.25]), np.array([0.5, 1, 0])
     assert metrics_of(scores, labels, np.zeros(3, int)) == pytest.approx(
-        (0.125 ** 0.5, 0.25, 2 / 3, 0.5, 0.5, 2.5 / 3))
+        (0.125**0.5, 0.25, 2 / 3, 0.5, 0.5, 2.5 / 3)
+    )
     failed = metrics_of(scores, np.zeros(3), np.zeros(3, int))
     assert failed.mape is failed.peak_score_1 is None
 
 
 def test_top_k_weighs_tasks_by_their_time():
-    tasks = [(3, ScoredTask(np.array([2.0, 1]), np.array([2.0, 1]))),
-             (1, ScoredTask(np.array([2.0, 1]), np.array([4.0, np.inf])))]
+    tasks = [
+        (3, ScoredTask(np.array([2.0, 1]), np.array([2.0, 1]))),
+        (1, ScoredTask(np.array([2.0, 1]), np.array([4.0, np.inf]))),
+    ]
     assert top_k_score(tasks, 1) == pytest.approx(7 / 10)
     assert top_k_score(tasks, 5) == 1

@@ -9,7 +9,8 @@ from tenset.networks.interpret import interpret
 
 def _parse(text, opset=18, **weights):
     model = onnx.parser.parse_model(
-        f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]> graph {text}')
+        f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]> graph {text}'
+    )
     random = np.random.default_rng(1)
     for name, given in weights.items():
         array = random.uniform(0.1, 1, given).astype("float32") if type(given) is tuple else given
@@ -23,9 +24,13 @@ def _compare(model, **given):
     network = import_network(model, "model.onnx", batch_size=given.pop("batch_size", None))
     random = np.random.default_rng(0)
     feeds = {
-        name: (random.standard_normal(shape) if dtype == "float32"
-               else random.integers(0, network.index_limits.get(name, 2), shape)).astype(dtype)
-        for name, shape, dtype in network.inputs} | given
+        name: (
+            random.standard_normal(shape)
+            if dtype == "float32"
+            else random.integers(0, network.index_limits.get(name, 2), shape)
+        ).astype(dtype)
+        for name, shape, dtype in network.inputs
+    } | given
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

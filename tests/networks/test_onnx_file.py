@@ -16,8 +16,13 @@ TEXT = """(float[1, 2, 5, 5] x) => (float[] y) {
 @pytest.fixture
 def split_model(parse_onnx, tmp_path):
     path = tmp_path / "m.onnx"
-    onnx.save(parse_onnx(TEXT, w=(4, 2, 3, 3)), path, save_as_external_data=True,
-              location="m.data", size_threshold=0)
+    onnx.save(
+        parse_onnx(TEXT, w=(4, 2, 3, 3)),
+        path,
+        save_as_external_data=True,
+        location="m.data",
+        size_threshold=0,
+    )
     return path
 
 
@@ -41,12 +46,15 @@ def test_missing_or_short_external_data_is_named(split_model, kept):
         read_model(split_model)
 
 
-@pytest.mark.parametrize(("content", "message"), [
-    (None, "No such file"),
-    (b"", "not an ONNX model"),
-    (b"PK\x03\x04 a PyTorch checkpoint", "not an ONNX model"),
-    (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "git lfs pull"),
-])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "No such file"),
+        (b"", "not an ONNX model"),
+        (b"PK\x03\x04 a PyTorch checkpoint", "not an ONNX model"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "git lfs pull"),
+    ],
+)
 def test_other_files_are_named(tmp_path, content, message):
     path = tmp_path / "m.onnx"
     if content is not None:

@@ -17,8 +17,10 @@ from tenset.networks.translate import TRANSLATORS
 from tenset.program.expression import DTYPES
 
 seeded = settings(derandomize=True, deadline=None, max_examples=120, database=None)
-DOCUMENTED_REFUSALS = ("training mode|peepholes|it reduces|tf_crop_and_resize|output 2 is not|"
-                       "is empty|uses opset|depends on the data")
+DOCUMENTED_REFUSALS = (
+    "training mode|peepholes|it reduces|tf_crop_and_resize|output 2 is not|"
+    "is empty|uses opset|depends on the data"
+)
 # Its expected values count cells past the padding; ONNX Runtime's, like ours, do not.
 DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 
@@ -42,9 +44,14 @@ def test_the_standards_node_cases_pass():
     for case in cases:
         inputs, outputs = case.data_sets[0]
         operators = {node.op_type for node in case.model.graph.node}
-        if "_expanded" in case.name or case.name == DISPUTED or not all(
+        if (
+            "_expanded" in case.name
+            or case.name == DISPUTED
+            or not all(
                 isinstance(x, np.ndarray | np.generic) and x.dtype.name in DTYPES
-                for x in (*inputs, *outputs)):
+                for x in (*inputs, *outputs)
+            )
+        ):
             continue
         feeds = {v.name: np.asarray(x) for v, x in zip(case.model.graph.input, inputs, strict=True)}
         try:
@@ -67,8 +74,9 @@ def windows(draw):
         return draw(st.lists(st.integers(low, high), min_size=rank, max_size=rank))
 
     kernel = each(1, 4)
-    pads = [min(pad, size - 1) for pad, size in zip(each(0, 3) + each(0, 3), kernel * 2,
-                                                    strict=True)]
+    pads = [
+        min(pad, size - 1) for pad, size in zip(each(0, 3) + each(0, 3), kernel * 2, strict=True)
+    ]
     attributes = {"kernel_shape": kernel, "strides": each(1, 4), "dilations": each(1, 2)}
     if mode := draw(st.sampled_from(["", "", "", "SAME_UPPER", "SAME_LOWER", "VALID"])):
         attributes |= {"auto_pad": f'"{mode}"', "dilations": [1] * rank}
@@ -89,10 +97,14 @@ def one_node(operator, shape, attributes, inputs="x"):
 @given(window=windows(), sizes=st.tuples(*[st.integers(1, 3)] * 4))
 def test_convolutions(parse_onnx, import_checked, window, sizes):
     (space, attributes), (batch, groups, depth, filters) = window, sizes
-    text = one_node("Conv", [batch, groups * depth, *space], attributes | {"group": groups},
-                    "x, w, b")
-    import_checked(parse_onnx(text, w=(groups * filters, depth, *attributes["kernel_shape"]),
-                              b=(groups * filters,)))
+    text = one_node(
+        "Conv", [batch, groups * depth, *space], attributes | {"group": groups}, "x, w, b"
+    )
+    import_checked(
+        parse_onnx(
+            text, w=(groups * filters, depth, *attributes["kernel_shape"]), b=(groups * filters,)
+        )
+    )
 
 
 @seeded
@@ -101,8 +113,11 @@ def test_transposed_convolutions(parse_onnx, import_checked, window, sizes, extr
     (space, attributes), (batch, groups, depth, filters) = window, sizes
     attributes |= {"group": groups, "output_padding": [extra % s for s in attributes["strides"]]}
     text = one_node("ConvTranspose", [batch, groups * depth, *space], attributes, "x, w, b")
-    import_checked(parse_onnx(text, w=(groups * depth, filters, *attributes["kernel_shape"]),
-                              b=(groups * filters,)))
+    import_checked(
+        parse_onnx(
+            text, w=(groups * depth, filters, *attributes["kernel_shape"]), b=(groups * filters,)
+        )
+    )
 
 
 @seeded
@@ -117,40 +132,60 @@ def test_pools(parse_onnx, import_checked, window, ceil_mode, include):
 
 
 @seeded
-@given(mode=st.sampled_from(["nearest", "linear", "cubic"]),
-       coordinates=st.sampled_from(["half_pixel", "pytorch_half_pixel", "align_corners",
-                                    "asymmetric"]),
-       rounding=st.sampled_from(["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]),
-       sizes=st.tuples(*[st.integers(1, 14)] * 4))
+@given(
+    mode=st.sampled_from(["nearest", "linear", "cubic"]),
+    coordinates=st.sampled_from(
+        ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
+    ),
+    rounding=st.sampled_from(["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]),
+    sizes=st.tuples(*[st.integers(1, 14)] * 4),
+)
 def test_resizes(parse_onnx, import_checked, mode, coordinates, rounding, sizes):
-    attributes = {"mode": f'"{mode}"', "coordinate_transformation_mode": f'"{coordinates}"',
-                  "nearest_mode": f'"{rounding}"'}
-    import_checked(parse_onnx(one_node("Resize", [1, 2, *sizes[:2]], attributes, 'x, "", "", s'),
-                              s=np.array([1, 2, *sizes[2:]])))
+    attributes = {
+        "mode": f'"{mode}"',
+        "coordinate_transformation_mode": f'"{coordinates}"',
+        "nearest_mode": f'"{rounding}"',
+    }
+    import_checked(
+        parse_onnx(
+            one_node("Resize", [1, 2, *sizes[:2]], attributes, 'x, "", "", s'),
+            s=np.array([1, 2, *sizes[2:]]),
+        )
+    )
 
 
-@pytest.mark.parametrize(("opset", "body"), [
-    (11, "y = Softmax<axis = 1>(x)"),
-    (9, "y = Slice<starts = [1, -3], ends = [9, -1], axes = [0, 2]>(x)"),
-    (9, "y = Pad<pads = [0, 1, -1, 0, 0, 2], value = 2.5>(x)"),
-    (9, "y = Clip<min = -0.5>(x)"),
-    (7, "y = Upsample<scales = [1.0, 2.0, 1.5]>(x)"),
-    (7, "a, y = Split<axis = 1, split = [1, 2]>(x)"),
-    (11, "a = Unsqueeze<axes = [-1, 0]>(x) b = ReduceSum<axes = [2]>(a) y = Squeeze(b)"),
-    (9, "y, i = TopK<k = 2, axis = 1>(x)"),
-])
+@pytest.mark.parametrize(
+    ("opset", "body"),
+    [
+        (11, "y = Softmax<axis = 1>(x)"),
+        (9, "y = Slice<starts = [1, -3], ends = [9, -1], axes = [0, 2]>(x)"),
+        (9, "y = Pad<pads = [0, 1, -1, 0, 0, 2], value = 2.5>(x)"),
+        (9, "y = Clip<min = -0.5>(x)"),
+        (7, "y = Upsample<scales = [1.0, 2.0, 1.5]>(x)"),
+        (7, "a, y = Split<axis = 1, split = [1, 2]>(x)"),
+        (11, "a = Unsqueeze<axes = [-1, 0]>(x) b = ReduceSum<axes = [2]>(a) y = Squeeze(b)"),
+        (9, "y, i = TopK<k = 2, axis = 1>(x)"),
+    ],
+)
 def test_old_opsets(parse_onnx, import_checked, opset, body):
     import_checked(parse_onnx(f"(float[2, 3, 4] x) => (float[] y) {{ {body} }}", opset))
 
 
-@pytest.mark.parametrize(("operator", "gates", "extra"), [
-    ("RNN", 1, ""), ("GRU", 3, ""), ("GRU", 3, ", linear_before_reset = 1"), ("LSTM", 4, "")])
+@pytest.mark.parametrize(
+    ("operator", "gates", "extra"),
+    [("RNN", 1, ""), ("GRU", 3, ""), ("GRU", 3, ", linear_before_reset = 1"), ("LSTM", 4, "")],
+)
 def test_recurrent_layers(parse_onnx, import_checked, operator, gates, extra):
-    import_checked(parse_onnx(
-        f"""(float[4, 2, 3] x, float[2, 2, 5] h) => (float[] y, float[] last) {{
+    import_checked(
+        parse_onnx(
+            f"""(float[4, 2, 3] x, float[2, 2, 5] h) => (float[] y, float[] last) {{
             y, last = {operator}<hidden_size = 5, direction = "bidirectional"{extra}>(
                 x, w, r, b, "", h) }}""",
-        w=(2, 5 * gates, 3), r=(2, 5 * gates, 5), b=(2, 10 * gates)))
+            w=(2, 5 * gates, 3),
+            r=(2, 5 * gates, 5),
+            b=(2, 10 * gates),
+        )
+    )
 
 
 def test_integer_division_cannot_trap(parse_onnx):
@@ -161,6 +196,7 @@ def test_integer_division_cannot_trap(parse_onnx):
 
 
 def test_a_floored_quotient_is_exact(parse_onnx, import_checked):
-    model = parse_onnx("(float[99] x) => (float[] y) { q = Div(x, d) y = Floor(q) }",
-                       d=np.float32(41))
+    model = parse_onnx(
+        "(float[99] x) => (float[] y) { q = Div(x, d) y = Floor(q) }", d=np.float32(41)
+    )
     import_checked(model, x=np.arange(99, dtype="float32") * 41)

@@ -46,12 +46,15 @@ def test_a_pointwise_convolution_is_a_matmul():
     assert signature(graph_of(x, w, image)) == signature(graph_of(flat, w, matrix))
 
 
-@pytest.mark.parametrize(("network", "name"), [
-    ("resnet_18", "max pool 3x3/2 112x112x64"),
-    ("mobilenet_v2", "depthwise 3x3/2 112x112x96 +bias +clip"),
-    ("resnext_50", "grouped conv 3x3 14x14x512->512 +bias +relu"),
-    ("dcgan", "transposed conv 32x32x128->3 +tanh"),
-])
+@pytest.mark.parametrize(
+    ("network", "name"),
+    [
+        ("resnet_18", "max pool 3x3/2 112x112x64"),
+        ("mobilenet_v2", "depthwise 3x3/2 112x112x96 +bias +clip"),
+        ("resnext_50", "grouped conv 3x3 14x14x512->512 +bias +relu"),
+        ("dcgan", "transposed conv 32x32x128->3 +tanh"),
+    ],
+)
 def test_imported_tasks_match_tensets(public_cpu, network, name):
     (path,) = (public_cpu / "network_info").glob(f"(({network},*")
     theirs = [task.graph for task in read_tenset_tasks(path)]

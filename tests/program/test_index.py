@@ -10,8 +10,14 @@ from tenset.program.region import window
 
 VARIABLES = i, j, k = Variable("i", 5), Variable("j", 4), Variable("k", 6)
 GRID = dict(zip(VARIABLES, np.indices((5, 4, 6)), strict=True))
-ON_INDEX = {"+": operator.add, "*": operator.mul, "//": operator.floordiv, "%": operator.mod,
-            "min": Index.at_most, "max": Index.at_least}
+ON_INDEX = {
+    "+": operator.add,
+    "*": operator.mul,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "min": Index.at_most,
+    "max": Index.at_least,
+}
 ON_ARRAYS = ON_INDEX | {"min": np.minimum, "max": np.maximum}
 
 # Each is an index, and the values that plain arithmetic gives for it.
@@ -19,11 +25,21 @@ indices = st.recursive(
     st.sampled_from([(Index.of(variable), GRID[variable]) for variable in VARIABLES]),
     lambda parts: st.one_of(
         st.builds(lambda a, b: (a[0] + b[0], a[1] + b[1]), parts, parts),
-        st.builds(lambda a, name, n: (ON_INDEX[name](a[0], n), ON_ARRAYS[name](a[1], n)),
-                  parts, st.sampled_from(["+", "*", "min", "max"]), st.integers(-6, 12)),
-        st.builds(lambda a, name, n: (ON_INDEX[name](a[0], n), ON_ARRAYS[name](a[1], n)),
-                  parts, st.sampled_from(["//", "%"]), st.integers(1, 12))),
-    max_leaves=8)
+        st.builds(
+            lambda a, name, n: (ON_INDEX[name](a[0], n), ON_ARRAYS[name](a[1], n)),
+            parts,
+            st.sampled_from(["+", "*", "min", "max"]),
+            st.integers(-6, 12),
+        ),
+        st.builds(
+            lambda a, name, n: (ON_INDEX[name](a[0], n), ON_ARRAYS[name](a[1], n)),
+            parts,
+            st.sampled_from(["//", "%"]),
+            st.integers(1, 12),
+        ),
+    ),
+    max_leaves=8,
+)
 seeded = settings(derandomize=True, deadline=None, max_examples=400)
 
 

@@ -14,16 +14,27 @@ def test_every_nest_agrees_with_ansors(reference_nests):
     for graph, steps, expected in reference_nests:
         statements = loop_nest(graph, steps).statements
         assert [(s.name, s.placement) for s in statements] == [
-            (stage["name"], stage["placement"]) for stage in expected]
+            (stage["name"], stage["placement"]) for stage in expected
+        ]
         for statement, stage in zip(statements, expected, strict=True):
-            ours = [[loop.name, theirs[1] and loop.extent, loop.annotation]
-                    for loop, theirs in zip(statement.loops, stage["loops"], strict=True)]
+            ours = [
+                [loop.name, theirs[1] and loop.extent, loop.annotation]
+                for loop, theirs in zip(statement.loops, stage["loops"], strict=True)
+            ]
             assert ours == stage["loops"]
 
 
 def test_a_nest_prints_as_loops():
-    steps = [["CHW", 2, "local"], ["SP", 3, 0, 10, [4], 1], ["PR", 3, 1, "shift_tail"],
-             ["AN", 3, 0, 3], ["CA", 2, 3, 0], ["RE", 2, [2, 0, 1]], ["AN", 2, 1, 1], ["AN", 2, 2, 2]]
+    steps = [
+        ["CHW", 2, "local"],
+        ["SP", 3, 0, 10, [4], 1],
+        ["PR", 3, 1, "shift_tail"],
+        ["AN", 3, 0, 3],
+        ["CA", 2, 3, 0],
+        ["RE", 2, [2, 0, 1]],
+        ["AN", 2, 1, 1],
+        ["AN", 2, 2, 2],
+    ]
     assert str(loop_nest(MATMUL, steps)).splitlines() == [
         "parallel i.0 in 3:",
         "  for k in 8:",
@@ -36,12 +47,23 @@ def test_a_nest_prints_as_loops():
     ]
 
 
-@pytest.mark.parametrize("steps", [
-    [["SP", 2, 3, 8, [2], 1]], [["SP", 2, 0, 10, [0], 1]], [["SP", 0, 0, 10, [2], 1]],
-    [["RE", 2, [0, 0, 1]]], [["FU", 2, [0, 2]]], [["CI", 2]], [["CA", 2, 2, 0]], [["XX", 2]],
-    [["FSP", 2, 0, 0, 1]], [["RF", 2, 0, 0]], [["AN", -1, 0, 1]],
-    [["SP", 2, 0, 10, [4], 1], ["PR", 2, 1, "shift_tail"]],
-])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [["SP", 2, 3, 8, [2], 1]],
+        [["SP", 2, 0, 10, [0], 1]],
+        [["SP", 0, 0, 10, [2], 1]],
+        [["RE", 2, [0, 0, 1]]],
+        [["FU", 2, [0, 2]]],
+        [["CI", 2]],
+        [["CA", 2, 2, 0]],
+        [["XX", 2]],
+        [["FSP", 2, 0, 0, 1]],
+        [["RF", 2, 0, 0]],
+        [["AN", -1, 0, 1]],
+        [["SP", 2, 0, 10, [4], 1], ["PR", 2, 1, "shift_tail"]],
+    ],
+)
 def test_steps_that_do_not_fit_are_refused(steps):
     with pytest.raises(ProgramError):
         loop_nest(MATMUL, steps)

@@ -29,7 +29,13 @@ def test_a_pickled_graph_computes_what_tvm_described():
     assert [stage.is_weight for stage in task.graph.inputs] == [False, True]
     assert task.graph.main_stage.reduce_axes[0].name == "k_o"
     assert [stage.name for stage in task.graph.stages] == [
-        "placeholder", "placeholder#2", "dense", "const", "scale", "scale#2"]
+        "placeholder",
+        "placeholder#2",
+        "dense",
+        "const",
+        "scale",
+        "scale#2",
+    ]
 
 
 def test_an_unsupported_computation_costs_only_its_task():
@@ -70,7 +76,8 @@ def test_a_damaged_graph_converts_or_is_refused(data):
     document = json.loads(read_tenset_tasks(SAMPLE)[0].tensors)
     fields = data.draw(st.sampled_from([n["attrs"] for n in document["nodes"] if n.get("attrs")]))
     fields[data.draw(st.sampled_from(sorted(fields)))] = str(
-        data.draw(st.integers(-1, len(document["nodes"]))))
+        data.draw(st.integers(-1, len(document["nodes"])))
+    )
     try:
         graph = graph_from_tvm_json(json.dumps(document))
     except ProgramError:
@@ -79,12 +86,18 @@ def test_a_damaged_graph_converts_or_is_refused(data):
 
 
 def test_public_graphs_have_ansors_stage_order_and_survive_json(shared, public_cpu):
-    graphs = {task.key: task.graph for path in (public_cpu / "network_info").iterdir()
-              for task in read_tenset_tasks(path)}
+    graphs = {
+        task.key: task.graph
+        for path in (public_cpu / "network_info").iterdir()
+        for task in read_tenset_tasks(path)
+    }
     with lzma.open(shared / "reference" / "loop_nests.jsonl.xz") as file:
         for row in map(json.loads, file):
-            names = [stage["name"].removesuffix(".repl") for stage in row["stages"]
-                     if not stage["name"].endswith((".local", ".rf"))]
+            names = [
+                stage["name"].removesuffix(".repl")
+                for stage in row["stages"]
+                if not stage["name"].endswith((".local", ".rf"))
+            ]
             assert names == [label(s.name) for s in graphs[row["record"]["i"][0][0]].stages]
     for graph in graphs.values():
         assert graph_from_json(json.loads(json.dumps(graph_to_json(graph)))) == graph

@@ -75,9 +75,15 @@ def test_compressed_files_and_windows_files_read_the_same(log):
     assert read_tuning_log(Path(f"{log}.xz")) == read_tuning_log(SAMPLE)
 
 
-@pytest.mark.parametrize(("old", "new", "cause"), [
-    ('"version":1', '"version":2', "upgrade"), ('"load","a"', '"load","z"', "damaged"),
-    ('"mul"', '"system"', "damaged"), ("}", "", "damaged")])
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"version":1', '"version":2', "upgrade"),
+        ('"load","a"', '"load","z"', "damaged"),
+        ('"mul"', '"system"', "damaged"),
+        ("}", "", "damaged"),
+    ],
+)
 def test_a_bad_task_file_is_named(log, old, new, cause):
     task_file_of(log).write_text(task_file_of(log).read_text().replace(old, new))
     with pytest.raises(TensetError, match=rf"\.tasks.*{cause}"):
@@ -96,8 +102,11 @@ def test_a_missing_task_file_is_named(log):
         read_tuning_log(log)
 
 
-VALUES = st.recursive(st.none() | st.integers() | st.floats() | st.text(max_size=3),
-                      lambda inner: st.lists(inner, max_size=4), max_leaves=6)
+VALUES = st.recursive(
+    st.none() | st.integers() | st.floats() | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=4),
+    max_leaves=6,
+)
 
 
 @settings(derandomize=True, deadline=None, max_examples=300)

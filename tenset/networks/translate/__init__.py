@@ -18,7 +18,20 @@ TRANSLATORS: dict[str, Translator] = {
     for name, translator in module.TRANSLATORS.items()
 }
 # These fold constants without copying them, or check their size first.
-FOLD_THEMSELVES = frozenset({
-    "Constant", "ConstantOfShape", "Expand", "Flatten", "Identity", "Range", "Reshape", "Shape",
-    "Size", "Squeeze", "Tile", "Transpose", "Unsqueeze",
-})
+FOLD_THEMSELVES = frozenset(
+    {
+        "Constant",
+        "ConstantOfShape",
+        "Expand",
+        "Flatten",
+        "Identity",
+        "Range",
+        "Reshape",
+        "Shape",
+        "Size",
+        "Squeeze",
+        "Tile",
+        "Transpose",
+        "Unsqueeze",
+    }
+)

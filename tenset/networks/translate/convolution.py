@@ -50,8 +50,12 @@ def _unplaced(site: Site, kernel: Sequence[int]) -> list[_Slide]:
     steps = [site.attribute(name, None) or [1] * rank for name in ("strides", "dilations")]
     if min(*kernel, *steps[0], *steps[1]) < 1:
         raise ValueError("a kernel size, stride or dilation is below 1")
-    return [_Slide(*fields) for fields in zip(
-        "dhw"[-rank:], site[0].shape[2:], kernel, *steps, pads[:rank], pads[rank:], strict=True)]
+    return [
+        _Slide(*fields)
+        for fields in zip(
+            "dhw"[-rank:], site[0].shape[2:], kernel, *steps, pads[:rank], pads[rank:], strict=True
+        )
+    ]
 
 
 def _slides(site: Site, kernel: Sequence[int]) -> list[_Slide]:
@@ -64,12 +68,16 @@ def _slides(site: Site, kernel: Sequence[int]) -> list[_Slide]:
             slide = slide._replace(before=before, after=total - before)
         room = slide.before + slide.size + slide.after - slide.span
         outputs = room // slide.stride + 1
-        if (site.attribute("ceil_mode", 0) and room % slide.stride
-                and outputs * slide.stride < slide.before + slide.size):
+        if (
+            site.attribute("ceil_mode", 0)
+            and room % slide.stride
+            and outputs * slide.stride < slide.before + slide.size
+        ):
             outputs += 1  # but no window starts in the padding at the end
         if outputs < 1:
-            raise ValueError(f"shape {list(site[0].shape)} is too small for a kernel of "
-                             f"{list(kernel)}")
+            raise ValueError(
+                f"shape {list(site[0].shape)} is too small for a kernel of {list(kernel)}"
+            )
         slides.append(slide._replace(outputs=outputs))
     return slides
 
@@ -81,13 +89,19 @@ def _padded(builder: Builder, x: Tensor, slides: Sequence[_Slide], fill: float =
 
     def element(n: Index, *rest: Index) -> Expression:
         at = [index - slide.before for index, slide in zip(rest, slides, strict=False)]
-        inside = all_of(*(test for index, slide in zip(at, slides, strict=True)
-                          for test in (apply("le", 0, index), apply("lt", index, slide.size))))
+        inside = all_of(
+            *(
+                test
+                for index, slide in zip(at, slides, strict=True)
+                for test in (apply("le", 0, index), apply("lt", index, slide.size))
+            )
+        )
         return apply("if", inside, x(n, *at, rest[-1]), fill)
 
     shape = (x.shape[0], *(max(s.before + s.size + s.after, s.reach) for s in slides), x.shape[-1])
-    return builder.add(compute("pad", shape, element, _names(slides, "n {} c")),
-                       "pad").with_unit_axes()
+    return builder.add(
+        compute("pad", shape, element, _names(slides, "n {} c")), "pad"
+    ).with_unit_axes()
 
 
 def _names(slides: Sequence[_Slide], whole: str, each: str = "{0}") -> str:
@@ -98,9 +112,17 @@ def _channels_first(x: Tensor) -> Tensor:
     return x.transpose([0, x.rank - 1, *range(1, x.rank - 1)])
 
 
-def _convolve(builder: Builder, name: str, shape: Sequence[int], axes: str, padded: Tensor,
-              slides: Sequence[_Slide], weight: Tensor, bias: Tensor | None,
-              locate: Callable[..., tuple[Sequence[Index], Sequence[Index]]]) -> Tensor:
+def _convolve(
+    builder: Builder,
+    name: str,
+    shape: Sequence[int],
+    axes: str,
+    padded: Tensor,
+    slides: Sequence[_Slide],
+    weight: Tensor,
+    bias: Tensor | None,
+    locate: Callable[..., tuple[Sequence[Index], Sequence[Index]]],
+) -> Tensor:
     """`locate(spatial indices, taps)` gives those of `padded`, and those that end the weight's."""
     filters, depth = weight.shape[:2]
     per_group = filters // (padded.shape[-1] // depth)
@@ -108,8 +130,8 @@ def _convolve(builder: Builder, name: str, shape: Sequence[int], axes: str, padd
     weight = builder.affine(weight).with_unit_axes()
 
     def element(n: Index, *rest: Index) -> Expression:
-        *spatial, f = rest[:len(shape) - 1]
-        *taps, c = (*rest[len(shape) - 1:], *[Index()] * depthwise)
+        *spatial, f = rest[: len(shape) - 1]
+        *taps, c = (*rest[len(shape) - 1 :], *[Index()] * depthwise)
         pixel, place = locate(spatial, taps)
         return mul(padded(n, *pixel, f // per_group * depth + c), weight(f, c, *place))
 
@@ -128,8 +150,17 @@ def _conv(site: Site) -> Tensor:
     shape = (x.shape[0], *(slide.outputs for slide in slides), site[1].shape[0])
 
     def build(weight: Tensor, bias: Tensor | None) -> Tensor:
-        result = _convolve(builder, "conv", shape, _names(slides, "n {} f"), padded, slides, weight,
-                           bias, lambda at, taps: ([*map(_Slide.tap, slides, at, taps)], taps))
+        result = _convolve(
+            builder,
+            "conv",
+            shape,
+            _names(slides, "n {} f"),
+            padded,
+            slides,
+            weight,
+            bias,
+            lambda at, taps: ([*map(_Slide.tap, slides, at, taps)], taps),
+        )
         return replace(_channels_first(result), linear=Linear(build, weight, bias, 0, 1))
 
     return build(site[1], site.optional(2))
@@ -140,7 +171,7 @@ def _transposed_slides(site: Site) -> list[_Slide]:
     unplaced = _unplaced(site, site[1].shape[2:])
     extras = site.attribute("output_padding", None) or [0] * len(unplaced)
     wanted = site.attribute("output_shape", None) or [None] * len(unplaced)
-    for slide, extra, outputs in zip(unplaced, extras, wanted[-len(unplaced):], strict=True):
+    for slide, extra, outputs in zip(unplaced, extras, wanted[-len(unplaced) :], strict=True):
         full = slide._replace(outputs=slide.size).reach + extra
         if outputs is None and mode.startswith("SAME"):
             outputs = min(slide.size * slide.stride, full)
@@ -174,8 +205,12 @@ class _Phases(NamedTuple):
         step = slide.dilation if stride == 1 else 1
         taps = -(-slide.span // (stride * step))
         before, blocks = (taps - 1) * step - start // stride, -(-(slide.outputs + crop) // stride)
-        return _Phases(slide, crop, start, _Slide(
-            slide.name, slide.size, taps, 1, step, before, 0, blocks + start % stride))
+        return _Phases(
+            slide,
+            crop,
+            start,
+            _Slide(slide.name, slide.size, taps, 1, step, before, 0, blocks + start % stride),
+        )
 
     def pixel(self, block: Index, phase: Index, tap: Index) -> Index:
         return self.gather.tap(block + phase * (self.start % self.original.stride), tap)
@@ -200,12 +235,15 @@ def _conv_transpose(site: Site) -> Tensor:
             distance, slide = axis.distance(phase, tap), axis.original
             places.append(distance // slide.dilation)
             tests += [apply("eq", distance % slide.dilation, 0), apply("lt", distance, slide.span)]
-        return apply("if", all_of(*tests),
-                     stored(f // per_group * depth + c, f % per_group, *places), 0)
+        return apply(
+            "if", all_of(*tests), stored(f // per_group * depth + c, f % per_group, *places), 0
+        )
 
     def locate(at: Sequence[Index], taps: Sequence[Index]) -> tuple[list[Index], list[Index]]:
-        return ([*map(_Phases.pixel, phases, at[::2], at[1::2], taps)],
-                [index for pair in zip(at[1::2], taps, strict=True) for index in pair])
+        return (
+            [*map(_Phases.pixel, phases, at[::2], at[1::2], taps)],
+            [index for pair in zip(at[1::2], taps, strict=True) for index in pair],
+        )
 
     padded = _padded(builder, x, gathers)
     strides = [axis.original.stride for axis in phases]
@@ -213,8 +251,17 @@ def _conv_transpose(site: Site) -> Tensor:
     shape = (x.shape[0], *np.ravel([blocks, strides], "F").tolist(), filters)
 
     def build(weight: Tensor, bias: Tensor | None) -> Tensor:
-        result = _convolve(builder, "conv_transpose", shape, _names(gathers, "n {} f", "{0} p{0}"),
-                           padded, gathers, weight, bias, locate)
+        result = _convolve(
+            builder,
+            "conv_transpose",
+            shape,
+            _names(gathers, "n {} f", "{0} p{0}"),
+            padded,
+            gathers,
+            weight,
+            bias,
+            locate,
+        )
         result = result.reshape((x.shape[0], *np.multiply(blocks, strides).tolist(), filters))
         for number, axis in enumerate(phases, 1):
             result = result.slice(number, range(axis.crop, axis.crop + axis.original.outputs))
@@ -229,10 +276,14 @@ def _pool(builder: Builder, x: Tensor, slides: Sequence[_Slide], reducer: str) -
     padded = _padded(builder, x, slides, lowest if reducer == "max" else 0)
     rank = len(slides)
     stage = compute(
-        f"{reducer}_pool", (x.shape[0], *(slide.outputs for slide in slides), x.shape[1]),
-        lambda n, *at: padded(n, *map(_Slide.tap, slides, at, at[rank + 1:]), at[rank]),
-        _names(slides, "n {} c"), [slide.kernel for slide in slides], _names(slides, "{}", "k{0}"),
-        reducer)
+        f"{reducer}_pool",
+        (x.shape[0], *(slide.outputs for slide in slides), x.shape[1]),
+        lambda n, *at: padded(n, *map(_Slide.tap, slides, at, at[rank + 1 :]), at[rank]),
+        _names(slides, "n {} c"),
+        [slide.kernel for slide in slides],
+        _names(slides, "{}", "k{0}"),
+        reducer,
+    )
     return _channels_first(builder.add(stage, "window"))
 
 
@@ -240,10 +291,15 @@ def _average_pool(site: Site) -> Tensor:
     slides = _slides(site, site.attribute("kernel_shape"))
     counts = []
     for slide in slides:
-        at = np.add.outer(np.arange(slide.outputs) * slide.stride - slide.before,
-                          np.arange(slide.kernel) * slide.dilation)
-        inside = (at < slide.size + slide.after if site.attribute("count_include_pad", 0)
-                  else (at >= 0) & (at < slide.size))
+        at = np.add.outer(
+            np.arange(slide.outputs) * slide.stride - slide.before,
+            np.arange(slide.kernel) * slide.dilation,
+        )
+        inside = (
+            at < slide.size + slide.after
+            if site.attribute("count_include_pad", 0)
+            else (at >= 0) & (at < slide.size)
+        )
         counts.append(inside.sum(1))
     scales = 1 / np.maximum(math.prod(np.ix_(*counts)), 1)
     scale = site.builder.constant(scales if np.ptp(scales) else scales.flat[0], "float32")
@@ -252,8 +308,9 @@ def _average_pool(site: Site) -> Tensor:
 
 def _lp_pool(site: Site, kernel: Sequence[int]) -> Tensor:
     builder, p = site.builder, site.attribute("p", 2)
-    powers = builder.map("power", lambda x: x * x if p == 2 else apply("pow", absolute(x), p),
-                         site[0])
+    powers = builder.map(
+        "power", lambda x: x * x if p == 2 else apply("pow", absolute(x), p), site[0]
+    )
     total = _pool(builder, powers, _slides(site, kernel), "sum")
     return builder.map("root", lambda x: apply("pow", x, 1 / p), total)
 
@@ -264,6 +321,7 @@ TRANSLATORS: dict[str, Translator] = {
     "ConvTranspose": _conv_transpose,
     "GlobalLpPool": lambda site: _lp_pool(site, site[0].shape[2:]),
     "LpPool": lambda site: _lp_pool(site, site.attribute("kernel_shape")),
-    "MaxPool": lambda site: _pool(site.builder, site[0],
-                                  _slides(site, site.attribute("kernel_shape")), "max"),
+    "MaxPool": lambda site: _pool(
+        site.builder, site[0], _slides(site, site.attribute("kernel_shape")), "max"
+    ),
 }

@@ -14,8 +14,18 @@ from tenset.networks.translate.site import Site, Translator
 from tenset.program.expression import MATH, Constant, Expression, Operand, apply, cast
 
 # What reads a quotient exactly, so that multiplying by a reciprocal would change the result.
-_EXACT_READERS = {"Floor", "Ceil", "Round", "Cast", "CastLike", "Equal", "Less", "LessOrEqual",
-                  "Greater", "GreaterOrEqual"}
+_EXACT_READERS = {
+    "Floor",
+    "Ceil",
+    "Round",
+    "Cast",
+    "CastLike",
+    "Equal",
+    "Less",
+    "LessOrEqual",
+    "Greater",
+    "GreaterOrEqual",
+}
 _MAX_FLOAT = float(np.finfo(np.float32).max)
 
 add, sub, mul, div = (partial(apply, name) for name in ("add", "sub", "mul", "div"))
@@ -27,8 +37,9 @@ def clamp(x: Operand, low: Operand, high: Operand) -> Expression:
     return minimum(maximum(x, low), high)
 
 
-def scale_and_shift(builder: Builder, x: Tensor, scale: Tensor | None,
-                    shift: Tensor | None) -> Tensor:
+def scale_and_shift(
+    builder: Builder, x: Tensor, scale: Tensor | None, shift: Tensor | None
+) -> Tensor:
     """x * scale + shift, folded into the weights and bias that made `x` where possible."""
     given = [tensor for tensor in (scale, shift) if tensor]
     linear = x.linear
@@ -55,8 +66,9 @@ def _same_type(*operands: Tensor) -> tuple[Tensor, ...]:
 
 
 def _mapping(function: Element) -> Translator:
-    return lambda site: site.builder.map(site.node.op_type.lower(), function,
-                                         *_same_type(*site.tensors))
+    return lambda site: site.builder.map(
+        site.node.op_type.lower(), function, *_same_type(*site.tensors)
+    )
 
 
 def _activation(function: Element, **defaults: float | str) -> Translator:
@@ -68,8 +80,9 @@ def _activation(function: Element, **defaults: float | str) -> Translator:
 
 
 def _variadic(function: Element) -> Callable[[Site], Tensor]:
-    return lambda site: reduce(partial(site.builder.map, site.node.op_type.lower(), function),
-                               _same_type(*site.tensors))
+    return lambda site: reduce(
+        partial(site.builder.map, site.node.op_type.lower(), function), _same_type(*site.tensors)
+    )
 
 
 def _add(site: Site) -> Tensor:
@@ -137,7 +150,8 @@ def _convert(builder: Builder, x: Tensor, dtype: str) -> Tensor:
     if x.dtype == dtype:
         return x
     return builder.map(
-        "cast", lambda v: apply("ne", v, 0) if dtype == "bool" else cast(v, dtype), x)
+        "cast", lambda v: apply("ne", v, 0) if dtype == "bool" else cast(v, dtype), x
+    )
 
 
 def _clip(site: Site) -> Tensor:
@@ -174,8 +188,11 @@ def _elu(x: Expression, alpha: float) -> Expression:
 
 
 def _is_infinite(x: Expression, detect_negative: int, detect_positive: int) -> Expression:
-    return apply("or", apply("and", Constant(detect_negative, "bool"), less(x, -_MAX_FLOAT)),
-                 apply("and", Constant(detect_positive, "bool"), less(_MAX_FLOAT, x)))
+    return apply(
+        "or",
+        apply("and", Constant(detect_negative, "bool"), less(x, -_MAX_FLOAT)),
+        apply("and", Constant(detect_positive, "bool"), less(_MAX_FLOAT, x)),
+    )
 
 
 def absolute(x: Expression) -> Expression:
@@ -184,40 +201,55 @@ def absolute(x: Expression) -> Expression:
 
 TRANSLATORS: dict[str, Translator] = {
     **{name.capitalize(): _mapping(partial(apply, name)) for name in MATH},
-    **{operator: _mapping(partial(apply, name)) for operator, name in (
-        ("Sub", "sub"), ("And", "and"), ("Or", "or"), ("Not", "not"),
-        ("Less", "lt"), ("LessOrEqual", "le"))},
+    **{
+        operator: _mapping(partial(apply, name))
+        for operator, name in (
+            ("Sub", "sub"),
+            ("And", "and"),
+            ("Or", "or"),
+            ("Not", "not"),
+            ("Less", "lt"),
+            ("LessOrEqual", "le"),
+        )
+    },
     "Abs": _mapping(absolute),
     "Add": _add,
     "Cast": lambda site: _convert(site.builder, site[0], dtype_name(site.attribute("to"))),
     "CastLike": lambda site: (
-        site.builder.constant(site[0].value, site[1].dtype) if site[0].is_constant
-        else _convert(site.builder, site[0], site[1].dtype)),
+        site.builder.constant(site[0].value, site[1].dtype)
+        if site[0].is_constant
+        else _convert(site.builder, site[0], site[1].dtype)
+    ),
     "Ceil": _mapping(lambda x: mul(apply("floor", x * -1), -1)),
-    "Celu": _activation(lambda x, alpha: select(less(x, 0), _elu(div(x, alpha), alpha), x),
-                        alpha=1.0),
+    "Celu": _activation(
+        lambda x, alpha: select(less(x, 0), _elu(div(x, alpha), alpha), x), alpha=1.0
+    ),
     "Clip": _clip,
     "Div": _div,
     "Dropout": _dropout,
     "Elu": _activation(_elu, alpha=1.0),
     "Equal": _mapping(_equal),
-    "Expm1": _mapping(lambda x: select(less(absolute(x), 0.01), x + x * x * (x / 6 + 0.5),
-                                       sub(exp(x), 1))),
+    "Expm1": _mapping(
+        lambda x: select(less(absolute(x), 0.01), x + x * x * (x / 6 + 0.5), sub(exp(x), 1))
+    ),
     "Gelu": _activation(_gelu, approximate="none"),
     "Greater": _mapping(lambda a, b: less(b, a)),
     "GreaterOrEqual": _mapping(lambda a, b: apply("le", b, a)),
-    "HardSigmoid": _activation(lambda x, alpha, beta: clamp(x * alpha + beta, 0, 1),
-                               alpha=0.2, beta=0.5),
+    "HardSigmoid": _activation(
+        lambda x, alpha, beta: clamp(x * alpha + beta, 0, 1), alpha=0.2, beta=0.5
+    ),
     "HardSwish": _mapping(lambda x: x * clamp(x * (1 / 6) + 0.5, 0, 1)),
     "Identity": lambda site: [value for value in site.inputs if value is not None],
     "IsInf": _activation(_is_infinite, detect_negative=1, detect_positive=1),
     "IsNaN": _mapping(lambda x: apply("not", apply("eq", x, x))),
     "LeakyRelu": _activation(lambda x, alpha: select(less(x, 0), x * alpha, x), alpha=0.01),
-    "Log1p": _mapping(lambda x: select(less(absolute(x), 0.01), x + x * x * (x / 3 - 0.5),
-                                       apply("log", x + 1))),
+    "Log1p": _mapping(
+        lambda x: select(less(absolute(x), 0.01), x + x * x * (x / 3 - 0.5), apply("log", x + 1))
+    ),
     "Max": _variadic(maximum),
     "Mean": lambda site: site.builder.map(
-        "mean", lambda x: x * (1 / len(site.inputs)), _variadic(add)(site)),
+        "mean", lambda x: x * (1 / len(site.inputs)), _variadic(add)(site)
+    ),
     "Min": _variadic(minimum),
     "Mish": _mapping(lambda x: x * tanh(_softplus(x))),
     "Mod": _mod,
@@ -227,11 +259,18 @@ TRANSLATORS: dict[str, Translator] = {
     "PRelu": _mapping(lambda x, slope: select(less(x, 0), x * slope, x)),
     "Reciprocal": _mapping(partial(div, 1)),
     "Relu": _mapping(lambda x: maximum(x, 0)),
-    "Selu": _activation(lambda x, alpha, gamma: mul(_elu(x, alpha), gamma),
-                        alpha=1.6732632423543772, gamma=1.0507009873554805),
+    "Selu": _activation(
+        lambda x, alpha, gamma: mul(_elu(x, alpha), gamma),
+        alpha=1.6732632423543772,
+        gamma=1.0507009873554805,
+    ),
     "Shrink": _activation(
-        lambda x, bias, lambd: select(less(x, -lambd), x + bias,
-                                      select(less(lambd, x), x - bias, 0)), bias=0.0, lambd=0.5),
+        lambda x, bias, lambd: select(
+            less(x, -lambd), x + bias, select(less(lambd, x), x - bias, 0)
+        ),
+        bias=0.0,
+        lambd=0.5,
+    ),
     "Sign": _mapping(lambda x: sub(cast(less(0, x), x.dtype), cast(less(x, 0), x.dtype))),
     "Softplus": _mapping(_softplus),
     "Softsign": _mapping(lambda x: x / add(absolute(x), 1)),

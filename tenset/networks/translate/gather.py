@@ -31,10 +31,16 @@ def _checked(builder: Builder, indices: Tensor, size: int) -> Element:
         raise ValueError("it indexes an empty tensor")
     buffer, sources = indices.window.buffer, builder.inputs_behind(indices)
     subject = "in" if sources == [buffer] else "computed from"
-    flags = builder.map("outside", lambda i: cast(
-        apply("or", less(i, -size), apply("le", size, i)), "int32"), indices)
-    builder.require_zero(flags, f"an index {subject} input {', '.join(map(repr, sources))} is out "
-                                f"of range; it must be from {-size} to {size - 1}")
+    flags = builder.map(
+        "outside",
+        lambda i: cast(apply("or", less(i, -size), apply("le", size, i)), "int32"),
+        indices,
+    )
+    builder.require_zero(
+        flags,
+        f"an index {subject} input {', '.join(map(repr, sources))} is out "
+        f"of range; it must be from {-size} to {size - 1}",
+    )
     if sources == [buffer]:
         builder.index_limits[buffer] = min(size, builder.index_limits.get(buffer, size))
 
@@ -48,8 +54,10 @@ def _checked(builder: Builder, indices: Tensor, size: int) -> Element:
 def _as_progression(table: np.ndarray) -> Callable[..., Index] | None:
     """The table as a function of its indices, if it is affine in them."""
     first = int(table.flat[0])
-    steps = [int(table[put((0,) * table.ndim, axis, min(size - 1, 1))]) - first
-             for axis, size in enumerate(table.shape)]
+    steps = [
+        int(table[put((0,) * table.ndim, axis, min(size - 1, 1))]) - first
+        for axis, size in enumerate(table.shape)
+    ]
     grids: Sequence[np.ndarray] = np.indices(table.shape, sparse=True)
     if np.any(table != first + sum(step * grid for step, grid in zip(steps, grids, strict=True))):
         return None
@@ -63,10 +71,14 @@ def take(builder: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
     if indices.is_constant and (line := _as_progression(_wrapped(indices.value, x.shape[axis]))):
         return x.view(shape, lambda *at: (*at[:axis], line(*at[axis:end]), *at[end:]))
     x, index = builder.dense(x), _checked(builder, indices, x.shape[axis])
-    order = [new for old in x.order for new in (
-        range(axis, end) if old == axis else [old + (indices.rank - 1) * (old > axis)])]
-    return builder.compute("gather", shape,
-                           lambda *at: x(*at[:axis], index(*at[axis:end]), *at[end:]), order)
+    order = [
+        new
+        for old in x.order
+        for new in (range(axis, end) if old == axis else [old + (indices.rank - 1) * (old > axis)])
+    ]
+    return builder.compute(
+        "gather", shape, lambda *at: x(*at[:axis], index(*at[axis:end]), *at[end:]), order
+    )
 
 
 def _gather_elements(site: Site) -> Tensor:
@@ -82,11 +94,18 @@ def _gather_nd(site: Site) -> Tensor:
     last, depth = indices.rank - 1, indices.shape[-1]
     if indices.shape[:batch] != x.shape[:batch]:
         raise ValueError(f"indices of shape {list(indices.shape)} do not fit {list(x.shape)}")
-    columns = [_checked(site.builder, indices.slice(last, range(n, n + 1)), x.shape[batch + n])
-               for n in range(depth)]
-    shape = indices.shape[:-1] + x.shape[batch + depth:]
-    return site.builder.compute("gather", shape, lambda *at: x(
-        *at[:batch], *(column(*at[:last], Index()) for column in columns), *at[last:]))
+    columns = [
+        _checked(site.builder, indices.slice(last, range(n, n + 1)), x.shape[batch + n])
+        for n in range(depth)
+    ]
+    shape = indices.shape[:-1] + x.shape[batch + depth :]
+    return site.builder.compute(
+        "gather",
+        shape,
+        lambda *at: x(
+            *at[:batch], *(column(*at[:last], Index()) for column in columns), *at[last:]
+        ),
+    )
 
 
 def _scatter(site: Site, targets: tuple[np.ndarray, ...], covered: int) -> Tensor:
@@ -100,8 +119,13 @@ def _scatter(site: Site, targets: tuple[np.ndarray, ...], covered: int) -> Tenso
     sources[targets] = np.arange(targets[0].size).reshape(targets[0].shape)
     updates = site[2].reshape((targets[0].size, *x.shape[covered:]))
     written = builder.constant((sources >= 0).reshape(sources.shape + (1,) * (x.rank - covered)))
-    return builder.map("scatter", select, written,
-                       take(builder, updates, builder.constant(np.maximum(sources, 0)), 0), x)
+    return builder.map(
+        "scatter",
+        select,
+        written,
+        take(builder, updates, builder.constant(np.maximum(sources, 0)), 0),
+        x,
+    )
 
 
 def _scatter_nd(site: Site) -> Tensor:
@@ -121,9 +145,11 @@ def _one_hot(site: Site) -> Tensor:
     off, on = (site[2].slice(0, range(n, n + 1)) for n in (0, 1))
     classes = builder.constant(np.arange(depth), "int64").along(axis, indices.rank + 1)
     chosen = builder.map(
-        "one_hot", lambda i, c: apply("or", *(apply("eq", cast(i, "int64"), c - n)
-                                              for n in (0, depth))),
-        indices.reshape((*indices.shape[:axis], 1, *indices.shape[axis:])), classes)
+        "one_hot",
+        lambda i, c: apply("or", *(apply("eq", cast(i, "int64"), c - n) for n in (0, depth))),
+        indices.reshape((*indices.shape[:axis], 1, *indices.shape[axis:])),
+        classes,
+    )
     return builder.map("one_hot", select, chosen, on, off)
 
 
@@ -142,11 +168,19 @@ def _top_k(site: Site) -> list[Tensor]:
 
     ranks = builder.compute("rank", x.shape, precedes, x.order, (length,), kind="window")
     shape = put(x.shape, axis, count)
-    places = builder.compute("place", shape, lambda *at: select(
-        apply("eq", ranks(*put(at[:-1], axis, at[-1])), at[axis]), at[-1], 0),
-        x.order, (length,), "max", "window")
-    return [builder.compute("top", shape, lambda *at: x(*put(at, axis, places(*at))), x.order),
-            builder.map("cast", lambda place: cast(place, "int64"), places)]
+    places = builder.compute(
+        "place",
+        shape,
+        lambda *at: select(apply("eq", ranks(*put(at[:-1], axis, at[-1])), at[axis]), at[-1], 0),
+        x.order,
+        (length,),
+        "max",
+        "window",
+    )
+    return [
+        builder.compute("top", shape, lambda *at: x(*put(at, axis, places(*at))), x.order),
+        builder.map("cast", lambda place: cast(place, "int64"), places),
+    ]
 
 
 TRANSLATORS: dict[str, Translator] = {

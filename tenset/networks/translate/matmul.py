@@ -17,8 +17,9 @@ from tenset.program.index import Index
 def matmul(builder: Builder, a: Tensor, b: Tensor, order: Sequence[int] = ()) -> Tensor:
     """As NumPy's, for operands of two axes or more. A batched result is stored in `order`."""
     if a.shape[-1] != b.shape[-2] or a.dtype != b.dtype:
-        raise ValueError(f"{a.dtype} {list(a.shape)} cannot be multiplied by "
-                         f"{b.dtype} {list(b.shape)}")
+        raise ValueError(
+            f"{a.dtype} {list(a.shape)} cannot be multiplied by {b.dtype} {list(b.shape)}"
+        )
     batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
     shape = (*batch, a.shape[-2], b.shape[-1])
     if not a.size or not b.size:
@@ -37,8 +38,14 @@ def matmul(builder: Builder, a: Tensor, b: Tensor, order: Sequence[int] = ()) ->
         *outer, i, j = (given.get(axis, Index()) for axis in range(len(shape)))
         return mul(a(*outer, i, at[-1]), b(*outer, at[-1], j))
 
-    stage = compute("batch_matmul", [shape[axis] for axis in stored], element,
-                    " ".join(names[axis] for axis in stored), a.shape[-1:], "k")
+    stage = compute(
+        "batch_matmul",
+        [shape[axis] for axis in stored],
+        element,
+        " ".join(names[axis] for axis in stored),
+        a.shape[-1:],
+        "k",
+    )
     return builder.add(stage, "matmul").view(shape, lambda *at: (at[axis] for axis in stored))
 
 
@@ -47,8 +54,14 @@ def _dense(builder: Builder, a: Tensor, b: Tensor, shape: Sequence[int]) -> Tens
 
     def build(weight: Tensor, bias: Tensor | None) -> Tensor:
         columns = builder.affine(weight).with_unit_axes()
-        stage = compute("dense", (rows.shape[0], shape[-1]),
-                        lambda i, j, k: mul(rows(i, k), columns(k, j)), "i j", b.shape[:1], "k")
+        stage = compute(
+            "dense",
+            (rows.shape[0], shape[-1]),
+            lambda i, j, k: mul(rows(i, k), columns(k, j)),
+            "i j",
+            b.shape[:1],
+            "k",
+        )
         result = builder.add(stage, "matmul")
         result = builder.map("bias", add, result, bias) if bias else result
         return replace(result.reshape(shape), linear=Linear(build, weight, bias, 1, len(shape) - 1))
@@ -68,8 +81,9 @@ def _matmul(site: Site) -> Tensor:
         order = list(b.order)  # with the transpose out of sight, keep the values' order
     if a.rank > 1 and b.rank > 1:
         return matmul(site.builder, a, b, order)
-    result = matmul(site.builder, a if a.rank > 1 else a.along(1, 2),
-                    b if b.rank > 1 else b.along(0, 2))
+    result = matmul(
+        site.builder, a if a.rank > 1 else a.along(1, 2), b if b.rank > 1 else b.along(0, 2)
+    )
     *batch, rows, columns = result.shape
     return result.reshape(batch + [rows] * (a.rank > 1) + [columns] * (b.rank > 1))
 
@@ -93,11 +107,16 @@ def _terms(equation: str, operands: Sequence[Tensor]) -> tuple[list[str], str]:
     left, arrow, result = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     hidden = [x.rank - len(term.replace(".", "")) for term, x in zip(terms, operands, strict=True)]
-    spare = "".join(c for c in string.ascii_letters if c not in equation)[:max(hidden)]
+    spare = "".join(c for c in string.ascii_letters if c not in equation)[: max(hidden)]
     if not arrow:
         result = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
-    return ([term.replace("...", spare[len(spare) - count:])
-             for term, count in zip(terms, hidden, strict=True)], result.replace("...", spare))
+    return (
+        [
+            term.replace("...", spare[len(spare) - count :])
+            for term, count in zip(terms, hidden, strict=True)
+        ],
+        result.replace("...", spare),
+    )
 
 
 def _einsum(site: Site) -> Tensor:
@@ -113,22 +132,25 @@ def _einsum(site: Site) -> Tensor:
         every = [*letters, *dict.fromkeys(c for c in term if c not in letters)]
         x = x.view((sizes[c] for c in every), lambda *at: (at[every.index(c)] for c in term))
         total = builder.reduce("sum", x, range(len(letters), len(every)))
-        return total.reshape(x.shape[:len(letters)])
+        return total.reshape(x.shape[: len(letters)])
 
     def size_of(letters: Sequence[str]) -> int:
         return math.prod(sizes[c] for c in letters)
 
     x, term = site[0], terms[0]
     for number, other in enumerate(terms[1:], 1):
-        needed = result + "".join(terms[number + 1:])
+        needed = result + "".join(terms[number + 1 :])
         shared = [c for c in dict.fromkeys(term) if c in other]
         batch, inner = [c for c in shared if c in needed], [c for c in shared if c not in needed]
-        rows, columns = ([c for c in dict.fromkeys(letters) if c not in shared and c in needed]
-                         for letters in (term, other))
+        rows, columns = (
+            [c for c in dict.fromkeys(letters) if c not in shared and c in needed]
+            for letters in (term, other)
+        )
         outer = [sizes[c] for c in batch]
         a = arranged(x, term, batch + rows + inner).reshape([*outer, size_of(rows), size_of(inner)])
         b = arranged(site[number], other, batch + inner + columns).reshape(
-            [*outer, size_of(inner), size_of(columns)])
+            [*outer, size_of(inner), size_of(columns)]
+        )
         term = "".join(batch + rows + columns)
         x = matmul(builder, a, b).reshape([sizes[c] for c in term])
     return arranged(x, term, result)

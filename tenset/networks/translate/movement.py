@@ -31,8 +31,9 @@ def _constant_of_shape(site: Site) -> Tensor:
 
 
 def _range(site: Site) -> Tensor:
-    start, limit, delta = (site.value(number, name).item()
-                           for number, name in enumerate(("start", "limit", "delta")))
+    start, limit, delta = (
+        site.value(number, name).item() for number, name in enumerate(("start", "limit", "delta"))
+    )
     if (count := max(-int((start - limit) // delta), 0)) > MAX_ELEMENTS:
         raise ValueError(f"it has more than {MAX_ELEMENTS:,} elements")
     if isinstance(start, float):
@@ -57,8 +58,9 @@ def _flatten(site: Site) -> Tensor:
 def _squeeze(site: Site) -> Tensor:
     x = site[0]
     axes = [from_front(axis, x.rank) for axis in site.numbers(1, "axes", ())]
-    return x.reshape([size for axis, size in enumerate(x.shape)
-                      if (axis not in axes if axes else size != 1)])
+    return x.reshape(
+        [size for axis, size in enumerate(x.shape) if (axis not in axes if axes else size != 1)]
+    )
 
 
 def _unsqueeze(site: Site) -> Tensor:
@@ -71,10 +73,14 @@ def _unsqueeze(site: Site) -> Tensor:
 def _slice(site: Site) -> Tensor:
     x, starts = site[0], site.numbers(1, "starts")
     for start, end, axis, step in zip(
-            starts, site.numbers(2, "ends"), site.numbers(3, "axes", range(len(starts))),
-            site.numbers(4, "steps", [1] * len(starts)), strict=True):
+        starts,
+        site.numbers(2, "ends"),
+        site.numbers(3, "axes", range(len(starts))),
+        site.numbers(4, "steps", [1] * len(starts)),
+        strict=True,
+    ):
         axis = from_front(axis, x.rank)
-        x = x.slice(axis, range(x.shape[axis])[max(start, -x.shape[axis]):end:step])
+        x = x.slice(axis, range(x.shape[axis])[max(start, -x.shape[axis]) : end : step])
     return x
 
 
@@ -105,24 +111,34 @@ def concatenate(builder: Builder, tensors: Sequence[Tensor], axis: int) -> Tenso
         if end - first == 1:
             return parts[first](*put(at, axis, at[axis] - starts[first]))
         middle = (first + end) // 2
-        return apply("if", apply("lt", at[axis], starts[middle]),
-                     choose(at, first, middle), choose(at, middle, end))
+        return apply(
+            "if",
+            apply("lt", at[axis], starts[middle]),
+            choose(at, first, middle),
+            choose(at, middle, end),
+        )
 
-    return builder.compute("concat", put(parts[0].shape, axis, starts[-1]),
-                           lambda *at: choose(at, 0, len(parts)), builder.leading(parts).order)
+    return builder.compute(
+        "concat",
+        put(parts[0].shape, axis, starts[-1]),
+        lambda *at: choose(at, 0, len(parts)),
+        builder.leading(parts).order,
+    )
 
 
 def _tile(site: Site) -> Tensor:
     x, repeats = site[0], site.numbers(1, "repeats")
-    return x.view((size * count for size, count in zip(x.shape, repeats, strict=True)),
-                  lambda *at: (index % size for index, size in zip(at, x.shape, strict=True)))
+    return x.view(
+        (size * count for size, count in zip(x.shape, repeats, strict=True)),
+        lambda *at: (index % size for index, size in zip(at, x.shape, strict=True)),
+    )
 
 
 def _pad(site: Site) -> Tensor:
     x, pads, mode = site[0], site.numbers(1, "pads"), site.attribute("mode", "constant")
     axes = [from_front(axis, x.rank) for axis in site.numbers(3, "axes", range(x.rank))]
     befores, shape = [0] * x.rank, list(x.shape)
-    for axis, before, after in zip(axes, pads[:len(axes)], pads[len(axes):], strict=True):
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         shape[axis] += before + after
         x = x.slice(axis, range(max(-before, 0), x.shape[axis] + min(after, 0)))
         befores[axis] = max(before, 0)
@@ -149,8 +165,13 @@ def _pad(site: Site) -> Tensor:
         inner = [source(at[axis] - befores[axis], size) for axis, size in enumerate(x.shape)]
         if mode != "constant":
             return x(*inner)
-        inside = all_of(*(test for index, size in zip(inner, x.shape, strict=True)
-                          for test in (apply("le", 0, index), apply("lt", index, size))))
+        inside = all_of(
+            *(
+                test
+                for index, size in zip(inner, x.shape, strict=True)
+                for test in (apply("le", 0, index), apply("lt", index, size))
+            )
+        )
         return apply("if", inside, x(*inner), fill.reshape(())())
 
     return site.builder.compute("padded", tuple(shape), element, x.order)
@@ -222,10 +243,12 @@ TRANSLATORS: dict[str, Translator] = {
     "ConstantOfShape": _constant_of_shape,
     "DepthToSpace": _depth_to_space,
     "Expand": lambda site: site[0].broadcast(
-        broadcast_shape(site[0].shape, tuple(site.numbers(1, "shape")))),
+        broadcast_shape(site[0].shape, tuple(site.numbers(1, "shape")))
+    ),
     "EyeLike": lambda site: site.builder.constant(
         np.eye(site[0].shape[0], site[0].shape[1], k=site.attribute("k", 0)),
-        dtype_name(code) if (code := site.attribute("dtype", 0)) else site[0].dtype),
+        dtype_name(code) if (code := site.attribute("dtype", 0)) else site[0].dtype,
+    ),
     "Flatten": _flatten,
     "Pad": _pad,
     "Range": _range,
@@ -236,7 +259,8 @@ TRANSLATORS: dict[str, Translator] = {
     "SequenceInsert": _sequence_insert,
     "SequenceLength": lambda site: site.builder.constant(len(_sequence(site)), "int64"),
     "Shape": lambda site: site.builder.constant(
-        site[0].shape[site.attribute("start", 0):site.attribute("end", None)], "int64"),
+        site[0].shape[site.attribute("start", 0) : site.attribute("end", None)], "int64"
+    ),
     "Size": lambda site: site.builder.constant(site[0].size, "int64"),
     "Slice": _slice,
     "SpaceToDepth": _space_to_depth,

@@ -36,22 +36,44 @@ def _rnn(site: Site, x: Tensor, weight: Tensor, bias: Tensor, state: list[Tensor
 def _gru(site: Site, x: Tensor, weight: Tensor, bias: Tensor, state: list[Tensor]) -> list[Tensor]:
     builder, (h,), inputs = site.builder, state, _gates(x, 3)
     weights, biases = _gates(weight, 3, 0), _gates(bias, 3, 0)
-    update, reset = (builder.map("gate", lambda a, b: sigmoid(a + b), inputs[n],
-                                 _affine(builder, h, weights[n], biases[n])) for n in (0, 1))
+    update, reset = (
+        builder.map(
+            "gate",
+            lambda a, b: sigmoid(a + b),
+            inputs[n],
+            _affine(builder, h, weights[n], biases[n]),
+        )
+        for n in (0, 1)
+    )
     if site.attribute("linear_before_reset", 0):
         recalled = builder.map("reset", mul, reset, _affine(builder, h, weights[2], biases[2]))
     else:
         recalled = _affine(builder, builder.map("reset", mul, reset, h), weights[2], biases[2])
-    return [builder.map("gru", lambda z, a, b, old: (1 - z) * tanh(a + b) + z * old,
-                        update, inputs[2], recalled, h)]
+    return [
+        builder.map(
+            "gru",
+            lambda z, a, b, old: (1 - z) * tanh(a + b) + z * old,
+            update,
+            inputs[2],
+            recalled,
+            h,
+        )
+    ]
 
 
 def _lstm(site: Site, x: Tensor, weight: Tensor, bias: Tensor, state: list[Tensor]) -> list[Tensor]:
     builder = site.builder
     enter, leave, keep, new = _gates(
-        builder.map("gates", add, x, _affine(builder, state[0], weight, bias)), 4)
-    cell = builder.map("cell", lambda i, f, g, c: add(mul(sigmoid(f), c), mul(sigmoid(i), tanh(g))),
-                       enter, keep, new, state[1])
+        builder.map("gates", add, x, _affine(builder, state[0], weight, bias)), 4
+    )
+    cell = builder.map(
+        "cell",
+        lambda i, f, g, c: add(mul(sigmoid(f), c), mul(sigmoid(i), tanh(g))),
+        enter,
+        keep,
+        new,
+        state[1],
+    )
     return [builder.map("lstm", lambda o, c: mul(sigmoid(o), tanh(c)), leave, cell), cell]
 
 
@@ -60,9 +82,13 @@ def _unroll(cell: Cell, activations: list[bytes], site: Site) -> list[Tensor]:
     swap = (1, 0, 2) if batch_first else (0, 1, 2)
     x, (directions, gates, hidden) = site[0].transpose(swap), site[2].shape
     steps, batch, _ = x.shape
-    if (site.attribute("activations", activations)[:len(activations) * directions]
-            not in (activations, activations * directions) or site.optional(7)
-            or site.attribute("clip", 0) or site.attribute("input_forget", 0)):
+    if (
+        site.attribute("activations", activations)[: len(activations) * directions]
+        not in (activations, activations * directions)
+        or site.optional(7)
+        or site.attribute("clip", 0)
+        or site.attribute("input_forget", 0)
+    ):
         raise ValueError("it has peepholes, a clip, coupled gates or activations of its own")
     if site.optional(4) and np.any(site.value(4, "sequence_lens") != steps):
         raise ValueError("its sequences differ in length")
@@ -70,30 +96,36 @@ def _unroll(cell: Cell, activations: list[bytes], site: Site) -> list[Tensor]:
         raise ValueError(f"it has {steps} steps, and at most {MAX_STEPS} are unrolled")
     zero = builder.constant(0, x.dtype)
     biases = site.optional(3) or zero.broadcast((directions, 2 * gates))
-    initial = [given.transpose(swap) if (given := site.optional(number))
-               else zero.broadcast((directions, batch, hidden))
-               for number in ((5, 6) if cell is _lstm else (5,))]
+    initial = [
+        given.transpose(swap)
+        if (given := site.optional(number))
+        else zero.broadcast((directions, batch, hidden))
+        for number in ((5, 6) if cell is _lstm else (5,))
+    ]
     outputs, finals = [], []
     for direction in range(directions):
         input_weight, weight, both, *state = (
-            _row(tensor, direction) for tensor in (site[1], site[2], biases, *initial))
+            _row(tensor, direction) for tensor in (site[1], site[2], biases, *initial)
+        )
         input_bias, bias = _gates(both, 2, 0)
         projected = _affine(builder, x, input_weight, input_bias)
         backwards = direction or site.attribute("direction", "forward") == "reverse"
         by_step = {}
-        for step in range(steps)[::-1 if backwards else 1]:
+        for step in range(steps)[:: -1 if backwards else 1]:
             state = cell(site, _row(projected, step), weight, bias, state)
             by_step[step] = state[0]
         outputs.append(_stack(builder, [by_step[step] for step in range(steps)]))
         finals.append(state)
     # Stored as [step, batch, direction, hidden], which is how exporters go on to read it.
     joined = concatenate(builder, outputs, 2).reshape((steps, batch, directions, hidden))
-    return [joined.transpose((1, 0, 2, 3) if batch_first else (0, 2, 1, 3)),
-            *(_stack(builder, list(ends)).transpose(swap) for ends in zip(*finals, strict=True))]
+    return [
+        joined.transpose((1, 0, 2, 3) if batch_first else (0, 2, 1, 3)),
+        *(_stack(builder, list(ends)).transpose(swap) for ends in zip(*finals, strict=True)),
+    ]
 
 
 def _row(x: Tensor, number: int) -> Tensor:
-    return x.slice(0, range(x.shape[0])[number:number + 1]).reshape(x.shape[1:])
+    return x.slice(0, range(x.shape[0])[number : number + 1]).reshape(x.shape[1:])
 
 
 def _stack(builder: Builder, rows: list[Tensor]) -> Tensor:

@@ -34,8 +34,9 @@ def _in_float(name: str) -> Element:
     return lambda x: cast(apply(name, cast(x, "float32")), x.dtype)
 
 
-def _reduction(reducer: str, before: Element | None = None,
-               after: Element | None = None) -> Reduction:
+def _reduction(
+    reducer: str, before: Element | None = None, after: Element | None = None
+) -> Reduction:
     def reduce(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
         if x.dtype == "bool":
             counts = reduce(builder, builder.map("cast", lambda v: cast(v, "int32"), x), axes)
@@ -48,13 +49,17 @@ def _reduction(reducer: str, before: Element | None = None,
 
 def _mean(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
     count = math.prod(x.shape[axis] for axis in axes)
-    return builder.map("mean", lambda v: v * (1 / count) if x.dtype == "float32" else v / count,
-                       builder.reduce("sum", x, axes))
+    return builder.map(
+        "mean",
+        lambda v: v * (1 / count) if x.dtype == "float32" else v / count,
+        builder.reduce("sum", x, axes),
+    )
 
 
 def _log_sum_exp(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
-    peak = builder.map("finite", lambda v: minimum(maximum(v, -3e38), 3e38),
-                       builder.reduce("max", x, axes, "max"))
+    peak = builder.map(
+        "finite", lambda v: minimum(maximum(v, -3e38), 3e38), builder.reduce("max", x, axes, "max")
+    )
     total = builder.reduce("sum", builder.map("exp", lambda v, m: exp(v - m), x, peak), axes)
     return builder.map("log", lambda v, m: add(apply("log", v), m), total, peak)
 
@@ -81,8 +86,12 @@ def _position_of(builder: Builder, x: Tensor, axis: int, reducer: str, last: boo
     """Of the first or last element that equals the extreme, as int32."""
     best = builder.reduce(reducer, x, [axis], reducer).broadcast(x.shape)
     miss = 0 if last else x.shape[axis] - 1
-    places = builder.compute("place", x.shape, lambda *at: select(
-        apply("eq", x(*at), best(*at)), at[axis], miss), x.order)
+    places = builder.compute(
+        "place",
+        x.shape,
+        lambda *at: select(apply("eq", x(*at), best(*at)), at[axis], miss),
+        x.order,
+    )
     return builder.reduce("position", places, [axis], "max" if last else "min")
 
 
@@ -112,11 +121,13 @@ def _log_softmax(site: Site) -> Tensor:
 
 def _hardmax(site: Site) -> Tensor:
     shape, axes = site[0].shape, _softmax_axes(site)
-    x = site[0].reshape((*shape[:axes[0]], math.prod(shape[axis] for axis in axes),
-                         *shape[axes[-1] + 1:]))
+    x = site[0].reshape(
+        (*shape[: axes[0]], math.prod(shape[axis] for axis in axes), *shape[axes[-1] + 1 :])
+    )
     found = _position_of(site.builder, x, axes[0], "max", False).broadcast(x.shape)
-    return site.builder.compute("hardmax", x.shape, lambda *at: cast(
-        apply("eq", found(*at), at[axes[0]]), x.dtype), x.order).reshape(shape)
+    return site.builder.compute(
+        "hardmax", x.shape, lambda *at: cast(apply("eq", found(*at), at[axes[0]]), x.dtype), x.order
+    ).reshape(shape)
 
 
 def _inverse_root(site: Site, variance: Tensor) -> Tensor:
@@ -151,8 +162,9 @@ def _group_norm(site: Site) -> Tensor:
     groups = site.attribute("num_groups", x.shape[1])
     grouped = x.reshape(put(x.shape, 1, groups, x.shape[1] // groups))
     result = _standardize(site, grouped, range(2, grouped.rank))[0]
-    scale, shift = (site[n].reshape((groups, site[n].size // groups) + (1,) * (x.rank - 2))
-                    for n in (1, 2))
+    scale, shift = (
+        site[n].reshape((groups, site[n].size // groups) + (1,) * (x.rank - 2)) for n in (1, 2)
+    )
     return scale_and_shift(site.builder, result, scale, shift).reshape(x.shape)
 
 
@@ -161,7 +173,8 @@ def _batch_norm(site: Site) -> Tensor:
         raise ValueError("it is in training mode")
     builder, x = site.builder, site[0]
     gamma, beta, mean, variance = (
-        site[n].reshape(site[n].shape + (1,) * (x.rank - 1 - site[n].rank)) for n in (1, 2, 3, 4))
+        site[n].reshape(site[n].shape + (1,) * (x.rank - 1 - site[n].rank)) for n in (1, 2, 3, 4)
+    )
     scale = builder.map("scale", mul, gamma, _inverse_root(site, variance))
     shift = builder.map("shift", lambda b, m, s: b - m * s, beta, mean, scale)
     return scale_and_shift(builder, x, scale, shift)
@@ -175,8 +188,10 @@ def _lp_norm(site: Site) -> Tensor:
 
 def _local_response_norm(site: Site) -> Tensor:
     x, size = site[0], site.attribute("size")
-    alpha, beta, bias = (site.attribute(name, default) for name, default in (
-        ("alpha", 1e-4), ("beta", 0.75), ("bias", 1.0)))
+    alpha, beta, bias = (
+        site.attribute(name, default)
+        for name, default in (("alpha", 1e-4), ("beta", 0.75), ("bias", 1.0))
+    )
 
     def neighbour(*at: Index) -> Expression:
         c = at[1] + at[-1] - (size - 1) // 2
@@ -185,7 +200,8 @@ def _local_response_norm(site: Site) -> Tensor:
 
     total = site.builder.compute("sum", x.shape, neighbour, x.order, (size,), kind="window")
     return site.builder.map(
-        "lrn", lambda v, s: v * exp(mul(apply("log", s * (alpha / size) + bias), -beta)), x, total)
+        "lrn", lambda v, s: v * exp(mul(apply("log", s * (alpha / size) + bias), -beta)), x, total
+    )
 
 
 def _cumulative(reducer: str, site: Site) -> Tensor:
@@ -195,11 +211,15 @@ def _cumulative(reducer: str, site: Site) -> Tensor:
 
     def term(*at: Index) -> Expression:
         pair = (at[axis], at[-1]) if site.attribute("reverse", 0) else (at[-1], at[axis])
-        return select(apply(test, *pair), x(*put(at[:-1], axis, at[-1])),
-                      Constant(int(reducer == "prod"), x.dtype))
+        return select(
+            apply(test, *pair),
+            x(*put(at[:-1], axis, at[-1])),
+            Constant(int(reducer == "prod"), x.dtype),
+        )
 
-    return site.builder.compute(f"cumulative_{reducer}", x.shape, term, x.order, (x.shape[axis],),
-                                reducer, "window")
+    return site.builder.compute(
+        f"cumulative_{reducer}", x.shape, term, x.order, (x.shape[axis],), reducer, "window"
+    )
 
 
 _REDUCTIONS: dict[str, Reduction] = {

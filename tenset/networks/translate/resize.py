@@ -39,8 +39,9 @@ def _targets(site: Site) -> dict[int, tuple[int, float]]:
             sizes = [math.floor(scales[0] * length + 0.5) for length in lengths]
     else:
         scales = site.numbers(2 if site.opset >= 11 else 1, "scales")
-        sizes = [int(np.float32(scale) * length)
-                 for scale, length in zip(scales, lengths, strict=True)]
+        sizes = [
+            int(np.float32(scale) * length) for scale, length in zip(scales, lengths, strict=True)
+        ]
     return dict(zip(axes, zip(sizes, scales, strict=True), strict=True))
 
 
@@ -69,8 +70,12 @@ def _nearest(site: Site, x: Tensor, axis: int, at: np.ndarray, scale: float) -> 
     rule = site.attribute("nearest_mode", "round_prefer_floor" if site.opset >= 11 else old_rule)
     if rule.startswith("round"):  # a tie stays one, whichever way the division rounded
         at = np.where(np.abs(at - np.floor(at) - 0.5) < 1e-6, np.floor(at) + 0.5, at)
-    rounded = {"round_prefer_floor": np.ceil(at - 0.5), "round_prefer_ceil": np.floor(at + 0.5),
-               "floor": np.floor(at), "ceil": np.ceil(at)}[rule]
+    rounded = {
+        "round_prefer_floor": np.ceil(at - 0.5),
+        "round_prefer_ceil": np.floor(at + 0.5),
+        "floor": np.floor(at),
+        "ceil": np.ceil(at),
+    }[rule]
     table = np.clip(rounded, 0, x.shape[axis] - 1).astype(np.int32)
     repeats = max(len(at) // x.shape[axis], 1)
     if np.array_equal(table, np.arange(len(at)) // repeats):
@@ -86,9 +91,10 @@ def _interpolate(site: Site, x: Tensor, axis: int, at: np.ndarray, scale: float)
     distance = np.abs(places - at[:, None]) / width
     if cubic:
         a = site.attribute("cubic_coeff_a", -0.75)
-        weights = np.select([distance <= 1, distance < 2],
-                            [np.polyval([a + 2, -a - 3, 0, 1], distance),
-                             a * np.polyval([1, -5, 8, -4], distance)])
+        weights = np.select(
+            [distance <= 1, distance < 2],
+            [np.polyval([a + 2, -a - 3, 0, 1], distance), a * np.polyval([1, -5, 8, -4], distance)],
+        )
     else:
         weights = np.maximum(1 - distance, 0)
     inside = np.clip(places, 0, x.shape[axis] - 1)
@@ -97,8 +103,9 @@ def _interpolate(site: Site, x: Tensor, axis: int, at: np.ndarray, scale: float)
     return _blend(site.builder, x, axis, inside, weights / weights.sum(1, keepdims=True))
 
 
-def _blend(builder: Builder, x: Tensor, axis: int, places: np.ndarray,
-           weights: np.ndarray) -> Tensor:
+def _blend(
+    builder: Builder, x: Tensor, axis: int, places: np.ndarray, weights: np.ndarray
+) -> Tensor:
     x, (length, taps) = builder.dense(x), places.shape
     place, weight = builder.constant(places, "int32"), builder.constant(weights, "float32")
 
@@ -108,8 +115,12 @@ def _blend(builder: Builder, x: Tensor, axis: int, places: np.ndarray,
     shape = put(x.shape, axis, length)
     if taps > 4:
         return builder.compute("resize", shape, term, x.order, (taps,), kind="window")
-    return builder.compute("resize", shape, lambda *at: reduce(
-        add, (term(*at, Index(tap)) for tap in range(taps))), x.order)
+    return builder.compute(
+        "resize",
+        shape,
+        lambda *at: reduce(add, (term(*at, Index(tap)) for tap in range(taps))),
+        x.order,
+    )
 
 
 TRANSLATORS: dict[str, Translator] = {"Resize": _resize, "Upsample": _resize}

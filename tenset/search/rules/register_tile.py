@@ -1,10 +1,10 @@
 """One reduction whose last axis vectorizes: a matmul, a convolution of any kind, or a pool.
 
-    parallel blocks of rows and columns:
-      for tiles in the block, by rows or by columns:
-        for reduction:
-          unroll rows: vectorize columns: accumulators += ...
-        unroll rows: vectorize columns: output = epilogue(accumulators)
+parallel blocks of rows and columns:
+  for tiles in the block, by rows or by columns:
+    for reduction:
+      unroll rows: vectorize columns: accumulators += ...
+    unroll rows: vectorize columns: output = epilogue(accumulators)
 """
 
 import math
@@ -41,13 +41,18 @@ def register_tile_rule(graph: ComputeGraph, machine: Machine) -> Sketch | None:
     if epilogue is None or not is_contiguous(graph, reads, reduction.axes[-1]):
         return None
     inlined |= {stage.name: stage for stage in epilogue[:-1]}
-    feeders = [stage for stage in graph.stages if stage.body and stage.name not in inlined
-               and stage not in (reduction, graph.output)]
+    feeders = [
+        stage
+        for stage in graph.stages
+        if stage.body and stage.name not in inlined and stage not in (reduction, graph.output)
+    ]
     places = {stage.name: _places(graph, stage, reduction) for stage in feeders}
     tiling = Tiling(graph, reduction, machine)
 
     def sketch(writer: Writer, choose: Choose) -> None:
-        chosen = {stage.name: choose(f"{stage.name}.place", places[stage.name]) for stage in feeders}
+        chosen = {
+            stage.name: choose(f"{stage.name}.place", places[stage.name]) for stage in feeders
+        }
         for name in [*inlined, *(name for name, place in chosen.items() if place == "inline")]:
             writer.inline(name)
         host = graph.output.name
@@ -58,7 +63,9 @@ def register_tile_rule(graph: ComputeGraph, machine: Machine) -> Sketch | None:
             if chosen[stage.name] == "root":
                 spread(writer, stage, machine, choose)
             elif chosen[stage.name] != "inline":
-                writer.compute_at(stage.name, host, block if chosen[stage.name] == "block" else line)
+                writer.compute_at(
+                    stage.name, host, block if chosen[stage.name] == "block" else line
+                )
                 writer.vectorize(stage.name, writer.loops(stage.name)[-1])
 
     return sketch
@@ -86,19 +93,33 @@ class Tiling:
         self._streams = contraction is None or contraction.is_depthwise
         self._has_weights = any(graph.by_name[name].is_weight for name in reduction.producers)
         # A grouped convolution's tile stays in one group, so that its columns share their data.
-        self._group = math.gcd(*(
-            atom.constant for load in reduction.loads for index in load.indices
-            if isinstance(index, Index) for atom, _ in index.terms
-            if isinstance(atom, Nonlinear) and reduction.axes[-1] in atom.operand.variables))
+        self._group = math.gcd(
+            *(
+                atom.constant
+                for load in reduction.loads
+                for index in load.indices
+                if isinstance(index, Index)
+                for atom, _ in index.terms
+                if isinstance(atom, Nonlinear) and reduction.axes[-1] in atom.operand.variables
+            )
+        )
 
-    def write(self, writer: Writer, choose: Choose, host: str, inner: str, shape: tuple[int, ...],
-              is_parallel: bool) -> tuple[Loop, Loop]:
+    def write(
+        self,
+        writer: Writer,
+        choose: Choose,
+        host: str,
+        inner: str,
+        shape: tuple[int, ...],
+        is_parallel: bool,
+    ) -> tuple[Loop, Loop]:
         """Returns the host's loop over blocks, and the one over lines of tiles in a block."""
         *leading, column = writer.loops(host)
         row_axis = self._rows[-1] if self._rows else None
         height = 1 if row_axis is None else shape[row_axis]
-        rows, columns = choose("tile", _tiles(self._machine, height, shape[-1], self._group,
-                                              self._streams))
+        rows, columns = choose(
+            "tile", _tiles(self._machine, height, shape[-1], self._group, self._streams)
+        )
         block = choose("column_block", block_sizes(-(-shape[-1] // columns)))
         column_blocks, column_tiles, column = writer.tile(host, column, shape[-1], block, columns)
         row_blocks, row_tiles, tile = [], [], []
@@ -113,7 +134,9 @@ class Tiling:
             row_blocks.append(pieces[0])
             row_tiles.append(pieces[1])
         batch = [loop for axis, loop in enumerate(leading) if axis not in self._rows]
-        blocks = batch + _either_way(choose("columns_first", (False, True)), row_blocks, column_blocks)
+        blocks = batch + _either_way(
+            choose("columns_first", (False, True)), row_blocks, column_blocks
+        )
         tiles = _either_way(choose("by_columns", (False, True)), row_tiles, column_tiles)
         writer.reorder(host, [*blocks, *tiles, *tile, column])
         block_loop = writer.fuse(host, blocks)
@@ -132,8 +155,9 @@ class Tiling:
         whole, factor = choose("unroll", _unrollings(extents, _MAX_UNROLLED // vectors))
         rolled = len(extents) - whole
         if factor > 1:
-            reducing[rolled - 1:rolled] = writer.split(
-                stage, reducing[rolled - 1], extents[rolled - 1], factor)
+            reducing[rolled - 1 : rolled] = writer.split(
+                stage, reducing[rolled - 1], extents[rolled - 1], factor
+            )
         writer.reorder(stage, reducing + spatial)
         writer.unroll(stage, *reducing[rolled:], *(spatial[axis] for axis in self._rows[-1:]))
         writer.vectorize(stage, spatial[-1])
@@ -150,20 +174,25 @@ def _unrollings(extents: tuple[int, ...], limit: int) -> tuple[tuple[int, int], 
     """(reduction loops unrolled whole, factor of the next one)"""
     options = [(0, 1)]
     for whole in range(len(extents) + 1):
-        inside = math.prod(extents[len(extents) - whole:])
+        inside = math.prod(extents[len(extents) - whole :])
         following = extents[-whole - 1] if whole < len(extents) else 1
         if whole and (extents[-whole] == 1 or extents[-whole] > 8):
             if extents[-whole] > 8:
                 break
             continue
-        options += [(whole, factor) for factor in (1, 2, 3, 4, 8) if inside * factor <= limit
-                    and (factor == 1 or (following % factor == 0 and factor < following))]
+        options += [
+            (whole, factor)
+            for factor in (1, 2, 3, 4, 8)
+            if inside * factor <= limit
+            and (factor == 1 or (following % factor == 0 and factor < following))
+        ]
     return tuple(dict.fromkeys(options))
 
 
 @cache
-def _tiles(machine: Machine, height: int, width: int, group: int,
-           streams: bool) -> tuple[tuple[int, int], ...]:
+def _tiles(
+    machine: Machine, height: int, width: int, group: int, streams: bool
+) -> tuple[tuple[int, int], ...]:
     """(rows, columns). Those that fill the registers without spilling are the likeliest."""
     widths = {min(vectors * machine.lanes, width) for vectors in (1, 2, 3, 4, 6, 8)}
     if group > 1:

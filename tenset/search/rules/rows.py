@@ -29,7 +29,8 @@ def rows_rule(graph: ComputeGraph, machine: Machine) -> Sketch | None:
     main = graph.main_stage
     is_narrow = main.shape[-1:] < (machine.lanes,)  # then its dot products vectorize better
     if any(stage.recipe for stage in graph.stages) or (
-            not is_narrow and register_tile_rule(graph, machine)):
+        not is_narrow and register_tile_rule(graph, machine)
+    ):
         return None
     return _sketch(graph, machine, needs_rows=main.iterations > _SMALL)
 
@@ -50,8 +51,10 @@ def _sketch(graph: ComputeGraph, machine: Machine, needs_rows: bool) -> Sketch |
     can_fuse = len(stored) > 1 and row_count > 1 and not output.reduce_axes
     if needs_rows and len(stored) > 1 and not can_fuse:
         return None
-    is_across = {stage.name: bool(stage.axes) and is_contiguous(graph, reads[stage.name], stage.axes[-1])
-                 for stage in stored}
+    is_across = {
+        stage.name: bool(stage.axes) and is_contiguous(graph, reads[stage.name], stage.axes[-1])
+        for stage in stored
+    }
     work = sum(stage.iterations for stage in stored)
     widths = tuple(machine.lanes * vectors for vectors in (1, 2, 4))
 
@@ -60,7 +63,9 @@ def _sketch(graph: ComputeGraph, machine: Machine, needs_rows: bool) -> Sketch |
         rows = [loops[axis] for axis in shared]
         rest = [loop for loop in loops if loop not in rows]
         if loops[-1] in rows and all(is_across[stage.name] for stage in stored):
-            rows[-1], last = writer.tile(output.name, rows[-1], output.shape[-1], choose("width", widths))
+            rows[-1], last = writer.tile(
+                output.name, rows[-1], output.shape[-1], choose("width", widths)
+            )
             rest.append(last)
         writer.reorder(output.name, rows + rest)
         row = writer.fuse(output.name, rows)
@@ -76,7 +81,7 @@ def _sketch(graph: ComputeGraph, machine: Machine, needs_rows: bool) -> Sketch |
         width = choose(f"{name}.width", widths)
         inner = name
         if is_across[name] and (stage.shape[-1] >= machine.lanes or depth < machine.lanes):
-            outer, last = loops[:count - 1], loops[count - 1]
+            outer, last = loops[: count - 1], loops[count - 1]
             if row is None:
                 chunks, last = writer.split(name, last, stage.shape[-1], width)
                 outer.append(chunks)
@@ -86,7 +91,7 @@ def _sketch(graph: ComputeGraph, machine: Machine, needs_rows: bool) -> Sketch |
             width = min(width, depth // machine.lanes * machine.lanes)
             inner = writer.rfactor(name, writer.split(name, loops[-1], depth, width)[1], count)
             partial = writer.loops(inner)
-            writer.reorder(inner, [*partial[:count], *partial[count + 1:], partial[count]])
+            writer.reorder(inner, [*partial[:count], *partial[count + 1 :], partial[count]])
             writer.vectorize(inner, partial[count])
             outer = writer.loops(name)[:count]
         else:
@@ -103,7 +108,9 @@ def _sketch(graph: ComputeGraph, machine: Machine, needs_rows: bool) -> Sketch |
     def sketch(writer: Writer, choose: Choose) -> None:
         for name in inlined:
             writer.inline(name)
-        row = write_rows(writer, choose) if can_fuse and choose("fuse", (True, True, False)) else None
+        row = (
+            write_rows(writer, choose) if can_fuse and choose("fuse", (True, True, False)) else None
+        )
         for stage in reversed(stored[:-1] if row is not None else stored):
             if stage.reduce_axes:
                 write_reduction(writer, choose, stage, row)
@@ -120,16 +127,22 @@ def _shared_axes(graph: ComputeGraph, stored: list[Stage], inlined: dict[str, St
     """The output's axes along which no stage would be computed twice."""
     output = graph.output
     sources: dict[str, dict[Variable, set[Variable]]] = {
-        output.name: {axis: {axis} for axis in output.axes}}
+        output.name: {axis: {axis} for axis in output.axes}
+    }
     shared = set(output.axes)
     for stage in reversed(stored):
         own = sources.get(stage.name, {})
         for load in loads_after_inlining(stage, inlined):
             producer = graph.by_name[load.tensor]
             if producer.body:
-                reached = [set().union(*(own.get(each, set()) for each in variables(index)))
-                           for index in load.indices]
-                known = sources.setdefault(producer.name, dict(zip(producer.axes, reached, strict=True)))
-                shared &= set().union(*(
-                    each & known[axis] for axis, each in zip(producer.axes, reached, strict=True)))
+                reached = [
+                    set().union(*(own.get(each, set()) for each in variables(index)))
+                    for index in load.indices
+                ]
+                known = sources.setdefault(
+                    producer.name, dict(zip(producer.axes, reached, strict=True))
+                )
+                shared &= set().union(
+                    *(each & known[axis] for axis, each in zip(producer.axes, reached, strict=True))
+                )
     return [position for position, axis in enumerate(output.axes) if axis in shared]

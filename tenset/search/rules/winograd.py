@@ -18,15 +18,22 @@ def winograd_rule(graph: ComputeGraph, machine: Machine) -> Sketch | None:
         return None
     patch, half_in, data, product, half_out, result = own = [
         graph.by_name[f"winograd_{name}"]
-        for name in ("patch", "half_in", "data", "product", "half_out", "result")]
+        for name in ("patch", "half_in", "data", "product", "half_out", "result")
+    ]
     output, tile = graph.output, result.shape[1]
     others = [stage for stage in graph.stages if stage.body and stage not in (*own, output)]
     stored = [stage for stage in others if stage.axes and is_gathered(graph, stage)]
     _, height, width, filters = output.shape
     span, _, _, channels = data.shape
     down, across = -(-height // tile), -(-width // tile)
-    bands = (0, *(size for size in block_sizes(down)
-                  if 4 * span * span * size * across * (channels + filters) <= _BAND_BYTES))
+    bands = (
+        0,
+        *(
+            size
+            for size in block_sizes(down)
+            if 4 * span * span * size * across * (channels + filters) <= _BAND_BYTES
+        ),
+    )
     tiling = Tiling(graph, product, machine)
 
     def unroll_whole(writer: Writer, names: list[str], host: str, loop: Loop) -> None:
@@ -57,7 +64,9 @@ def winograd_rule(graph: ComputeGraph, machine: Machine) -> Sketch | None:
         unroll_whole(writer, [result.name, half_out.name], output.name, f0)
 
         tiles = band * across or product.shape[2]
-        tiling.write(writer, choose, product.name, accumulators, (span, span, tiles, filters), not band)
+        tiling.write(
+            writer, choose, product.name, accumulators, (span, span, tiles, filters), not band
+        )
 
         a, b, t, c = writer.loops(data.name)
         c0, c1 = writer.tile(data.name, c, channels, machine.lanes)

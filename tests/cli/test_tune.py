@@ -1,0 +1,172 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+import psutil
+import pytest
+
+import tenset
+from benchmarks.avx512 import read_disassembly
+from tenset.records.tuning_log import read_tuning_log
+from tenset.runtime.host import missing_features, resolve_target
+from tenset.runtime.reference import open_reference, relative_error
+from tests.models_for_tests import model_of, small_cnn
+
+LOG = "cnn-B1-llvm.json"
+SKYLAKE = "llvm -mcpu=skylake-avx512"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    onnx.save(small_cnn(), tmp_path / "cnn.onnx")
+    return tmp_path
+
+
+@pytest.fixture
+def tune(run_tenset, folder):
+    def run(*flags, network="cnn.onnx", **options):
+        result = run_tenset("tune", "--network", network, "--json", *flags, cwd=folder, **options)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout), result.stderr
+
+    return run
+
+
+def test_the_three_commands_run_in_an_empty_folder_without_a_c_compiler(run_tenset, tune, folder):
+    made = run_tenset("make-dataset", "--json", cwd=folder)
+    assert json.loads(made.stdout)["records"] >= 5000 and not json.loads(made.stdout)["skipped"]
+    assert run_tenset("train", "--models", "xgb", cwd=folder).returncode == 0
+    result, text = tune(
+        "--n-trials", 14, "--cost-model", "xgb-no-update", env=os.environ | {"PATH": ""}
+    )
+    assert "Cost model: xgb.pkl" in text and "conv 3x3 20x20x16->16" in text
+    assert (result["tasks"], result["tuned_tasks"], result["trials"]) == (4, 4, 14)
+    assert result["latency_ms"] > 0 and result["max_relative_error"] < 1e-4
+    assert "\tcnn.B1\t" in (folder / "results.tsv").read_text()
+    again = run_tenset("make-dataset", "--logs", LOG, "--min-sample-size", 1, "--json", cwd=folder)
+    assert json.loads(again.stdout) == {"records": 14, "tasks": 4, "skipped": {}}
+
+
+def test_no_log_is_overwritten_and_the_newest_exports_new_weights(tune, folder):
+    (folder / LOG).write_text("precious")
+    result, _ = tune("--n-trials", 10, "--cost-model", "xgb")
+    newest = folder / result["log_file"]
+    assert newest.name == "cnn-B1-llvm.1.json" and (folder / LOG).read_text() == "precious"
+    before, retrained = newest.read_bytes(), small_cnn()
+    weights = retrained.graph.initializer[2]
+    weights.raw_data = (-np.frombuffer(weights.raw_data, np.float32)).tobytes()
+    onnx.save(retrained, folder / "cnn.onnx")
+    result, _ = tune("--eval-only", "--output", "cnn.so")
+    assert result["trials"] == 10 and newest.read_bytes() == before
+    image = np.random.default_rng(0).standard_normal((1, 3, 20, 20), np.float32)
+    expected = open_reference(retrained, 1, "retrained")([image])
+    assert relative_error([tenset.load(folder / "cnn.so")(image)], expected) < 1e-4
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_run_leaves_no_worker_and_goes_on(tune, folder, how):
+    command = [
+        sys.executable,
+        "-m",
+        "tenset",
+        "tune",
+        "--network",
+        "cnn.onnx",
+        "--n-trials",
+        "5000",
+        "--num-measure-per-iter",
+        "2",
+    ]
+    with psutil.Popen(
+        command,
+        cwd=folder,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(2, signal.SIG_DFL),
+    ) as process:
+        while process.poll() is None and not (
+            (folder / LOG).exists() and (folder / LOG).stat().st_size
+        ):
+            time.sleep(0.05)
+        workers = process.children(recursive=True)
+        process.send_signal(how)
+        message = process.stderr.read()
+    _, left = psutil.wait_procs(workers, timeout=3)
+    assert workers and all(worker.status() == psutil.STATUS_ZOMBIE for worker in left)
+    if how == signal.SIGINT:
+        assert (
+            process.returncode == 130
+            and "--continue-tuning" in message
+            and "Traceback" not in message
+        )
+    earlier = read_tuning_log(folder / LOG).trials
+    result, _ = tune("--continue-tuning", "--n-trials", len(earlier) + 6)
+    trials = read_tuning_log(folder / LOG).trials
+    assert earlier and trials[: len(earlier)] == earlier and result["tuned_tasks"] == 4
+    assert len({str((trial.task, trial.program)) for trial in trials}) == len(earlier) + 6
+
+
+def test_a_time_budget_ends_the_search_and_still_exports(tune, folder):
+    result, _ = tune("--n-trials", 10**6, "--time-budget", "1s", "--output", "cnn.so")
+    assert result["trials"] == 0 and result["max_relative_error"] < 1e-4
+    assert tenset.load(folder / "cnn.so").outputs[0].shape == (1, 10)
+
+
+def test_skylake_code_fills_zmm_registers_without_spilling(tune, folder):
+    onnx.save(
+        model_of(
+            "float[1,64,14,14] x",
+            """a = Conv(x, w1) b = Relu(a)
+        c = Conv<pads=[1,1,1,1]>(b, w2) y = Conv<strides=[2,2], pads=[1,1,1,1]>(c, w3)""",
+            w1=(128, 64, 1, 1),
+            w2=(128, 128, 3, 3),
+            w3=(64, 128, 3, 3),
+        ),
+        folder / "cnn.onnx",
+    )
+    result, text = tune("--target", SKYLAKE, "--n-trials", 0, "--output", "cnn.so")
+    found = read_disassembly(folder / "cnn.so")
+    assert (
+        found.zmm_fmas > 0.9 * found.fmas and found.product_loops >= 3 and not found.spilling_loops
+    )
+    assert result["max_relative_error"] < 1e-4 and not list(folder.glob("*.json"))
+    if missing_features(resolve_target(SKYLAKE)):
+        assert result["latency_ms"] is None and "same schedules, built for this host" in text
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        (["--network", "resnet50x"], "did you mean resnet_50"),
+        (["--network", "absent.onnx"], "absent.onnx"),
+        (["--target", "llvm -mcpu=skylak"], "skylak"),
+        (["--target", "llvm -mtriple=aarch64-linux-gnu"], "--n-trials 0"),
+        (["--load-model", "cnn.onnx"], "named by two flags"),
+        (["--eval-only"], "no such log"),
+        (["--output", "absent/cnn.so"], "absent/cnn.so"),
+        (["--n-trials", "-1"], "at least 0"),
+    ],
+)
+def test_bad_input_gets_one_line_before_any_trial(run_tenset, folder, flags, advice):
+    result = run_tenset("tune", "--network", "cnn.onnx", *flags, cwd=folder)
+    assert result.returncode and advice in result.stderr and len(result.stderr.splitlines()) == 1
+    assert [path.name for path in folder.iterdir()] == ["cnn.onnx"]
+
+
+def test_help_imports_nothing_heavy_and_tensets_script_is_the_same_command():
+    script = Path(__file__).parents[2] / "scripts" / "tune_network.py"
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", script, "--help"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert "--n-trials" in result.stdout
+    assert not any(name in result.stderr for name in ("numpy", "tvm", "onnx"))
