@@ -1,6 +1,6 @@
 """Candidates sampled, featurized and scored a second on one core, against MetaSchedule.
 
-Ours are for all of ResNet-50's tasks, in batches of 256, with the shipped model. MetaSchedule samples
+Ours are for ResNet-50's tasks, in batches of 256, with the shipped model. MetaSchedule samples
 and featurizes one of its 1x1 convolutions, the simplest kind, and is not charged for scoring.
 """
 

@@ -7,7 +7,7 @@ docs/architecture.md says how they and their model then go into tenset/shipped/.
 import argparse
 from pathlib import Path
 
-from tenset.tuning.collect import collect
+from tenset.tuning.shipped import collect
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import tvm
@@ -12,12 +12,10 @@ from tenset.backend.prefetch import prefetches
 from tenset.backend.storage import (
     Buffer,
     assign_scratch,
-    fill_name,
-    flat_value,
     plan_buffers,
-    store_offset,
 )
 from tenset.backend.values import NeedsScalars, Values, as_address, flat_buffer, integer, view
+from tenset.backend.work import Work, work_inside
 from tenset.errors import ProgramError
 from tenset.program.expression import (
     Constant,
@@ -27,44 +25,26 @@ from tenset.program.expression import (
     all_of,
     apply,
     rewrite,
-    walk,
 )
-from tenset.program.graph import REDUCERS
 from tenset.program.index import Index, Variable, flatten, unflatten
-from tenset.program.nest import Loop, LoopNest, Statement
-from tenset.program.replay import identity_of
+from tenset.program.nest import Loop, LoopNest
 from tenset.program.steps import PREFETCH, Annotation
 from tenset.runtime.executable import ALIGNMENT
 
 _MAX_STORES = 8192
 _MAX_UNROLLED_VECTORS = 8  # a longer vectorized loop stays a loop, over vectors
-_SMALL_BYTES = 1024  # LLVM can keep such a buffer in registers only while its address is not taken
+_CPU, _FLOAT32 = (1, 0), (2, 32)  # as DLPack numbers them
+_READ_INTO_L2 = (0, 2, 1)  # LLVM's arguments: for reading, of middling locality, data
+_SMALL_BYTES = 4096  # LLVM can keep such a buffer in registers only while its address is not taken
 
 Fixed = Mapping[Variable, Index]  # the values of unrolled loops
-
-
-@dataclass(frozen=True)
-class _Work:
-    """One store and the loops around it: a statement, or the start of its reduction."""
-
-    statement: Statement
-    positions: tuple[int, ...]  # of the statement's loops that it runs
-    offset: Index
-    value: Expression
-    guards: tuple[tuple[Index, int], ...]
-    start: "_Work | None" = None  # runs just outside the first reduction loop
-    is_start: bool = False
 
 
 class Emitter:
     def __init__(self, nest: LoopNest, lanes: int) -> None:
         self._nest, self._lanes = nest, lanes
         self.buffers: dict[str, Buffer] = plan_buffers(nest)
-        self._work = {
-            each.stage.name: self._work_of(each, each.value)
-            for each in nest.statements
-            if each.value
-        }
+        self._roots = work_inside(nest, None, self.buffers)
         self.scratch_bytes = assign_scratch(self.buffers)
         self._values = Values(self.buffers)
         self._is_parallel = False
@@ -76,15 +56,18 @@ class Emitter:
         pointers = {name: tirx.Var(f"pointer{n}", "handle") for n, name in enumerate(names)}
         body: list[Any] = []
         for number, (name, buffer) in enumerate(self.buffers.items()):
-            if buffer.home != "stack":
+            if buffer.home in ("argument", "scratch"):
                 pointer = pointers[name if buffer.home == "argument" else "scratch"]
                 address = as_address(pointer) + tirx.const(buffer.scratch_offset, "uint64")
                 self._values.tensors[name] = view(
                     f"tensor{number}", buffer.dtype, buffer.size, address, body
                 )
-        body += self._fills()
-        for statement in self._nest.inside(None):
-            body += self._statement(statement, {})
+        fills = [self._fill(name, each.fill) for name, each in self.buffers.items() if each.fill]
+        for part in (*fills, *(self._statement(work, {}) for work in self._roots)):
+            # LLVM takes a padded row for a tensor of its own, and could read it before it is
+            # written. It moves nothing between functions.
+            outlined = tirx.AttrStmt(0, "compute_scope", f"{symbol}_{len(body)}", _sequence(part))
+            body += [outlined] if fills else part
         attributes = {"global_symbol": symbol, "tirx.noalias": True}
         return tirx.PrimFunc(
             list(pointers.values()),
@@ -93,45 +76,14 @@ class Emitter:
             tvm.ir.make_node("ir.DictAttrs", **attributes),
         )
 
-    def _work_of(self, statement: Statement, value: Expression) -> _Work:
-        stage, loops = statement.stage, statement.loops
-        offset, value = store_offset(statement, self.buffers), flat_value(value, self.buffers)
-        work = _Work(statement, tuple(range(len(loops))), offset, value, statement.guards)
-        if not stage.reduce_axes:
-            return work
-        reduced = {part for loop in loops if loop.reduces for part in loop.parts}
-        if not offset.variables.isdisjoint(reduced):
-            raise ProgramError(f"{statement.name} fuses a reduction's loop with another kind")
-        first = next(position for position, loop in enumerate(loops) if loop.reduces)
-        start = _Work(
-            statement,
-            tuple(p for p in range(first, len(loops)) if not loops[p].reduces),
-            offset,
-            identity_of(stage),
-            (),
-            is_start=True,
+    def _fill(self, name: str, value: Constant) -> list[Any]:
+        column = Variable("column", self.buffers[name].size)
+        return self._serial(
+            [column], lambda: [self._values.store(name, Index.of(column), value, None)]
         )
-        total = Load(stage.name, (offset,), stage.dtype)
-        return replace(work, value=apply(REDUCERS[stage.reducer], total, value), start=start)
 
-    def _fills(self) -> Iterator[Any]:
-        fills = {
-            node.indices[3]
-            for work in self._work.values()
-            for node in walk(work.value)
-            if isinstance(node, Load) and len(node.indices) == 4
-        }
-        for fill in sorted((f for f in fills if isinstance(f, Constant)), key=fill_name):
-            column = Variable("column", self.buffers[fill_name(fill)].size)
-            yield from self._serial(
-                [column],
-                lambda fill=fill, column=column: [  # type: ignore[misc]
-                    self._values.store(fill_name(fill), Index.of(column), fill, None)
-                ],
-            )
-
-    def _statement(self, statement: Statement, fixed: Fixed) -> list[Any]:
-        name, body = statement.stage.name, []
+    def _statement(self, work: Work, fixed: Fixed) -> list[Any]:
+        name, body = work.tensor, []
         buffer = self.buffers[name]
         if buffer.home == "stack":
             is_small = buffer.nbytes <= _SMALL_BYTES
@@ -144,12 +96,17 @@ class Emitter:
                 address = (as_address(tensor.data) + mask) & ~mask
                 tensor = view("aligned", buffer.dtype, buffer.size, address, body)
             self._values.tensors[name] = tensor
-        return body + self._loops(self._work[name], 0, fixed)
+        elif buffer.home == "heap":
+            size = tirx.const(buffer.nbytes, "uint64")
+            block = tirx.call_extern("handle", "TVMBackendAllocWorkspace", *_CPU, size, *_FLOAT32)
+            self._values.tensors[name] = view(
+                "heap", buffer.dtype, buffer.size, as_address(block), body
+            )
+        return body + self._loops(work, 0, fixed)
 
-    def _loops(self, work: _Work, depth: int, fixed: Fixed) -> list[Any]:
-        """Everything from the loop at `depth` inwards, under the guards that are decided by then."""
-        loops = [work.statement.loops[position] for position in work.positions[depth:]]
-        inner = {part for loop in loops for part in loop.parts}
+    def _loops(self, work: Work, depth: int, fixed: Fixed) -> list[Any]:
+        """Everything from the loop at `depth` inwards, under the guards known by then."""
+        inner = {part for loop in work.loops[depth:] for part in loop.parts}
         ready = [guard for guard in work.guards if guard[0].variables.isdisjoint(inner)]
         work = replace(work, guards=tuple(guard for guard in work.guards if guard not in ready))
         return self._guarded(ready, fixed, lambda: self._level(work, depth, fixed))
@@ -172,24 +129,40 @@ class Emitter:
             tirx.IfThenElse(tirx.all(*tests), _sequence(then), _sequence(other) if other else None)
         ]
 
-    def _level(self, work: _Work, depth: int, fixed: Fixed) -> list[Any]:
-        body = []
-        if depth and not work.is_start:
-            body += self._attached(work.statement, work.positions[depth - 1], fixed)
-        if depth == len(work.positions):
-            return body + self._store(work, fixed, None)
-        loop = work.statement.loops[work.positions[depth]]
+    def _level(self, work: Work, depth: int, fixed: Fixed) -> list[Any]:
+        body: list[Any] = []
+        if depth and PREFETCH in work.loops[depth - 1].pragmas:
+            body += self._prefetches(work, work.loops[depth - 1], fixed)
+        inside = work.inside[depth - 1] if depth else ()
+        for inner in inside:
+            body += self._statement(inner, fixed)
+        body += self._loop(work, depth, fixed)
+        for inner in inside:
+            if self.buffers[inner.tensor].home == "heap":
+                block = self._values.tensors[inner.tensor].data
+                body.append(
+                    tirx.Evaluate(
+                        tirx.call_extern("int32", "TVMBackendFreeWorkspace", *_CPU, block)
+                    )
+                )
+        return body
+
+    def _loop(self, work: Work, depth: int, fixed: Fixed) -> list[Any]:
+        body: list[Any] = []
+        if depth == len(work.loops):
+            return self._store(work, fixed, None)
+        loop = work.loops[depth]
         if work.start and loop.reduces:
-            summed = {part for each in work.statement.loops if each.reduces for part in each.parts}
+            summed = {part for each in work.loops if each.reduces for part in each.parts}
             guards = tuple(guard for guard in work.guards if guard[0].variables.isdisjoint(summed))
             body += self._loops(replace(work.start, guards=guards), 0, fixed)
             work = replace(work, start=None)
         parts = [part for part in loop.parts if part.extent > 1]
         if not parts:
             return body + self._loops(work, depth + 1, fixed)
-        if self._is_vector(work, depth):
+        if work.is_vector(depth):
             return body + self._vectorized(work, loop, fixed)
-        if self._unrolled_size(work, depth):
+        if work.unrolled_size(depth):
             for count in range(loop.extent):
                 values = unflatten(Index(count), (part.extent for part in parts))
                 body += self._loops(
@@ -200,58 +173,11 @@ class Emitter:
             return body + self._parallel(parts, lambda: self._loops(work, depth + 1, fixed))
         return body + self._serial(parts, lambda: self._loops(work, depth + 1, fixed))
 
-    def _attached(self, statement: Statement, position: int, fixed: Fixed) -> list[Any]:
-        body = []
-        if PREFETCH in statement.loops[position].pragmas:
-            for tensor, offset in prefetches(statement, position, self.buffers):
-                element = tirx.BufferLoad(
-                    self._values.tensors[tensor], [self._values.index(offset.substitute(fixed))]
-                )
-                body.append(
-                    tirx.Evaluate(  # to read, into L2, data
-                        tirx.call_intrin("void", "tirx.prefetch", tirx.address_of(element), 0, 2, 1)
-                    )
-                )
-        for inner in self._nest.inside((statement.stage.name, position)):
-            body += self._statement(inner, fixed)
-        return body
-
-    def _hosts(self, work: _Work, depth: int) -> list[Statement]:
-        name = work.statement.stage.name
-        return [] if work.is_start else self._nest.inside((name, work.positions[depth]))
-
-    def _is_vector(self, work: _Work, depth: int) -> bool:
-        loop, *inner = (work.statement.loops[position] for position in work.positions[depth:])
-        return (
-            loop.annotation == Annotation.VECTORIZE
-            and not loop.reduces
-            and not work.start
-            and all(each.extent == 1 for each in inner)
-            and not any(self._hosts(work, d) for d in range(depth, len(work.positions)))
-        )
-
-    def _unrolled_size(self, work: _Work, depth: int) -> int:
-        """The stores that the loop at `depth` unrolls to; 0 if it stays a loop."""
-        if depth == len(work.positions) or self._is_vector(work, depth):
-            return 1
-        loop = work.statement.loops[work.positions[depth]]
-        if loop.annotation == Annotation.UNROLL:
-            return loop.extent * max(self._unrolled_size(work, depth + 1), 1)
-        limit = self._unroll_limit(work.statement)
-        if loop.extent > 1 and (loop.annotation == Annotation.PARALLEL or loop.extent > limit):
-            return 0
-        sizes = [
-            self._unrolled_size(self._work[inner.stage.name], 0)
-            for inner in self._hosts(work, depth)
-        ] + [self._unrolled_size(work, depth + 1)]
-        size = loop.extent * sum(sizes) if all(sizes) else 0
-        return size if loop.extent == 1 or size <= limit else 0
-
-    def _unroll_limit(self, statement: Statement) -> int:
-        inherited = (
-            self._unroll_limit(self._work[statement.host[0]].statement) if statement.host else 0
-        )
-        return max(statement.auto_unroll, inherited)
+    def _prefetches(self, work: Work, loop: Loop, fixed: Fixed) -> Iterator[Any]:
+        for tensor, offset in prefetches(work.statement, loop, self.buffers):
+            position = self._values.index(offset.substitute(fixed))
+            address = tirx.address_of(tirx.BufferLoad(self._values.tensors[tensor], [position]))
+            yield tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, *_READ_INTO_L2))
 
     def _serial(self, parts: Sequence[Variable], body: Callable[[], list[Any]]) -> list[Any]:
         if not parts:
@@ -282,7 +208,7 @@ class Emitter:
         self._is_parallel = False
         return [tirx.For(counter, integer(0), integer(job.extent), tirx.ForKind.PARALLEL, inside)]
 
-    def _vectorized(self, work: _Work, loop: Loop, fixed: Fixed) -> list[Any]:
+    def _vectorized(self, work: Work, loop: Loop, fixed: Fixed) -> list[Any]:
         """Whole registers first, then halves, quarters and so on for the rest."""
         body, done = [], 0
         if loop.extent > _MAX_UNROLLED_VECTORS * self._lanes:
@@ -297,7 +223,7 @@ class Emitter:
             done += width
         return body
 
-    def _vector(self, work: _Work, loop: Loop, fixed: Fixed, start: Index, width: int) -> list[Any]:
+    def _vector(self, work: Work, loop: Loop, fixed: Fixed, start: Index, width: int) -> list[Any]:
         lane = Variable("lane", width)
         positions = unflatten(start + Index.of(lane), (part.extent for part in loop.parts))
         fixed = {**fixed, **dict(zip(loop.parts, positions, strict=True))}
@@ -328,13 +254,13 @@ class Emitter:
             return one_by_one()
         return self._guarded(guards, {lane: Index(width - 1)}, at_once, one_by_one)
 
-    def _store(self, work: _Work, fixed: Fixed, lane: Variable | None) -> list[Any]:
+    def _store(self, work: Work, fixed: Fixed, lane: Variable | None) -> list[Any]:
         self._stores += 1
         if self._stores > _MAX_STORES:
             raise ProgramError(f"it unrolls to more than {_MAX_STORES} statements")
         value = rewrite(work.value, fixed, _rejoined)
         offset = flatten([work.offset.substitute(fixed)], [1])
-        store = self._values.store(work.statement.stage.name, offset, value, lane)
+        store = self._values.store(work.tensor, offset, value, lane)
         return [*self._values.take_declarations(), store]
 
 
@@ -358,11 +284,9 @@ def _as_first_lane(value: Expression, lane: Variable) -> tuple[Expression, list[
 def _rejoined(load: Load) -> Load:
     """A fused loop's parts come back as quotients and remainders, which may add up again."""
     offset, *rest = load.indices
-    return (
-        replace(load, indices=(flatten([offset], [1]), *rest))
-        if isinstance(offset, Index)
-        else load
-    )
+    if not isinstance(offset, Index):
+        return load
+    return replace(load, indices=(flatten([offset], [1]), *rest))
 
 
 def _sequence(statements: list[Any]) -> Any:

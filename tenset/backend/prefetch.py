@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from tenset.backend.storage import Buffer
 from tenset.program.index import Index, flatten
-from tenset.program.nest import Statement
+from tenset.program.nest import Loop, Statement
 
 _LINE = 16  # float32 values
 _STREAM_AHEAD = 1024
@@ -13,16 +13,16 @@ _MAX_LINES = 8
 
 
 def prefetches(
-    statement: Statement, position: int, buffers: Mapping[str, Buffer]
+    statement: Statement, loop: Loop, buffers: Mapping[str, Buffer]
 ) -> list[tuple[str, Index]]:
-    """(tensor, offset) of the lines to ask for in each iteration of the loop at `position`.
+    """(tensor, offset) of the lines to ask for in each iteration of `loop`.
 
     A block of weights is read once for each iteration of the nearest outer loop that does not move
     it. Each of those passes asks for an equal share of the next block, which keeps memory busy all
     the time, instead of only in the first pass.
     """
-    loops = statement.outer_loops + statement.loops[: position + 1]
-    around = [part for loop in loops for part in loop.parts if part.extent > 1]
+    loops = statement.outer_loops + statement.loops[: statement.loops.index(loop) + 1]
+    around = [part for each in loops for part in each.parts if part.extent > 1]
     requests = []
     for tensor, buffer in buffers.items():
         if not buffer.packing or not around or around[-1] not in buffer.packing.axes:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from tenset.errors import ProgramError
 from tenset.program.expression import (
     Constant,
     Expression,
@@ -37,11 +36,12 @@ class Packing(NamedTuple):
 
 @dataclass(frozen=True)
 class Buffer:
-    home: Literal["argument", "scratch", "stack"]
+    home: Literal["argument", "scratch", "stack", "heap"]
     dtype: str
     shape: tuple[int, ...]
     origin: tuple[Index, ...]
     packing: Packing | None = None
+    fill: Constant | None = None  # what a row that stands in for padding holds
     scratch_offset: int = 0
 
     @property
@@ -77,8 +77,11 @@ def plan_buffers(nest: LoopNest) -> dict[str, Buffer]:
                 _padded(statement.shape),
                 statement.origin,
             )
-    if sum(each.nbytes for each in buffers.values() if each.home == "stack") > STACK_LIMIT_BYTES:
-        raise ProgramError("the stages inside loops need more than 2 MiB of stack")
+    stack_bytes = 0
+    for name, buffer in sorted(buffers.items(), key=lambda item: item[1].nbytes):
+        stack_bytes += buffer.nbytes * (buffer.home == "stack")
+        if buffer.home == "stack" and stack_bytes > STACK_LIMIT_BYTES:
+            buffers[name] = replace(buffer, home="heap")  # Ansor writes such programs; we do not
     return buffers
 
 
@@ -138,12 +141,12 @@ def flat_value(expression: Expression, buffers: dict[str, Buffer]) -> Expression
             return Load(tensor, (_offset(expression, buffers),), dtype)
         case Operation(
             "if",
-            (inside, Load(tensor, (*rows, Index() as column)) as load, Constant() as fill),
+            (inside, Load(tensor, (*rows, Index() as column)), Constant() as fill),
             "float32",
         ):
             source = buffers[tensor]
             if (
-                source.home != "stack"
+                source.home in ("argument", "scratch")
                 and not source.packing
                 and not loads(inside)
                 and column.terms
@@ -152,7 +155,9 @@ def flat_value(expression: Expression, buffers: dict[str, Buffer]) -> Expression
             ):
                 known = buffers.get(fill_name(fill))
                 width = max(source.shape[-1], known.size if known else 0)
-                buffers[fill_name(fill)] = Buffer("scratch", "float32", (width,), (Index(),))
+                buffers[fill_name(fill)] = Buffer(
+                    "scratch", "float32", (width,), (Index(),), fill=fill
+                )
                 row = _offset(Load(tensor, (*rows, Index())), buffers)
                 return Load(tensor, (row, column, inside, fill))
     if isinstance(expression, Operation):

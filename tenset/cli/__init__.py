@@ -22,12 +22,19 @@ COMMANDS = {
     "tune": "tune a network, check it, time it and export it",
     "bench": "time an exported library, alone or against ONNX Runtime",
     "report": "write an HTML page about a tuning log",
+    "collect": "measure a dataset on this machine for a given time",
+    "dump-network-info": "write the built-in networks' task files",
+    "dump-programs": "write random programs for each task",
+    "measure-programs": "measure dumped programs on this machine",
     "networks": "list the built-in networks, or write one as an ONNX file",
 }
 TENSET_SCRIPT_NAMES = {
     "make_dataset": "make-dataset",
     "train_model": "train",
     "tune_network": "tune",
+    "dump_network_info": "dump-network-info",
+    "dump_programs": "dump-programs",
+    "measure_programs": "measure-programs",
 }
 
 

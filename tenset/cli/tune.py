@@ -87,6 +87,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="leave a task after this many trials without a gain (default: -1, never)",
     )
+    add(
+        "--search-type",
+        choices=("default", "random"),
+        default="default",
+        help="random also tries mixes of close rivals in the whole network",
+    )
     add("--build-timeout", type=seconds, default=10, metavar="TIME", help="default: 10s")
     add("--run-timeout", type=seconds, default=25, metavar="TIME", help="default: 25s")
     add("--seed", type=at_least(0), default=0, metavar="N", help="default: 0")
@@ -203,6 +209,7 @@ def _options(arguments: argparse.Namespace, name: str, started: float) -> "Optio
         seed=arguments.seed,
         budget=budget,
         learns=arguments.cost_model == "xgb",
+        tries_mixes=arguments.search_type == "random",
         build_timeout=arguments.build_timeout,
         run_timeout=arguments.run_timeout,
         log=log,

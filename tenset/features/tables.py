@@ -17,7 +17,7 @@ from tenset.program.graph import ComputeGraph, count_flops
 from tenset.program.index import Index, Variable
 from tenset.program.nest import inlined_bodies
 from tenset.program.replay import replay
-from tenset.program.steps import AUTO_UNROLL, PREFETCH, SHIFT_TAIL, Steps
+from tenset.program.steps import AUTO_UNROLL, PREFETCH, SHIFT_TAIL, Steps, frozen_step
 
 SPLIT, REORDER, FUSE, ANNOTATE, UNROLL_LIMIT, SHIFT, FETCH, ATTACH, ROOT, INSERT = range(10)
 NO_LIMIT = 1 << 40
@@ -50,7 +50,7 @@ class Tables(NamedTuple):
 
 
 def encode(steps: Steps, code: array) -> tuple:
-    """Append (kind, stage, count, operands...) for each step; return those that change the graph."""
+    """Append (kind, stage, count, operands...) for each step. Return the structural ones."""
     words: list[int] = []
     structure: list[tuple] = []
     for number, step in enumerate(steps):
@@ -90,11 +90,11 @@ def encode(steps: Steps, code: array) -> tuple:
         elif kind in ("CHW", "CHR", "RF"):
             if kind == "RF":  # it takes the loops that the fuse and the split just before it made
                 structure += [
-                    _frozen(earlier)
+                    frozen_step(earlier)
                     for earlier in steps[max(number - 2, 0) : number]
                     if earlier[0] in ("FU", "SP") and earlier[1] == step[1]
                 ]
-            structure.append(_frozen(step))
+            structure.append(frozen_step(step))
             words += (INSERT, step[1], 1, kind == "CHR")
         elif kind != "SA":
             raise ValueError(step)
@@ -109,10 +109,6 @@ def _followed(steps: Steps, source: int, number: int) -> list[int]:
     if not 0 <= source < number or steps[source][0] != "SP":
         raise ValueError(source)
     return steps[source][4]
-
-
-def _frozen(step: Steps) -> tuple:
-    return tuple(tuple(part) if isinstance(part, list) else part for part in step)
 
 
 class _ByDigest(NamedTuple):

@@ -12,7 +12,8 @@ from tenset.backend.compiled import CompiledKernel
 from tenset.backend.kernel import compile_kernel
 from tenset.machine.hardware import machine_of
 from tenset.machine.target import Target
-from tenset.measure import bench
+from tenset.measure import timer
+from tenset.measure.example import TOLERANCE
 from tenset.measure.worker import CallFailed, CallTimedOut, Worker
 from tenset.program.graph import ComputeGraph
 from tenset.program.steps import Steps
@@ -20,11 +21,11 @@ from tenset.program.task import Program, Task
 from tenset.records.record import MeasureErrorNo
 from tenset.runtime.host import default_threads
 
-TOLERANCE = 2e-4  # of a kernel's output, over its largest value; Winograd's F(4x4) needs 5e-5
 _MAX_BUILDERS = 8  # each holds a compiler, and batches are small
 _ROUNDS, _ROUND_SECONDS = 4, 0.004
 _LOST = (2.0, 1.3)  # this much slower than the best after one round, or more, it gets no other
 _SETUP_SECONDS = 600
+_PATIENT_SECONDS = 60  # for a check alone, of a kernel that the network needs
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Measurer:
         self._build_timeout, self._run_timeout = build_timeout, run_timeout
         self.builders = min(default_threads(), _MAX_BUILDERS)
         self._builders = [Worker("tenset.backend.kernel") for _ in range(self.builders)]
-        self._timer = Worker("tenset.measure.bench")
+        self._timer = Worker("tenset.measure.timer")
 
     def __enter__(self) -> Self:
         return self
@@ -123,6 +124,7 @@ class Measurer:
         samples: dict[int, list[float]] = {number: [] for number in kernels}
         loaded: set[int] = set()
         best_seconds = math.inf
+        timeout = self._run_timeout if rounds else max(self._run_timeout, _PATIENT_SECONDS)
         for turn in range(max(rounds, 1)):
             for number, compiled in list(kernels.items()):
                 start, result = time.monotonic(), results[number]
@@ -131,11 +133,11 @@ class Measurer:
                 try:
                     if not loaded:
                         self._timer.call(
-                            _SETUP_SECONDS, bench.begin_batch, graph, self.threads, scratch_bytes
+                            _SETUP_SECONDS, timer.begin_batch, graph, self.threads, scratch_bytes
                         )
                     if number not in loaded:
                         loaded.add(number)
-                        error = self._timer.call(self._run_timeout, bench.check, graph, compiled)
+                        error = self._timer.call(timeout, timer.check, graph, compiled)
                         if error > TOLERANCE:
                             result = Measurement(
                                 error=MeasureErrorNo.WRONG_ANSWER_ERROR,
@@ -144,7 +146,7 @@ class Measurer:
                     if rounds and not result.error:
                         samples[number] += self._timer.call(
                             self._run_timeout,
-                            bench.time_runs,
+                            timer.time_runs,
                             compiled.kernel.symbol,
                             _ROUND_SECONDS,
                             cycle_bytes,

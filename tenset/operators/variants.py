@@ -33,14 +33,18 @@ def _merged_rows(graph: ComputeGraph, contraction: Contraction) -> dict[str, Com
     stages = dict(graph.by_name)
     forced = {stage.name for stage in epilogue_of(graph, contraction.stage) or ()}
     for stage in reversed(graph.stages):
-        if stage.name in forced or stage.name == contraction.stage.name or (
-            len(stage.axes) == len(axes)
-            and not stage.is_weight
-            and all(
-                _is_linear(load, stage, first)
-                for reader in stages.values()
-                for load in reader.loads
-                if load.tensor == stage.name
+        if (
+            stage.name in forced
+            or stage.name == contraction.stage.name
+            or (
+                len(stage.axes) == len(axes)
+                and not stage.is_weight
+                and all(
+                    _is_linear(load, stage, first)
+                    for reader in stages.values()
+                    for load in reader.loads
+                    if load.tensor == stage.name
+                )
             )
         ):
             _merge(stages, stage.name, first)

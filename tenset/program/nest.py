@@ -1,4 +1,4 @@
-"""The loop nest that steps make of a compute graph. It prints as loops, and the backend emits it."""
+"""The loop nest that steps make of a compute graph. It prints as loops; the backend emits it."""
 
 from __future__ import annotations
 

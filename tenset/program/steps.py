@@ -26,6 +26,10 @@ Step = Sequence[Any]
 Steps = Sequence[Step]
 
 
+def frozen_step(step: Step) -> tuple:
+    return tuple(tuple(part) if isinstance(part, list) else part for part in step)
+
+
 class Annotation(IntEnum):
     """Higher numbers bind GPU threads."""
 

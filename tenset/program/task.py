@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tenset.program.graph import ComputeGraph
-from tenset.program.steps import Steps
+from tenset.program.steps import Steps, frozen_step
 
 DIRECT = "direct"
 
@@ -24,3 +24,7 @@ class Task:
 class Program(NamedTuple):
     variant: str
     steps: Steps
+
+    def frozen(self) -> "Program":
+        """Hashable: a log gives lists where a sketch writes tuples."""
+        return Program(self.variant, tuple(map(frozen_step, self.steps)))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tenset.errors import TensetError
 from tenset.program.graph import ComputeGraph
 from tenset.program.task import Task
-from tenset.records.folders import pickles_near
+from tenset.records.folders import task_files_near
 from tenset.records.record import canonical_key
 from tenset.records.task_file import read_task_file, task_file_of, workload_key
 from tenset.records.tenset_tasks import PickledTask, network_key_of, read_tenset_tasks
@@ -33,7 +33,7 @@ def identity(task: Task | PickledTask) -> str:
 @dataclass(frozen=True)
 class NetworkTasks:
     name: str
-    shape: tuple[int, ...]  # of the first input; our own task files give only the batch
+    shape: tuple[int, ...]  # of the first input; a tuning log's task file gives only the batch
     tasks: Sequence[Task | PickledTask]
 
 
@@ -62,7 +62,8 @@ class Catalog:
                 for task in own.tasks
                 for variant in task.variants
             }
-            self.networks.append(NetworkTasks(own.network, (own.batch_size,), own.tasks))
+            shape = key.shape if (key := network_key_of(path)) else (own.batch_size,)
+            self.networks.append(NetworkTasks(own.network, shape, own.tasks))
         self._everywhere = workloads | self._everywhere
         if log:
             self._beside[log] = workloads
@@ -74,7 +75,7 @@ def catalog_for(logs: Sequence[Path], task_files: Sequence[Path] = ()) -> Catalo
     for path in task_files:
         catalog.add(path)
     found: list[tuple[Path, Path | None]] = [(task_file_of(log), log) for log in logs]
-    found += [(path, None) for path in pickles_near(logs)]
+    found += [(path, None) for path in task_files_near(logs)]
     for path, log in found:
         try:
             if path.is_file():

@@ -11,6 +11,8 @@ from tenset.records.compression import uncompressed_name
 from tenset.records.task_file import SUFFIX
 
 DATASET = Path("dataset")
+NETWORK_INFO = DATASET / "network_info"
+TO_MEASURE_PROGRAMS = DATASET / "to_measure_programs"
 MEASURE_RECORDS = DATASET / "measure_records"
 SHIPPED_RECORDS = Path(__file__).parents[1] / "shipped" / "records"
 
@@ -82,17 +84,17 @@ def find_task_files(names: Sequence[str]) -> list[Path]:
     return files
 
 
-def pickles_near(logs: Iterable[Path]) -> list[Path]:
-    """TenSet's task files: beside the logs, in a `network_info` above them, and in ./dataset."""
+def task_files_near(logs: Iterable[Path]) -> list[Path]:
+    """Those in a `network_info` above the logs or in ./dataset, and pickles beside the logs."""
     beside = dict.fromkeys(
         parent for log in logs for parent in (log.absolute().parent, log.resolve().parent)
     )
     above = [parent for folder in beside for parent in (folder, *folder.parents[:3])]
-    folders = _distinct([*beside, *(parent / "network_info" for parent in (*above, DATASET))])
+    folders = _distinct([*beside, *(parent / NETWORK_INFO.name for parent in (*above, DATASET))])
     return _distinct(
         path
         for folder in folders
-        for path in sorted(folder.glob("*.pkl"))
+        for path in sorted(folder.glob("*" if folder.name == NETWORK_INFO.name else "*.pkl"))
         if _is_task_file(path) and not path.name.startswith(".")
     )
 

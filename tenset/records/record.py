@@ -6,7 +6,9 @@
 
 import codecs
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,8 +16,10 @@ from typing import Any, NamedTuple
 import orjson
 
 from tenset.errors import TensetError
+from tenset.machine.hardware import machine_of
+from tenset.machine.target import Target
 from tenset.program.steps import Steps
-from tenset.records.compression import DECOMPRESSION_ERRORS, open_bytes
+from tenset.records.compression import DECOMPRESSION_ERRORS, OPENERS, open_bytes
 
 MAX_LINE_BYTES = 1 << 20
 FAILED_COST = 1e10
@@ -118,6 +122,36 @@ def record_to_json(record: Record) -> dict[str, Any]:
         "r": [record.costs, record.error, record.seconds, record.timestamp],
         "v": "v0.6",
     }
+
+
+def read_records(path: Path) -> Iterator[Record]:
+    """Comments and damaged lines are passed over."""
+    for _, line in log_lines(path):
+        with suppress(RecordError):
+            yield parse_record(line)
+
+
+def hardware_field(target: Target, threads: int) -> tuple[int, ...]:
+    return threads, 4 * machine_of(target, threads).lanes, 64, 0, 0, 0, 0, 0
+
+
+def json_line(value: object) -> bytes:
+    return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE)
+
+
+def append_lines(log: Path, lines: Sequence[bytes]) -> None:
+    if log.suffix in OPENERS:
+        raise TensetError(f"{log}: a compressed log cannot grow; decompress it, or name another")
+    with log.open("a+b") as file:
+        file.seek(max(file.tell() - 1, 0))
+        was_cut = file.read(1) not in (b"", b"\n")
+        file.write(b"\n" * was_cut + b"".join(lines))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def append_records(log: Path, records: Sequence[Record]) -> None:
+    append_lines(log, [json_line(record_to_json(record)) for record in records])
 
 
 def canonical_key(key: str) -> str:

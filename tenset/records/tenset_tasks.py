@@ -77,7 +77,7 @@ def read_tenset_tasks(path: Path) -> list[PickledTask]:
 
 def network_key_of(path: Path) -> NetworkKey | None:
     """What a name such as `((resnet_50,[(1,3,224,224)]),llvm).task.pkl` says."""
-    match = re.fullmatch(r"\(\((.+?),\[\(([\d,]+)\).*\),(\w+)\)\.task\.pkl", path.name)
+    match = re.fullmatch(r"\(\((.+?),\[\(([\d,]+)\).*\),(\w+)\)\.task(?:\.pkl|s)", path.name)
     if not match:
         return None
     return NetworkKey(match[1], tuple(map(int, re.findall(r"\d+", match[2]))), match[3])

@@ -5,7 +5,6 @@
 """
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,15 +13,16 @@ from typing import Any
 import orjson
 
 from tenset.errors import TensetError
-from tenset.machine.hardware import machine_of
 from tenset.program.task import Program
-from tenset.records.compression import OPENERS
 from tenset.records.record import (
     FAILED_COST,
     MeasureErrorNo,
     Record,
     RecordError,
+    append_lines,
     canonical_key,
+    hardware_field,
+    json_line,
     log_lines,
     record_from_json,
     record_to_json,
@@ -73,13 +73,12 @@ class TuningLog:
 
 
 def _to_json(task_file: TaskFile, trial: Trial) -> dict[str, Any]:
-    vector_bytes = 4 * machine_of(task_file.target, task_file.cores).lanes
     succeeded = math.isfinite(trial.latency_seconds)
     return record_to_json(
         Record(
             workload_key(task_file.tasks[trial.task], trial.program.variant),
             str(task_file.target),
-            (task_file.cores, vector_bytes, 64, 0, 0, 0, 0, 0),
+            hardware_field(task_file.target, task_file.cores),
             2,
             trial.program.steps,
             list(trial.costs) if succeeded else [FAILED_COST],
@@ -90,36 +89,23 @@ def _to_json(task_file: TaskFile, trial: Trial) -> dict[str, Any]:
     )
 
 
-def _line(value: object) -> bytes:
-    return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE)
-
-
 def _with_prediction(line: bytes, trial: Trial) -> bytes:
     if trial.predicted is None:
         return line
-    return line + b"# " + _line({"predicted": float(trial.predicted)})
-
-
-def _append(log: Path, lines: Sequence[bytes]) -> None:
-    if log.suffix in OPENERS:
-        raise TensetError(f"{log}: a compressed log cannot grow; decompress it, or name another")
-    with log.open("a+b") as file:
-        file.seek(max(file.tell() - 1, 0))
-        was_cut = file.read(1) not in (b"", b"\n")
-        file.write(b"\n" * was_cut + b"".join(lines))
-        file.flush()
-        os.fsync(file.fileno())
+    return line + b"# " + json_line({"predicted": float(trial.predicted)})
 
 
 def append_trials(log: Path, task_file: TaskFile, trials: Sequence[Trial]) -> None:
-    _append(log, [_with_prediction(_line(_to_json(task_file, trial)), trial) for trial in trials])
+    append_lines(
+        log, [_with_prediction(json_line(_to_json(task_file, trial)), trial) for trial in trials]
+    )
 
 
 def append_winners(log: Path, task_file: TaskFile, winners: Sequence[Trial]) -> None:
-    _append(
+    append_lines(
         log,
         [
-            _with_prediction(b"# " + _line({"winner": _to_json(task_file, winner)}), winner)
+            _with_prediction(b"# " + json_line({"winner": _to_json(task_file, winner)}), winner)
             for winner in winners
         ],
     )

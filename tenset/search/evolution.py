@@ -36,7 +36,7 @@ class Evolution:
         self, space: Space, score: Score, seed: int, measured: Iterable[Program] = ()
     ) -> None:
         self._space, self._score, self._random = space, score, random.Random(seed)
-        self._taken = {_hashable(program) for program in measured}
+        self._taken = {program.frozen() for program in measured}
         self._pool: dict[Program, Proposal] = {}
         self._results: list[tuple[float, Proposal]] = []
         self._picks: Counter[Hashable] = Counter()
@@ -105,14 +105,3 @@ class Evolution:
             self._taken.add(candidate.program)
             self._picks.update((_tile(candidate), _sketch(candidate)))
         return proposals
-
-
-def _hashable(program: Program) -> Program:
-    """A log gives lists where a sketch writes tuples."""
-    return Program(
-        program.variant,
-        tuple(
-            tuple(tuple(part) if isinstance(part, list) else part for part in step)
-            for step in program.steps
-        ),
-    )

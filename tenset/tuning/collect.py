@@ -1,116 +1,43 @@
-"""Measure the records that ship in the package. `scripts/make_shipped_records.py` runs this.
+"""Collect a dataset for a given time: dump programs and measure them, a task at a time."""
 
-The tasks come from built-in networks at unusual sizes. None is a task of the networks by which
-the cost model is judged, and none has the kind and sizes of one.
-"""
-
-import itertools
 import random
-import re
-from collections.abc import Callable
-from pathlib import Path
+import time
+from collections.abc import Iterator, Sequence
 
-from tenset.machine.hardware import machine_of
-from tenset.measure.measurer import Measurer
-from tenset.models.table import new_model
-from tenset.networks import zoo
-from tenset.networks.importer import import_network
-from tenset.operators.recognise import signature
+from tenset.machine.target import Target
+from tenset.models.cost_model import CostModel
 from tenset.program.task import Task
-from tenset.records.tuning_log import TaskFile, append_trials, read_tuning_log
-from tenset.runtime.host import default_threads, host_target
-from tenset.tuning.history import start_log
-from tenset.tuning.subject import tasks_of
-from tenset.tuning.task_search import TaskSearch, examples_of
+from tenset.records.record import read_records
+from tenset.tuning.dump import dump_programs, programs_file
+from tenset.tuning.remeasure import Remeasurer
 
-_SOURCES = (
-    ("resnet_18", (1, 3, 192, 192)),
-    ("resnet_18", (2, 3, 104, 136)),
-    ("wide_resnet_50", (1, 3, 144, 144)),
-    ("resnext_50", (1, 3, 200, 200)),
-    ("resnext_50", (1, 3, 160, 160)),
-    ("mobilenet_v3", (1, 3, 192, 192)),
-    ("mobilenet_v3", (1, 3, 288, 288)),
-    ("inception_v3", (1, 3, 267, 267)),
-    ("densenet_121", (1, 3, 208, 208)),
-    ("vgg_16", (1, 3, 88, 88)),
-    ("resnet3d_18", (1, 3, 28, 28, 8)),
-    ("dcgan", (1, 3, 48, 48)),
-    ("bert_tiny", (1, 96)),
-    ("bert_tiny", (1, 181)),
-    ("bert_tiny", (2, 23)),
-    ("bert_medium", (1, 72)),
-)
-_HELD_OUT = (
-    *(("resnet_50", (1, 3, size, size)) for size in (224, 240, 256)),
-    ("mobilenet_v2", (1, 3, 224, 224)),
-    ("bert_base", (1, 128)),
-)
-_TASKS_OF_A_SOURCE = 22
-_MAX_FLOPS, _MAX_ELEMENTS = 7e8, 6e6  # of one task; larger ones take long and teach the same
-_RECORDS_OF_A_TASK, _RANDOM_RECORDS = 48, 16
-_NETWORK_WEIGHT_BYTES = 100 << 20  # more than a cache holds
+_VISIT = 48  # programs that a task gets at a time; make-dataset drops tasks with fewer
+_SEARCHED_SHARE = 2 / 3
 
 
-def _tasks_at(name: str, shape: tuple[int, ...]) -> list[Task]:
-    return list(tasks_of(import_network(zoo.build(name, input_shape=shape), name)))
+def collect(
+    tasks: Sequence[Task],
+    remeasurer: Remeasurer,
+    target: Target,
+    threads: int,
+    model: CostModel,
+    seed: int,
+    deadline: float,
+) -> Iterator[int]:
+    """Yields each batch's size. The task with the fewest whole visits is next, so a new run goes
+    on where the last one stopped."""
 
+    def visits(task: Task) -> int:
+        log = remeasurer.folder / programs_file(task).name
+        return sum(1 for _ in read_records(log)) // _VISIT if log.exists() else 0
 
-def training_tasks(seed: int) -> tuple[Task, ...]:
-    """From each source, one task of each kind in turn, so that rare kinds are not crowded out."""
-    generator = random.Random(seed)
-    held_out = {signature(task.graph) for source in _HELD_OUT for task in _tasks_at(*source)}
-    chosen: dict[str, Task] = {}
-    for source in _SOURCES:
-        kinds: dict[str, list[Task]] = {}
-        for task in sorted(_tasks_at(*source), key=lambda _: generator.random()):
-            if (
-                signature(task.graph) not in held_out
-                and task.graph.flops <= _MAX_FLOPS
-                and max(stage.size for stage in task.graph.stages) <= _MAX_ELEMENTS
-            ):
-                kinds.setdefault(re.sub(r" \S+( \+.*)?$", "", task.name), []).append(task)
-        in_turn = filter(None, itertools.chain(*itertools.zip_longest(*kinds.values())))
-        chosen |= {
-            task.graph.digest: task for task in itertools.islice(in_turn, _TASKS_OF_A_SOURCE)
-        }
-    return tuple(generator.sample(list(chosen.values()), len(chosen)))
-
-
-def collect(log: Path, seed: int, report: Callable[[int, int], None]) -> None:
-    """Resumes `log`. A task's programs are timed in one batch, so that drift moves them together.
-
-    A third are random. The rest are the favourites of a model of the tasks before. A task with
-    fewer programs than records has some measured again.
-    """
-    target, threads = host_target(), default_threads()
-    if not log.exists():
-        start_log(log, TaskFile("training tasks", target, threads, training_tasks(seed)))
-    history, model = read_tuning_log(log), new_model("xgb", seed)
-    searches = [
-        TaskSearch(
-            position,
-            task,
-            machine_of(target, threads),
-            model,
-            seed,
-            [trial for trial in history.trials if trial.task == position],
-        )
-        for position, task in enumerate(history.task_file.tasks)
-    ]
-    learnt = 4
-    with Measurer(target, threads, build_timeout=20, run_timeout=10) as measurer:
-        for done, search in enumerate(searches):
-            if not search.trials:
-                if done > 1.25 * learnt:
-                    model.fit(*examples_of(searches[:done]))
-                    learnt = done
-                proposals = search.evolution.propose(
-                    _RECORDS_OF_A_TASK - _RANDOM_RECORDS, effort=0.5
-                )
-                proposals += search.sample(2 * _RECORDS_OF_A_TASK)
-                results = search.measure(
-                    proposals[:_RECORDS_OF_A_TASK], measurer, _NETWORK_WEIGHT_BYTES
-                )
-                append_trials(log, history.task_file, [trial for trial, _ in results])
-            report(done + 1, len(searches))
+    waiting = [(visits(task), task) for task in random.Random(seed).sample(tasks, len(tasks))]
+    while waiting and time.monotonic() < deadline:
+        done, task = waiting.pop(min(range(len(waiting)), key=lambda number: waiting[number][0]))
+        dump_programs(task, (done + 1) * _VISIT, _SEARCHED_SHARE, target, threads, model, seed)
+        for size in remeasurer.measure_file(programs_file(task)):
+            yield size
+            if time.monotonic() > deadline:
+                return
+        if (now := visits(task)) > done:  # or else it has no more programs
+            waiting.append((now, task))

@@ -34,7 +34,7 @@ from tenset.tuning.progress import Progress, TaskRow
 from tenset.tuning.search_loop import Budget, SearchLoop, rows_of
 from tenset.tuning.subject import Shapes, Subject, open_subject
 from tenset.tuning.task_search import TaskSearch
-from tenset.tuning.winners import executable_of, finalists, latency_of, race, rebuilt_for
+from tenset.tuning.winners import executable_of, finalists, latency_of, race, rebuilt_for, try_mixes
 
 _TIMING_SECONDS = 1.5
 
@@ -50,6 +50,7 @@ class Options:
     seed: int
     budget: Budget  # its deadline is for the whole run
     learns: bool
+    tries_mixes: bool
     build_timeout: float
     run_timeout: float
     log: Path  # the first of the numbered names
@@ -129,6 +130,8 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
         )
     if log and has_new_trials:
         winners = race(subject, choices, host, run_seconds)
+        if options.tries_mixes:
+            winners = try_mixes(subject, choices, winners, host, options.seed, deadline)
         append_winners(log, task_file, [winner.trial for winner in winners if winner.trial])
     error, samples = _finish(options, subject, [each.compiled for each in winners], foreign)
     rows = [

@@ -1,9 +1,13 @@
 """From each task's trials to one checked kernel for it."""
 
 import math
+import random
+import statistics
+import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,12 +21,14 @@ from tenset.program.task import Program, Task
 from tenset.records.tuning_log import Trial
 from tenset.runtime.executable import Executable
 from tenset.runtime.jit import run_in_process
+from tenset.runtime.timing import time_in_turns
 from tenset.tuning.subject import Subject
 from tenset.tuning.task_search import Rival, TaskSearch
 
 _CLOSE = 1.2  # a rival within this of the best may win inside the network
 _RIVALS_BYTES = 1 << 30  # for the weights of all the networks that are timed in turns
 _RETIMING_SECONDS = 2.5
+_MIXES, _MIXED_SHARE, _CLEAR_GAIN = 12, 0.3, 1.01
 _PATIENT_BUILD_SECONDS = 120  # a kernel that the network cannot do without gets more time
 
 
@@ -145,6 +151,35 @@ def race(
         winner = line_ups[int(seconds.argmin())][position]
         retimed = winner.trial and replace(winner.trial, costs=(float(seconds.min()),))
         winners.append(winner._replace(trial=retimed))
+    return winners
+
+
+def try_mixes(
+    subject: Subject,
+    choices: Sequence[Sequence[Choice]],
+    winners: list[Choice],
+    target: Target,
+    seed: int,
+    deadline: float,
+) -> list[Choice]:
+    """TenSet's random search: mixes of rivals challenge the winners on the whole network's time."""
+
+    def runner(line_up: Sequence[Choice]) -> Callable[[], object]:
+        executable = executable_of(subject, [each.compiled for each in line_up], target)
+        return partial(run_in_process(executable), subject.inputs)
+
+    generator, champion = random.Random(seed), runner(winners)
+    for _ in range(_MIXES if any(len(rivals) > 1 for rivals in choices) else 0):
+        if time.monotonic() > deadline:
+            break
+        mix = [
+            generator.choice(rivals) if generator.random() < _MIXED_SHARE else winner
+            for rivals, winner in zip(choices, winners, strict=True)
+        ]
+        challenger = runner(mix)
+        old, new = map(statistics.median, time_in_turns([champion, challenger], 0.5))
+        if new < old / _CLEAR_GAIN:
+            winners, champion = mix, challenger
     return winners
 
 

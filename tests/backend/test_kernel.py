@@ -4,7 +4,6 @@ import scipy.special
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tenset.errors import ProgramError
 from tenset.program.expression import all_of, apply
 from tenset.program.graph import ComputeGraph, compute, placeholder
 from tenset.program.task import DIRECT, Program, Task
@@ -58,13 +57,11 @@ def test_programs_that_ansor_sampled_give_the_right_numbers(reference_nests):
     cheapest = {}
     for graph, steps, stages in sorted(reference_nests, key=lambda row: -row[0].flops):
         cheapest[tuple(stage["name"] for stage in stages if stage["loops"])] = graph, steps
-    errors = []
-    for graph, steps in cheapest.values():
-        try:
-            if graph.flops < 3e8:
-                errors.append(error_of(Task("", {DIRECT: graph}), Program(DIRECT, steps)))
-        except ProgramError as error:
-            assert "of stack" in str(error)
+    errors = [
+        error_of(Task("", {DIRECT: graph}), Program(DIRECT, steps))
+        for graph, steps in cheapest.values()
+        if graph.flops < 3e8
+    ]
     assert len(errors) > 25 and max(errors) < 1e-4
 
 
@@ -90,3 +87,11 @@ def test_vector_math_is_as_good_as_float32(name, exact):
     result = run(Task(name, {DIRECT: graph}), Program(DIRECT, [["AN", 1, 0, 2]]), [values])
     with np.errstate(over="ignore"):
         np.testing.assert_allclose(result, exact(values.astype(np.float64)), rtol=1e-6)
+
+
+def test_a_stage_too_large_for_the_stack_lives_on_the_heap():
+    x = placeholder("x", (2, 3 << 20))
+    double = compute("double", x.shape, lambda i, j: x(i, j) * 2.0)
+    y = compute("y", x.shape, lambda i, j: double(i, j) + 1.0)
+    task = Task("", {DIRECT: ComputeGraph.of([x, double, y], ["x", "y"])})
+    assert error_of(task, Program(DIRECT, [["CA", 1, 2, 0], ["AN", 2, 0, 3]])) < 1e-6

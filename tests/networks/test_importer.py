@@ -73,7 +73,8 @@ def test_bad_models_are_refused_in_one_line(parse_onnx, body, message):
 def test_each_output_has_a_node_of_its_own(parse_onnx, import_checked):
     network = import_checked(
         parse_onnx(
-            """(float[2, 3] x, float[3] w) => (float[] a, float[] b, float[] c, float[] w, int64[] s) {
+            """(float[2, 3] x, float[3] w)
+            => (float[] a, float[] b, float[] c, float[] w, int64[] s) {
             a = Identity(x) b = Add(x, w) c = Flatten<axis = 0>(b) s = Shape(x) }""",
             w=(3,),
         )

@@ -5,6 +5,7 @@ A network is a line in the table below, and a function of the same name in its f
 
 import difflib
 import importlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,9 +21,11 @@ class _Entry:
     family: str
     sample_shape: tuple[int, ...]  # TenSet's first shape, without the batch
     summary: str
+    sizes: tuple[int, ...] = (224, 240, 256)  # of images or sequences, in TenSet's dataset
+    batch_sizes: tuple[int, ...] = (1, 4, 8)
 
 
-_IMAGE = (3, 224, 224)
+_IMAGE, _TOKENS, _FEW = (3, 224, 224), (64, 128, 256), (1, 2, 4)
 _NETWORKS = {
     "resnet_18": _Entry("resnet", _IMAGE, "ResNet-18"),
     "resnet_50": _Entry("resnet", _IMAGE, "ResNet-50 v1.5"),
@@ -30,15 +33,21 @@ _NETWORKS = {
     "resnext_50": _Entry("resnet", _IMAGE, "ResNeXt-50 32x4d"),
     "mobilenet_v2": _Entry("mobilenet", _IMAGE, "MobileNetV2"),
     "mobilenet_v3": _Entry("mobilenet", _IMAGE, "MobileNetV3-Large"),
-    "inception_v3": _Entry("inception", (3, 299, 299), "Inception v3, no auxiliary classifier"),
-    "densenet_121": _Entry("densenet", _IMAGE, "DenseNet-121"),
+    "inception_v3": _Entry(
+        "inception", (3, 299, 299), "Inception v3, no auxiliary classifier", (299,), _FEW
+    ),
+    "densenet_121": _Entry("densenet", _IMAGE, "DenseNet-121", batch_sizes=_FEW),
     "vgg_16": _Entry("vgg", _IMAGE, "VGG-16, no batch norm"),
-    "resnet3d_18": _Entry("resnet", (3, 112, 112, 16), "ResNet-18 with 3-D convolutions"),
-    "dcgan": _Entry("dcgan", (3, 64, 64), "DCGAN's generator; the shape is its output's"),
-    "bert_tiny": _Entry("bert", (128,), "BERT, 6 layers of 512"),
-    "bert_medium": _Entry("bert", (128,), "BERT, 12 layers of 1024"),
-    "bert_base": _Entry("bert", (128,), "BERT, 12 layers of 768"),
-    "bert_large": _Entry("bert", (128,), "BERT, 24 layers of 1024"),
+    "resnet3d_18": _Entry(
+        "resnet", (3, 112, 112, 16), "ResNet-18 with 3-D convolutions", (112, 128, 144), _FEW
+    ),
+    "dcgan": _Entry(
+        "dcgan", (3, 64, 64), "DCGAN's generator; the shape is its output's", (64, 80, 96)
+    ),
+    "bert_tiny": _Entry("bert", (128,), "BERT, 6 layers of 512", _TOKENS, _FEW),
+    "bert_medium": _Entry("bert", (128,), "BERT, 12 layers of 1024", _TOKENS, _FEW),
+    "bert_base": _Entry("bert", (128,), "BERT, 12 layers of 768", _TOKENS, _FEW),
+    "bert_large": _Entry("bert", (128,), "BERT, 24 layers of 1024", _TOKENS, _FEW),
 }
 NAMES = tuple(_NETWORKS)
 
@@ -70,6 +79,17 @@ def summary(name: str) -> str:
 def default_shape(name: str, batch_size: int = 1) -> tuple[int, ...]:
     """The shape by which TenSet names the network: its input's, but for dcgan its output's."""
     return (batch_size, *_NETWORKS[_one(name)].sample_shape)
+
+
+def dataset_shapes(name: str, batch_sizes: Sequence[int] | None = None) -> list[tuple[int, ...]]:
+    """The shapes at which TenSet's dataset has the network."""
+    entry = _NETWORKS[_one(name)]
+    usual = next(size for size in entry.sample_shape if size in entry.sizes)
+    return [
+        (batch, *(size if each == usual else each for each in entry.sample_shape))
+        for batch in batch_sizes or entry.batch_sizes
+        for size in entry.sizes
+    ]
 
 
 def build(

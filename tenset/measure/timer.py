@@ -12,30 +12,24 @@ import numpy as np
 
 from tenset.backend.compiled import CompiledKernel
 from tenset.backend.storage import aligned
-from tenset.program.evaluate import evaluate
+from tenset.measure.example import Example
 from tenset.program.graph import ComputeGraph
 from tenset.runtime.jit import load_kernel
 from tenset.runtime.memory import allocate
-from tenset.runtime.reference import relative_error
 from tenset.runtime.threads import configure_threads
 
 _CACHE_BYTES = 384 << 20
 _MAX_RUNS = 30
 
 
-class _Example(NamedTuple):
-    inputs: list[np.ndarray]
-    expected: np.ndarray
-    output: np.ndarray
-
-
 class _Loaded(NamedTuple):
     function: Callable[..., int]
     addresses: list[int]
     weight_bytes: dict[int, int]  # by position
+    tables: list[np.ndarray]  # weights that hold indices keep their values, so must stay alive
 
 
-_examples: dict[str, _Example] = {}  # the most recently used last
+_examples: dict[str, Example] = {}  # the most recently used last
 _loaded: dict[str, _Loaded] = {}
 _memory = {"pool": np.zeros(0, np.uint8), "scratch": np.zeros(0, np.uint8)}
 _cursor = 0
@@ -44,39 +38,11 @@ _cursor = 0
 def begin_batch(graph: ComputeGraph, threads: int, scratch_bytes: int) -> None:
     configure_threads(threads)
     _loaded.clear()
-    _examples[graph.digest] = _examples.pop(graph.digest, None) or _example(graph)
-    while len(_examples) > 1 and sum(
-        array.nbytes for each in _examples.values() for array in (*each.inputs, *each[1:])
-    ) > _CACHE_BYTES:
+    _examples[graph.digest] = _examples.pop(graph.digest, None) or Example(graph)
+    while len(_examples) > 1 and sum(each.nbytes for each in _examples.values()) > _CACHE_BYTES:
         del _examples[next(iter(_examples))]
     if len(_memory["scratch"]) <= scratch_bytes:
         _memory["scratch"] = allocate(scratch_bytes + 1)
-
-
-def _placed(values: np.ndarray) -> np.ndarray:
-    array = allocate(values.nbytes).view(values.dtype).reshape(values.shape)
-    array[...] = values
-    return array
-
-
-def _example(graph: ComputeGraph) -> _Example:
-    """Values of both signs, unless the computation then leaves the real numbers."""
-    generator = np.random.default_rng(0)
-    for lowest in (-1.0, 0.25):
-        inputs = [
-            generator.random(stage.shape, np.float32) * (1 - lowest) + lowest
-            if stage.dtype == "float32"
-            else generator.integers(0, 2, stage.shape)
-            for stage in graph.inputs
-        ]
-        inputs = [
-            _placed(np.asarray(values, stage.dtype))
-            for values, stage in zip(inputs, graph.inputs, strict=True)
-        ]
-        expected = evaluate(graph, inputs)
-        if np.isfinite(expected).all():
-            break
-    return _Example(inputs, expected, _placed(expected))
 
 
 def check(graph: ComputeGraph, compiled: CompiledKernel) -> float:
@@ -98,17 +64,17 @@ def check(graph: ComputeGraph, compiled: CompiledKernel) -> float:
         {
             position: aligned(inputs[position].nbytes)
             for position, stage in enumerate(graph.inputs)
-            if stage.is_weight
-            and (stage.dtype == "float32" or inputs[position] is not example.inputs[position])
+            if stage.is_weight and stage.dtype == "float32"
         },
+        [array for array in inputs if array.dtype != np.float32],
     )
-    return relative_error([example.output], [example.expected])
+    return example.error()
 
 
 def time_runs(symbol: str, seconds: float, network_weight_bytes: int) -> list[float]:
     """The seconds of each run of a checked kernel, for about `seconds`."""
     global _cursor
-    function, addresses, weight_bytes = _loaded[symbol]
+    function, addresses, weight_bytes, _ = _loaded[symbol]
     needed = sum(weight_bytes.values())
     cycle = max(network_weight_bytes, needed)
     if len(_memory["pool"]) < cycle + needed:

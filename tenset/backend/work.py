@@ -1,0 +1,79 @@
+"""What the emitter has to write: each statement as a flat store, and how its loops are run."""
+
+from dataclasses import dataclass, replace
+
+from tenset.backend.storage import Buffer, flat_value, store_offset
+from tenset.errors import ProgramError
+from tenset.program.expression import Expression, Load, apply
+from tenset.program.graph import REDUCERS
+from tenset.program.index import Index
+from tenset.program.nest import Loop, LoopNest, Statement
+from tenset.program.replay import identity_of
+from tenset.program.steps import Annotation
+
+
+@dataclass(frozen=True)
+class Work:
+    """One store and the loops around it: a statement, or the start of its reduction."""
+
+    tensor: str
+    statement: Statement
+    loops: tuple[Loop, ...]
+    inside: tuple[tuple["Work", ...], ...]  # for each loop, the stages computed in it
+    offset: Index
+    value: Expression
+    guards: tuple[tuple[Index, int], ...]
+    unroll_limit: int
+    start: "Work | None" = None  # runs just outside the first reduction loop
+
+    def is_vector(self, depth: int) -> bool:
+        loop, *inner = self.loops[depth:]
+        return (
+            loop.annotation == Annotation.VECTORIZE
+            and not loop.reduces
+            and not self.start
+            and all(each.extent == 1 for each in inner)
+            and not any(self.inside[depth:])
+        )
+
+    def unrolled_size(self, depth: int) -> int:
+        """The stores that the loop at `depth` unrolls to; 0 if it stays a loop."""
+        if depth == len(self.loops) or self.is_vector(depth):
+            return 1
+        loop = self.loops[depth]
+        if loop.annotation == Annotation.UNROLL:
+            return loop.extent * max(self.unrolled_size(depth + 1), 1)
+        if loop.extent > 1 and (
+            loop.annotation == Annotation.PARALLEL or loop.extent > self.unroll_limit
+        ):
+            return 0
+        sizes = [each.unrolled_size(0) for each in self.inside[depth]]
+        sizes.append(self.unrolled_size(depth + 1))
+        size = loop.extent * sum(sizes) if all(sizes) else 0
+        return size if loop.extent == 1 or size <= self.unroll_limit else 0
+
+
+def work_inside(
+    nest: LoopNest, host: tuple[str, int] | None, buffers: dict[str, Buffer], unroll_limit: int = 0
+) -> tuple[Work, ...]:
+    return tuple(
+        _work_of(nest, statement, buffers, max(unroll_limit, statement.auto_unroll))
+        for statement in nest.inside(host)
+    )
+
+
+def _work_of(nest: LoopNest, statement: Statement, buffers: dict[str, Buffer], limit: int) -> Work:
+    stage, loops = statement.stage, statement.loops
+    assert statement.value
+    offset, value = store_offset(statement, buffers), flat_value(statement.value, buffers)
+    inside = tuple(work_inside(nest, (stage.name, at), buffers, limit) for at in range(len(loops)))
+    work = Work(stage.name, statement, loops, inside, offset, value, statement.guards, limit)
+    if not stage.reduce_axes:
+        return work
+    if any(part in offset.variables for loop in loops if loop.reduces for part in loop.parts):
+        raise ProgramError(f"{statement.name} fuses a reduction's loop with another kind")
+    first = next(position for position, loop in enumerate(loops) if loop.reduces)
+    spatial = tuple(loop for loop in loops[first:] if not loop.reduces)
+    start = replace(work, loops=spatial, inside=((),) * len(spatial), value=identity_of(stage))
+    total = Load(stage.name, (offset,), stage.dtype)
+    return replace(work, value=apply(REDUCERS[stage.reducer], total, value), start=start)

@@ -1,0 +1,75 @@
+"""Flags and reports that the four commands for collecting a dataset share."""
+
+import argparse
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from tenset.cli.values import at_least
+from tenset.errors import TensetError
+
+if TYPE_CHECKING:
+    from tenset.machine.target import Target
+    from tenset.tuning.remeasure import Remeasurer
+
+BUILD_TIMEOUT_SECONDS, RUN_TIMEOUT_SECONDS = 15, 5  # as in TenSet
+
+
+def add_machine_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--target", help="default: this CPU; its -model names the machine's folder")
+    parser.add_argument(
+        "--threads",
+        type=at_least(1),
+        metavar="N",
+        help="default: the least of physical cores, affinity and cgroup quota",
+    )
+
+
+def add_range_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--start-idx", type=at_least(0), default=0, metavar="N", help="the first task (default: 0)")
+    add("--end-idx", type=at_least(0), metavar="N", help="stop before this task")
+
+
+def machine_named(arguments: argparse.Namespace, must_run: bool) -> "tuple[Target, int]":
+    from tenset.runtime.host import default_threads, missing_features, resolve_target
+
+    target = resolve_target(arguments.target)
+    if must_run and (missing := missing_features(target)):
+        raise TensetError(
+            f"this CPU lacks {', '.join(missing)}, so it cannot time programs for "
+            "that --target; measure on such a machine"
+        )
+    return target, arguments.threads or default_threads()
+
+
+def follow(remeasurer: "Remeasurer", batches: Iterable[int]) -> dict[str, Any]:
+    """Show the batches' progress, and then what came of them."""
+    import numpy as np
+    from tqdm import tqdm
+
+    with tqdm(unit=" records", disable=None) as bar:
+        for size in batches:
+            bar.update(size)
+    tally, timer = remeasurer.tally, remeasurer.timer
+    print(f"{tally.records} new records in {remeasurer.folder}, of which {tally.failed} failed")
+    for cause, count in tally.skipped.items():
+        print(f"Skipped {count}: {cause}")
+    print(
+        f"The host's speed was off in {timer.repeated} timings, which were repeated; "
+        f"{timer.corrected} stayed off, and were corrected"
+    )
+    median = p90 = None
+    if tally.disagreements:
+        median, p90 = np.percentile(tally.disagreements, [50, 90]).tolist()
+        print(
+            f"Two measurements of one program differ by {median:.1%} (median) and {p90:.1%} "
+            f"(p90), over {len(tally.disagreements)} programs"
+        )
+    return {
+        "records": tally.records,
+        "failed": tally.failed,
+        "skipped": dict(tally.skipped),
+        "disagreement_median": median,
+        "disagreement_p90": p90,
+        "folder": str(remeasurer.folder),
+    }

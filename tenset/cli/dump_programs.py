@@ -1,0 +1,38 @@
+"""`tenset dump-programs`: write random programs for each task, to be measured later."""
+
+import argparse
+from typing import Any
+
+from tenset.cli.collecting import add_machine_arguments, add_range_arguments, machine_named
+from tenset.cli.values import at_least
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_range_arguments(parser)
+    parser.add_argument(
+        "--size",
+        type=at_least(1),
+        default=4000,
+        metavar="N",
+        help="programs for each task, where it has that many (default: 4000)",
+    )
+    parser.add_argument("--seed", type=at_least(0), default=0, metavar="N", help="default: 0")
+    add_machine_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    from tqdm import tqdm
+
+    from tenset.models.table import new_model
+    from tenset.records.folders import TO_MEASURE_PROGRAMS
+    from tenset.tuning.dump import all_tasks, dump_programs
+
+    tasks = all_tasks()[arguments.start_idx : arguments.end_idx]
+    target, threads = machine_named(arguments, must_run=False)
+    model = new_model("random", arguments.seed)
+    added = sum(
+        dump_programs(task, arguments.size, 0, target, threads, model, arguments.seed)
+        for task in tqdm(tasks, unit=" tasks", disable=None)
+    )
+    print(f"{added} new programs for {len(tasks)} tasks in {TO_MEASURE_PROGRAMS}")
+    return {"programs": added, "tasks": len(tasks)}

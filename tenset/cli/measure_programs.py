@@ -1,0 +1,51 @@
+"""`tenset measure-programs`: measure dumped programs on this machine."""
+
+import argparse
+from typing import Any
+
+from tenset.cli import collecting
+from tenset.cli.values import at_least
+from tenset.errors import TensetError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    collecting.add_machine_arguments(parser)
+    collecting.add_range_arguments(parser)
+    add = parser.add_argument
+    add("--step-idx", type=at_least(1), default=1, metavar="N", help="take every N-th task")
+    add(
+        "--batch-size",
+        type=at_least(1),
+        default=128,
+        metavar="N",
+        help="programs that are timed in turns (default: 128)",
+    )
+    add("--target-host", help="TenSet's flag; on a CPU the target is its own host")
+
+
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    from tenset.records.catalog import catalog_for
+    from tenset.records.folders import TO_MEASURE_PROGRAMS, find_logs
+
+    if not TO_MEASURE_PROGRAMS.is_dir():
+        raise TensetError(
+            f"{TO_MEASURE_PROGRAMS}: no such folder; run 'tenset dump-programs' first"
+        )
+    files = find_logs([TO_MEASURE_PROGRAMS])[
+        arguments.start_idx : arguments.end_idx : arguments.step_idx
+    ]
+    catalog = catalog_for(files)
+    for problem in catalog.problems:
+        print(problem)
+
+    from tenset.measure.measurer import Measurer
+    from tenset.tuning.remeasure import Remeasurer
+
+    target, threads = collecting.machine_named(arguments, must_run=True)
+    with Measurer(
+        target, threads, collecting.BUILD_TIMEOUT_SECONDS, collecting.RUN_TIMEOUT_SECONDS
+    ) as measurer:
+        remeasurer = Remeasurer(measurer, catalog, arguments.batch_size)
+        return collecting.follow(
+            remeasurer, (size for file in files for size in remeasurer.measure_file(file))
+        )

@@ -1,0 +1,75 @@
+"""Random inputs for a task, and the answer that its kernels must give."""
+
+from functools import cached_property
+
+import numpy as np
+
+from tenset.program.evaluate import evaluate
+from tenset.program.graph import ComputeGraph, Stage
+from tenset.runtime.memory import allocate
+from tenset.runtime.reference import relative_error
+
+TOLERANCE = 2e-4  # of a kernel's output, over its largest value; Winograd's F(4x4) needs 5e-5
+_NUDGE = 2e-5
+
+
+def _placed(values: np.ndarray) -> np.ndarray:
+    array = allocate(values.nbytes).view(values.dtype).reshape(values.shape)
+    array[...] = values
+    return array
+
+
+class Example:
+    def __init__(self, graph: ComputeGraph) -> None:
+        """Values have both signs, unless the computation then leaves the real numbers."""
+        self._graph, self._generator = graph, np.random.default_rng(0)
+        for lowest in (-1.0, 0.25):
+            self.inputs = [_placed(self._random(stage, lowest)) for stage in graph.inputs]
+            self._expected = evaluate(graph, self.inputs)
+            if np.isfinite(self._expected).all():
+                break
+        self.output = _placed(self._expected)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.inputs) + 2 * self.output.nbytes
+
+    def _random(self, stage: Stage, lowest: float) -> np.ndarray:
+        if stage.dtype != "float32":
+            return np.asarray(self._generator.integers(0, 2, stage.shape), stage.dtype)
+        values = self._generator.random(stage.shape, np.float32) * (1 - lowest) + lowest
+        main = self._graph.main_stage
+        if stage.is_weight and stage.name in main.producers:  # as in a trained network
+            values /= np.float32((main.iterations / main.size) ** 0.5)
+        return np.asarray(values, np.float32)
+
+    def error(self) -> float:
+        """Of what is in `output`."""
+        error = relative_error([self.output], [self._expected])
+        if error > TOLERANCE:
+            excused = np.abs(self.output.astype(np.float64) - self._expected) <= self._slack
+            error = relative_error(
+                [np.where(excused, self._expected, self.output)], [self._expected]
+            )
+        return error
+
+    @cached_property
+    def _slack(self) -> np.ndarray:
+        """How far each output moves when the inputs are nudged by a few roundings' worth.
+
+        Next to a threshold or a pole, a right kernel that adds in another order moves as far.
+        """
+        slack = np.zeros(self._expected.shape)
+        for _ in range(2):
+            nudges = [
+                self._generator.uniform(-_NUDGE, _NUDGE, each.shape).astype(np.float32)
+                for each in self.inputs
+            ]
+            for sign in (1, -1):
+                nudged = [
+                    values * (1 + sign * nudge) if values.dtype == np.float32 else values
+                    for values, nudge in zip(self.inputs, nudges, strict=True)
+                ]
+                moved = evaluate(self._graph, nudged).astype(np.float64) - self._expected
+                slack = np.fmax(slack, np.abs(moved))
+        return slack * 1.01
