@@ -38,7 +38,8 @@ _cursor = 0
 def begin_batch(graph: ComputeGraph, threads: int, scratch_bytes: int) -> None:
     configure_threads(threads)
     _loaded.clear()
-    _examples[graph.digest] = _examples.pop(graph.digest, None) or Example(graph)
+    is_known = graph.digest in _examples
+    _examples[graph.digest] = _examples.pop(graph.digest) if is_known else Example(graph)
     while len(_examples) > 1 and sum(each.nbytes for each in _examples.values()) > _CACHE_BYTES:
         del _examples[next(iter(_examples))]
     if len(_memory["scratch"]) <= scratch_bytes:

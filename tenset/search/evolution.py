@@ -90,7 +90,7 @@ class Evolution:
             discount = _SAME_TILE ** picks[tile] * _SAME_SKETCH ** picks[_sketch(best.candidate)]
             return best.score - abs(best.score) * (1 - discount)
 
-        chosen = []
+        chosen: list[Proposal] = []
         while families and len(chosen) < count:
             tile = max(families, key=worth)
             chosen.append(families[tile].pop())
