@@ -1,5 +1,6 @@
 """Write steps by naming stages and loops, instead of counting their shifting positions."""
 
+import math
 from collections.abc import Sequence
 
 from tenset.program.graph import ComputeGraph
@@ -32,7 +33,7 @@ class Writer:
     def tile(self, stage: str, loop: Loop, extent: int, *lengths: int) -> list[Loop]:
         """A split whose last tile shifts back to end at the edge."""
         pieces = self.split(stage, loop, extent, *lengths)
-        if extent % lengths[-1]:
+        if extent % math.prod(lengths):
             self.pragma(stage, pieces[-1], SHIFT_TAIL)
         return pieces
 

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from tenset.search.evolution import Evolution, Proposal
 from tenset.search.space import Space
 
 RIVALS = 4
-_PRIVATE_SCRATCH = FEATURE_NAMES.index("private_scratch")
+_SAFE_TILE = (0.49, 0.76)  # of the registers
 
 
 class Rival(NamedTuple):
@@ -76,10 +77,26 @@ class TaskSearch:
             self.trials.index(self.rivals[0].trial) + 1 if self.rivals else 0
         )
 
-    def score(self, programs: Sequence[Program]) -> np.ndarray:
+    def score(self, programs: Sequence[Program], is_cautious: bool = False) -> np.ndarray:
         features = features_of(self.task, self._machine, programs)
-        stack_bytes = (2 ** features[:, _PRIVATE_SCRATCH] - 1) * self._machine.l1_bytes
-        return np.where(stack_bytes < STACK_LIMIT_BYTES * 0.8, self.model.predict(features), np.nan)
+
+        def column(name: str) -> np.ndarray:
+            return 2 ** features[:, FEATURE_NAMES.index(name)] - 1
+
+        scores = self.model.predict(features)
+        if is_cautious:
+            tile, is_matmul = column("statement0.tile"), column("statement0.inner_stride_a") == 0
+            scores -= 0.2 * (is_matmul & (tile < _SAFE_TILE[0])) + (tile > _SAFE_TILE[1])
+            scores -= column("statement0.tile_pressure") > 1.01
+        stack_bytes = column("private_scratch") * self._machine.l1_bytes
+        return np.where(stack_bytes < STACK_LIMIT_BYTES * 0.8, scores, np.nan)
+
+    def favourites(self, count: int) -> list[Program]:
+        """Programs to use unmeasured, perhaps on a machine unlike the one that the model knows. So
+        their accumulators must be many enough to hide latency, and few enough not to spill."""
+        tried = (trial.program for trial in self.trials)
+        evolution = Evolution(self.space, partial(self.score, is_cautious=True), count, tried)
+        return [proposal.candidate.program for proposal in evolution.propose(count)]
 
     def sample(self, count: int) -> list[Proposal]:
         """Programs drawn at random, whatever the model thinks of them."""

@@ -82,10 +82,10 @@ def finalists(
     causes: dict[int, str] = defaultdict(str)
     for count in (0, 1, 4, 16):
         pending += [
-            (each, proposal.candidate.program, None)
+            (each, program, None)
             for each in searches
             if count and not choices[each.position]
-            for proposal in each.evolution.propose(count)
+            for program in each.favourites(count)
         ]
         built = measurer.build(
             [(each.task.variants[program.variant], program.steps) for each, program, _ in pending],
