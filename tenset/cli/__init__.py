@@ -61,7 +61,10 @@ def _parse(argv: list[str]) -> argparse.Namespace:
                 action="store_true",
                 help="print one JSON object on standard output, and all else on standard error",
             )
-    return parser.parse_args(argv)
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(unknown)}")
+    return arguments
 
 
 @contextlib.contextmanager

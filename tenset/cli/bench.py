@@ -101,7 +101,7 @@ def _find_model(against: str, library: "Library") -> "Path | onnx.ModelProto":
     path = Path(against)
     if path.is_file():
         return path
-    if path.suffix or path.name != against:
+    if zoo.is_file_name(against):
         raise TensetError(f"{against}: no such file; name an ONNX file or a built-in network")
     # A built-in network's shape is its input's, or for a generator its output's.
     rank = len(zoo.default_shape(against))

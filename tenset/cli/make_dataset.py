@@ -69,7 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from tenset.files import check_writable
     from tenset.records.catalog import catalog_for
-    from tenset.records.folders import find_task_files
+    from tenset.records.folders import SHIPPED_RECORDS, find_task_files
 
     out_file = arguments.out_file
     check_writable(out_file)
@@ -93,12 +93,13 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if not summary.sizes:
         raise TensetError(_why_empty(arguments, logs, catalog, summary))
     several_machines = len({owner.machine for owner in summary.sizes}) > 1
-    for owner, size in summary.sizes.items():
+    for owner, size in summary.sizes.items() if logs[0].parent != SHIPPED_RECORDS else ():
         print(f"{size:>9,}  {summary.names[owner]}" + f"  on {owner.machine}" * several_machines)
     print_passed_over(catalog, summary.skipped)
     if summary.too_small:
         print(
-            f"Dropped {len(summary.too_small):,} tasks with under {arguments.min_sample_size} "
+            f"Dropped {len(summary.too_small):,} task{'s' * (len(summary.too_small) > 1)} "
+            f"with under {arguments.min_sample_size} "
             f"records each ({sum(summary.too_small):,} in all); --min-sample-size 1 keeps them."
         )
     records = sum(summary.sizes.values())

@@ -137,13 +137,13 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     _check_flags(arguments, names)
     results = {}
     for name in names:
-        options = _options(arguments, name, started)
         with Display(arguments.verbose) as display:
             model = _cost_model(arguments, display)
+            options = _options(arguments, name, started)
             outcome = _tune(options, model, display)
             results[name] = _report(options, outcome, display)
         if outcome.samples:
-            _append_result(arguments.result_file, options, outcome.samples)
+            _append_result(arguments.result_file, name, _batch_size(arguments), outcome.samples)
         started = time.monotonic()
     return results[names[0]] if len(names) == 1 else {"networks": results}
 
@@ -156,6 +156,8 @@ def _check_flags(arguments: argparse.Namespace, names: list[str]) -> None:
             "--output, --log-file, --input-shape and --example-input are for one "
             "network; name one instead of 'all'"
         )
+    if zoo.is_file_name(names[0]) and not Path(names[0]).exists():
+        raise TensetError(f"{names[0]}: no such file; name an ONNX file or a built-in network")
     if arguments.eval_only and arguments.continue_tuning:
         raise TensetError("--eval-only does not search, and --continue-tuning does; give only one")
     if arguments.n_lines and not (arguments.eval_only or arguments.continue_tuning):
@@ -179,6 +181,10 @@ def _check_flags(arguments: argparse.Namespace, names: list[str]) -> None:
         check_writable(arguments.result_file)
 
 
+def _batch_size(arguments: argparse.Namespace) -> int:
+    return arguments.batch_size or next((shape[0] for _, shape in arguments.input_shape), 1)
+
+
 def _options(arguments: argparse.Namespace, name: str, started: float) -> "Options":
     from tenset.runtime.host import architecture_of, default_threads, resolve_target
     from tenset.tuning.search_loop import Budget
@@ -198,7 +204,7 @@ def _options(arguments: argparse.Namespace, name: str, started: float) -> "Optio
         arguments.early_stopping if arguments.early_stopping > 0 else math.inf,
         started + (arguments.time_budget or math.inf),
     )
-    log = arguments.log_file or Path(f"{Path(name).stem}-B{arguments.batch_size or 1}-llvm.json")
+    log = arguments.log_file or Path(f"{Path(name).stem}-B{_batch_size(arguments)}-llvm.json")
     return Options(
         network=name,
         batch_size=arguments.batch_size,
@@ -254,11 +260,16 @@ def _report(options: "Options", outcome: "Outcome", display: "Display") -> dict[
     for name in outcome.generic_tasks:
         display.say(f"No sketch rule fits {name}; it is only made parallel and vectorized")
     display.say(
-        f"{tuned} of {len(rows)} tasks tuned, {trials} trials, "
-        f"{outcome.search_seconds:.0f} s of search"
-        + "; the cost model alone chose the other programs"
-        * (tuned < len(rows))
+        f"Tasks tuned: {tuned} of {len(rows)}, trials: {trials}, "
+        f"search: {outcome.search_seconds:.0f} s"
     )
+    if tuned < len(rows):
+        is_limited = math.isfinite(options.budget.deadline) and trials < options.budget.trials
+        display.say(
+            "The cost model alone chose the programs of the tasks that are not tuned"
+            + "; --time-budget left no time to measure them"
+            * (is_limited and not options.eval_only)
+        )
     if math.isfinite(estimate):
         display.say(f"Estimated latency: {estimate * 1e3:.3f} ms")
     ours = theirs = None
@@ -278,6 +289,8 @@ def _report(options: "Options", outcome: "Outcome", display: "Display") -> dict[
     display.say(f"Outputs match ONNX Runtime within {outcome.error:.1e} of the largest value")
     if options.output:
         display.say(f"Wrote {options.output}")
+    if (overrun := time.monotonic() - options.budget.deadline) > 1:
+        display.say(f"Building and checking took {overrun:.0f} s more than --time-budget")
     return {
         "tasks": len(rows),
         "tuned_tasks": tuned,
@@ -294,16 +307,16 @@ def _report(options: "Options", outcome: "Outcome", display: "Display") -> dict[
     }
 
 
-def _append_result(path: Path, options: "Options", samples: list[float]) -> None:
+def _append_result(path: Path, network: str, batch_size: int, samples: list[float]) -> None:
     """One line in TenSet's columns."""
-    name = " ".join(Path(options.network).stem.split())
+    name = " ".join(Path(network).stem.split())
     costs = json.dumps({"costs": [round(sample, 7) for sample in samples[:100]]})
     with path.open("a", encoding="utf-8", errors="surrogateescape") as file:
         print(
             "llvm",
             "cpu",
             "network",
-            f"{name}.B{options.batch_size or 1}",
+            f"{name}.B{batch_size}",
             "ours",
             "default",
             costs,

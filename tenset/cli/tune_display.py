@@ -72,7 +72,7 @@ class Display:
 
     def status(self, status: Status) -> None:
         minutes, seconds = divmod(round(status.seconds_left), 60)
-        summary = f"{status.trials} trials, {minutes}:{seconds:02} left"
+        summary = f"trial {status.trials}, {minutes}:{seconds:02} left"
         if math.isfinite(estimate := estimated_seconds(status.rows)):
             summary += f", estimated {_milliseconds(estimate)} ms"
         if not self._console.is_interactive:

@@ -13,7 +13,7 @@ from tenset.program.expression import (
     variables,
     walk,
 )
-from tenset.program.graph import ComputeGraph, Stage, uses
+from tenset.program.graph import ComputeGraph, Stage, count_flops, uses
 from tenset.program.index import Index, Variable
 
 
@@ -37,13 +37,23 @@ def signature(graph: ComputeGraph) -> Hashable:
 def _core(graph: ComputeGraph) -> _Core:
     stage = graph.main_stage
     if not stage.reduce_axes:
-        copies = all(isinstance(part.body, Load | None) for part in graph.stages)
         return _Core(
-            f"{'copy' if copies else 'elementwise'} {_sizes(stage.shape)}",
-            ("elementwise", stage.size),
-            stage,
+            f"{_movement(graph)} {_sizes(stage.shape)}", ("elementwise", stage.size), stage
         )
     return _winograd(graph) or _contraction(graph, stage) or _reduction(graph, stage)
+
+
+def _movement(graph: ComputeGraph) -> str:
+    """What a graph without a reduction does."""
+    reads = [load for stage in graph.stages for load in stage.loads]
+    if any(not isinstance(index, Index) for load in reads for index in load.indices):
+        return "gather"
+    if (
+        any(stage.body and count_flops(stage.body) for stage in graph.stages)
+        or graph.output.dtype != "float32"
+    ):
+        return "elementwise"
+    return "concat" if len(graph.inputs) > 1 else "copy"
 
 
 def _sizes(sizes: Iterable[int]) -> str:
@@ -193,6 +203,8 @@ def _reduction(graph: ComputeGraph, stage: Stage) -> _Core:
         kind, text = "softmax", f"softmax {_sizes(graph.output.shape)}"
     elif graph.output.size > stage.size and any(uses(body, "sqrt", "pow") for body in bodies):
         kind, text = "norm", f"norm {_sizes(graph.output.shape)}"
+    elif stage.dtype == "int32" and stage.reducer == "max" and graph.output.size == 1:
+        kind, text = "check", f"index check {_sizes(shape)}"
     elif window:
         kind, text = stage.reducer, f"{pool} {_window_text(window, stride)} {_image(shape)}"
     elif len(shape) > len(stage.reduce_axes) > 1:

@@ -118,7 +118,7 @@ def read_tuning_log(log: Path, n_lines: int | None = None) -> TuningLog:
     if not task_file_of(log).exists():
         raise TensetError(
             f"{log}: its task file {task_file_of(log).name} is missing; "
-            "keep the two together, as tune wrote them"
+            "name a log that tune wrote, and keep the two together"
         )
     task_file = read_task_file(task_file_of(log))
     owners = {
@@ -164,7 +164,7 @@ def read_tuning_log(log: Path, n_lines: int | None = None) -> TuningLog:
     if unusable > 1 and not trials and n_lines != 0:  # a crash cuts one line at most
         raise TensetError(
             f"{log}: no line is a record of a task in {task_file_of(log).name}; "
-            "keep the two together, as tune wrote them"
+            "name a log that tune wrote, and keep the two together"
         )
     best: dict[int, Trial] = {}
     slowest_first = sorted(trials, key=lambda trial: trial.latency_seconds)[::-1]

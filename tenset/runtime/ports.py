@@ -40,14 +40,14 @@ def conform(port: Port, value: Any) -> np.ndarray:
         raise TensetError(
             f"input {port.name!r} is not an array; pass {describe([port])}"
         ) from error
+    if array.shape != port.shape:
+        raise TensetError(
+            f"input {port.name!r} has shape {array.shape}; the network was built for {port.shape}"
+        )
     if array.dtype != port.dtype:
         raise TensetError(
             f"input {port.name!r} has type {array.dtype}, not {port.dtype}; "
             f"convert it with .astype({port.dtype!r})"
-        )
-    if array.shape != port.shape:
-        raise TensetError(
-            f"input {port.name!r} has shape {array.shape}; the network was built for {port.shape}"
         )
     flags = array.flags
     return array if flags.c_contiguous and flags.aligned else array.copy(order="C")

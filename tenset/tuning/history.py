@@ -16,8 +16,10 @@ def _numbered(base: Path) -> dict[int, Path]:
     return {int(match[1] or 0): path for match, path in matches if match}
 
 
-def newest_log(base: Path) -> Path | None:
+def newest_log(base: Path, needs_trials: bool = False) -> Path | None:
+    """A run that is stopped early leaves an empty log, which must not hide a good one."""
     logs = _numbered(base) if base.parent.is_dir() else {}
+    logs = {number: log for number, log in logs.items() if not needs_trials or log.stat().st_size}
     return logs[max(logs)] if logs else None
 
 

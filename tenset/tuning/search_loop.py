@@ -55,8 +55,9 @@ class SearchLoop:
         expected = min(budget.trials, (budget.deadline - self._start) / _USUAL_TRIAL_SECONDS)
         # Half of the trials go round all tasks, and the scheduler places the rest.
         share = int(expected / len(searches) / 2)
-        share -= share % measurer.builders if share > measurer.builders else 0
-        self._first_batch = min(max(share, 1), budget.largest_batch, 32)
+        share = max(share, measurer.builders)  # `_affordable` still leaves each task one trial
+        share -= share % measurer.builders
+        self._first_batch = min(share, budget.largest_batch, 32)
         self._later_batch = min(max(share, 4), budget.largest_batch, 32)
 
     def run(self, seed: int) -> None:
@@ -83,7 +84,11 @@ class SearchLoop:
         untried = sum(not each.trials for each in self._searches if each is not search)
         by_count = self._budget.trials - self._done
         by_count = max(by_count - untried, min(by_count, not search.trials))
-        by_time = (self._budget.deadline - time.monotonic()) / self._trial_seconds - 2 * untried
+        seconds_left = self._budget.deadline - time.monotonic()
+        by_time = seconds_left / self._trial_seconds - 1.5 * untried
+        if not search.trials and seconds_left > untried * _USUAL_TRIAL_SECONDS:
+            # A first trial on each builder takes little longer than one program without a trial.
+            by_time = max(by_time, self._measurer.builders)
         return min(by_count, by_time)
 
     def _run_batch(self, search: TaskSearch) -> float | None:

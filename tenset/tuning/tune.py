@@ -75,7 +75,9 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
     measures = bool(options.budget.trials) and not options.eval_only
     is_foreign = _check_before_work(options, measures)
     host = host_target() if is_foreign else options.target
-    log = newest_log(options.log) if options.eval_only or options.resumes else None
+    log = (
+        newest_log(options.log, options.eval_only) if options.eval_only or options.resumes else None
+    )
     configure_threads(options.threads)
     with Measurer(host, options.threads, options.build_timeout, options.run_timeout) as measurer:
         subject = open_subject(
@@ -90,7 +92,7 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
             f"{subject.source}: {len(subject.tasks)} tasks; the import is within "
             f"{subject.check_import():.1e} of ONNX Runtime"
         )
-        run_seconds = _seconds_of(partial(subject.reference, subject.inputs))
+        run_seconds = min(_seconds_of(partial(subject.reference, subject.inputs)) for _ in range(2))
         history = _history(options, log, subject, progress)
         subject = replace(subject, tasks=history.task_file.tasks)
         machine = machine_of(options.target, options.threads)
@@ -129,7 +131,7 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
             rebuilt_for(options.target, subject.tasks, winners, measurer) if is_foreign else []
         )
     if log and has_new_trials:
-        winners = race(subject, choices, host, run_seconds)
+        winners = race(subject, choices, host)
         if options.tries_mixes:
             winners = try_mixes(subject, choices, winners, host, options.seed, deadline)
         append_winners(log, task_file, [winner.trial for winner in winners if winner.trial])
@@ -154,15 +156,16 @@ def _check_before_work(options: Options, measures: bool) -> bool:
         check_exportable(options.output, options.target)
     if measures:
         check_writable(options.log)
-    if options.eval_only and not newest_log(options.log):
-        raise TensetError(f"{options.log}: no such log; tune first, or name one with --log-file")
+    if options.eval_only and not newest_log(options.log, needs_trials=True):
+        raise TensetError(
+            f"{options.log}: no such log with trials in it; tune first, or name one with --log-file"
+        )
     return bool(missing)
 
 
 def _history(options: Options, log: Path | None, subject: Subject, progress: Progress) -> TuningLog:
-    fresh = TaskFile(
-        subject.source, options.target, options.threads, subject.tasks, options.batch_size or 1
-    )
+    batch_size = next((port.shape[0] for port in subject.network.inputs if port.shape), 1)
+    fresh = TaskFile(subject.source, options.target, options.threads, subject.tasks, batch_size)
     if log is None or (options.resumes and not log.stat().st_size):
         if options.resumes:
             progress.note(f"There are no trials to continue from in {options.log}; starting afresh")
@@ -188,7 +191,7 @@ def _seconds_of(function: Callable[[], object]) -> float:
 
 def _finishing_seconds(subject: Subject, run_seconds: float) -> float:
     """A generous guess at the race, packing and exporting the weights, and the last timing."""
-    return 9 + 50 * run_seconds + min(subject.weight_bytes / 25e6, 8 + subject.weight_bytes / 100e6)
+    return 8 + 40 * run_seconds + min(subject.weight_bytes / 40e6, 5 + subject.weight_bytes / 100e6)
 
 
 def _finish(

@@ -27,7 +27,8 @@ from tenset.tuning.task_search import Rival, TaskSearch
 
 _CLOSE = 1.2  # a rival within this of the best may win inside the network
 _RIVALS_BYTES = 1 << 30  # for the weights of all the networks that are timed in turns
-_RETIMING_SECONDS = 2.5
+_RETIMING_SECONDS, _MAX_TURNS = 2.5, 500
+_DISTURBED = 2  # a race that is this much slower than the trials says more about the host
 _MIXES, _MIXED_SHARE, _CLEAR_GAIN = 12, 0.3, 1.01
 _PATIENT_BUILD_SECONDS = 120  # a kernel that the network cannot do without gets more time
 
@@ -125,9 +126,7 @@ def rebuilt_for(
     return kernels
 
 
-def race(
-    subject: Subject, choices: Sequence[Sequence[Choice]], target: Target, run_seconds: float
-) -> list[Choice]:
+def race(subject: Subject, choices: Sequence[Sequence[Choice]], target: Target) -> list[Choice]:
     """Time the rivals again, inside the network. Line-up n has every task's n-th rival."""
     count = min(max(map(len, choices)), _RIVALS_BYTES // max(2 * subject.weight_bytes, 1))
     if count < 2:
@@ -137,13 +136,14 @@ def race(
         run_in_process(executable_of(subject, [each.compiled for each in line_up], target))
         for line_up in line_ups
     ]
-    runs = []
-    for _ in range(min(max(int(_RETIMING_SECONDS / (2 * count * run_seconds)), 3), 40)):
+    runs: list[list[list[float]]] = []
+    end = time.monotonic() + _RETIMING_SECONDS
+    while len(runs) < 3 or (time.monotonic() < end and len(runs) < _MAX_TURNS):
         # The first of two runs puts the caches as they are when one network runs alone.
         runs.append(
             [[network.profile(subject.inputs) for _ in range(2)][1] for network in networks]
         )
-    call_seconds = np.percentile(runs, 30, axis=0)  # [line-up, call]
+    call_seconds = np.percentile(runs, 20, axis=0)  # [line-up, call]
     digests = np.array([node.graph.digest for node in subject.network.nodes])
     winners = []
     for position, task in enumerate(subject.tasks):
@@ -151,7 +151,16 @@ def race(
         winner = line_ups[int(seconds.argmin())][position]
         retimed = winner.trial and replace(winner.trial, costs=(float(seconds.min()),))
         winners.append(winner._replace(trial=retimed))
-    return winners
+    favourites = [rivals[0] for rivals in choices]
+    before, after = (
+        sum(
+            task.weight * latency_of(each)
+            for task, each in zip(subject.tasks, line_up, strict=True)
+            if each.trial
+        )
+        for line_up in (favourites, winners)
+    )
+    return favourites if after > _DISTURBED * before else winners
 
 
 def try_mixes(

@@ -114,7 +114,8 @@ def test_a_stopped_run_leaves_no_worker_and_goes_on(tune, folder, how):
 
 
 def test_a_time_budget_ends_the_search_and_still_exports(tune, folder):
-    result, _ = tune("--n-trials", 10**6, "--time-budget", "1s", "--output", "cnn.so")
+    result, text = tune("--n-trials", 10**6, "--time-budget", "1s", "--output", "cnn.so")
+    assert "--time-budget left no time" in text
     assert result["trials"] == 0 and result["max_relative_error"] < 1e-4
     assert tenset.load(folder / "cnn.so").outputs[0].shape == (1, 10)
 

@@ -75,7 +75,7 @@ def test_takes_inputs_by_position_or_name_in_any_layout(path):
         ((IDS, X.T), {}, r"shape \(8, 4\)"),
         ((IDS, X.astype("float64")), {}, "float64, not float32"),
         ((IDS, X.astype(">f4")), {}, "not float32"),
-        ((IDS, None), {}, "type object"),
+        ((IDS, None), {}, r"shape \(\)"),
         (([[1], [1, 2]], X), {}, "not an array"),
         ((IDS + 10**9, X), {}, toy.OUT_OF_RANGE),
     ],

@@ -22,3 +22,9 @@ def test_another_networks_log_is_refused(tmp_path):
     assert read_history(log, None, TASKS).trials == []
     with pytest.raises(TensetError, match="another network"):
         read_history(log, None, [main_task("float[4,9] x", "y = Relu(x)")])
+
+
+def test_an_empty_log_does_not_hide_one_with_trials(tmp_path):
+    good, empty = (start_log(tmp_path / "a.json", TASK_FILE) for _ in range(2))
+    good.write_text("a trial")
+    assert (newest_log(good), newest_log(good, needs_trials=True)) == (empty, good)
