@@ -21,9 +21,10 @@ def time_in_turns(
     block of runs, which begins once the process is idle, with runs that are thrown away.
     """
     samples: list[list[float]] = [[] for _ in functions]
-    turns = max(_LEAST_TURNS, math.ceil(seconds / _BLOCK_SECONDS))
-    for function in functions:
-        function()  # the first run pays for threads and page faults
+    # The first run pays for threads and page faults. The second shows how long a block takes.
+    slowest = max(_time_block(function, 2, 0)[1] for function in functions)
+    block_seconds = max(_BLOCK_SECONDS, _LEAST_BLOCK_RUNS * slowest)
+    turns = max(_LEAST_TURNS, math.ceil(seconds / block_seconds))
     for turn in range(turns):
         for function, times in zip(functions, samples, strict=True):
             if len(functions) > 1 or turn == 0:
