@@ -1,5 +1,6 @@
 """Tune a network from start to end: import, search, choose, check, export and time."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ from tenset.measure.peak import Peak
 from tenset.models.cost_model import CostModel
 from tenset.records.tuning_log import (
     TaskFile,
+    Trial,
     TuningLog,
     append_trials,
     append_winners,
@@ -37,6 +39,7 @@ from tenset.tuning.task_search import TaskSearch
 from tenset.tuning.winners import executable_of, finalists, latency_of, race, rebuilt_for, try_mixes
 
 _TIMING_SECONDS = 1.5
+_PEAK_EVERY_SECONDS = 4
 
 
 @dataclass(frozen=True)
@@ -109,9 +112,7 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
         ]
         start, task_file = time.monotonic(), history.task_file
         if measures:
-            if log is None:
-                task_file = replace(task_file, peak_gflops=round(Peak(measurer).gflops(), 1))
-                log = start_log(options.log, task_file)
+            log = log or start_log(options.log, task_file)
             progress.note(f"Logging trials to {log}")
             deadline = options.budget.deadline - _finishing_seconds(subject, run_seconds)
             SearchLoop(
@@ -120,7 +121,7 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
                 replace(options.budget, deadline=deadline),
                 subject.weight_bytes,
                 options.learns,
-                partial(append_trials, log, task_file),
+                _log_keeper(log, task_file, Peak(measurer)),
                 progress,
             ).run(options.seed)
         search_seconds = time.monotonic() - start
@@ -183,6 +184,22 @@ def _history(options: Options, log: Path | None, subject: Subject, progress: Pro
     return history
 
 
+def _log_keeper(log: Path, task_file: TaskFile, peak: Peak) -> Callable[[list[Trial]], None]:
+    """Appends each batch. It also keeps the highest peak seen, since the host's speed drifts."""
+    gauged = -math.inf
+
+    def keep(trials: list[Trial]) -> None:
+        nonlocal task_file, gauged
+        append_trials(log, task_file, trials)
+        if time.monotonic() > gauged + _PEAK_EVERY_SECONDS:
+            gflops, gauged = round(peak.gflops(), 1), time.monotonic()
+            if gflops > task_file.peak_gflops:
+                task_file = replace(task_file, peak_gflops=gflops)
+                write_task_file(log, task_file)
+
+    return keep
+
+
 def _seconds_of(function: Callable[[], object]) -> float:
     start = time.monotonic()
     function()
@@ -191,7 +208,9 @@ def _seconds_of(function: Callable[[], object]) -> float:
 
 def _finishing_seconds(subject: Subject, run_seconds: float) -> float:
     """A generous guess at the race, packing and exporting the weights, and the last timing."""
-    return 8 + 40 * run_seconds + min(subject.weight_bytes / 40e6, 5 + subject.weight_bytes / 100e6)
+    return (
+        10 + 40 * run_seconds + min(subject.weight_bytes / 40e6, 5 + subject.weight_bytes / 100e6)
+    )
 
 
 def _finish(

@@ -143,13 +143,15 @@ def race(subject: Subject, choices: Sequence[Sequence[Choice]], target: Target) 
         runs.append(
             [[network.profile(subject.inputs) for _ in range(2)][1] for network in networks]
         )
-    call_seconds = np.percentile(runs, 20, axis=0)  # [line-up, call]
+    # The faster runs tell rivals apart best. The median is what compares with the measured latency.
+    fast, usual = np.percentile(runs, [20, 50], axis=0)  # each [line-up, call]
     digests = np.array([node.graph.digest for node in subject.network.nodes])
     winners = []
     for position, task in enumerate(subject.tasks):
-        seconds = call_seconds[:, digests == task.graph.digest].mean(axis=1)
-        winner = line_ups[int(seconds.argmin())][position]
-        retimed = winner.trial and replace(winner.trial, costs=(float(seconds.min()),))
+        calls = digests == task.graph.digest
+        best = int(fast[:, calls].mean(axis=1).argmin())
+        winner, seconds = line_ups[best][position], float(usual[best, calls].mean())
+        retimed = winner.trial and replace(winner.trial, costs=(seconds,))
         winners.append(winner._replace(trial=retimed))
     favourites = [rivals[0] for rivals in choices]
     before, after = (

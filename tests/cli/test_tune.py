@@ -48,6 +48,7 @@ def test_the_three_commands_run_in_an_empty_folder_without_a_c_compiler(run_tens
     assert "Cost model: xgb.pkl" in text and "conv 3x3 20x20x16->16" in text
     assert (result["tasks"], result["tuned_tasks"], result["trials"]) == (4, 4, 14)
     assert result["latency_ms"] > 0 and result["max_relative_error"] < 1e-4
+    assert read_tuning_log(folder / LOG).task_file.peak_gflops > 0
     assert "\tcnn.B1\t" in (folder / "results.tsv").read_text()
     again = run_tenset("make-dataset", "--logs", LOG, "--min-sample-size", 1, "--json", cwd=folder)
     assert json.loads(again.stdout) == {"records": 14, "tasks": 4, "skipped": {}}
