@@ -13,10 +13,8 @@ from tvm.s_tir import meta_schedule as ms
 
 from tenset.machine.hardware import machine_of
 from tenset.models.table import load_model, shipped_model_path
-from tenset.networks import zoo
-from tenset.networks.importer import import_network
 from tenset.runtime.host import host_target, tvm_target
-from tenset.tuning.subject import tasks_of
+from tenset.tuning.subject import built_in_tasks
 from tenset.tuning.task_search import TaskSearch
 
 BATCH = 256
@@ -24,7 +22,7 @@ BATCH = 256
 
 def ours() -> float:
     machine, model = machine_of(host_target(), 2), load_model(shipped_model_path())
-    tasks = tasks_of(import_network(zoo.build("resnet_50"), "resnet_50"))
+    tasks = built_in_tasks("resnet_50")
     searches = [TaskSearch(0, task, machine, model, 0) for task in tasks]
     searches[0].sample(1)  # loads the compiled featurizer
     start = time.perf_counter()

@@ -131,8 +131,19 @@ def read_records(path: Path) -> Iterator[Record]:
             yield parse_record(line)
 
 
-def hardware_field(target: Target, threads: int) -> tuple[int, ...]:
-    return threads, 4 * machine_of(target, threads).lanes, 64, 0, 0, 0, 0, 0
+def own_record(
+    key: str,
+    target: Target,
+    threads: int,
+    steps: Steps,
+    costs: list[float],
+    error: int = 0,
+    seconds: float = 0,
+    timestamp: float = 0,
+) -> Record:
+    """As tenset writes one: its threads are the cores, and its weights are always packed."""
+    hardware = (threads, 4 * machine_of(target, threads).lanes, 64, 0, 0, 0, 0, 0)
+    return Record(key, str(target), hardware, 2, steps, costs, error, seconds, timestamp)
 
 
 def json_line(value: object) -> bytes:

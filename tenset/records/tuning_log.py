@@ -17,13 +17,12 @@ from tenset.program.task import Program
 from tenset.records.record import (
     FAILED_COST,
     MeasureErrorNo,
-    Record,
     RecordError,
     append_lines,
     canonical_key,
-    hardware_field,
     json_line,
     log_lines,
+    own_record,
     record_from_json,
     record_to_json,
 )
@@ -75,11 +74,10 @@ class TuningLog:
 def _to_json(task_file: TaskFile, trial: Trial) -> dict[str, Any]:
     succeeded = math.isfinite(trial.latency_seconds)
     return record_to_json(
-        Record(
+        own_record(
             workload_key(task_file.tasks[trial.task], trial.program.variant),
-            str(task_file.target),
-            hardware_field(task_file.target, task_file.cores),
-            2,
+            task_file.target,
+            task_file.cores,
             trial.program.steps,
             list(trial.costs) if succeeded else [FAILED_COST],
             trial.error,

@@ -7,11 +7,9 @@ from tenset.errors import TensetError
 from tenset.machine.hardware import machine_of
 from tenset.machine.target import Target
 from tenset.models.cost_model import CostModel
-from tenset.networks import zoo
-from tenset.networks.importer import import_network
 from tenset.program.task import Program, Task
 from tenset.records.folders import NETWORK_INFO, TO_MEASURE_PROGRAMS
-from tenset.records.record import Record, append_records, hardware_field, read_records
+from tenset.records.record import append_records, own_record, read_records
 from tenset.records.task_file import (
     SUFFIX,
     TaskFile,
@@ -20,7 +18,7 @@ from tenset.records.task_file import (
     workload_key,
     write_task_file,
 )
-from tenset.tuning.subject import tasks_of
+from tenset.tuning.subject import built_in_tasks
 from tenset.tuning.task_search import TaskSearch
 
 Shape = tuple[int, ...]
@@ -34,7 +32,7 @@ def dump_networks(
     for name, shape in networks:
         stem = NETWORK_INFO / f"(({name},[({','.join(map(str, shape))})]),llvm)"
         if not task_file_of(stem).exists():
-            tasks = tasks_of(import_network(zoo.build(name, input_shape=shape), name))
+            tasks = built_in_tasks(name, shape)
             write_task_file(stem, TaskFile(name, target, threads, tasks, shape[0]))
         yield task_file_of(stem)
 
@@ -93,17 +91,7 @@ def dump_programs(
     append_records(
         path,
         [
-            Record(
-                workload_key(task, variant),
-                str(target),
-                hardware_field(target, threads),
-                2,
-                steps,
-                [0.0],
-                0,
-                0,
-                0,
-            )
+            own_record(workload_key(task, variant), target, threads, steps, [0.0])
             for variant, steps in new
         ],
     )

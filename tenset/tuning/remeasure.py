@@ -18,7 +18,7 @@ from tenset.program.graph import ComputeGraph
 from tenset.records.catalog import Catalog
 from tenset.records.compression import uncompressed_name
 from tenset.records.folders import MEASURE_RECORDS
-from tenset.records.record import FAILED_COST, Record, append_records, hardware_field, read_records
+from tenset.records.record import FAILED_COST, Record, append_records, own_record, read_records
 
 _COLD_WEIGHT_BYTES = 1 << 30  # a task belongs to no one network, so its weights are always cold
 
@@ -75,9 +75,8 @@ class Remeasurer:
         built = measurer.build([(variant, record.steps) for record, variant in programs])
 
         def run() -> list[Measurement]:
-            built[:] = measurer.run(
-                graph, built, _COLD_WEIGHT_BYTES
-            )  # a failure is not tried again
+            # Kept, so that a failure is not tried again.
+            built[:] = measurer.run(graph, built, _COLD_WEIGHT_BYTES)
             return built
 
         results = self.timer.time(run)
@@ -90,13 +89,11 @@ class Remeasurer:
             if not second.error:
                 pair = sorted((first.latency_seconds, second.latency_seconds))
                 self.tally.disagreements.append(pair[1] / pair[0] - 1)
-        hardware = hardware_field(measurer.target, measurer.threads)
         return [
-            Record(
+            own_record(
                 record.key,
-                str(measurer.target),
-                hardware,
-                2,
+                measurer.target,
+                measurer.threads,
                 record.steps,
                 [each.latency_seconds if math.isfinite(each.latency_seconds) else FAILED_COST],
                 int(each.error),

@@ -13,14 +13,12 @@ from pathlib import Path
 from tenset.machine.hardware import machine_of
 from tenset.measure.measurer import Measurer
 from tenset.models.table import new_model
-from tenset.networks import zoo
-from tenset.networks.importer import import_network
 from tenset.operators.recognise import signature
 from tenset.program.task import Task
 from tenset.records.tuning_log import TaskFile, append_trials, read_tuning_log
 from tenset.runtime.host import default_threads, host_target
 from tenset.tuning.history import start_log
-from tenset.tuning.subject import tasks_of
+from tenset.tuning.subject import built_in_tasks
 from tenset.tuning.task_search import TaskSearch, examples_of
 
 _SOURCES = (
@@ -52,18 +50,14 @@ _RECORDS_OF_A_TASK, _RANDOM_RECORDS = 48, 16
 _NETWORK_WEIGHT_BYTES = 100 << 20  # more than a cache holds
 
 
-def _tasks_at(name: str, shape: tuple[int, ...]) -> list[Task]:
-    return list(tasks_of(import_network(zoo.build(name, input_shape=shape), name)))
-
-
 def training_tasks(seed: int) -> tuple[Task, ...]:
     """From each source, one task of each kind in turn, so that rare kinds are not crowded out."""
     generator = random.Random(seed)
-    held_out = {signature(task.graph) for source in _HELD_OUT for task in _tasks_at(*source)}
+    held_out = {signature(task.graph) for source in _HELD_OUT for task in built_in_tasks(*source)}
     chosen: dict[str, Task] = {}
     for source in _SOURCES:
         kinds: dict[str, list[Task]] = {}
-        for task in sorted(_tasks_at(*source), key=lambda _: generator.random()):
+        for task in sorted(built_in_tasks(*source), key=lambda _: generator.random()):
             if (
                 signature(task.graph) not in held_out
                 and task.graph.flops <= _MAX_FLOPS

@@ -60,6 +60,10 @@ def tasks_of(network: Network) -> tuple[Task, ...]:
     return tuple(task_of(graph, calls[digest]) for digest, graph in graphs.items())
 
 
+def built_in_tasks(name: str, shape: tuple[int, ...] | None = None) -> tuple[Task, ...]:
+    return tasks_of(import_network(zoo.build(name, input_shape=shape), name))
+
+
 def open_subject(
     source: str,
     batch_size: int | None,

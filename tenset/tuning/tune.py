@@ -2,6 +2,7 @@
 
 import math
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -95,7 +96,6 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
             f"{subject.source}: {len(subject.tasks)} tasks; the import is within "
             f"{subject.check_import():.1e} of ONNX Runtime"
         )
-        run_seconds = min(_seconds_of(partial(subject.reference, subject.inputs)) for _ in range(2))
         history = _history(options, log, subject, progress)
         subject = replace(subject, tasks=history.task_file.tasks)
         machine = machine_of(options.target, options.threads)
@@ -114,7 +114,7 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
         if measures:
             log = log or start_log(options.log, task_file)
             progress.note(f"Logging trials to {log}")
-            deadline = options.budget.deadline - _finishing_seconds(subject, run_seconds)
+            deadline = options.budget.deadline - _finishing_seconds(subject)
             SearchLoop(
                 searches,
                 measurer,
@@ -136,7 +136,7 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
         if options.tries_mixes:
             winners = try_mixes(subject, choices, winners, host, options.seed, deadline)
         append_winners(log, task_file, [winner.trial for winner in winners if winner.trial])
-    error, samples = _finish(options, subject, [each.compiled for each in winners], foreign)
+    error, samples = _finish(options, subject, host, [each.compiled for each in winners], foreign)
     rows = [
         row._replace(latency_seconds=latency_of(winner))
         for row, winner in zip(rows_of(searches), winners, strict=True)
@@ -167,7 +167,7 @@ def _check_before_work(options: Options, measures: bool) -> bool:
 def _history(options: Options, log: Path | None, subject: Subject, progress: Progress) -> TuningLog:
     batch_size = next((port.shape[0] for port in subject.network.inputs if port.shape), 1)
     fresh = TaskFile(subject.source, options.target, options.threads, subject.tasks, batch_size)
-    if log is None or (options.resumes and not log.stat().st_size):
+    if log is None or not log.stat().st_size:
         if options.resumes:
             progress.note(f"There are no trials to continue from in {options.log}; starting afresh")
         if log:  # a run was killed as it began
@@ -200,14 +200,9 @@ def _log_keeper(log: Path, task_file: TaskFile, peak: Peak) -> Callable[[list[Tr
     return keep
 
 
-def _seconds_of(function: Callable[[], object]) -> float:
-    start = time.monotonic()
-    function()
-    return time.monotonic() - start
-
-
-def _finishing_seconds(subject: Subject, run_seconds: float) -> float:
+def _finishing_seconds(subject: Subject) -> float:
     """A generous guess at the race, packing and exporting the weights, and the last timing."""
+    run_seconds = min(timeit.repeat(partial(subject.reference, subject.inputs), number=1, repeat=2))
     return (
         10 + 40 * run_seconds + min(subject.weight_bytes / 40e6, 5 + subject.weight_bytes / 100e6)
     )
@@ -216,11 +211,12 @@ def _finishing_seconds(subject: Subject, run_seconds: float) -> float:
 def _finish(
     options: Options,
     subject: Subject,
+    host: Target,
     kernels: Sequence[CompiledKernel],
     foreign: Sequence[CompiledKernel],
 ) -> tuple[float, list[list[float]]]:
     """Check, export and time. `foreign` are the same programs for a target that cannot run here."""
-    executable = executable_of(subject, kernels, host_target() if foreign else options.target)
+    executable = executable_of(subject, kernels, host)
     run: Callable[[], Sequence[np.ndarray]] = partial(run_in_process(executable), subject.inputs)
     error = subject.check(run(), "the compiled network")
     if foreign:
