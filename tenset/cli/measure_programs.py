@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from tenset.cli import collecting
-from tenset.cli.values import at_least
+from tenset.cli.values import at_least, seconds
 from tenset.errors import TensetError
 
 
@@ -19,6 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=128,
         metavar="N",
         help="programs that are timed in turns (default: 128)",
+    )
+    add(
+        "--build-timeout",
+        type=seconds,
+        default=collecting.BUILD_TIMEOUT_SECONDS,
+        metavar="TIME",
+        help="for one program (default: %(default)ss)",
     )
     add("--target-host", help="TenSet's flag; on a CPU the target is its own host")
 
@@ -43,7 +50,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
     target, threads = collecting.machine_named(arguments, must_run=True)
     with Measurer(
-        target, threads, collecting.BUILD_TIMEOUT_SECONDS, collecting.RUN_TIMEOUT_SECONDS
+        target, threads, arguments.build_timeout, collecting.RUN_TIMEOUT_SECONDS
     ) as measurer:
         remeasurer = Remeasurer(measurer, catalog, arguments.batch_size)
         return collecting.follow(

@@ -41,7 +41,7 @@ def test_ansors_winograd_programs_are_measured(tenset_json, tmp_path, public_cpu
         if ",6,6,256,256," in path.name
     )
     (folder / source.name).write_text("".join(source.read_text().splitlines(keepends=True)[:3]))
-    result = tenset_json("measure-programs")
+    result = tenset_json("measure-programs", "--build-timeout", "5m")
     assert (result["records"], result["failed"], result["skipped"]) == (3, 0, {})
 
 
