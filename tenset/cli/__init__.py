@@ -27,6 +27,12 @@ COMMANDS = {
     "dump-programs": "write random programs for each task",
     "measure-programs": "measure dumped programs on this machine",
     "networks": "list the built-in networks, or write one as an ONNX file",
+    "download": "fetch and unpack TenSet's dataset",
+    "records": "count, pick from, merge or migrate logs",
+    "print-tasks": "show tasks and their computations",
+    "print-programs": "show the loop nests of a log's records",
+    "estimate-latency": "add up a network's latency from a log",
+    "network2measure-records": "list the logs that hold a network's records",
 }
 TENSET_SCRIPT_NAMES = {
     "make_dataset": "make-dataset",
@@ -35,6 +41,11 @@ TENSET_SCRIPT_NAMES = {
     "dump_network_info": "dump-network-info",
     "dump_programs": "dump-programs",
     "measure_programs": "measure-programs",
+    "print_all_tasks": "print-tasks",
+    "print_programs": "print-programs",
+    "estimate_network_latency": "estimate-latency",
+    "eval_model_on_dataset": "eval-model",
+    "network2measure_records": "network2measure-records",
 }
 
 

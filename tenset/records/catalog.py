@@ -19,6 +19,7 @@ class Workload(NamedTuple):
 
     task: Task | PickledTask
     variant: str = ""  # of one of our own tasks
+    is_inferred: bool = False  # from the log, because no task file has its key
 
     @property
     def graph(self) -> ComputeGraph:
@@ -41,6 +42,7 @@ class NetworkTasks:
 class Catalog:
     networks: list[NetworkTasks] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # of task files that were passed over
+    infers: bool = True
     _everywhere: dict[str, Workload] = field(default_factory=dict)
     _beside: dict[Path, dict[str, Workload]] = field(default_factory=dict)
 
