@@ -32,7 +32,7 @@ COMMANDS = {
     "print-tasks": "show tasks and their computations",
     "print-programs": "show the loop nests of a log's records",
     "estimate-latency": "add up a network's latency from a log",
-    "network2measure-records": "list the logs that hold a network's records",
+    "network2measure-records": "gather a network's records into one log",
 }
 TENSET_SCRIPT_NAMES = {
     "make_dataset": "make-dataset",
