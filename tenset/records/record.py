@@ -2,11 +2,15 @@
 
 {"i": [[key, target, hardware, target_host, layout_rewrite, input_names], [[], steps]],
  "r": [costs_in_seconds, error_number, total_cost, timestamp], "v": "v0.6"}
+
+Older versions end the first list early: v0.2 after the target, v0.3 after the hardware, v0.4 there
+or after the host, and v0.5 after the layout rewrite.
 """
 
 import codecs
 import math
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from enum import IntEnum
@@ -22,7 +26,16 @@ from tenset.program.steps import Steps
 from tenset.records.compression import DECOMPRESSION_ERRORS, OPENERS, open_bytes
 
 MAX_LINE_BYTES = 1 << 20
+MAX_STEPS = 4096
 FAILED_COST = 1e10
+AUTOTVM = "an AutoTVM log, not auto_scheduler's"
+METASCHEDULE = "a MetaSchedule log, not auto_scheduler's"
+
+# What a task's missing fields stand for. Before v0.5, layouts were always rewritten on CPUs.
+_TASK_DEFAULTS: list[Any] = [None, None, [], "", 2, []]
+# No JSON string can hold either, as their quotes are not escaped.
+_RECORD_START = re.compile(rb'(?:\xef\xbb\xbf)?\{\s*"i"\s*:\s*\[\s*\[')
+_COMMENT_AFTER_RECORD = re.compile(rb'(?<=\d"\})\s*(?:\xef\xbb\xbf)?(?=#)')
 
 
 class MeasureErrorNo(IntEnum):
@@ -51,6 +64,10 @@ class Record(NamedTuple):
     error: int
     seconds: float  # spent on building and measuring
     timestamp: float
+    target_host: str = ""
+    input_names: tuple[str, ...] = ()  # of buffers that were registered with the task
+    version: str = "v0.6"
+    task_fields: int = 6  # how many the line spells out
 
     @property
     def latency_seconds(self) -> float:
@@ -60,21 +77,39 @@ class Record(NamedTuple):
 
 
 def log_lines(path: Path) -> Iterator[tuple[int, bytes]]:
-    """The lines that are not blank, stripped, with their numbers. A line past the limit comes cut
-    to one byte more than that. Where decompression fails, an empty line is the last."""
+    """The lines that are not blank, stripped, with their numbers. Lines that were joined for lack
+    of a newline come apart, under one number. A line past the limit comes cut to one byte more
+    than that. Where decompression fails, an empty line is the last."""
     number = 0
     with open_bytes(path) as file:
         try:
             while line := file.readline(MAX_LINE_BYTES + 1):
                 number += 1
-                if len(line) > MAX_LINE_BYTES:
+                if len(line) > MAX_LINE_BYTES and not line.endswith(b"\n"):
                     yield number, line
                     while line and not line.endswith(b"\n"):
                         line = file.readline(MAX_LINE_BYTES)
-                elif line := line.removeprefix(codecs.BOM_UTF8).strip():  # joined logs have several
-                    yield number, line
+                elif line.rfind(b"{") == 0 and b"#" not in line:
+                    yield number, line.rstrip()
+                else:
+                    yield from ((number, part) for part in _unjoined(line) if part)
         except DECOMPRESSION_ERRORS:
             yield number + 1, b""
+
+
+def _stripped(line: bytes) -> bytes:
+    return line.strip().removeprefix(codecs.BOM_UTF8).lstrip()
+
+
+def _unjoined(line: bytes) -> Iterator[bytes]:
+    line = _stripped(line)
+    starts = [match.start() for match in _RECORD_START.finditer(line, 1)]
+    if line.startswith(b"# {") and not _RECORD_START.match(line, 2):  # a tuning log's note
+        starts = [start for start in starts if not line.endswith(b'"winner":', 0, start)]
+    elif line.startswith(b"#"):  # which may quote a record
+        starts = [start for start in starts if not line.endswith((b"#", b" ", b"\t"), 0, start)]
+    for start, end in zip([0, *starts], [*starts, len(line)], strict=True):
+        yield from map(_stripped, _COMMENT_AFTER_RECORD.split(line[start:end], maxsplit=1))
 
 
 def parse_record(line: bytes) -> Record:
@@ -88,39 +123,71 @@ def parse_record(line: bytes) -> Record:
 
 def record_from_json(value: Any) -> Record:
     try:
-        (key, target, *optional), (_, steps) = value["i"]
+        task, (_, steps) = value["i"]
+        fields = len(task)
+        key, target, hardware, host, layout_rewrite, names = (
+            task if fields == 6 else task + _TASK_DEFAULTS[fields:]
+        )
         costs, error, seconds, timestamp = value["r"]
-        hardware = tuple(optional[0]) if optional else ()
-        # v0.4 has no field for it, and rewrote layouts on CPUs.
-        layout_rewrite = optional[2] if len(optional) > 2 else 2
+        version = value.get("v", "v0.6")
         if (
-            type(key) is type(target) is str
-            and type(steps) is type(costs) is list
+            type(key) is type(target) is type(host) is type(version) is str
+            and type(steps) is type(costs) is type(hardware) is type(names) is list
             and type(error) is type(layout_rewrite) is type(sum(hardware)) is int
-            and min(costs, default=0) >= 0
+            and (not costs or min(costs) >= 0)
+            and (not names or all(type(name) is str for name in names))
         ):
-            return Record(
-                key,
-                target,
-                hardware,
-                layout_rewrite,
-                steps,
-                costs,
-                error,
-                float(seconds),
-                float(timestamp),
+            if len(steps) > MAX_STEPS:
+                raise RecordError(f"over {MAX_STEPS:,} steps")
+            # Faster than Record(...). Adding 0 checks for a number, and keeps an int an int.
+            return tuple.__new__(
+                Record,
+                (
+                    key,
+                    target,
+                    tuple(hardware),
+                    layout_rewrite,
+                    steps,
+                    costs,
+                    error,
+                    seconds + 0,
+                    timestamp + 0,
+                    host,
+                    tuple(names),
+                    version,
+                    fields,
+                ),
             )
     except (LookupError, TypeError, ValueError):
         pass
-    raise RecordError("not an auto_scheduler record")
+    raise RecordError(_what_else(value))
+
+
+def _what_else(value: object) -> str:
+    match value:
+        case {"input": [str(), str(), *_], "config": _} | {"i": [str(), str(), *_], "r": _}:
+            return AUTOTVM
+        case [int(), [list(), _, *_]]:  # a workload's number, then a trace, times and a target
+            return METASCHEDULE
+        case [str(digest), str()] if digest.lstrip("-").isdigit():  # and the module in base64
+            return METASCHEDULE
+    return "not an auto_scheduler record"
 
 
 def record_to_json(record: Record) -> dict[str, Any]:
-    task = [record.key, record.target, record.hardware, "", record.layout_rewrite, []]
+    task = [
+        record.key,
+        record.target,
+        list(record.hardware),
+        record.target_host,
+        record.layout_rewrite,
+        list(record.input_names),
+    ]
+    is_whole = task[record.task_fields :] != _TASK_DEFAULTS[record.task_fields :]
     return {
-        "i": [task, [[], record.steps]],
+        "i": [task if is_whole else task[: record.task_fields], [[], record.steps]],
         "r": [record.costs, record.error, record.seconds, record.timestamp],
-        "v": "v0.6",
+        "v": "v0.6" if is_whole else record.version,
     }
 
 

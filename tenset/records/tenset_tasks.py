@@ -5,10 +5,11 @@ import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from tenset.errors import TensetError
 from tenset.program.graph import ComputeGraph
+from tenset.records.graph_json import typed
 from tenset.records.tvm_graph import graph_from_tvm_json
 
 
@@ -41,15 +42,50 @@ class _Inert:
 
 
 class _Text(str):
+    def __new__(cls, text: object = "") -> "_Text":
+        return super().__new__(cls, typed(text, str))  # str() of shared lists can take forever
+
     def __setstate__(self, _: object) -> None:
         pass
 
 
-class _TaskUnpickler(pickle.Unpickler):
+_ALLOWED = {
+    "tvm.auto_scheduler.compute_dag.ComputeDAG": _Inert,
+    "tvm.auto_scheduler.search_task.HardwareParams": _Inert,
+    "tvm.auto_scheduler.search_task.SearchTask": _Inert,
+    "tvm.ir.container.Array": _Inert,
+    "tvm.ir.container.Map": _Inert,
+    "tvm.runtime.container.String": _Text,
+    "tvm.runtime.object.Object": _Inert,
+    "tvm.target.target.Target": _Inert,
+}
+# What lists, tuples, dicts with text for keys, text, numbers and objects need, in protocols 2 to 5.
+_OPCODES = """PROTO FRAME STOP MARK POP MEMOIZE BINPUT LONG_BINPUT BINGET LONG_BINGET NONE NEWTRUE
+    NEWFALSE BININT BININT1 BININT2 BINFLOAT SHORT_BINUNICODE BINUNICODE EMPTY_LIST APPEND APPENDS
+    EMPTY_TUPLE TUPLE TUPLE1 TUPLE2 TUPLE3 EMPTY_DICT SETITEM SETITEMS GLOBAL STACK_GLOBAL REDUCE
+    NEWOBJ BUILD"""
+
+
+class _Fields(dict):
+    def __setitem__(self, key: object, value: object) -> None:
+        super().__setitem__(typed(key, str), value)  # hashing nested tuples can take forever
+
+
+class _TaskUnpickler(pickle._Unpickler):
+    """The unpickler in C takes every opcode, and allocates whatever a memo's index asks for."""
+
+    dispatch: ClassVar[dict[int, Any]] = {
+        code: pickle._Unpickler.dispatch[code]
+        for code in (getattr(pickle, name)[0] for name in _OPCODES.split())
+    } | {pickle.EMPTY_DICT[0]: lambda self: self.append(_Fields())}
+
     def find_class(self, module: str, name: str) -> Any:
-        if not module.startswith("tvm."):
-            raise pickle.UnpicklingError(f"it names {module}.{name}, which is not TVM's")
-        return {"_new_object": lambda kind: kind(), "String": _Text}.get(name, _Inert)
+        path = f"{module}.{name}"
+        if path == "tvm.runtime.object._new_object":
+            return lambda kind: kind()
+        if path not in _ALLOWED:
+            raise pickle.UnpicklingError(f"it names {path[:100]!r}, which is not allowed")
+        return _ALLOWED[path]
 
 
 def read_tenset_tasks(path: Path) -> list[PickledTask]:
@@ -59,11 +95,13 @@ def read_tenset_tasks(path: Path) -> list[PickledTask]:
             content = _TaskUnpickler(file).load()
             has_weights = len(content) == 2 and not isinstance(content[0], _Inert)
             tasks, weights = content if has_weights else (content, [1] * len(content))
+            if any(typed(weight, int) < 0 for weight in weights):
+                raise ValueError("a negative weight")
             return [
                 PickledTask(
-                    str(task.state["workload_key"]),
-                    int(weight),
-                    str(task.state["compute_dag"].state["tensors"]),
+                    _text(task.state["workload_key"]),
+                    weight,
+                    _text(task.state["compute_dag"].state["tensors"]),
                 )
                 for task, weight in zip(tasks, weights, strict=True)
             ]
@@ -73,6 +111,10 @@ def read_tenset_tasks(path: Path) -> list[PickledTask]:
                 f"{path}: is not a task file of TenSet's{cause}; "
                 "use those in its network_info folder"
             ) from error
+
+
+def _text(value: object) -> str:
+    return typed(value, str).encode().decode()  # a pickle may hold lone surrogates
 
 
 def network_key_of(path: Path) -> NetworkKey | None:
