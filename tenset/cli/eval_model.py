@@ -2,10 +2,14 @@
 
 import argparse
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from tenset.cli.make_dataset import print_passed_over, shown_pipeline
+from tenset.cli.make_dataset import print_inferred, print_passed_over, shown_pipeline
+from tenset.cli.train import print_metrics, truth
 from tenset.errors import TensetError
+
+_TENSET_MACHINE = "platinum-8272"  # the only one that TenSet's script scores
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--network",
+        "--log-file-network",
         nargs="+",
         action="extend",
         default=[],
@@ -28,34 +33,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--target",
         default="llvm",
-        help='the machine, where there are several, such as "llvm -model=platinum-8272"',
+        help=f'the machine, where there are several (default: "llvm -model={_TENSET_MACHINE}")',
+    )
+    add(
+        "--log-file",
+        metavar="LOG",
+        help="rank the records of this log, in place of those under dataset/measure_records",
+    )
+    add(
+        "--combine",
+        type=truth,
+        nargs="?",
+        const=True,
+        default=False,
+        metavar="BOOL",
+        help="also give train's metrics, over all the networks' tasks together",
     )
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from tenset.dataset.selection import Selection, TaskSet, zoo_name
-    from tenset.machine.target import parse_target
-    from tenset.models.network_scores import score_network, score_tasks, usual_shapes
+    from tenset.models.network_scores import (
+        metrics_of_tasks,
+        score_network,
+        score_tasks,
+        usual_shapes,
+    )
     from tenset.models.table import load_model
     from tenset.records.catalog import catalog_for
-    from tenset.records.folders import MEASURE_RECORDS, find_logs, folder_of_target, machine_folders
+    from tenset.records.folders import find_logs
 
     model = load_model(arguments.model_file)
-    target = parse_target(arguments.target)
-    if not MEASURE_RECORDS.is_dir():
-        raise TensetError(
-            f"{MEASURE_RECORDS}: no such folder; run eval-model in the folder that "
-            "holds TenSet's dataset folder"
-        )
-    folder = folder_of_target(target) if machine_folders() else MEASURE_RECORDS
-    logs = find_logs([folder])
+    source = arguments.log_file or _machine_folder(arguments.target)
+    logs = find_logs([source])
     catalog = catalog_for(logs)
     networks = usual_shapes(catalog.networks)
     if not networks:
         raise TensetError(
             catalog.problems[0]
             if catalog.problems
-            else f"{folder}: no network's task file was found; put TenSet's in "
+            else f"{source}: no network's task file was found; put TenSet's in "
             "dataset/network_info, or tune's beside its log"
         )
     named = [
@@ -75,11 +92,12 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if not scores or set(named) - set(scores):
         absent = min(set(named) - set(scores), default="any network")
         raise TensetError(
-            f"{folder}: has no successful record of {absent}; "
+            f"{source}: has no successful record of {absent}; "
             "add its logs, or name a network that was measured there"
         )
 
-    print_passed_over(catalog, pipeline.skipped)
+    print_inferred(list(pipeline.total.inferred))
+    print_passed_over(catalog, pipeline.total.skipped)
     width = max(map(len, [*scores, "network"]))
     print(f"{'network':<{width}}   top-1   top-5   tasks with records")
     for name, score in scores.items():
@@ -87,8 +105,33 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
             f"{name:<{width}}  {score.top1:.4f}  {score.top5:.4f}   "
             f"{score.measured_tasks} of {score.tasks}"
         )
-    return {
+    if len(scores) > 1:
+        top1, top5, *_ = map(fmean, zip(*scores.values(), strict=True))
+        print(f"{'mean':<{width}}  {top1:.4f}  {top5:.4f}")
+    result: dict[str, Any] = {
         "networks": {
             name: {"top1": score.top1, "top5": score.top5} for name, score in scores.items()
         }
     }
+    if arguments.combine:
+        metrics = metrics_of_tasks(scored.values())
+        print_metrics({model.name: metrics})
+        result["combined"] = metrics._asdict()
+    return result
+
+
+def _machine_folder(text: str) -> Path:
+    from tenset.machine.target import parse_target
+    from tenset.records.folders import MEASURE_RECORDS, folder_of_target, machine_folders
+
+    target = parse_target(text)
+    if not MEASURE_RECORDS.is_dir():
+        raise TensetError(
+            f"{MEASURE_RECORDS}: no such folder; run eval-model in the folder that "
+            "holds TenSet's dataset folder, or name a log with --log-file"
+        )
+    folders = machine_folders()
+    if target.kind == "llvm" and not target.option("model") and _TENSET_MACHINE in folders:
+        print(f"Reading {folders[_TENSET_MACHINE]}.")
+        return folders[_TENSET_MACHINE]
+    return folder_of_target(target) if folders else MEASURE_RECORDS

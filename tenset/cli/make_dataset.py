@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import signal
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -88,13 +89,14 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         arguments.min_sample_size,
         arguments.seed,
     )
-    with shown_pipeline(catalog, selection) as pipeline:
+    with cleaning_up_when_terminated(), shown_pipeline(catalog, selection) as pipeline:
         summary = make_dataset(pipeline, logs, sampling, out_file)
     if not summary.sizes:
         raise TensetError(_why_empty(arguments, logs, catalog, summary))
     several_machines = len({owner.machine for owner in summary.sizes}) > 1
     for owner, size in summary.sizes.items() if logs[0].parent != SHIPPED_RECORDS else ():
         print(f"{size:>9,}  {summary.names[owner]}" + f"  on {owner.machine}" * several_machines)
+    print_inferred(summary.inferred)
     print_passed_over(catalog, summary.skipped)
     if summary.too_small:
         print(
@@ -102,25 +104,30 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
             f"with under {arguments.min_sample_size} "
             f"records each ({sum(summary.too_small):,} in all); --min-sample-size 1 keeps them."
         )
+    if summary.reused_logs:
+        print(f"Reused {summary.reused_logs:,} of {summary.logs:,} logs, which had not changed.")
     records = sum(summary.sizes.values())
     print(f"Wrote {records:,} records of {len(summary.sizes):,} tasks to {out_file}.")
     return {
         "records": records,
         "tasks": len(summary.sizes),
         "skipped": {cause: skip.lines for cause, skip in summary.skipped.items()},
+        "inferred_tasks": summary.inferred,
+        "reused_logs": summary.reused_logs,
     }
 
 
 def _logs(arguments: argparse.Namespace) -> tuple[list[Path], frozenset[str]]:
     """The logs, and the machines to take from them; all machines, if none is named."""
+    from tenset.dataset.batches import TARGET_KINDS
     from tenset.machine.target import parse_target
     from tenset.records.folders import MEASURE_RECORDS, SHIPPED_RECORDS, find_logs, folder_of_target
 
     targets = [parse_target(text) for text in arguments.target]
     for target in targets:
-        if target.kind != "llvm":
+        if target.kind not in TARGET_KINDS:
             raise TensetError(
-                f"--target {str(target)!r} is not a CPU target; "
+                f"--target {str(target)!r} is neither llvm nor cuda; "
                 'write it like "llvm -model=platinum-8272"'
             )
     machines = frozenset(target.option("model") for target in targets) - {""}
@@ -162,6 +169,16 @@ def _selection(
 
 
 @contextmanager
+def cleaning_up_when_terminated() -> Iterator[None]:
+    """SIGTERM acts as Ctrl-C does, so that gigabytes of temporary files are removed."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+@contextmanager
 def shown_pipeline(catalog: Catalog, selection: Selection) -> Iterator[Pipeline]:
     """A pipeline on all cores, with a progress bar."""
     from tqdm import tqdm
@@ -185,6 +202,12 @@ def shown_pipeline(catalog: Catalog, selection: Selection) -> Iterator[Pipeline]
             bar.update(done - bar.n)
 
         yield Pipeline(BatchReader(catalog, selection), default_threads(), progress)
+
+
+def print_inferred(keys: Sequence[str]) -> None:
+    if keys:
+        print(f"Inferred {len(keys):,} task{'s' * (len(keys) > 1)} that no task file has:")
+        print("\n".join(f"  {key}" for key in keys))
 
 
 def print_passed_over(catalog: Catalog, skipped: Mapping[str, Skip]) -> None:
@@ -212,7 +235,7 @@ def _why_empty(
         fix = (
             "put the task file beside the log, or name it with --tasks"
             if cause == NO_TASK
-            else "name logs of programs that auto_scheduler or tune measured on a CPU"
+            else "name logs of programs that auto_scheduler or tune has measured"
         )
         return f"{log}:{line}: {cause} ({lines:,} in all), and no record is left; {fix}"
     if arguments.hold_out or arguments.preset or arguments.target:

@@ -1,7 +1,6 @@
 """A batch of a log's lines to chunks of features: the work that is spread over the cores."""
 
 import dataclasses
-import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -13,7 +12,7 @@ import numpy as np
 import orjson
 
 from tenset.dataset.selection import Selection
-from tenset.dataset.store import Chunk, TaskOnMachine
+from tenset.dataset.store import Chunk, TaskOnMachine, pack
 from tenset.errors import ProgramError, TensetError
 from tenset.features.featurize import featurize
 from tenset.machine.hardware import Machine, machine_of
@@ -26,7 +25,9 @@ from tenset.records.folders import machine_folder_of
 from tenset.records.graph_json import graph_to_json
 from tenset.records.record import Record, RecordError, log_lines, parse_record
 
+TARGET_KINDS = ("llvm", "cuda")
 NO_TASK = "no task file has its key"
+OTHER_TARGET = "target is neither llvm nor cuda"
 _BATCH_BYTES = 1 << 21
 
 
@@ -46,6 +47,8 @@ class Outcome:
     chunks: list[Chunk] = field(default_factory=list)
     usable: dict[TaskOnMachine, list[int]] = field(default_factory=dict)  # numbers of lines
     skipped: dict[str, Skip] = field(default_factory=dict)  # by cause
+    keys: list[str] = field(default_factory=list)  # that were looked up
+    inferred: dict[str, str] = field(default_factory=dict)  # key to task, where no file has it
 
     def skip(self, cause: str, more: Skip) -> None:
         first = self.skipped.get(cause, more._replace(lines=0))
@@ -66,6 +69,7 @@ class _Entry(NamedTuple):
 
 
 def batches_of(log: Path, lines: Iterable[tuple[int, bytes]]) -> Iterator[Batch]:
+    """The last may be empty, so that every log has one."""
     batch, size_bytes = [], 0
     for numbered in lines:
         if not numbered[1].startswith(b"#"):
@@ -74,8 +78,7 @@ def batches_of(log: Path, lines: Iterable[tuple[int, bytes]]) -> Iterator[Batch]
             if size_bytes >= _BATCH_BYTES:
                 yield Batch(log, batch)
                 batch, size_bytes = [], 0
-    if batch:
-        yield Batch(log, batch)
+    yield Batch(log, batch)
 
 
 def load_featurizer() -> None:
@@ -111,6 +114,8 @@ class BatchReader:
                 outcome.skip(error, Skip(1, batch.log, entry.number))
             fits = [not error for error in errors]
             if entries := list(compress(entries, fits)):
+                if workload.is_inferred:
+                    outcome.inferred[entries[0].record.key] = owner.task
                 outcome.chunks.append(
                     Chunk(
                         *owner,
@@ -118,11 +123,11 @@ class BatchReader:
                         np.array(
                             [entry.record.latency_seconds for entry in entries], "<f8"
                         ).tobytes(),
-                        values[fits].astype("<f2").tobytes(),
-                        zlib.compress(orjson.dumps(graph_to_json(workload.graph)), 1),
+                        pack(values[fits].astype("<f2").tobytes()),
+                        pack(orjson.dumps(graph_to_json(workload.graph))),
                         dataclasses.astuple(machine),
                         packs_weights,
-                        zlib.compress(b"\n".join(entry.line for entry in entries), 1),
+                        pack(b"\n".join(entry.line for entry in entries)),
                     )
                 )
         return outcome
@@ -157,6 +162,7 @@ class BatchReader:
             )
             groups.setdefault(task_part, []).append(_Entry(number, line, record))
         for entries in groups.values():
+            outcome.keys.append(entries[0].record.key)
             try:
                 if context := self._context(batch.log, entries[0].record):
                     yield context, entries
@@ -169,14 +175,15 @@ class BatchReader:
             target = parse_target(record.target)
         except TensetError:
             raise RecordError("unreadable target") from None
-        if target.kind != "llvm":
-            raise RecordError("not a CPU target")
+        if target.kind not in TARGET_KINDS:
+            raise RecordError(OTHER_TARGET)
         if not (workload := self.catalog.find(log, record.key)):
             raise RecordError(NO_TASK)
         model = target.option("model")
-        model = _machine_folder_of(log) if model in ("", "unknown") else model  # TVM's default
+        if model in ("", "unknown"):  # TVM's default
+            model = _machine_folder_of(log.absolute())
         try:
-            if not self.selection.takes(workload.task, model):
+            if not self.selection.takes(workload, model):
                 return None
             _ = workload.graph
         except ProgramError:

@@ -1,17 +1,20 @@
 """Logs to a dataset: choose the lines, featurize them on all cores, and store the result."""
 
 import random
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 
 import numpy as np
 
 from tenset.dataset.batches import Batch, BatchReader, Outcome, Skip, batches_of, load_featurizer
-from tenset.dataset.store import Chunk, DatasetWriter, TaskOnMachine
+from tenset.dataset.reuse import Fingerprints, last_dataset
+from tenset.dataset.scratch import scratch_folder
+from tenset.dataset.store import Chunk, DatasetWriter, Part, TaskOnMachine, pickled_chunks
+from tenset.dataset.stored_features import state_of
 from tenset.dataset.workers import ordered_map
 from tenset.records.record import log_lines
 
@@ -35,10 +38,13 @@ class Summary:
     names: dict[TaskOnMachine, str]
     too_small: list[int]  # the sizes of the tasks that were dropped
     skipped: dict[str, Skip]  # by cause
+    inferred: list[str]  # the workload keys of the written tasks that no task file has
+    logs: int
+    reused_logs: int
 
 
 class Pipeline:
-    """Passes over logs, which all count the lines that they cannot use in `skipped`."""
+    """Passes over logs, which count the lines that they cannot use in `total`."""
 
     def __init__(
         self, reader: BatchReader, workers: int = 1, progress: Progress = lambda *_: None
@@ -46,20 +52,30 @@ class Pipeline:
         self.reader = reader
         self._workers = workers
         self._progress = progress
-        self._total = Outcome()
-        self.skipped = self._total.skipped
+        self.total = Outcome()
 
-    def chunks(
-        self, logs: Sequence[Path], only: Mapping[Path, np.ndarray] | None = None
-    ) -> Iterator[Chunk]:
-        """`only` has the numbers of the lines to take from each log."""
-        load_featurizer()
-        for _, outcome in self._run(self.reader.featurize, logs, only):
+    def chunks(self, logs: Sequence[Path]) -> Iterator[Chunk]:
+        for _, outcome in self.featurized(logs):
+            self.count(outcome.skipped)
+            self.total.inferred.update(outcome.inferred)
             yield from outcome.chunks
+
+    def featurized(
+        self, logs: Sequence[Path], only: Mapping[Path, np.ndarray] | None = None
+    ) -> Iterator[tuple[Batch, Outcome]]:
+        """`only` has the numbers of the lines to take from each log. Nothing is counted."""
+        if logs:
+            load_featurizer()
+            yield from self._run(self.reader.featurize, logs, only)
+
+    def count(self, skipped: Mapping[str, Skip]) -> None:
+        for cause, skip in skipped.items():
+            self.total.skip(cause, skip)
 
     def survey(self, logs: Sequence[Path]) -> dict[TaskOnMachine, list[tuple[Path, np.ndarray]]]:
         lines: dict[TaskOnMachine, list[tuple[Path, np.ndarray]]] = {}
         for batch, outcome in self._run(self.reader.survey, logs, None):
+            self.count(outcome.skipped)
             for owner, numbers in outcome.usable.items():
                 lines.setdefault(owner, []).append((batch.log, np.array(numbers, np.uint32)))
         return lines
@@ -79,8 +95,6 @@ class Pipeline:
         positions = {log: position for position, log in enumerate(logs)}
         batches = (batch for log in logs for batch in batches_of(log, lines_of(log)))
         for batch, outcome in ordered_map(work, batches, self._workers):
-            for cause, skip in outcome.skipped.items():
-                self._total.skip(cause, skip)
             self._progress(positions[batch.log] + 1, len(logs))
             yield batch, outcome
 
@@ -98,18 +112,66 @@ def make_dataset(
         only, too_small = _sample_lines(pipeline.survey(logs), sampling)
         logs = [log for log in logs if log in only]
     least = 1 if sampling.records_of_task else sampling.min_sample_size  # counted before sampling
-    sizes: Counter[TaskOnMachine] = Counter()
-    names = {}
-    with closing(DatasetWriter(out_file)) as writer:
-        for chunk in pipeline.chunks(logs, only):
-            writer.add(chunk)
-            sizes[chunk.owner] += len(chunk.latency_seconds)
-            names[chunk.owner] = chunk.name
-        too_small += [size for size in sizes.values() if size < least]
-        kept = {owner: size for owner, size in sizes.items() if size >= least}
-        if kept:
-            writer.write(kept)
-    return Summary(kept, names, too_small, pipeline.skipped)
+    with scratch_folder(out_file.parent) as scratch:
+        with (scratch / "dataset").open("wb") as draft:
+            writer = DatasetWriter(draft)
+            reused_logs = _write_parts(pipeline, logs, only, writer, out_file)
+            entries = [entry for part in writer.parts for entry in part.entries]
+            sizes: Counter[TaskOnMachine] = Counter()
+            for entry in entries:
+                sizes[entry.owner] += entry.records
+            dropped = {owner: size for owner, size in sizes.items() if size < least}
+            writer.finish(dropped)
+        if kept := {owner: size for owner, size in sizes.items() if owner not in dropped}:
+            (scratch / "dataset").replace(out_file)
+    for log, part in zip(logs, writer.parts, strict=True):
+        pipeline.count({cause: Skip(n, log, line) for cause, (n, line) in part.skipped.items()})
+    tasks = {owner.task for owner in kept}
+    inferred = {key: task for part in writer.parts for key, task in part.inferred.items()}
+    return Summary(
+        kept,
+        {entry.owner: entry.name for entry in entries},
+        [*too_small, *dropped.values()],
+        pipeline.total.skipped,
+        [key for key, task in inferred.items() if task in tasks],
+        len(logs),
+        reused_logs,
+    )
+
+
+def _write_parts(
+    pipeline: Pipeline,
+    logs: Sequence[Path],
+    only: Mapping[Path, np.ndarray] | None,
+    writer: DatasetWriter,
+    last_file: Path,
+) -> int:
+    """One for each log, in order. Returns how many came from the last dataset."""
+    fingerprints = Fingerprints(pipeline.reader.catalog, pipeline.reader.selection)
+    states = {log: state_of(log) for log in logs}
+    prints = {log: fingerprints.of_log(log, None if only is None else only[log]) for log in logs}
+    with last_dataset(last_file) as last:
+        found = {log: last and last.part_for(log, prints[log], fingerprints) for log in logs}
+        featurized = pipeline.featurized([log for log in logs if not found[log]], only)
+        by_log = groupby(featurized, lambda result: result[0].log)
+        for log in logs:
+            if last and (part := found[log]):
+                writer.start(part)
+                for entry, pickled in pickled_chunks(last.file, part):
+                    writer.copy(entry, pickled)
+                continue
+            part, total = writer.start(Part()), Outcome()
+            for _, outcome in next(by_log)[1]:
+                for chunk in outcome.chunks:
+                    writer.add(chunk)
+                for cause, skip in outcome.skipped.items():
+                    total.skip(cause, skip)
+                part.meanings |= {key: fingerprints.of_key(log, key) for key in outcome.keys}
+                part.inferred |= outcome.inferred
+            part.skipped = {cause: (skip.lines, skip.line) for cause, skip in total.skipped.items()}
+            if state_of(log) == states[log]:  # else what was read is not what was hashed
+                part.fingerprint = prints[log]
+    return sum(map(bool, found.values()))
 
 
 def _sample_lines(
@@ -122,7 +184,11 @@ def _sample_lines(
     chosen: dict[Path, list[np.ndarray]] = {}
     for position in generator.permutation(len(owners))[: sampling.tasks]:
         size = sizes[owners[position]]
-        taken = generator.permutation(size) < (sampling.records_of_task or size)
+        # A generator of its own, so that another task's growth leaves this sample as it is.
+        entropy = sampling.seed, zlib.crc32(repr(tuple(owners[position])).encode())
+        taken = np.random.default_rng(entropy).permutation(size) < (
+            sampling.records_of_task or size
+        )
         for log, numbers in lines[owners[position]]:
             chosen.setdefault(log, []).append(numbers[taken[: len(numbers)]])
             taken = taken[len(numbers) :]

@@ -1,5 +1,6 @@
 """Pickles of plain values only. They name no class or function, so loading one runs no code."""
 
+import io
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,10 +9,15 @@ from typing import IO, Any
 
 from tenset.errors import TensetError
 
+_PROTOCOL = 4
+# The packages that the original's datasets and models name first.
+_ORIGINAL = ("tvm", "xgboost", "lightgbm", "torch")
+
 
 class _PlainUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        origin = "comes from the original TenSet" if module.startswith("tvm.") else "is not ours"
+        is_original = module.partition(".")[0] in _ORIGINAL
+        origin = "comes from the original TenSet" if is_original else "is not ours"
         raise _ForeignError(f"{origin} (it names {module}.{name}, which is never loaded)")
 
 
@@ -20,7 +26,19 @@ class _ForeignError(Exception):
 
 
 def dump(value: object, file: IO[bytes]) -> None:
-    pickle.dump(value, file, protocol=4)
+    pickle.dump(value, file, _PROTOCOL)
+
+
+def canonical(value: object) -> bytes:
+    """Equal values give equal bytes, whichever of their strings are one object."""
+    pickler = pickle.Pickler(buffer := io.BytesIO(), _PROTOCOL)
+    pickler.fast = True  # no memo
+    pickler.dump(value)
+    return buffer.getvalue()
+
+
+def loads(content: bytes) -> Any:
+    return load(io.BytesIO(content))
 
 
 def load(file: IO[bytes]) -> Any:

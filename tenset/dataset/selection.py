@@ -8,7 +8,7 @@ from functools import cached_property
 from tenset.errors import ProgramError
 from tenset.operators.recognise import signature
 from tenset.program.task import Task
-from tenset.records.catalog import Catalog, NetworkTasks, identity
+from tenset.records.catalog import Catalog, NetworkTasks, Workload, identity
 from tenset.records.tenset_tasks import PickledTask
 
 HOLD_OUTS = {
@@ -19,8 +19,8 @@ HOLD_OUTS = {
 
 @dataclass(frozen=True)
 class TaskSet:
-    """The tasks of some networks. TenSet's keys compare among themselves. Our own tasks have other
-    keys and other epilogues, so they compare by the main stage's kind and shape."""
+    """The tasks of some networks. TenSet's keys compare among themselves. Our own tasks and
+    inferred ones have other keys, so they compare by the main stage's kind and shape."""
 
     networks: Sequence[NetworkTasks]
 
@@ -44,10 +44,12 @@ class TaskSet:
                     signatures.add(signature(task.graph))
         return signatures
 
-    def __contains__(self, task: Task | PickledTask) -> bool:
+    def __contains__(self, workload: Workload) -> bool:
+        task = workload.task
         if identity(task) in self._identities:
             return True
-        signatures = self._all_signatures if isinstance(task, Task) else self._own_signatures
+        has_other_key = isinstance(task, Task) or workload.is_inferred
+        signatures = self._all_signatures if has_other_key else self._own_signatures
         return bool(signatures) and signature(task.graph) in signatures
 
 
@@ -57,11 +59,11 @@ class Selection:
     without: TaskSet = TaskSet(())
     machines: frozenset[str] = frozenset()  # all of them, if empty
 
-    def takes(self, task: Task | PickledTask, machine: str) -> bool:
+    def takes(self, workload: Workload, machine: str) -> bool:
         return (
             (not self.machines or machine in self.machines)
-            and task not in self.without
-            and (self.within is None or task in self.within)
+            and workload not in self.without
+            and (self.within is None or workload in self.within)
         )
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tenset.dataset.store import Dataset
+from tenset.dataset.store import Measurements
 from tenset.errors import TensetError
 
 
@@ -11,7 +11,7 @@ def rows_by_group(groups: np.ndarray) -> list[np.ndarray]:
     return np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
 
 
-def training_rows(dataset: Dataset, scheme: str, ratio: float, seed: int) -> np.ndarray:
+def training_rows(dataset: Measurements, scheme: str, ratio: float, seed: int) -> np.ndarray:
     """A mask. It takes at least one record of a task, or one task, or one machine."""
     generator = np.random.default_rng(seed)
     trains = np.zeros(len(dataset.groups), bool)
@@ -22,7 +22,7 @@ def training_rows(dataset: Dataset, scheme: str, ratio: float, seed: int) -> np.
             trains[generator.permutation(rows)[: max(int(len(rows) * ratio + 1e-9), 1)]] = True
         return trains
     names = [owner.task if scheme == "by_task" else owner.machine for owner in dataset.tasks]
-    units = np.unique(names, return_inverse=True)[1][dataset.groups]
+    units = np.unique(names, return_inverse=True)[1].astype(np.int32)[dataset.groups]
     sizes = np.bincount(units)
     if len(sizes) < 2:
         raise TensetError(

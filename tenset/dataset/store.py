@@ -1,23 +1,29 @@
-"""dataset.pkl: a header, then chunks, each a pickle of plain values. Both ends are streams."""
+"""dataset.pkl: a header, each log's chunks, and an index. Both ends are streams.
+
+Each is a pickle of plain values. The last 12 bytes are the index's offset and checksum.
+"""
 
 import dataclasses
-import tempfile
+import os
+import struct
 import zlib
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import orjson
+import zstandard
 
 from tenset.dataset import plain_pickle
 from tenset.features.names import FEATURE_NAMES, FEATURE_VERSION
-from tenset.files import replacing
 from tenset.machine.hardware import Machine
 from tenset.records.graph_json import graph_from_json
 from tenset.records.record import parse_record
 
-_VERSION = 1
+_VERSION = 2
+_TRAILER = struct.Struct("<QI")
 
 
 class TaskOnMachine(NamedTuple):
@@ -27,6 +33,10 @@ class TaskOnMachine(NamedTuple):
     machine: str
 
 
+def pack(content: bytes) -> bytes:
+    return zstandard.ZstdCompressor(1, write_checksum=True).compress(content)
+
+
 class Chunk(NamedTuple):
     """Records of one graph on one machine."""
 
@@ -34,12 +44,12 @@ class Chunk(NamedTuple):
     machine: str
     name: str  # of the task, for people
     latencies: bytes  # float64 seconds; infinite for a failed run
-    features: bytes  # float16 [record, feature]
+    features: bytes  # float16 [record, feature], packed
     # What it takes to featurize again, when the feature list has grown:
-    graph: bytes  # JSON, deflated
+    graph: bytes  # JSON, packed
     hardware: tuple[int, ...]  # the fields of a Machine
     packs_weights: bool
-    lines: bytes  # the records as the log had them, deflated
+    lines: bytes  # the records as the log had them, packed
 
     @property
     def owner(self) -> TaskOnMachine:
@@ -51,13 +61,141 @@ class Chunk(NamedTuple):
 
     @property
     def rows(self) -> np.ndarray:
-        return np.frombuffer(self.features, "<f2").reshape(len(self.latency_seconds), -1)
+        """Today's features, whichever the chunk has."""
+        rows = np.frombuffer(zstandard.decompress(self.features), "<f2")
+        rows = rows.reshape(len(self.latency_seconds), -1)
+        if rows.shape[1] >= len(FEATURE_NAMES):
+            return rows[:, : len(FEATURE_NAMES)]
+        from tenset.features.featurize import featurize  # training seldom needs Numba
+
+        graph = graph_from_json(orjson.loads(zstandard.decompress(self.graph)))
+        lines = zstandard.decompress(self.lines).split(b"\n")
+        programs = [parse_record(line).steps for line in lines]
+        values, _ = featurize(graph, Machine(*self.hardware), programs, self.packs_weights)
+        return values.astype("<f2")
+
+
+class Entry(NamedTuple):
+    """A chunk in the index."""
+
+    task: str
+    machine: str
+    name: str
+    records: int
+    size_bytes: int
+    checksum: int
+
+    @property
+    def owner(self) -> TaskOnMachine:
+        return TaskOnMachine(self.task, self.machine)
+
+
+@dataclasses.dataclass
+class Part:
+    """What one log gave, and what that depended on. It has no labels, which depend on all logs."""
+
+    fingerprint: bytes = b""  # empty if the part is never to be reused
+    meanings: dict[str, bytes] = dataclasses.field(default_factory=dict)  # by workload key
+    inferred: dict[str, str] = dataclasses.field(default_factory=dict)  # key to task
+    skipped: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)  # count, line
+    offset: int = 0
+    entries: list[Entry] = dataclasses.field(default_factory=list)
+
+
+class DatasetWriter:
+    """Chunks of tasks that prove too small stay in the file, as their logs may grow."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.parts: list[Part] = []
+        self._file = file
+        plain_pickle.dump(
+            {"format": "tenset dataset", "version": _VERSION, "feature_version": FEATURE_VERSION},
+            file,
+        )
+
+    def start(self, part: Part) -> Part:
+        """The chunks that follow belong to the copy of `part` that this returns."""
+        self.parts.append(dataclasses.replace(part, offset=self._file.tell(), entries=[]))
+        return self.parts[-1]
+
+    def add(self, chunk: Chunk) -> None:
+        pickled = plain_pickle.canonical(chunk._asdict())
+        records = len(chunk.latency_seconds)
+        self.copy(
+            Entry(*chunk.owner, chunk.name, records, len(pickled), zlib.crc32(pickled)), pickled
+        )
+
+    def copy(self, entry: Entry, pickled: bytes) -> None:
+        self._file.write(pickled)
+        self.parts[-1].entries.append(entry)
+
+    def finish(self, dropped: Collection[TaskOnMachine] = ()) -> None:
+        parts = [vars(part) | {"entries": list(map(tuple, part.entries))} for part in self.parts]
+        index = plain_pickle.canonical({"parts": parts, "dropped": sorted(map(tuple, dropped))})
+        self._file.write(index + _TRAILER.pack(self._file.tell(), zlib.crc32(index)))
+
+
+def opened(path: Path) -> AbstractContextManager[tuple[dict[str, Any], IO[bytes]]]:
+    return plain_pickle.reading(path, "dataset", _VERSION, "make-dataset")
+
+
+def read_index(file: IO[bytes]) -> tuple[list[Part], set[TaskOnMachine]]:
+    """The parts, and the tasks whose chunks do not count."""
+    end = file.seek(-_TRAILER.size, os.SEEK_END)
+    offset, checksum = _TRAILER.unpack(file.read())
+    if not 0 < offset < end:
+        raise ValueError("no index")
+    file.seek(offset)
+    index = plain_pickle.loads(_checked(file.read(end - offset), checksum))
+    parts = [
+        Part(**part | {"entries": [Entry(*entry) for entry in part["entries"]]})
+        for part in index["parts"]
+    ]
+    return parts, {TaskOnMachine(*owner) for owner in index["dropped"]}
+
+
+def pickled_chunks(file: IO[bytes], part: Part) -> Iterator[tuple[Entry, bytes]]:
+    file.seek(part.offset)
+    for entry in part.entries:
+        yield entry, _checked(file.read(entry.size_bytes), entry.checksum)
+
+
+def _checked(content: bytes, checksum: int) -> bytes:
+    if zlib.crc32(content) != checksum:
+        raise ValueError("a wrong checksum")
+    return content
+
+
+def _chunks_in(file: IO[bytes]) -> Iterator[Chunk]:
+    parts, dropped = read_index(file)
+    for part in parts:
+        for entry, pickled in pickled_chunks(file, part):
+            if entry.owner not in dropped:
+                chunk = Chunk(**plain_pickle.loads(pickled))
+                if not (chunk.latency_seconds > 0).all():
+                    raise ValueError("a damaged chunk")
+                yield chunk
+
+
+def read_chunks(path: Path) -> Iterator[Chunk]:
+    with opened(path) as (_, file):
+        yield from _chunks_in(file)
+
+
+def read_rows(path: Path) -> Iterator[np.ndarray]:
+    """The features of each chunk."""
+    with opened(path) as (_, file):
+        for chunk in _chunks_in(file):
+            if not np.isfinite(rows := chunk.rows).all():
+                raise ValueError("a damaged chunk")
+            yield rows
 
 
 @dataclasses.dataclass(frozen=True)
-class Dataset:
+class Measurements:
+    """All of a dataset but its features: 12 bytes a record."""
+
     tasks: list[TaskOnMachine]
-    features: np.ndarray  # float16 [record, feature]
     latency_seconds: np.ndarray
     groups: np.ndarray  # each record's position in `tasks`
 
@@ -69,83 +207,32 @@ class Dataset:
         return (best[self.groups] / self.latency_seconds).astype(np.float32)
 
 
-class DatasetWriter:
-    """Chunks wait in a nameless file, as a task's size is known only after the last log."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._spool: IO[bytes] = tempfile.TemporaryFile(dir=path.parent)  # noqa: SIM115
-        self._entries: list[tuple[TaskOnMachine, int, int]] = []  # with records and bytes
-
-    def add(self, chunk: Chunk) -> None:
-        start = self._spool.tell()
-        plain_pickle.dump(chunk._asdict(), self._spool)
-        self._entries.append((chunk.owner, len(chunk.latency_seconds), self._spool.tell() - start))
-
-    def write(self, tasks: Collection[TaskOnMachine]) -> None:
-        sizes = [records for owner, records, _ in self._entries if owner in tasks]
-        header = {
-            "format": "tenset dataset",
-            "version": _VERSION,
-            "chunks": len(sizes),
-            "records": sum(sizes),
-            "feature_version": FEATURE_VERSION,
-        }
-        self._spool.seek(0)
-        with replacing(self._path) as draft, draft.open("wb") as file:
-            plain_pickle.dump(header, file)
-            for owner, _, size_bytes in self._entries:
-                pickled = self._spool.read(size_bytes)
-                if owner in tasks:
-                    file.write(pickled)
-
-    def close(self) -> None:
-        self._spool.close()
+@dataclasses.dataclass(frozen=True)
+class Dataset(Measurements):
+    features: np.ndarray  # float16 [record, feature]
 
 
-def read_chunks(path: Path) -> Iterator[Chunk]:
-    """With today's features, whichever the file has."""
-    with plain_pickle.reading(path, "dataset", _VERSION, "make-dataset") as (header, file):
-        for _ in range(header["chunks"]):
-            chunk = Chunk(**plain_pickle.load(file))
-            rows = chunk.rows
-            if not (
-                np.isfinite(rows).all()
-                and (chunk.latency_seconds > 0).all()
-                and isinstance(chunk.task + chunk.machine, str)
-            ):
-                raise ValueError("a damaged chunk")
-            if rows.shape[1] < len(FEATURE_NAMES):
-                rows = _featurized_again(chunk)
-            yield chunk._replace(features=rows[:, : len(FEATURE_NAMES)].astype("<f2").tobytes())
-
-
-def _featurized_again(chunk: Chunk) -> np.ndarray:
-    from tenset.features.featurize import featurize  # training seldom needs Numba
-
-    graph = graph_from_json(orjson.loads(zlib.decompress(chunk.graph)))
-    programs = [parse_record(line).steps for line in zlib.decompress(chunk.lines).split(b"\n")]
-    return featurize(graph, Machine(*chunk.hardware), programs, chunk.packs_weights).values
+def load_measurements(paths: Sequence[Path]) -> Measurements:
+    """A task that is in several files is one task, with one best latency."""
+    numbers: dict[TaskOnMachine, int] = {}
+    latencies, groups, sizes = bytearray(), [], []
+    for path in paths:
+        for chunk in read_chunks(path):
+            latencies += chunk.latencies
+            groups.append(numbers.setdefault(chunk.owner, len(numbers)))
+            sizes.append(len(chunk.latency_seconds))
+    return Measurements(
+        list(numbers), np.frombuffer(latencies, "<f8"), np.array(groups, np.int32).repeat(sizes)
+    )
 
 
 def load_datasets(paths: Sequence[Path]) -> Dataset:
-    """A task that is in several files is one task, with one best latency."""
-    numbers: dict[TaskOnMachine, int] = {}
-    features, latencies, groups = bytearray(), bytearray(), []
+    """With all features in memory."""
+    features = bytearray()
     for path in paths:
-        for chunk in read_chunks(path):
-            features += chunk.features
-            latencies += chunk.latencies
-            groups.append(
-                np.full(
-                    len(chunk.latency_seconds),
-                    numbers.setdefault(chunk.owner, len(numbers)),
-                    np.int32,
-                )
-            )
+        for rows in read_rows(path):
+            features += rows.tobytes()
     return Dataset(
-        list(numbers),
-        np.frombuffer(features, "<f2").reshape(-1, len(FEATURE_NAMES)),
-        np.frombuffer(latencies, "<f8"),
-        np.concatenate(groups),
+        **vars(load_measurements(paths)),
+        features=np.frombuffer(features, "<f2").reshape(-1, len(FEATURE_NAMES)),
     )

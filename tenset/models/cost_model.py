@@ -9,10 +9,12 @@ from typing import ClassVar
 import numpy as np
 
 from tenset.dataset import plain_pickle
+from tenset.dataset.stored_features import StoredFeatures
 from tenset.features.names import FEATURE_VERSION
 from tenset.files import replacing
 
 FILE_VERSION = 1
+_SCORED_ROWS = 1 << 16
 
 
 class CostModel(ABC):
@@ -33,6 +35,13 @@ class CostModel(ABC):
     @abstractmethod
     def fit(self, features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> None:
         """Train from nothing."""
+
+    def fit_stored(self, features: StoredFeatures, labels: np.ndarray, groups: np.ndarray) -> None:
+        """As `fit`. A model that can learn from batches overrides this, to take any number."""
+        self.fit(features.whole(), labels, groups)
+
+    def predict_stored(self, features: StoredFeatures) -> np.ndarray:
+        return np.concatenate([self.predict(rows) for rows in features.batches(_SCORED_ROWS)])
 
     @abstractmethod
     def update(self, features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> None:

@@ -1,6 +1,6 @@
 """Score a cost model on whole networks, with measured records in place of a search."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from tenset.dataset.store import Chunk
 from tenset.errors import TensetError
 from tenset.models.cost_model import CostModel
-from tenset.models.metrics import ScoredTask, top_k_score
+from tenset.models.metrics import Metrics, ScoredTask, metrics_of, top_k_score
 from tenset.records.catalog import NetworkTasks, identity
 
 
@@ -50,6 +50,14 @@ def score_tasks(model: CostModel, chunks: Iterable[Chunk]) -> dict[str, ScoredTa
         for task, scored in parts.items()
     }
     return {task: scored for task, scored in tasks.items() if scored.latency_seconds.min() < np.inf}
+
+
+def metrics_of_tasks(tasks: Collection[ScoredTask]) -> Metrics:
+    return metrics_of(
+        np.concatenate([task.scores for task in tasks]),
+        np.concatenate([task.latency_seconds.min() / task.latency_seconds for task in tasks]),
+        np.arange(len(tasks)).repeat([len(task.scores) for task in tasks]),
+    )
 
 
 def score_network(network: NetworkTasks, scored: Mapping[str, ScoredTask]) -> NetworkScore | None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tenset.dataset.stored_features import StoredFeatures
 from tenset.models.cost_model import CostModel
 
 
@@ -14,6 +15,9 @@ class RandomModel(CostModel):
         return self.random_scores(len(features))
 
     def fit(self, features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> None:
+        """There is nothing to learn."""
+
+    def fit_stored(self, features: StoredFeatures, labels: np.ndarray, groups: np.ndarray) -> None:
         """There is nothing to learn."""
 
     def update(self, features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> None:

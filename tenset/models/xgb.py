@@ -1,11 +1,16 @@
 """Gradient-boosted trees that regress on the label."""
 
+import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import xgboost
 
+from tenset.dataset.scratch import scratch_folder
+from tenset.dataset.stored_features import StoredFeatures
 from tenset.errors import TensetError
 from tenset.models.cost_model import CostModel
 
@@ -19,6 +24,10 @@ _FIT_SETTINGS = {
     "max_bin": 64,
 }
 _PARALLEL_ROWS = 10_000  # with fewer, threads mostly wait for each other
+_IN_MEMORY_ROWS = 1_000_000  # with more, the binned features stay on disk
+_BATCH_ROWS = 1 << 16  # float16 features are never all widened at once
+_PAGE_ROWS = 1 << 18
+_GRADIENT_STEPS = np.float32(1 << 18)  # in 1
 _UPDATE_ROUNDS = 40
 _UPDATE_SETTINGS = {
     "max_depth": 4,
@@ -28,6 +37,8 @@ _UPDATE_SETTINGS = {
     "max_bin": 32,
     "nthread": 1,
 }
+
+Rows = Callable[[], Iterator[np.ndarray]]  # each call starts again at the first batch
 
 
 class XgbModel(CostModel):
@@ -44,11 +55,44 @@ class XgbModel(CostModel):
         return self.random_scores(len(features))
 
     def fit(self, features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> None:
-        settings = _FIT_SETTINGS | {"device": "cuda" if self.use_gpu else "cpu"}
+        self._fit(lambda: _slices(features), labels)
+
+    def fit_stored(self, features: StoredFeatures, labels: np.ndarray, groups: np.ndarray) -> None:
+        if len(labels) <= _IN_MEMORY_ROWS:
+            super().fit_stored(features, labels, groups)
+        elif self.use_gpu and _finds_gpu():  # its external memory takes no NumPy arrays
+            self._fit(lambda: features.batches(_PAGE_ROWS), labels)
+        else:
+            self.use_gpu = False
+            with scratch_folder(Path()) as cache:
+                try:
+                    self._fit(lambda: features.batches(_PAGE_ROWS), labels, cache)
+                except BaseException as error:
+                    # Frees the matrix while its files are there, as it warns if they are gone.
+                    traceback.clear_frames(error.__traceback__)
+                    if not isinstance(error, xgboost.core.XGBoostError):
+                        raise
+                    raise TensetError(
+                        f"{Path.cwd()}: XGBoost failed with its cache here "
+                        f"({str(error).splitlines()[0]}); make room, or train in another folder"
+                    ) from None
+
+    def _fit(self, rows: Rows, labels: np.ndarray, cache: Path | None = None) -> None:
+        self.use_gpu = self.use_gpu and _finds_gpu()
+        labels = np.asarray(labels, np.float32)
+        weights = _rounded(0.1 + 2 * labels**2)  # a search measures only the top of the ranking
+        settings = _FIT_SETTINGS | {
+            "device": "cuda" if self.use_gpu else "cpu",
+            "base_score": float(np.average(labels.astype(float), weights=weights)),
+        }
         if len(labels) < _PARALLEL_ROWS:
             settings["nthread"] = 1
-        weights = 0.1 + 2 * labels**2  # a search measures only the top of the ranking
-        self._base = [self._train(features, labels, weights, settings, _FIT_ROUNDS)]
+
+        def gradients(scores: np.ndarray, _: object) -> tuple[np.ndarray, np.ndarray]:
+            return _rounded((scores - labels) * weights), weights
+
+        batches = _Batches(rows, labels, weights, _used_width(rows), cache)
+        self._base = [self._train(batches, settings, _FIT_ROUNDS, gradients)]
         self._correction = []
 
     def update(self, features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> None:
@@ -61,28 +105,15 @@ class XgbModel(CostModel):
             _, task = np.unique(groups, return_inverse=True)
             residuals -= (np.bincount(task, residuals) / np.bincount(task))[task]
         weights = 0.5 + labels  # with few trials, the slow ones teach as well
-        self._correction = [
-            self._train(features, residuals, weights, _UPDATE_SETTINGS, _UPDATE_ROUNDS)
-        ]
+        batches = _Batches(lambda: _slices(features), residuals, weights, features.shape[1])
+        self._correction = [self._train(batches, _UPDATE_SETTINGS, _UPDATE_ROUNDS)]
 
     def _train(
-        self,
-        features: np.ndarray,
-        targets: np.ndarray,
-        weights: np.ndarray,
-        settings: dict,
-        rounds: int,
+        self, batches: "_Batches", settings: dict, rounds: int, gradients: Callable | None = None
     ) -> xgboost.Booster:
-        matrix = xgboost.QuantileDMatrix(
-            _Batches(features, targets, weights),
-            max_bin=settings["max_bin"],
-            nthread=settings.get("nthread"),
-        )
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*GPU")  # without one it takes the CPU
-            booster = xgboost.train(settings | {"seed": self.seed % (1 << 63)}, matrix, rounds)
-        self.use_gpu &= '"device":"cuda' in booster.save_config()
-        return _for_scoring(booster.save_raw("ubj"))
+        matrix = batches.matrix(settings["max_bin"], settings.get("nthread"))
+        settings = settings | {"seed": self.seed % (1 << 63)}
+        return _for_scoring(xgboost.train(settings, matrix, rounds, obj=gradients).save_raw("ubj"))
 
     def parts(self) -> list[bytes]:
         return [bytes(booster.save_raw("ubj")) for booster in self._base + self._correction]
@@ -92,27 +123,78 @@ class XgbModel(CostModel):
 
 
 class _Batches(xgboost.DataIter):
-    """Rows in batches, so that float16 features are never all widened at once."""
+    """With a `cache`, XGBoost keeps what it makes of the batches in that folder."""
 
-    ROWS = 1 << 16
-
-    def __init__(self, features: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> None:
-        super().__init__()
-        self._arrays = features, targets, weights
-        self._start = 0
+    def __init__(
+        self,
+        rows: Rows,
+        targets: np.ndarray,
+        weights: np.ndarray,
+        width: int,
+        cache: Path | None = None,
+    ) -> None:
+        super().__init__(cache_prefix=str(cache / "xgb") if cache else None, on_host=False)
+        self._rows, self._targets, self._weights, self._width = rows, targets, weights, width
+        self._is_given_up = False
+        self.reset()
 
     def reset(self) -> None:
-        self._start = 0
+        self._left, self._start = self._rows(), 0
 
-    def next(self, input_data: object) -> bool:
-        assert callable(input_data)
-        features, targets, weights = (
-            a[self._start : self._start + self.ROWS] for a in self._arrays
+    def next(self, input_data: Callable) -> bool:
+        if self._is_given_up:
+            raise InterruptedError
+        if (features := next(self._left, None)) is None:
+            return False
+        taken = slice(self._start, self._start + len(features))
+        self._start = taken.stop
+        input_data(
+            data=features[:, : self._width].astype(np.float32),
+            label=self._targets[taken],
+            weight=self._weights[taken],
         )
-        self._start += self.ROWS
-        if len(features):
-            input_data(data=features.astype(np.float32), label=targets, weight=weights)
-        return len(features) > 0
+        return True
+
+    def matrix(self, max_bin: int, threads: int | None) -> xgboost.DMatrix:
+        if not self.cache_prefix:
+            return xgboost.QuantileDMatrix(self, max_bin=max_bin, nthread=threads)
+        # In a thread, as a Ctrl-C that lands in a callback from C would be lost.
+        with ThreadPoolExecutor(1) as pool:
+            future = pool.submit(
+                xgboost.ExtMemQuantileDMatrix, self, max_bin=max_bin, nthread=threads
+            )
+            try:
+                return future.result()
+            finally:
+                self._is_given_up = not future.done()
+
+
+def _slices(features: np.ndarray) -> Iterator[np.ndarray]:
+    return (features[start : start + _BATCH_ROWS] for start in range(0, len(features), _BATCH_ROWS))
+
+
+def _used_width(rows: Rows) -> int:
+    """Columns of zeros at the end, such as a GPU's features in a CPU's records, only cost time."""
+    width = 1
+    for batch in rows():
+        width += int(np.flatnonzero(batch[:, width:].any(axis=0)).max(initial=-1)) + 1
+    return width
+
+
+def _rounded(values: np.ndarray) -> np.ndarray:
+    """To a grid on which XGBoost's float64 sums are exact, so that the number of threads, which
+    decides their order, cannot change the model."""
+    values *= _GRADIENT_STEPS
+    np.rint(values, out=values)
+    values /= _GRADIENT_STEPS
+    return values
+
+
+def _finds_gpu() -> bool:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*GPU")  # without one it takes the CPU
+        booster = xgboost.train({"device": "cuda"}, xgboost.DMatrix(np.eye(2), label=[0, 1]), 1)
+    return '"device":"cuda' in booster.save_config()
 
 
 def _for_scoring(trees: bytearray) -> xgboost.Booster:
@@ -122,8 +204,8 @@ def _for_scoring(trees: bytearray) -> xgboost.Booster:
 
 def _sum_of(boosters: Sequence[xgboost.Booster], features: np.ndarray) -> np.ndarray:
     scores = np.zeros(len(features), np.float32)
-    for start in range(0, len(features), _Batches.ROWS):
-        rows = features[start : start + _Batches.ROWS]
+    for start in range(0, len(features), _BATCH_ROWS):
+        rows = features[start : start + _BATCH_ROWS]
         for booster in boosters:
             if (needed := booster.num_features()) > rows.shape[1]:
                 raise TensetError(

@@ -2,16 +2,21 @@
 
 import gzip
 import json
+import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import xgboost
 
 from tenset.cli import main
+from tenset.dataset import batches, reuse
 from tenset.dataset.store import load_datasets
+from tenset.models import xgb
 from tenset.records.record import canonical_key
 from tenset.records.tenset_tasks import read_tenset_tasks
 
@@ -39,6 +44,10 @@ def make(tenset):
     return lambda *words: tenset("make-dataset", "--min-sample-size", 1, *words)
 
 
+def counts(result):
+    return result["records"], result["tasks"], result["skipped"]
+
+
 def write_log(name, content=None):
     path = Path(name)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -50,7 +59,7 @@ def write_log(name, content=None):
 def test_logs_are_files_folders_or_patterns(make):
     log = write_log("logs/([a,1],llvm) 'x'.json")
     for names in ([log], ["logs"], ["logs/*"], ["logs/([a,1]*.json"], [log, "logs"]):
-        assert make("--logs", *names)[0] == {"records": 19, "tasks": 2, "skipped": {}}
+        assert counts(make("--logs", *names)[0]) == (19, 2, {})
     assert "nothing.json: no such file" in make("--logs", "nothing.json")[1]
 
 
@@ -66,7 +75,7 @@ def test_bad_lines_are_counted_by_cause_and_change_nothing_else(make):
         good.replace(b'"SP",2', b'"SP",9'),
         good.replace(b'"SP"', b'"??"'),
         good.replace(b"[0.001]", b"[0]"),
-        good.replace(b"llvm", b"cuda"),
+        good.replace(b"llvm", b"metal"),
         good.replace(b"llvm", b"llvm '"),
     ]
     write_log("x.json", b"\xef\xbb\xbf" + b"\r\n".join([*RECORDS, b"", b"# note", *bad]))
@@ -84,6 +93,8 @@ def test_a_cut_archive_keeps_the_lines_before_the_cut(make):
         "records": 19,
         "tasks": 2,
         "skipped": {"damaged compression": 1},
+        "inferred_tasks": [],
+        "reused_logs": 0,
     }
 
 
@@ -104,9 +115,10 @@ def test_counts_are_seeded_maxima_over_all_files(tenset, make):
     assert make("--logs", ".", "--sample-in-files", 1)[0]["records"] == 19
     assert make("--logs", ".", "--sample-in-files", 9, "--n-task", 9)[0]["records"] == 38
     assert make("--logs", ".", "--n-measurement", 20)[0]["records"] == 20 + 14
-    assert tenset(
+    result, _ = tenset(
         "make-dataset", "--logs", ".", "--min-sample-size", 20, "--n-task", 1, "--n-measurement", 5
-    )[0] == {"records": 5, "tasks": 1, "skipped": {}}
+    )
+    assert counts(result) == (5, 1, {})
     samples = []
     for seed in (1, 1, 2):
         make("--logs", ".", "--n-measurement", 5, "--seed", seed)
@@ -147,6 +159,125 @@ def test_target_picks_machines(tenset, make):
     assert set(result["networks"]) == {"resnet_50"}
 
 
+@pytest.fixture
+def make_again(make):
+    """How many logs were reused, having checked the result against a run from nothing."""
+
+    def run(*words):
+        Path("fresh.pkl").unlink(missing_ok=True)
+        again, _ = make("--logs", "logs", *words)
+        fresh, _ = make("--logs", "logs", *words, "--out-file", "fresh.pkl")
+        assert again | {"reused_logs": 0} == fresh
+        assert Path("dataset.pkl").read_bytes() == Path("fresh.pkl").read_bytes()
+        return again["reused_logs"]
+
+    write_log("logs/a.json", SAMPLE.read_bytes() + b"cut\n")
+    write_log("logs/b.json")
+    write_log("logs/empty.json", b"")
+    assert run() == 0
+    return run
+
+
+def test_only_logs_that_changed_are_featurized_again(make, make_again, monkeypatch):
+    log = Path("logs/b.json")
+    with log.open("ab") as file:
+        file.write(RECORDS[0].replace(b"[0.001]", b"[1e-09]") + b"\n")
+    assert make_again() == 2
+    assert load_datasets([Path("dataset.pkl")]).labels[:6].max() < 1e-3  # of the reused log
+
+    status = log.stat()
+    log.write_bytes(log.read_bytes().replace(b"1e-09", b"2e-09"))
+    os.utime(log, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert make_again() == 2
+    log.unlink()
+    assert make_again() == 2
+
+    monkeypatch.setattr(batches, "featurize", None)
+    assert "Reused 2 of 2 logs" in make("--logs", "logs")[1]
+
+
+def test_task_files_flags_and_the_program_count_as_changes(make_again, monkeypatch):
+    tasks = Path("logs/b.json.tasks")
+    tasks.write_text(tasks.read_text().replace('"batch_size":1', '"batch_size":4'))
+    assert make_again() == 3  # which changes no graph
+    tasks.write_text(tasks.read_text().replace('"recipe":""', '"recipe":"other"'))
+    assert make_again() == 2
+    assert make_again("--min-sample-size", 20) == 3
+    assert make_again() == 3
+    assert make_again("--n-measurement", 5) == 0
+    assert make_again("--n-measurement", 5, "--seed", 1) == 0
+    assert make_again("--preset", "batch-size-1") == 0
+    assert make_again() == 0
+    monkeypatch.setattr(reuse, "_program_digest", lambda: b"another featurizer")
+    assert make_again() == 0
+
+
+def test_a_damaged_part_is_made_again(make_again):
+    dataset = Path("dataset.pkl")
+    dataset.write_bytes(dataset.read_bytes().replace(b"latencies", b"latencier", 1))
+    assert make_again() == 2
+    dataset.write_bytes(dataset.read_bytes()[:-1])
+    assert make_again() == 0
+
+
+def test_a_log_that_changes_while_it_is_read_is_not_reused(make, make_again, monkeypatch):
+    log = write_log("logs/c.json")
+    with monkeypatch.context() as patch:
+        patch.setattr("tenset.dataset.make.load_featurizer", lambda: log.write_bytes(RECORDS[0]))
+        assert make("--logs", "logs")[0]["records"] == 19 + 19 + 1
+    write_log("logs/c.json")
+    assert make_again() == 3
+
+
+def test_a_terminated_run_leaves_the_last_dataset_and_nothing_else(make, make_again, monkeypatch):
+    write_log("logs/c.json")
+    Path(".tenset-scratch-999999999").mkdir()  # of a run that was killed
+    with monkeypatch.context() as patch:
+        patch.setattr(batches, "featurize", lambda *_: signal.raise_signal(signal.SIGTERM))
+        assert "interrupted" in make("--logs", "logs")[1]
+    assert sorted(path.name for path in Path().iterdir()) == ["dataset.pkl", "fresh.pkl", "logs"]
+    assert make_again() == 3
+
+
+def test_cuda_records_are_taken(make):
+    write_log("x.json", SAMPLE.read_bytes().replace(b"llvm", b"cuda"))
+    assert counts(make("--logs", "x.json", "--target", "cuda -model=sample")[0]) == (19, 2, {})
+
+
+def test_external_memory_gives_the_same_model_and_leaves_no_cache(tenset, make, monkeypatch):
+    for name in "abcd":
+        write_log(f"logs/{name}.json")
+    make("--logs", "logs")
+    monkeypatch.setattr(xgb, "_FIT_ROUNDS", 10)
+    monkeypatch.setitem(xgb._FIT_SETTINGS, "subsample", 1)
+    in_memory = tenset("train")[0]["models"]["xgb"]
+    monkeypatch.setattr(xgb, "_IN_MEMORY_ROWS", 10)
+    monkeypatch.setattr(xgb, "_PAGE_ROWS", 25)
+    assert tenset("train")[0]["models"]["xgb"] == pytest.approx(in_memory)
+
+    def fail(*_, **__):
+        assert list(Path().glob(".tenset-scratch-*/*"))
+        raise xgboost.core.XGBoostError("No space left\nStack trace")
+
+    monkeypatch.setattr(xgboost, "train", fail)
+    assert "(No space left); make room" in tenset("train")[1]
+    assert sorted(path.name for path in Path().iterdir()) == ["dataset.pkl", "logs", "xgb.pkl"]
+
+
+def test_eval_model_takes_tensets_flags(tenset, make):
+    make("--logs", SAMPLE)
+    tenset("train", "--models", "random")
+    script = "eval_model_on_dataset", "--model-file", "random.pkl"
+    assert "--log-file" in tenset(*script)[1]
+    result, _ = tenset(
+        *script, "--log-file", SAMPLE, "--log-file-network", "resnet_50", "--combine", "True"
+    )
+    assert 0 < result["combined"]["peak_score_1"] <= 1
+    write_log("dataset/measure_records/platinum-8272/x.json")
+    write_log("dataset/measure_records/e5-2673/x.json", b"")
+    assert tenset(*script)[0] == {"networks": result["networks"]}
+
+
 def test_train_names_what_is_missing(tenset):
     assert "tenset make-dataset" in tenset("train")[1]
     assert "choose from xgb, random" in tenset("train", "--models", "xgb@other")[1]
@@ -157,6 +288,7 @@ def test_the_scripts_run_without_tvm(tmp_path):
     for script, *words in (
         ["make_dataset.py", "--logs", SAMPLE, "--min-sample-size", "1"],
         ["train_model.py", "--dataset", "dataset.pkl", "--use-gpu", "false"],
+        ["eval_model_on_dataset.py", "--log-file", SAMPLE, "--combine", "1"],
     ):
         done = subprocess.run(
             [sys.executable, "-X", "importtime", ROOT / "scripts" / script, *words],

@@ -5,23 +5,33 @@ import numpy as np
 import pytest
 
 from tenset.dataset.split import training_rows
-from tenset.dataset.store import Dataset, DatasetWriter, TaskOnMachine, load_datasets, read_chunks
+from tenset.dataset.store import (
+    DatasetWriter,
+    Measurements,
+    Part,
+    TaskOnMachine,
+    load_datasets,
+    pack,
+    read_chunks,
+)
+from tenset.dataset.stored_features import StoredFeatures, state_of
 from tenset.errors import TensetError
 from tenset.features.names import FEATURE_NAMES
 
-SAMPLE = Path(__file__).parent / "samples" / "dataset-v1.pkl"
+SAMPLE = Path(__file__).parent / "samples" / "dataset-v2.pkl"
 
 
 def write(path, chunks):
-    writer = DatasetWriter(path)
-    for chunk in chunks:
-        writer.add(chunk)
-    writer.write({chunk.owner for chunk in chunks})
-    writer.close()
+    with path.open("wb") as file:
+        writer = DatasetWriter(file)
+        writer.start(Part())
+        for chunk in chunks:
+            writer.add(chunk)
+        writer.finish()
     return path
 
 
-def test_version_1_loads_and_variants_share_a_best_latency():
+def test_version_2_loads_and_variants_share_a_best_latency():
     dataset = load_datasets([SAMPLE])
     assert dataset.features.shape == (19, len(FEATURE_NAMES))
     speeds = 2.0 ** np.arange(-5, 1)
@@ -37,7 +47,9 @@ def test_files_share_a_best_latency_and_machines_do_not(tmp_path):
 
 
 def test_a_shorter_feature_list_is_featurized_again(tmp_path):
-    old = [chunk._replace(features=chunk.rows[:, :5].tobytes()) for chunk in read_chunks(SAMPLE)]
+    old = [
+        chunk._replace(features=pack(chunk.rows[:, :5].tobytes())) for chunk in read_chunks(SAMPLE)
+    ]
     features = load_datasets([write(tmp_path / "old.pkl", old)]).features
     assert features.shape == (19, len(FEATURE_NAMES))
     assert len(np.unique(features[:6], axis=0)) == 6
@@ -47,13 +59,15 @@ def test_a_shorter_feature_list_is_featurized_again(tmp_path):
     ("content", "cause"),
     [
         (SAMPLE.read_bytes()[:-20], "damaged"),
+        (SAMPLE.read_bytes().replace(b"latencies", b"latencier"), "damaged"),
         (b"", "damaged"),
         (b"text", "damaged"),
         (pickle.dumps(print), "never loaded"),
         (b"ctvm.auto_scheduler.dataset\nDataset\n.", "original TenSet"),
-        (pickle.dumps({"format": "tenset dataset", "version": 2}), "upgrade"),
+        (b"\x80\x03cxgboost.core\nBooster\n.", "original TenSet"),
+        (pickle.dumps({"format": "tenset dataset", "version": 3}), "upgrade"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_other_files_are_refused_with_the_fix(tmp_path, content, cause):
     (tmp_path / "x.pkl").write_bytes(content)
@@ -61,9 +75,21 @@ def test_other_files_are_refused_with_the_fix(tmp_path, content, cause):
         load_datasets([tmp_path / "x.pkl"])
 
 
+def test_stored_features_come_in_even_batches_until_their_file_changes(tmp_path):
+    paths = [write(tmp_path / name, read_chunks(SAMPLE)) for name in ("a.pkl", "b.pkl")]
+    taken = (np.arange(38) % 3 > 0) & (np.arange(38) > 6)
+    stored = StoredFeatures({path: state_of(path) for path in paths}, taken)
+    batches = list(stored.batches(8))
+    assert [len(batch) for batch in batches] == [8, 8, 5]
+    np.testing.assert_array_equal(np.concatenate(batches), load_datasets(paths).features[taken])
+    write(paths[1], list(read_chunks(SAMPLE))[:2])
+    with pytest.raises(TensetError, match=r"b\.pkl: changed"):
+        stored.whole()
+
+
 def test_splits_keep_their_units_whole_and_follow_the_seed():
     tasks = [TaskOnMachine(f"t{task}", machine) for task in range(10) for machine in "ab"]
-    dataset = Dataset(tasks, np.zeros((400, 1)), np.ones(400), np.repeat(np.arange(20), 20))
+    dataset = Measurements(tasks, np.ones(400), np.repeat(np.arange(20), 20))
 
     def split(scheme, seed=0):
         return training_rows(dataset, scheme, 0.8, seed).reshape(10, 2, 20)

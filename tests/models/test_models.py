@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tenset.errors import TensetError
+from tenset.models import xgb
 from tenset.models.metrics import ScoredTask, metrics_of, top_k_score
 from tenset.models.table import load_model, new_model
 
@@ -31,6 +32,20 @@ def test_one_seed_gives_one_model(saved, tmp_path):
         model.save(tmp_path / "again.pkl")
         same = np.array_equal(model.predict(FEATURES), load_model(saved).predict(FEATURES))
         assert same == ((tmp_path / "again.pkl").read_bytes() == saved.read_bytes()) == (seed == 0)
+
+
+def test_neither_threads_nor_unused_last_features_change_the_model(monkeypatch):
+    generator = np.random.default_rng(0)
+    features = generator.random((12_000, 8), np.float32)
+    labels = features[:, 0] * generator.random(12_000, np.float32) ** 9
+    monkeypatch.setattr(xgb, "_FIT_ROUNDS", 12)
+    models = set()
+    for threads in (1, 2, 3):
+        monkeypatch.setitem(xgb._FIT_SETTINGS, "nthread", threads)
+        model = new_model("xgb")
+        model.fit(np.pad(features, ((0, 0), (0, threads - 1))), labels, np.zeros(12_000, int))
+        models.update(model.parts())
+    assert len(models) == 1
 
 
 def test_an_update_adapts_the_loaded_model_and_replaces_the_last_update(saved):
