@@ -200,7 +200,9 @@ def test_task_files_flags_and_the_program_count_as_changes(make_again, monkeypat
     tasks = Path("logs/b.json.tasks")
     tasks.write_text(tasks.read_text().replace('"batch_size":1', '"batch_size":4'))
     assert make_again() == 3  # which changes no graph
-    tasks.write_text(tasks.read_text().replace('"recipe":""', '"recipe":"other"'))
+    document = json.loads(tasks.read_text())
+    document["tasks"][0]["variants"]["transposed"]["stages"][1]["is_weight"] ^= True
+    tasks.write_text(json.dumps(document))
     assert make_again() == 2
     assert make_again("--min-sample-size", 20) == 3
     assert make_again() == 3
