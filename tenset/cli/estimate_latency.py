@@ -1,0 +1,187 @@
+"""tenset estimate-latency: add up a network's latency from a log."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tenset.cli.records import (
+    add_tasks_argument,
+    catalog_of_task_files,
+    cell,
+    counted,
+    milliseconds,
+    printable,
+    report_skipped,
+)
+from tenset.cli.values import at_least
+from tenset.errors import TensetError
+
+if TYPE_CHECKING:
+    from tenset.records.catalog import NetworkTasks
+    from tenset.records.network_records import Share
+    from tenset.records.tally import Tally
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--network", required=True, metavar="NAME", help="such as resnet_50, or the tuned ONNX file"
+    )
+    add(
+        "--log-file",
+        nargs="+",
+        action="extend",
+        required=True,
+        metavar="LOG",
+        help="files, folders or patterns",
+    )
+    add("--batch-size", type=at_least(1), metavar="N", help="default: 1, or a tuning log's own")
+    add("--target", help='take only its kind and its -model, as in "llvm -model=platinum-8272"')
+    add_tasks_argument(parser)
+
+
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    from tenset.records.folders import find_logs, find_task_files
+    from tenset.records.network_records import shares_of
+    from tenset.records.scan import Scan
+    from tenset.records.tally import tally_tasks
+    from tenset.records.task_file import task_file_of
+
+    scan, named = Scan(find_logs(arguments.log_file)), find_task_files(arguments.tasks)
+    catalog = catalog_of_task_files(scan.logs, named)
+    tallies = _of_one_machine(tally_tasks(scan, catalog), arguments)
+    source, network = _network(arguments, scan.logs, named, tallies)
+    catalog.infers = True
+    shares = shares_of(network.tasks, tallies, catalog)
+    if [source] == [task_file_of(log) for log in scan.logs]:
+        shares = _with_winners(shares, scan.logs[0])
+    found = [share for share in shares if share.matched_by]
+    if not found:
+        raise TensetError(
+            f"{arguments.log_file[0]}: has no successful record of a task of {network.name}; "
+            "check --network and --batch-size, or name the log's task file with --tasks"
+        )
+
+    print(f"The tasks are those of {source or 'the built-in ' + network.name}.")
+    print("calls    best ms  task")
+    for share in shares:
+        note = {"key": "", "shape": "  (by shape)", None: "  (no record)"}[share.matched_by]
+        note = "  (by shape, from an inferred task)" if share.is_inferred else note
+        latency = cell(milliseconds(share.latency_seconds))
+        print(f"{share.weight:5}{latency}  {printable(share.name)}{note}")
+    skipped = report_skipped(scan)
+    total_ms = 1e3 * sum(share.weight * share.latency_seconds for share in found)
+    missing = len(shares) - len(found)
+    caveat = f", without {missing} of {counted(len(shares), 'task')}, for lack of records"
+    print(f"Estimated total latency: {total_ms:.2f} ms" + caveat * bool(missing))
+    rows = [
+        {
+            "name": share.name,
+            "weight": share.weight,
+            "latency_ms": milliseconds(share.latency_seconds),
+            "matched_by": share.matched_by,
+        }
+        for share in shares
+    ]
+    return {
+        "estimated_latency_ms": total_ms,
+        "tasks": len(shares),
+        "missing_tasks": missing,
+        "by_task": rows,
+    } | skipped
+
+
+def _of_one_machine(tallies: list[Tally], arguments: argparse.Namespace) -> list[Tally]:
+    """Records that name no machine may be of any."""
+    from tenset.machine.target import parse_target
+
+    log = arguments.log_file[0]
+    found = sorted({f"{t.target_kind} -model={t.model}".removesuffix(" -model=") for t in tallies})
+    choices = "give --target one of " + ", ".join(map(repr, found))
+    if arguments.target:
+        target = parse_target(arguments.target)
+        tallies = [tally for tally in tallies if tally.target_kind == target.kind]
+        if model := target.option("model"):
+            tallies = [t for t in tallies if t.model == model] or [
+                t for t in tallies if not t.model
+            ]
+        if not tallies:
+            raise TensetError(f"{log}: has no record of {arguments.target!r}; {choices}")
+    if len({t.target_kind for t in tallies}) > 1 or len({t.model for t in tallies} - {""}) > 1:
+        raise TensetError(f"{log}: has records of several machines; {choices}")
+    if len(machines := {tally.machine for tally in tallies}) > 1:
+        print(f"The records have {len(machines)} targets or core counts; the best of any counts.")
+    return tallies
+
+
+def same_network(word: str, name: str) -> bool:
+    """A network from a file also goes by that file's name, with or without its suffix."""
+    from tenset.dataset.selection import zoo_name
+
+    return zoo_name(word) == zoo_name(name) or Path(word).name in (Path(name).name, Path(name).stem)
+
+
+def is_usual(network: NetworkTasks) -> bool:
+    """Whether it has the size that its name alone stands for, such as 224 pixels."""
+    from tenset.networks import zoo
+
+    return network.name in zoo.NAMES and network.shape[1:] == zoo.default_shape(network.name)[1:]
+
+
+def _network(
+    arguments: argparse.Namespace, logs: Sequence[Path], named: list[Path], tallies: list[Tally]
+) -> tuple[Path | None, NetworkTasks]:
+    """From the task file that fits the records best, else built in."""
+    from tenset.networks import zoo
+    from tenset.records.catalog import NetworkTasks, identity
+    from tenset.records.folders import task_files_near
+    from tenset.records.network_records import networks_in
+    from tenset.records.new_log import own_task_files
+    from tenset.records.tenset_tasks import network_key_of, read_tenset_tasks
+
+    word, batch, beside = arguments.network, arguments.batch_size, own_task_files(logs)
+    measured = {tally.identity for tally in tallies}
+
+    def rank(choice: tuple[Path, NetworkTasks]) -> tuple:
+        tasks = choice[1].tasks
+        share = sum(identity(task) in measured for task in tasks) / (len(tasks) or 1)
+        return share > 0.5, choice[0] in beside or is_usual(choice[1]), share
+
+    files = [*beside, *named, *task_files_near(logs)]
+    choices = [
+        (path, network)
+        for path, network in networks_in(
+            files, lambda name: same_network(word, name), tallies[0].target_kind
+        )
+        if network.shape[0] == (batch or 1) or (path in beside and not batch)
+    ]
+    if choices:
+        return max(choices, key=rank)
+    match named:
+        case [path] if path.suffix == ".pkl" and path.name != "all_tasks.pkl":
+            if not network_key_of(path):  # so only the user knows whose tasks these are
+                return path, NetworkTasks(word, (), read_tenset_tasks(path))
+    if zoo.is_file_name(word):
+        raise TensetError(
+            f"{arguments.log_file[0]}: no task file of {word} at this batch size is beside it; "
+            "name the log that tune wrote for that network, and keep its .tasks file with it"
+        )
+    shape = zoo.default_shape(word, batch or 1)
+
+    from tenset.tuning.subject import built_in_tasks
+
+    return None, NetworkTasks(word, shape, built_in_tasks(word, shape))
+
+
+def _with_winners(shares: list[Share], log: Path) -> list[Share]:
+    """tune times close rivals again, and its own estimate uses what it found then."""
+    from tenset.records.tuning_log import read_tuning_log
+
+    best = read_tuning_log(log).best
+    return [
+        share._replace(latency_seconds=best[task].latency_seconds) if task in best else share
+        for task, share in enumerate(shares)
+    ]

@@ -1,0 +1,72 @@
+"""tenset network2measure-records: gather a network's records into one log."""
+
+import argparse
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tenset.cli.estimate_latency import is_usual, same_network
+from tenset.cli.records import counted, report_skipped
+from tenset.cli.values import at_least
+from tenset.errors import TensetError
+
+_TENSETS_MACHINE = "platinum-8272"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--network", default="resnet_50", metavar="NAME", help="default: resnet_50")
+    add("--batch-size", type=at_least(1), default=1, metavar="N", help="default: 1")
+    add("--target", help=f'default: the only machine, else "llvm -model={_TENSETS_MACHINE}"')
+    add("--out-file", type=Path, default=Path("tmp.json"), metavar="FILE", help="default: tmp.json")
+
+
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    from tenset.machine.target import parse_target
+    from tenset.records import folders
+    from tenset.records.catalog import identity
+    from tenset.records.network_records import leading_word, may_have_tasks, networks_in
+    from tenset.records.new_log import check_new, write_log
+    from tenset.records.record import canonical_key
+    from tenset.records.scan import Scan
+
+    check_new(arguments.out_file)
+    for needed in (folders.NETWORK_INFO, folders.MEASURE_RECORDS):
+        if not needed.is_dir():
+            raise TensetError(f"{needed}: no such folder; run this beside TenSet's dataset folder")
+    target = parse_target(arguments.target or "llvm")
+    if not arguments.target and _TENSETS_MACHINE in folders.machine_folders():
+        target = target.with_options(model=_TENSETS_MACHINE)
+    folder = folders.folder_of_target(target)
+    files = folders.find_task_files([str(folders.NETWORK_INFO)])
+    named = networks_in(files, lambda name: same_network(arguments.network, name), target.kind)
+    choices = [choice for choice in named if choice[1].shape[0] == arguments.batch_size]
+    if not choices:
+        raise TensetError(
+            f"{folders.NETWORK_INFO}: has no {target.kind} task file of {arguments.network!r} at "
+            f"batch {arguments.batch_size}; check --network, --batch-size and --target"
+        )
+    source, network = max(choices, key=lambda choice: is_usual(choice[1]))
+    is_own, wanted = source.suffix != ".pkl", set(map(identity, network.tasks))
+    scan = Scan([log for log in folders.find_logs([folder]) if may_have_tasks(log, wanted)])
+    counts: Counter[str] = Counter()
+
+    def lines() -> Iterator[bytes]:
+        for line, record in scan.records() if scan.logs else ():
+            if (task := (leading_word if is_own else canonical_key)(record.key)) in wanted:
+                counts[task] += 1
+                yield line.text
+        if not counts:
+            raise TensetError(
+                f"{folder}: has no record of {network.name}; name a network that was measured there"
+            )
+
+    write_log(arguments.out_file, lines(), [source] * is_own)
+    print(
+        f"Wrote {counted(counts.total(), 'record')} of {len(counts)} of the "
+        f"{counted(len(wanted), 'task')} in {source.name} to {arguments.out_file}."
+    )
+    missing = len(wanted) - len(counts)
+    result = {"records": counts.total(), "tasks": len(wanted), "missing_tasks": missing}
+    return result | report_skipped(scan)

@@ -1,0 +1,221 @@
+"""tenset records: count, pick from, merge or migrate logs."""
+
+from __future__ import annotations
+
+import argparse
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tenset.errors import TensetError
+
+if TYPE_CHECKING:
+    from tenset.records.catalog import Catalog
+    from tenset.records.scan import Scan
+    from tenset.records.tally import Tally
+
+_VERBS = {
+    "stats": "count the records and failures of each task",
+    "best": "show the best record of each task, or write them to a new log",
+    "merge": "join logs into a new one, without duplicates",
+    "migrate": "rewrite old workload keys to those of given tasks, in a new log",
+}
+
+
+def add_tasks_argument(parser: argparse.ArgumentParser, required: bool = False) -> None:
+    parser.add_argument(
+        "--tasks",
+        nargs="+",
+        action="extend",
+        default=[],
+        required=required,
+        metavar="FILE",
+        help="task files, or folders of them" + ", that are not beside the logs" * (not required),
+    )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
+    for name, summary in _VERBS.items():
+        verb = verbs.add_parser(name, help=summary, description=summary)
+        verb.add_argument("logs", nargs="+", metavar="LOG", help="files, folders or patterns")
+        if name != "merge":
+            add_tasks_argument(verb, required=name == "migrate")
+        if name != "stats":
+            verb.add_argument(
+                "--out-file",
+                type=Path,
+                required=name != "best",
+                metavar="FILE",
+                help="the new log, which is compressed if it ends in .gz, .xz or .zst",
+            )
+        verb.add_argument(
+            "--json",
+            action="store_true",
+            default=argparse.SUPPRESS,  # or it would undo a --json before the verb
+            help="print one JSON object on standard output, and all else on standard error",
+        )
+
+
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    from tenset.records.folders import find_logs
+    from tenset.records.new_log import check_new
+    from tenset.records.scan import Scan
+
+    scan = Scan(find_logs(arguments.logs))
+    if getattr(arguments, "out_file", None):
+        check_new(arguments.out_file)
+    verb = {"stats": _stats, "best": _best, "merge": _merge, "migrate": _migrate}[arguments.verb]
+    return verb(arguments, scan) | report_skipped(scan)
+
+
+def report_skipped(scan: Scan) -> dict[str, Any]:
+    for cause, (lines, log, line) in scan.skipped.items():
+        print(f"Skipped {counted(lines, 'line')}: {cause} (first at {log}:{line}).")
+    return {"skipped": {cause: skip.lines for cause, skip in scan.skipped.items()}}
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def printable(text: str) -> str:
+    """A log's text must not steer the terminal."""
+    return text if text.isprintable() else ascii(text)
+
+
+def milliseconds(seconds: float) -> float | None:
+    return seconds * 1e3 if seconds < float("inf") else None
+
+
+def cell(value: float | None) -> str:
+    return f"{'-':>11}" if value is None else f"{value:11.4f}"
+
+
+def catalog_of_task_files(logs: Sequence[Path], task_files: Sequence[Path]) -> Catalog:
+    """It infers no task, which would take longer than counting."""
+    from tenset.records.catalog import catalog_for
+
+    catalog = catalog_for(logs, task_files)
+    catalog.infers = False
+    for problem in catalog.problems:
+        print(f"Passed over {problem}")
+    return catalog
+
+
+def _tallies(arguments: argparse.Namespace, scan: Scan) -> list[Tally]:
+    from tenset.records.folders import find_task_files
+    from tenset.records.tally import tally_tasks
+
+    return tally_tasks(scan, catalog_of_task_files(scan.logs, find_task_files(arguments.tasks)))
+
+
+def _row(tally: Tally) -> dict[str, Any]:
+    return {
+        "key": tally.key,
+        "name": tally.name,
+        "machine": tally.machine,
+        "latency_ms": milliseconds(tally.latency_seconds),
+    }
+
+
+def _labels(rows: Sequence[dict[str, Any]]) -> list[str]:
+    several = len({row["machine"] for row in rows}) > 1
+    return [printable(row["name"] + f"  on {row['machine']}" * several) for row in rows]
+
+
+def _stats(arguments: argparse.Namespace, scan: Scan) -> dict[str, Any]:
+    tallies = _tallies(arguments, scan)
+    rows = [
+        _row(tally)
+        | {
+            "records": tally.records,
+            "failed": tally.errors.total(),
+            "unmeasured": tally.unmeasured,
+            "errors": dict(tally.errors),
+        }
+        for tally in tallies
+    ]
+    print("  records   failed    best ms  task")
+    for row, label in zip(rows, _labels(rows), strict=True):
+        print(f"{row['records']:9,}{row['failed']:9,}{cell(row['latency_ms'])}  {label}")
+    totals = {name: sum(row[name] for row in rows) for name in ("records", "failed", "unmeasured")}
+    errors = sum((tally.errors for tally in tallies), Counter[str]())
+    causes = ", ".join(f"{count:,} {name}" for name, count in errors.most_common())
+    print(
+        f"{counted(totals['records'], 'record')} of {counted(len(rows), 'task')}; "
+        + f"{totals['failed']:,} failed"
+        + f" ({causes})" * bool(causes)
+        + f"; {totals['unmeasured']:,} never measured" * bool(totals["unmeasured"])
+        + "."
+    )
+    return totals | {"tasks": len(rows), "errors": dict(errors), "by_task": rows}
+
+
+def _best(arguments: argparse.Namespace, scan: Scan) -> dict[str, Any]:
+    from tenset.records.new_log import own_task_files, write_log
+
+    tallies = _tallies(arguments, scan)
+    best = [(tally, tally.best) for tally in tallies if tally.best]
+    if not best:
+        raise TensetError(
+            f"{scan.logs[0]}: every record failed or was never measured, so none is best; "
+            "'tenset records stats' gives the causes"
+        )
+    rows = [_row(tally) | {"log": str(line.log), "line": line.number} for tally, line in best]
+    print("    best ms  task")
+    for row, label in zip(rows, _labels(rows), strict=True):
+        place = f"{row['log']}:{row['line']}" if len(scan.logs) > 1 else f"line {row['line']}"
+        print(f"{cell(row['latency_ms'])}  {label}  ({place})")
+    if without := len(tallies) - len(best):
+        print(f"No successful record: {counted(without, 'task')}.")
+    if arguments.out_file:
+        write_log(arguments.out_file, (line.text for _, line in best), own_task_files(scan.logs))
+        print(f"Wrote {counted(len(best), 'record')} to {arguments.out_file}.")
+    return {"records": len(best), "tasks": len(tallies), "by_task": rows}
+
+
+def _merge(arguments: argparse.Namespace, scan: Scan) -> dict[str, Any]:
+    from tenset.records.new_log import own_task_files, without_duplicates, write_log
+
+    counts = Counter(records=0, duplicates=0)
+    write_log(
+        arguments.out_file, without_duplicates(scan.lines(), counts), own_task_files(scan.logs)
+    )
+    print(
+        f"Wrote {counted(counts['records'], 'record')} to {arguments.out_file}, "
+        f"and left out {counted(counts['duplicates'], 'duplicate')}."
+    )
+    return dict(counts)
+
+
+def _migrate(arguments: argparse.Namespace, scan: Scan) -> dict[str, Any]:
+    from tenset.records.folders import find_task_files
+    from tenset.records.migration import match_keys, migrated, workloads_in
+    from tenset.records.new_log import write_log
+
+    task_files = find_task_files(arguments.tasks)
+    matches = match_keys(scan, workloads_in(task_files))
+    print("     hits  key")
+    for match in matches.values():
+        verdict = f"{len(match.candidates) or 'no'} tasks fit, so it stays"
+        print(f"{match.hits:9,}  " + printable(f"{match.key} -> {match.new_key or verdict}"))
+    records = sum(match.hits for match in matches.values())
+    matched = sum(match.hits for match in matches.values() if match.new_key)
+    if not matched:
+        raise TensetError(
+            f"{scan.logs[0]}: no key matches exactly one task of {arguments.tasks[0]}; "
+            "give --tasks the task file of the network that was tuned"
+        )
+    own_files = [path for path in task_files if path.suffix != ".pkl"]
+    write_log(arguments.out_file, migrated(scan, matches), own_files)
+    print(
+        f"Wrote {counted(records, 'record')} to {arguments.out_file}, "
+        f"{matched:,} of them with the key of a given task."
+    )
+    keys = [
+        {"key": each.key, "new_key": each.new_key, "hits": each.hits, "candidates": each.candidates}
+        for each in matches.values()
+    ]
+    return {"records": records, "matched": matched, "by_key": keys}

@@ -1,0 +1,77 @@
+"""Counts and the best record of each task on each machine."""
+
+import math
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tenset.errors import ProgramError, TensetError
+from tenset.machine.target import parse_target
+from tenset.operators.recognise import describe
+from tenset.records.catalog import Catalog, Workload, identity
+from tenset.records.folders import machine_folder_of
+from tenset.records.record import MeasureErrorNo, Record, canonical_key
+from tenset.records.scan import Line, Scan
+
+_ERROR_NAMES = {error.value: error.name.lower() for error in MeasureErrorNo if error}
+
+
+@dataclass
+class Tally:
+    identity: str
+    key: str  # of the best record, or else the first
+    workload: Workload | None
+    target_kind: str
+    model: str  # the target's -model or the machine's folder, if there is either
+    machine: str  # the model, or else the target and the hardware
+    records: int = 0
+    unmeasured: int = 0
+    errors: Counter[str] = field(default_factory=Counter)
+    best: Line | None = None
+    latency_seconds: float = math.inf
+
+    @property
+    def name(self) -> str:
+        with suppress(ProgramError):
+            if self.workload:
+                return describe(self.workload.task.graph)
+        return self.key
+
+    def add(self, line: Line, record: Record) -> None:
+        self.records += 1
+        latency = record.latency_seconds
+        if latency == math.inf:
+            self.errors[_ERROR_NAMES.get(record.error, "unknown_error")] += 1
+        elif not latency:
+            self.unmeasured += 1
+        elif latency < self.latency_seconds:
+            self.best, self.key, self.latency_seconds = line, record.key, latency
+
+
+def _empty_tally(log: Path, record: Record, catalog: Catalog) -> Tally:
+    kind, model, text = "", "", record.target
+    with suppress(TensetError):
+        target = parse_target(text)
+        kind, model, text = target.kind, target.option("model"), str(target)
+    model = machine_folder_of(log) if model in ("", "unknown") else model  # TVM's default
+    workload = catalog.find(log, record.key)
+    machine = model or f"{text} {list(record.hardware)}"
+    if model and workload and workload.variant and record.hardware:
+        machine += f", {record.hardware[0]} threads"
+    name = identity(workload.task) if workload else canonical_key(record.key)
+    return Tally(name, record.key, workload, kind, model, machine)
+
+
+def tally_tasks(scan: Scan, catalog: Catalog) -> list[Tally]:
+    """In the order of their first records. Memory grows with the tasks, not with the records."""
+    tallies: dict[tuple[str, str, str], Tally] = {}
+    owners: dict[tuple, Tally] = {}
+    for line, record in scan.records():
+        source = (line.log, record.key, record.target, record.hardware)
+        if not (tally := owners.get(source)):
+            new = _empty_tally(line.log, record, catalog)
+            tally = tallies.setdefault((new.identity, new.target_kind, new.machine), new)
+            owners[source] = tally
+        tally.add(line, record)
+    return list(tallies.values())
