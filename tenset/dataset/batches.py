@@ -33,7 +33,8 @@ _BATCH_BYTES = 1 << 21
 
 class Batch(NamedTuple):
     log: Path
-    lines: list[tuple[int, bytes]]  # with their numbers
+    lines: list[tuple[int, bytes]]  # with their numbers, which lines that were joined share
+    start: int  # the position of the first among the log's `record_lines`
 
 
 class Skip(NamedTuple):
@@ -45,7 +46,7 @@ class Skip(NamedTuple):
 @dataclass
 class Outcome:
     chunks: list[Chunk] = field(default_factory=list)
-    usable: dict[TaskOnMachine, list[int]] = field(default_factory=dict)  # numbers of lines
+    usable: dict[TaskOnMachine, list[int]] = field(default_factory=dict)  # positions in the log
     skipped: dict[str, Skip] = field(default_factory=dict)  # by cause
     keys: list[str] = field(default_factory=list)  # that were looked up
     inferred: dict[str, str] = field(default_factory=dict)  # key to task, where no file has it
@@ -63,22 +64,26 @@ class _Context(NamedTuple):
 
 
 class _Entry(NamedTuple):
+    position: int
     number: int
     line: bytes
     record: Record
 
 
+def record_lines(log: Path) -> Iterator[tuple[int, bytes]]:
+    return (line for line in log_lines(log) if not line[1].startswith(b"#"))
+
+
 def batches_of(log: Path, lines: Iterable[tuple[int, bytes]]) -> Iterator[Batch]:
     """The last may be empty, so that every log has one."""
-    batch, size_bytes = [], 0
+    batch, size_bytes, start = [], 0, 0
     for numbered in lines:
-        if not numbered[1].startswith(b"#"):
-            batch.append(numbered)
-            size_bytes += len(numbered[1]) + 64
-            if size_bytes >= _BATCH_BYTES:
-                yield Batch(log, batch)
-                batch, size_bytes = [], 0
-    yield Batch(log, batch)
+        batch.append(numbered)
+        size_bytes += len(numbered[1]) + 64
+        if size_bytes >= _BATCH_BYTES:
+            yield Batch(log, batch, start)
+            batch, size_bytes, start = [], 0, start + len(batch)
+    yield Batch(log, batch, start)
 
 
 def load_featurizer() -> None:
@@ -100,7 +105,7 @@ class BatchReader:
         """Which lines each task has, without the cost of features."""
         outcome = Outcome()
         for context, entries in self._grouped(batch, outcome):
-            outcome.usable.setdefault(context.owner, []).extend(entry.number for entry in entries)
+            outcome.usable.setdefault(context.owner, []).extend(each.position for each in entries)
         return outcome
 
     def featurize(self, batch: Batch) -> Outcome:
@@ -147,7 +152,7 @@ class BatchReader:
 
     def _grouped(self, batch: Batch, outcome: Outcome) -> Iterator[tuple[_Context, list[_Entry]]]:
         groups: dict[tuple, list[_Entry]] = {}
-        for number, line in batch.lines:
+        for position, (number, line) in enumerate(batch.lines, batch.start):
             try:
                 record = parse_record(line)
             except RecordError as error:
@@ -160,7 +165,7 @@ class BatchReader:
                 record.layout_rewrite != 0,
                 record.latency_seconds > 0,
             )
-            groups.setdefault(task_part, []).append(_Entry(number, line, record))
+            groups.setdefault(task_part, []).append(_Entry(position, number, line, record))
         for entries in groups.values():
             outcome.keys.append(entries[0].record.key)
             try:

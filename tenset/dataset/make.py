@@ -10,13 +10,20 @@ from pathlib import Path
 
 import numpy as np
 
-from tenset.dataset.batches import Batch, BatchReader, Outcome, Skip, batches_of, load_featurizer
+from tenset.dataset.batches import (
+    Batch,
+    BatchReader,
+    Outcome,
+    Skip,
+    batches_of,
+    load_featurizer,
+    record_lines,
+)
 from tenset.dataset.reuse import Fingerprints, last_dataset
 from tenset.dataset.scratch import scratch_folder
 from tenset.dataset.store import Chunk, DatasetWriter, Part, TaskOnMachine, pickled_chunks
 from tenset.dataset.stored_features import state_of
 from tenset.dataset.workers import ordered_map
-from tenset.records.record import log_lines
 
 Progress = Callable[[int, int], None]  # logs reached, and logs in all
 
@@ -63,7 +70,7 @@ class Pipeline:
     def featurized(
         self, logs: Sequence[Path], only: Mapping[Path, np.ndarray] | None = None
     ) -> Iterator[tuple[Batch, Outcome]]:
-        """`only` has the numbers of the lines to take from each log. Nothing is counted."""
+        """`only` has the positions of the lines to take from each log. Nothing is counted."""
         if logs:
             load_featurizer()
             yield from self._run(self.reader.featurize, logs, only)
@@ -76,8 +83,8 @@ class Pipeline:
         lines: dict[TaskOnMachine, list[tuple[Path, np.ndarray]]] = {}
         for batch, outcome in self._run(self.reader.survey, logs, None):
             self.count(outcome.skipped)
-            for owner, numbers in outcome.usable.items():
-                lines.setdefault(owner, []).append((batch.log, np.array(numbers, np.uint32)))
+            for owner, taken in outcome.usable.items():
+                lines.setdefault(owner, []).append((batch.log, np.array(sorted(taken), np.uint32)))
         return lines
 
     def _run(
@@ -88,9 +95,9 @@ class Pipeline:
     ) -> Iterator[tuple[Batch, Outcome]]:
         def lines_of(log: Path) -> Iterator[tuple[int, bytes]]:
             if only is None:
-                return log_lines(log)
-            numbers = set(only[log].tolist())
-            return (line for line in log_lines(log) if line[0] in numbers)
+                return record_lines(log)
+            taken = set(only[log].tolist())
+            return (line for position, line in enumerate(record_lines(log)) if position in taken)
 
         positions = {log: position for position, log in enumerate(logs)}
         batches = (batch for log in logs for batch in batches_of(log, lines_of(log)))
@@ -179,7 +186,7 @@ def _sample_lines(
 ) -> tuple[dict[Path, np.ndarray], list[int]]:
     """The lines to take from each log, and the sizes of the tasks that are too small."""
     generator = np.random.default_rng(sampling.seed)
-    sizes = {owner: sum(len(numbers) for _, numbers in parts) for owner, parts in lines.items()}
+    sizes = {owner: sum(len(taken) for _, taken in parts) for owner, parts in lines.items()}
     owners = sorted(owner for owner, size in sizes.items() if size >= sampling.min_sample_size)
     chosen: dict[Path, list[np.ndarray]] = {}
     for position in generator.permutation(len(owners))[: sampling.tasks]:
@@ -189,9 +196,9 @@ def _sample_lines(
         taken = np.random.default_rng(entropy).permutation(size) < (
             sampling.records_of_task or size
         )
-        for log, numbers in lines[owners[position]]:
-            chosen.setdefault(log, []).append(numbers[taken[: len(numbers)]])
-            taken = taken[len(numbers) :]
+        for log, usable in lines[owners[position]]:
+            chosen.setdefault(log, []).append(usable[taken[: len(usable)]])
+            taken = taken[len(usable) :]
     return (
         {log: np.concatenate(parts) for log, parts in chosen.items()},
         [size for size in sizes.values() if size < sampling.min_sample_size],

@@ -62,7 +62,7 @@ class Fingerprints:
         )
 
     def of_log(self, log: Path, only: np.ndarray | None) -> bytes:
-        """`only` has the numbers of the lines that are taken. A pipe gets no fingerprint."""
+        """`only` has the positions of the lines that are taken. A pipe gets no fingerprint."""
         if not log.is_file():
             return b""
         lines = None if only is None else hashlib.sha256(np.sort(only).tobytes()).digest()

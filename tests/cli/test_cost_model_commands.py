@@ -126,6 +126,23 @@ def test_counts_are_seeded_maxima_over_all_files(tenset, make):
     assert samples[0] == samples[1] != samples[2]
 
 
+def test_records_that_share_a_line_are_sampled_one_by_one(make):
+    write_log("x.json", b"".join(RECORDS))
+    assert make("--logs", ".", "--n-measurement", 5)[0]["records"] == 10
+
+
+def test_logs_of_other_tuners_are_named(make):
+    autotvm = b'{"input": ["llvm", "dense", [], {}], "config": {}, "result": [[1], 0, 1, 1]}\n'
+    metaschedule = b'[0, [[[], []], [0.1], {"kind": "llvm"}, []]]\n'
+    for line, name in ((autotvm, "AutoTVM log"), (metaschedule, "MetaSchedule log")):
+        write_log("x.json", line * 2)
+        result, text = make("--logs", "x.json")
+        assert not result
+        assert name in text
+        ((cause, lines),) = make("--logs", "x.json", SAMPLE)[0]["skipped"].items()
+        assert (name in cause, lines) == (True, 2)
+
+
 def test_preset_takes_our_own_logs_at_batch_1(make):
     write_log("x.json")
     assert make("--logs", ".", "--preset", "batch-size-1")[0]["records"] == 19
