@@ -1,21 +1,49 @@
-"""Make a neural network fast on a CPU in minutes."""
+"""Make a neural network fast on a CPU in minutes. docs/python.md describes these names."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from tenset.errors import TensetError
 
 if TYPE_CHECKING:
+    from tenset.api.dataset import Dataset, load_dataset
+    from tenset.api.logs import Record, load_records, load_tasks, save_records
+    from tenset.api.program import Program
+    from tenset.api.task import Task, register
+    from tenset.api.tuning import TunedProgram, tune
     from tenset.runtime.library import load
 
-__all__ = ["TensetError", "load"]
+__all__ = [
+    "Dataset",
+    "Program",
+    "Record",
+    "Task",
+    "TensetError",
+    "TunedProgram",
+    "load",
+    "load_dataset",
+    "load_records",
+    "load_tasks",
+    "register",
+    "save_records",
+    "tune",
+]
+
+_NAMES_BY_MODULE = {
+    "api.dataset": ("Dataset", "load_dataset"),
+    "api.logs": ("Record", "load_records", "load_tasks", "save_records"),
+    "api.program": ("Program",),
+    "api.task": ("Task", "register"),
+    "api.tuning": ("TunedProgram", "tune"),
+    "runtime.library": ("load",),
+}
 
 
 def __getattr__(name: str) -> Any:
-    """`load` needs NumPy, which `tenset --help` must not wait for."""
-    if name == "load":
-        from tenset.runtime.library import load
-
-        return load
+    """These need NumPy or TVM, which `import tenset` and `tenset --help` must not wait for."""
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return getattr(importlib.import_module(f"tenset.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

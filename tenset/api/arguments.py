@@ -1,0 +1,35 @@
+"""Check what a caller passes, and report it as the command line would."""
+
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from tenset.errors import TensetError
+
+FileName = str | PathLike[str]
+
+
+def whole_number(what: str, value: Any, least: int = 1, most: int = 2**31 - 1) -> int:
+    """NumPy's integers count, and come back as Python's."""
+    if not hasattr(value, "__index__") or not least <= operator.index(value) <= most:
+        limits = f"from {least} to {most}" if most < 2**31 - 1 else f"of at least {least}"
+        raise TensetError(f"{what} must be a whole number {limits}, not {value!r}")
+    return operator.index(value)
+
+
+def path_of(name: FileName) -> Path:
+    if not isinstance(name, str | PathLike):
+        raise TensetError(f"a {type(name).__name__} is not a file's name; pass a string or a Path")
+    return Path(name).expanduser()
+
+
+@contextmanager
+def file_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        raise TensetError(cause) from error

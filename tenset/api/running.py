@@ -1,0 +1,81 @@
+"""Compile a program for this CPU and call it on arrays, or compile it to assembly."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tenset.api.task import Task
+from tenset.backend.emit import Emitter
+from tenset.backend.kernel import _generate, compile_kernel
+from tenset.errors import ProgramError, TensetError
+from tenset.machine.hardware import machine_of
+from tenset.program.graph import ComputeGraph
+from tenset.program.nest import loop_nest
+from tenset.program.steps import Steps
+from tenset.runtime.host import host_target, resolve_target
+from tenset.runtime.jit import load_kernel
+from tenset.runtime.memory import allocate
+from tenset.runtime.ports import bind, conform
+from tenset.runtime.threads import configure_threads
+
+_this_thread = threading.local()  # TVM has a pool for each calling thread
+
+
+def _use_threads(threads: int) -> None:
+    if getattr(_this_thread, "threads", 0) != threads:
+        _this_thread.threads = 0
+        configure_threads(threads)
+        _this_thread.threads = threads
+
+
+def _require_one_output(graph: ComputeGraph) -> None:
+    if len(graph.arguments) > len(graph.inputs) + 1:
+        raise ProgramError("its task has several outputs, and kernels have one")
+
+
+class Function:
+    """Takes the inputs that were not fixed, by position or name. One run at a time."""
+
+    def __init__(
+        self, task: Task, graph: ComputeGraph, steps: Steps, fixed: Mapping[str, Any], threads: int
+    ) -> None:
+        _require_one_output(graph)
+        self._own_graph, self._threads, self._lock = task._graph, threads, threading.Lock()
+        for name in set(fixed) - set(task.inputs):
+            raise TensetError(f"there is no input {name!r}; the task has {', '.join(task.inputs)}")
+        _use_threads(threads)
+        self._compiled = compile_kernel(graph, steps, host_target())
+        self._kernel = load_kernel(self._compiled.kernel)
+        self._scratch = allocate(self._compiled.kernel.scratch_bytes)
+        self._free = {at: port for at, port in enumerate(task._ports) if port.name not in fixed}
+        self._fixed = {}
+        for at, port in enumerate(task._ports):
+            if port.name in fixed:
+                array = self._prepared(at, conform(port, fixed[port.name]))
+                self._fixed[at] = allocate(array.nbytes)  # an aligned copy
+                self._fixed[at][:] = array.ravel().view(np.uint8)
+
+    def _prepared(self, position: int, array: np.ndarray) -> np.ndarray:
+        return self._compiled.prepare(position, array, self._own_graph.inputs[position])
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> np.ndarray:
+        values = bind(list(self._free.values()), inputs, named)
+        arrays = self._fixed | {
+            at: self._prepared(at, conform(port, value))
+            for (at, port), value in zip(self._free.items(), values, strict=True)
+        }
+        output = np.empty(self._own_graph.output.shape, self._own_graph.output.dtype)
+        ordered = [*(arrays[at] for at in sorted(arrays)), output, self._scratch]
+        _use_threads(self._threads)
+        with self._lock:
+            if self._kernel(*(array.ctypes.data for array in ordered)):
+                raise TensetError("the kernel failed; check free memory")
+        return output
+
+
+def assembly_of(graph: ComputeGraph, steps: Steps, target_text: str | None) -> str:
+    target = resolve_target(target_text)
+    function = Emitter(loop_nest(graph, steps), machine_of(target, 1).lanes).function("kernel")
+    return str(_generate(function, "kernel", target).inspect_source("asm"))
