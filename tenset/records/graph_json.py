@@ -16,6 +16,7 @@ from tenset.program.graph import REDUCERS, ComputeGraph, Stage
 from tenset.program.index import Atom, Index, Nonlinear, Variable
 
 T = TypeVar("T")
+_MAX_DEPTH = 200  # of an expression; all that walks one recurses
 
 
 def typed(value: object, kind: type[T]) -> T:
@@ -95,15 +96,17 @@ def graph_from_json(value: Any) -> ComputeGraph:
 
 
 def _expression(
-    value: Any, axes: Mapping[str, Variable], stages: Mapping[str, Stage]
+    value: Any, axes: Mapping[str, Variable], stages: Mapping[str, Stage], depth: int = 0
 ) -> Expression:
+    _require(depth < _MAX_DEPTH)
     kind, head, *rest = value
     if kind == "index":
-        return _index(value, axes)
+        return _index(value, axes, depth)
     if kind == "constant":
         _require(head in DTYPES)
+        _require(head == "float32" or abs(int(rest[0])) <= 1 << 63)
         return Constant(float(rest[0]) if head == "float32" else int(rest[0]), head)
-    operands = tuple(_expression(operand, axes, stages) for operand in rest)
+    operands = tuple(_expression(operand, axes, stages, depth + 1) for operand in rest)
     if kind == "load":
         _require(len(operands) == len(stages[head].axes))
         return stages[head](*operands)
@@ -111,17 +114,18 @@ def _expression(
     return Operation(kind, operands, head)
 
 
-def _index(value: Any, axes: Mapping[str, Variable]) -> Index:
+def _index(value: Any, axes: Mapping[str, Variable], depth: int) -> Index:
+    _require(depth < _MAX_DEPTH)
     _, constant, terms = value
     return Index(
         typed(constant, int),
-        tuple((_atom(atom, axes), typed(factor, int)) for atom, factor in terms),
+        tuple((_atom(atom, axes, depth), typed(factor, int)) for atom, factor in terms),
     )
 
 
-def _atom(value: Any, axes: Mapping[str, Variable]) -> Atom:
+def _atom(value: Any, axes: Mapping[str, Variable], depth: int) -> Atom:
     if isinstance(value, str):
         return axes[value]
     kind, operand, constant = value
     _require(kind in ("min", "max") or (kind in ("//", "%") and constant > 0))
-    return Nonlinear(kind, _index(operand, axes), typed(constant, int))
+    return Nonlinear(kind, _index(operand, axes, depth + 4), typed(constant, int))

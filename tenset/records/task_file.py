@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+import orjson
+
 from tenset.errors import TensetError
 from tenset.files import replacing
 from tenset.machine.target import Target, parse_target
@@ -65,13 +67,20 @@ def write_task_file(log: Path, task_file: TaskFile) -> None:
         draft.write_text(json.dumps(document, separators=(",", ":"), default=int) + "\n")
 
 
+def _target(text: str) -> Target:
+    try:
+        return parse_target(text)
+    except TensetError as error:  # whose advice is for a flag, and names no file
+        raise ValueError(text) from error
+
+
 def read_task_file(path: Path) -> TaskFile:
     with open_bytes(path) as file:
         try:
             text = file.read(_MAX_BYTES + 1)
             if len(text) > _MAX_BYTES:
                 raise TensetError(f"{path}: is over 256 MiB; name a task file that tune wrote")
-            document = json.loads(text)
+            document = orjson.loads(text.decode("utf-8-sig"))  # no NaN, giant or lone surrogate
             if document["format"] != _FORMAT:
                 raise ValueError("another format")
             if document["version"] != _VERSION:
@@ -87,11 +96,11 @@ def read_task_file(path: Path) -> TaskFile:
                 )
                 for task in document["tasks"]
             )
-            if any(DIRECT not in task.variants for task in tasks):
-                raise ValueError("a task lacks its own graph")
+            if any(DIRECT not in task.variants or task.weight < 0 for task in tasks):
+                raise ValueError("a task lacks its own graph, or has a negative weight")
             return TaskFile(
                 typed(document["network"], str),
-                parse_target(typed(document["target"], str)),
+                _target(typed(document["target"], str)),
                 typed(document["cores"], int),
                 tasks,
                 typed(document.get("batch_size", 1), int),
@@ -102,6 +111,7 @@ def read_task_file(path: Path) -> TaskFile:
             TypeError,
             ValueError,
             AttributeError,
+            ArithmeticError,
             RecursionError,
             *DECOMPRESSION_ERRORS,
         ) as error:

@@ -15,7 +15,9 @@ import orjson
 from tenset.errors import TensetError
 from tenset.program.task import Program
 from tenset.records.record import (
+    AUTOTVM,
     FAILED_COST,
+    METASCHEDULE,
     MeasureErrorNo,
     RecordError,
     append_lines,
@@ -23,6 +25,7 @@ from tenset.records.record import (
     json_line,
     log_lines,
     own_record,
+    parse_record,
     record_from_json,
     record_to_json,
 )
@@ -109,11 +112,20 @@ def append_winners(log: Path, task_file: TaskFile, winners: Sequence[Trial]) -> 
     )
 
 
+def _refuse_other_tuners(log: Path) -> None:
+    try:
+        parse_record(next((line for _, line in log_lines(log) if line[:1] != b"#"), b""))
+    except RecordError as error:
+        if str(error) in (AUTOTVM, METASCHEDULE):
+            raise TensetError(f"{log}: is {error}; name a log that tune wrote") from None
+
+
 def read_tuning_log(log: Path, n_lines: int | None = None) -> TuningLog:
     """The first `n_lines` records, with their notes. Lines that cannot be used are passed over."""
     if not log.is_file():
         raise TensetError(f"{log}: no such log; name one that tune wrote")
     if not task_file_of(log).exists():
+        _refuse_other_tuners(log)
         raise TensetError(
             f"{log}: its task file {task_file_of(log).name} is missing; "
             "name a log that tune wrote, and keep the two together"
