@@ -10,6 +10,7 @@ from typing import Any
 from tenset.errors import TensetError
 
 FileName = str | PathLike[str]
+_MAX_THREADS = 4096
 
 
 def whole_number(what: str, value: Any, least: int = 1, most: int = 2**31 - 1) -> int:
@@ -18,6 +19,10 @@ def whole_number(what: str, value: Any, least: int = 1, most: int = 2**31 - 1) -
         limits = f"from {least} to {most}" if most < 2**31 - 1 else f"of at least {least}"
         raise TensetError(f"{what} must be a whole number {limits}, not {value!r}")
     return operator.index(value)
+
+
+def thread_count(threads: Any) -> int:
+    return whole_number("threads", threads, most=_MAX_THREADS)
 
 
 def path_of(name: FileName) -> Path:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tenset.api.arguments import whole_number
+from tenset.api.arguments import thread_count
 from tenset.api.schedule import Schedule
 from tenset.api.task import Task
 from tenset.errors import ProgramError
@@ -32,7 +32,7 @@ class Program(Schedule):
         if not isinstance(weights, Mapping | None):
             raise ProgramError('weights are arrays by the names of inputs, such as {"B": array}')
         threads = (self._threads or default_threads()) if threads is None else threads
-        threads = whole_number("threads", threads)
+        threads = thread_count(threads)
         return Function(self._task, self._graph, self._steps, weights or {}, threads)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> np.ndarray:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tenset.api.arguments import FileName, file_errors, path_of, whole_number
+from tenset.api.arguments import FileName, file_errors, path_of, thread_count, whole_number
 from tenset.api.program import Program
 from tenset.api.task import Task, checked_task
 from tenset.errors import TensetError
@@ -62,7 +62,7 @@ def tune(
     from tenset.tuning.winners import finalists, latency_of
 
     own, seed = checked_task(task)._tunable, whole_number("seed", seed, 0)
-    threads = default_threads() if threads is None else whole_number("threads", threads)
+    threads = default_threads() if threads is None else thread_count(threads)
     if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
         raise TensetError(f"seconds must be a positive number, not {seconds!r}")
     unlimited = math.inf if seconds else _DEFAULT_TRIALS

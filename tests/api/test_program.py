@@ -132,6 +132,7 @@ def test_a_copy_goes_its_own_way_and_a_gpu_program_does_not_run():
     [
         ({"task": [A, B, D]}, "not a task"),
         ({"trials": -1}, "trials must be"),
+        ({"threads": 10**6}, "threads must be"),
         ({"seconds": float("nan")}, "seconds must be"),
         ({"log": "missing/log.json"}, "cannot be written"),
         ({"log": "log.json.gz"}, "compressed"),

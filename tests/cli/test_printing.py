@@ -59,6 +59,16 @@ def test_assembly_is_for_the_target(result):
     assert "%r" not in shown["assembly"]
 
 
+def test_an_inferred_task_is_marked(public_cpu, tmp_path, monkeypatch, result):
+    log = min(public_cpu.glob("measure_records/*/*.json"))
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(log, "lone.json")
+    for command in ("print-tasks", "print-programs"):
+        (known,), (lone,) = (result(command, each, "--idx", 0) for each in (log, "lone.json"))
+        assert (known["inferred"], lone["inferred"]) == (False, True)
+        assert known["name"] == lone["name"]
+
+
 def test_one_broken_record_does_not_hide_the_others(tmp_path, result):
     line = LOG.read_text().splitlines()[0]
     broken = json.loads(line)
