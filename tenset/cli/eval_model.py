@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from tenset.cli.make_dataset import print_inferred, print_passed_over, shown_pipeline
+from tenset.cli.make_dataset import print_passed_over, shown_pipeline
 from tenset.cli.train import print_metrics, truth
 from tenset.errors import TensetError
 
@@ -67,6 +67,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     source = arguments.log_file or _machine_folder(arguments.target)
     logs = find_logs([source])
     catalog = catalog_for(logs)
+    catalog.infers = False  # a task that no file has belongs to no network
     networks = usual_shapes(catalog.networks)
     if not networks:
         raise TensetError(
@@ -96,7 +97,6 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
             "add its logs, or name a network that was measured there"
         )
 
-    print_inferred(list(pipeline.total.inferred))
     print_passed_over(catalog, pipeline.total.skipped)
     width = max(map(len, [*scores, "network"]))
     print(f"{'network':<{width}}   top-1   top-5   tasks with records")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import signal
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -96,7 +96,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     several_machines = len({owner.machine for owner in summary.sizes}) > 1
     for owner, size in summary.sizes.items() if logs[0].parent != SHIPPED_RECORDS else ():
         print(f"{size:>9,}  {summary.names[owner]}" + f"  on {owner.machine}" * several_machines)
-    print_inferred(summary.inferred)
+    if count := len(summary.inferred):
+        print(f"Inferred {count:,} task{'s' * (count > 1)} that no task file has:")
+        print("\n".join(f"  {key}" for key in summary.inferred))
     print_passed_over(catalog, summary.skipped)
     if summary.too_small:
         print(
@@ -202,12 +204,6 @@ def shown_pipeline(catalog: Catalog, selection: Selection) -> Iterator[Pipeline]
             bar.update(done - bar.n)
 
         yield Pipeline(BatchReader(catalog, selection), default_threads(), progress)
-
-
-def print_inferred(keys: Sequence[str]) -> None:
-    if keys:
-        print(f"Inferred {len(keys):,} task{'s' * (len(keys) > 1)} that no task file has:")
-        print("\n".join(f"  {key}" for key in keys))
 
 
 def print_passed_over(catalog: Catalog, skipped: Mapping[str, Skip]) -> None:

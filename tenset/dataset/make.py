@@ -64,7 +64,6 @@ class Pipeline:
     def chunks(self, logs: Sequence[Path]) -> Iterator[Chunk]:
         for _, outcome in self.featurized(logs):
             self.count(outcome.skipped)
-            self.total.inferred.update(outcome.inferred)
             yield from outcome.chunks
 
     def featurized(

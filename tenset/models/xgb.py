@@ -1,6 +1,5 @@
 """Gradient-boosted trees that regress on the label."""
 
-import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -67,10 +66,10 @@ class XgbModel(CostModel):
             with scratch_folder(Path()) as cache:
                 try:
                     self._fit(lambda: features.batches(_PAGE_ROWS), labels, cache)
-                except BaseException as error:
+                except (KeyboardInterrupt, xgboost.core.XGBoostError) as error:
                     # Frees the matrix while its files are there, as it warns if they are gone.
-                    traceback.clear_frames(error.__traceback__)
-                    if not isinstance(error, xgboost.core.XGBoostError):
+                    error.__traceback__ = None
+                    if isinstance(error, KeyboardInterrupt):
                         raise
                     raise TensetError(
                         f"{Path.cwd()}: XGBoost failed with its cache here "

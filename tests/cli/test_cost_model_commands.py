@@ -350,3 +350,23 @@ def test_a_model_of_public_records_beats_random_on_an_unseen_network(tenset, pub
     )
     assert 1 >= xgb["top5"] >= xgb["top1"] > floor["top1"]
     assert "no successful record of dcgan" in tenset("eval-model", "--network", "dcgan")[1]
+
+
+def test_inferred_tasks_are_listed_held_out_and_redone_with_their_file(make, public_cpu):
+    (task_file,) = (public_cpu / "network_info").glob("((resnet_50,*")
+    known = {canonical_key(task.key) for task in read_tenset_tasks(task_file)}
+    for log in sorted(public_cpu.glob("measure_records/*/*.json")):
+        lines = log.read_text().splitlines(keepends=True)[:20]
+        if canonical_key(key := json.loads(lines[0])["i"][0][0]) in known:
+            break
+    Path("x.json").write_text("".join(lines))
+    for reused_logs in (0, 1):
+        result, text = make("--logs", "x.json")
+        assert (result["inferred_tasks"], result["reused_logs"]) == ([key], reused_logs)
+        assert key in text
+    result, _ = make("--logs", "x.json", "--tasks", task_file)
+    assert (result["inferred_tasks"], result["reused_logs"]) == ([], 0)
+    Path("x.json").write_text("".join(lines).replace(json.loads(key)[0], "0" * 32))
+    assert make("--logs", "x.json", "--tasks", task_file)[0]["inferred_tasks"]
+    _, text = make("--logs", "x.json", "--tasks", task_file, "--hold-out", "resnet-50")
+    assert "no record is selected" in text
