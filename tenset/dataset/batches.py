@@ -75,14 +75,18 @@ def record_lines(log: Path) -> Iterator[tuple[int, bytes]]:
 
 
 def batches_of(log: Path, lines: Iterable[tuple[int, bytes]]) -> Iterator[Batch]:
-    """The last may be empty, so that every log has one."""
-    batch, size_bytes, start = [], 0, 0
+    """The last may be empty, so that every log has one. Batches decide the order of rows, so lines
+    that were cut count only to bound the memory."""
+    batch, whole_bytes, cut_bytes, start = [], 0, 0, 0
     for numbered in lines:
         batch.append(numbered)
-        size_bytes += len(numbered[1]) + 64
-        if size_bytes >= _BATCH_BYTES:
+        if numbered[1].endswith(b"}"):
+            whole_bytes += len(numbered[1]) + 64
+        else:
+            cut_bytes += len(numbered[1]) + 64
+        if whole_bytes >= _BATCH_BYTES or cut_bytes >= _BATCH_BYTES:
             yield Batch(log, batch, start)
-            batch, size_bytes, start = [], 0, start + len(batch)
+            batch, whole_bytes, cut_bytes, start = [], 0, 0, start + len(batch)
     yield Batch(log, batch, start)
 
 

@@ -1,5 +1,6 @@
 """Gradient-boosted trees that regress on the label."""
 
+import shutil
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -90,7 +91,10 @@ class XgbModel(CostModel):
         def gradients(scores: np.ndarray, _: object) -> tuple[np.ndarray, np.ndarray]:
             return _rounded((scores - labels) * weights), weights
 
-        batches = _Batches(rows, labels, weights, _used_width(rows), cache)
+        width = _used_width(rows)
+        if cache:
+            _check_room(cache, len(labels), width)
+        batches = _Batches(rows, labels, weights, width, cache)
         self._base = [self._train(batches, settings, _FIT_ROUNDS, gradients)]
         self._correction = []
 
@@ -178,6 +182,16 @@ def _used_width(rows: Rows) -> int:
     for batch in rows():
         width += int(np.flatnonzero(batch[:, width:].any(axis=0)).max(initial=-1)) + 1
     return width
+
+
+def _check_room(cache: Path, records: int, width: int) -> None:
+    """XGBoost aborts the process if the disk fills. It stores each bin by row and by column."""
+    needed, free = records * (2.25 * width + 16), shutil.disk_usage(cache).free
+    if needed > free:
+        raise TensetError(
+            f"{Path.cwd()}: has {free / 1e9:.1f} GB free, and XGBoost's cache needs "
+            f"{needed / 1e9:.1f} GB; make room, or train in another folder"
+        )
 
 
 def _rounded(values: np.ndarray) -> np.ndarray:

@@ -87,6 +87,18 @@ def test_bad_lines_are_counted_by_cause_and_change_nothing_else(make):
     np.testing.assert_array_equal(clean.labels, dirty.labels)
 
 
+def test_neither_cut_lines_nor_workers_change_the_order_of_rows(make, monkeypatch):
+    monkeypatch.setattr(batches, "_BATCH_BYTES", 2000)
+    mixed = RECORDS[::2] + RECORDS[1::2]
+    features = []
+    for workers, lines in ((1, mixed), (3, [mixed[0][:-1], mixed[1][:-2], *mixed])):
+        monkeypatch.setattr("tenset.runtime.host.default_threads", lambda count=workers: count)
+        write_log("x.json", b"\n".join(lines))
+        make("--logs", "x.json")
+        features.append(load_datasets([Path("dataset.pkl")]).features)
+    np.testing.assert_array_equal(*features)
+
+
 def test_a_cut_archive_keeps_the_lines_before_the_cut(make):
     write_log("x.json.gz", gzip.compress(SAMPLE.read_bytes())[:-4])
     assert make("--logs", ".")[0] == {
@@ -280,6 +292,9 @@ def test_external_memory_gives_the_same_model_and_leaves_no_cache(tenset, make, 
 
     monkeypatch.setattr(xgboost, "train", fail)
     assert "(No space left); make room" in tenset("train")[1]
+    usage = shutil.disk_usage(".")._replace(free=9)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    assert "XGBoost's cache needs" in tenset("train")[1]
     assert sorted(path.name for path in Path().iterdir()) == ["dataset.pkl", "logs", "xgb.pkl"]
 
 
