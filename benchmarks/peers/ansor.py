@@ -19,25 +19,24 @@ its defaults is there to give it more for a short search:
 - A trial is timed 5 times, not the tutorial's 10.
 - Builders and the runner stay alive, instead of importing TVM again for each batch.
 - Candidates are featurized in child processes, because this wheel aborts on a few of them.
-- A matmul's axes are renamed. TVM 0.19 calls them i0 and i1, and its weight packing cannot parse
-  digits, so nearly every trial of a dense layer fails.
+- Dense layers are defined here. TVM 0.19's own definition cannot have its weights packed: nearly
+  every trial fails, and so does the compilation.
+- A build may take 30 s, not 15, as Winograd's are slow and a task without a program stays untuned.
 
 The clock starts after task extraction, and stops at the last trial.
 """
 
 import functools
-import importlib
 import math
 import multiprocessing
 import multiprocessing.connection
 import os
-import types
 
 import numpy as np
 import onnx
 import tvm
 from protocol import Result, batch_size, duel, parse_arguments
-from tvm import auto_scheduler, relay
+from tvm import auto_scheduler, relay, te, topi
 from tvm.contrib import graph_executor
 
 SAMPLING = {
@@ -117,12 +116,21 @@ class Rounds(auto_scheduler.task_scheduler.TaskSchedulerCallback):
         self.result.add_batch(task_id, trials, best if best < 1e9 else math.inf)
 
 
-def name_matmul_axes_with_letters():
-    def compute(shape, body, **options):
-        return tvm.te.compute(shape, body, varargs_names=list("abcdij")[-len(shape) :], **options)
-
-    dense = importlib.import_module("tvm.topi.nn.dense")
-    dense.te = types.SimpleNamespace(**vars(tvm.te) | {"compute": compute})
+def packable_dense(data, weight, bias, out_dtype, packed_layout="", *_):
+    """Stands in for `topi.nn.dense`, which Relay calls without a bias."""
+    units, depth = weight.shape[:2]
+    if packed_layout:
+        units, depth = auto_scheduler.get_shape_from_rewritten_layout(packed_layout, ["j", "k"])
+        auto_scheduler.remove_index_check(weight)
+    k = te.reduce_axis((0, depth), "k")
+    product = te.compute(
+        (data.shape[0], units),
+        lambda i, j: te.sum(data[i, k].astype(out_dtype) * weight[j, k].astype(out_dtype), k),
+        name="dense",
+        tag="dense",
+        attrs={"layout_free_placeholders": [weight]},
+    )
+    return auto_scheduler.rewrite_compute_body(product, packed_layout) if packed_layout else product
 
 
 def import_network(path):
@@ -145,7 +153,7 @@ def search(tasks, weights, log, arguments):
     options = auto_scheduler.TuningOptions(
         num_measure_trials=arguments.trials,
         num_measures_per_round=batch_size(arguments.trials, len(tasks)),
-        builder=auto_scheduler.LocalBuilder(n_parallel=arguments.threads),
+        builder=auto_scheduler.LocalBuilder(timeout=30, n_parallel=arguments.threads),
         runner=auto_scheduler.LocalRunner(
             number=1, repeat=5, min_repeat_ms=0, enable_cpu_cache_flush=True
         ),
@@ -177,7 +185,7 @@ def main():
     arguments = parse_arguments(__doc__)
     os.environ["TOPHUB_LOCATION"] = "NONE"  # or Relay downloads AutoTVM's logs
     target = tvm.target.Target(f"llvm -mcpu={tvm.target.codegen.llvm_get_system_cpu()}")
-    name_matmul_axes_with_letters()
+    topi.nn.dense = packable_dense
     module, params = import_network(arguments.model)
     tasks, weights = auto_scheduler.extract_tasks(module["main"], params, target)
     print(f"{len(tasks)} tasks for {target}", flush=True)
