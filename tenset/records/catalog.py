@@ -9,6 +9,7 @@ from tenset.errors import TensetError
 from tenset.program.graph import ComputeGraph
 from tenset.program.task import Task
 from tenset.records.folders import task_files_near
+from tenset.records.inferred import infer_task, sample_lines
 from tenset.records.record import canonical_key
 from tenset.records.task_file import read_task_file, task_file_of, workload_key
 from tenset.records.tenset_tasks import PickledTask, network_key_of, read_tenset_tasks
@@ -45,11 +46,27 @@ class Catalog:
     infers: bool = True
     _everywhere: dict[str, Workload] = field(default_factory=dict)
     _beside: dict[Path, dict[str, Workload]] = field(default_factory=dict)
+    _samples: dict[Path, dict[str, list[bytes]]] = field(default_factory=dict)
+    _inferred: dict[tuple[Path, str], Workload | None] = field(default_factory=dict)
 
     def find(self, log: Path, key: str) -> Workload | None:
         """The log's own task file comes first: a variant may differ between releases."""
         key = canonical_key(key)
+        return self._filed(log, key) or (self._infer(log, key) if self.infers else None)
+
+    def _filed(self, log: Path, key: str) -> Workload | None:
         return self._beside.get(log, {}).get(key) or self._everywhere.get(key)
+
+    def _infer(self, log: Path, key: str) -> Workload | None:
+        """For each log apart, because one key can stand for different graphs in two."""
+        if (log, key) not in self._inferred:
+            if log not in self._samples:
+                self._samples[log] = {}
+                if log.is_file():  # a pipe cannot be read twice
+                    self._samples[log] = sample_lines(log, lambda key: bool(self._filed(log, key)))
+            task = infer_task(self._samples[log].pop(key, []))
+            self._inferred[log, key] = Workload(task, is_inferred=True) if task else None
+        return self._inferred[log, key]
 
     def add(self, path: Path, log: Path | None = None) -> None:
         if path.suffix == ".pkl":

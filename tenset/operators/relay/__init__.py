@@ -1,0 +1,1 @@
+"""Compute graphs as Relay and TOPI wrote them, rebuilt from their shapes."""
