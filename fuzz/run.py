@@ -30,6 +30,10 @@ _ODD_VALUES = [
 ]
 
 
+def _is_number(value: bytes) -> bool:
+    return value.strip(b'"-').isdigit()  # TVM's JSON quotes the numbers of its nodes
+
+
 def _mutator(keeps_length: bool):
     """Random bytes rarely leave JSON readable, so most mutations swap one value for another."""
 
@@ -38,10 +42,13 @@ def _mutator(keeps_length: bool):
         if not values or generator.random() < 0.3:
             return atheris.Mutate(data, max_size)
         old = generator.choice(values)
-        choices = _ODD_VALUES if generator.random() < 0.3 else [value[0] for value in values]
+        alike = [value[0] for value in values if _is_number(value[0]) == _is_number(old[0])]
+        choices = _ODD_VALUES if generator.random() < 0.3 else alike
         if keeps_length:  # a pickle states each text's length
             choices = [new.ljust(len(old[0])) for new in choices if len(new) <= len(old[0])]
-        return (data[: old.start()] + generator.choice(choices) + data[old.end() :])[:max_size]
+        return (data[: old.start()] + generator.choice(choices or [old[0]]) + data[old.end() :])[
+            :max_size
+        ]
 
     return mutate
 
@@ -60,6 +67,7 @@ def main() -> None:
         (corpus / sample.name).write_bytes(sample.read_bytes())
 
     def check(data: bytes) -> None:
+        path.unlink(missing_ok=True)  # rewriting in place waits for the disk
         path.write_bytes(data)
         reader.check(path)
 

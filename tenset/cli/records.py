@@ -127,7 +127,7 @@ def _labels(rows: Sequence[dict[str, Any]]) -> list[str]:
 
 def _stats(arguments: argparse.Namespace, scan: Scan) -> dict[str, Any]:
     tallies = _tallies(arguments, scan)
-    rows = [
+    rows: list[dict[str, Any]] = [
         _row(tally)
         | {
             "records": tally.records,
@@ -163,7 +163,9 @@ def _best(arguments: argparse.Namespace, scan: Scan) -> dict[str, Any]:
             f"{scan.logs[0]}: every record failed or was never measured, so none is best; "
             "'tenset records stats' gives the causes"
         )
-    rows = [_row(tally) | {"log": str(line.log), "line": line.number} for tally, line in best]
+    rows: list[dict[str, Any]] = [
+        _row(tally) | {"log": str(line.log), "line": line.number} for tally, line in best
+    ]
     print("    best ms  task")
     for row, label in zip(rows, _labels(rows), strict=True):
         place = f"{row['log']}:{row['line']}" if len(scan.logs) > 1 else f"line {row['line']}"

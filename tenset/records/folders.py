@@ -65,7 +65,10 @@ def _expand(names: Iterable[str | Path], belongs: Callable[[Path], bool]) -> lis
 
 def find_logs(names: Sequence[str | Path]) -> list[Path]:
     """Task files are left out, as a pattern such as `logs/*` takes them in too."""
-    logs = [path for path in _expand(names, _is_log) if not _is_task_file(path)]
+    files = _expand(names, _is_log)
+    logs = [path for path in files if not _is_task_file(path)]
+    if files and not logs:
+        raise TensetError(f"{files[0]}: is a task file, not a log; name the log of its records")
     if not logs:
         raise TensetError(
             f"{names[0]}: has no logs; name files of auto_scheduler's records, "

@@ -34,7 +34,7 @@ class Match:
 
 
 def workloads_in(task_files: Iterable[Path]) -> dict[str, Workload]:
-    workloads = {}
+    workloads: dict[str, Workload] = {}
     for path in task_files:
         if path.suffix == ".pkl":
             workloads |= {task.key: Workload(task) for task in read_tenset_tasks(path)}

@@ -83,7 +83,7 @@ def read_task_file(path: Path) -> TaskFile:
             document = orjson.loads(text.decode("utf-8-sig"))  # no NaN, giant or lone surrogate
             if document["format"] != _FORMAT:
                 raise ValueError("another format")
-            if document["version"] != _VERSION:
+            if typed(document["version"], int) != _VERSION:
                 raise TensetError(
                     f"{path}: is a task file of version {document['version']!r}, "
                     f"and this tenset reads {_VERSION}; upgrade tenset"

@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from tenset.errors import TensetError
+from tenset.errors import ProgramError, TensetError
 from tenset.program.graph import ComputeGraph
-from tenset.records.graph_json import typed
+from tenset.records.graph_json import graph_from_json, graph_to_json, typed
 from tenset.records.tvm_graph import graph_from_tvm_json
 
 
@@ -22,7 +22,12 @@ class PickledTask:
     @cached_property
     def graph(self) -> ComputeGraph:
         """Raises ProgramError for a computation that compute graphs cannot express."""
-        return graph_from_tvm_json(self.tensors)
+        graph = graph_from_tvm_json(self.tensors)
+        try:
+            graph_from_json(graph_to_json(graph))  # which checks every type, arity and depth
+        except (LookupError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
+            raise ProgramError("its compute graph is damaged") from error
+        return graph
 
 
 class NetworkKey(NamedTuple):

@@ -175,3 +175,7 @@ def test_our_own_dataset_folder_is_gathered_with_its_task_file(tenset):
     tenset("network2measure-records", "--network", own.network)
     gathered, original = (read_tuning_log(log).trials for log in (Path("tmp.json"), TUNED))
     assert [trial.costs for trial in gathered] == [trial.costs for trial in original]
+
+
+def test_a_task_file_in_place_of_a_log_is_named_as_such(tenset):
+    assert "is a task file, not a log" in tenset("records", "stats", SAMPLES / "tvm-0.19.task.pkl")

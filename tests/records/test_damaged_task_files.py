@@ -7,9 +7,9 @@ import pickle
 import pytest
 
 from fuzz.readers import READERS, SAMPLES
-from tenset.errors import TensetError
+from tenset.errors import ProgramError, TensetError
 from tenset.records.task_file import read_task_file
-from tenset.records.tenset_tasks import read_tenset_tasks
+from tenset.records.tenset_tasks import PickledTask, read_tenset_tasks
 
 TASKS = SAMPLES / "made-up-v1.json.tasks"
 
@@ -108,3 +108,15 @@ def test_a_small_pickle_cannot_ask_for_endless_work(tmp_path, content):
     (tmp_path / "x.pkl").write_bytes(content + pickle.STOP)
     with pytest.raises(TensetError, match="is not a task file"):
         read_tenset_tasks(tmp_path / "x.pkl")
+
+
+@pytest.mark.parametrize(("kind", "field"), [("ComputeOp", "name"), ("tir.Call", "args")])
+def test_a_pickled_graph_that_would_fail_later_is_refused(kind, field):
+    document = json.loads(read_tenset_tasks(SAMPLES / "tvm-0.19.task.pkl")[0].tensors)
+    document["nodes"].append({"type_key": "Array", "data": []})
+    for node in document["nodes"]:
+        if node["type_key"] == kind and node["attrs"].get("name") in (None, "scale"):
+            node["attrs"][field] = str(len(document["nodes"]) - 1) if field == "args" else None
+            break
+    with pytest.raises(ProgramError, match="damaged"):
+        _ = PickledTask("", 1, json.dumps(document)).graph
