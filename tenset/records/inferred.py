@@ -10,9 +10,9 @@ from pathlib import Path
 import orjson
 
 from tenset.errors import ProgramError
-from tenset.operators.relay.candidates import MAX_RANK, around, candidates, shapes_in
+from tenset.operators.relay.candidates import MAX_RANK, candidates, shapes_in
 from tenset.operators.relay.epilogue import ELEMENTWISE, INLINED, INPUT
-from tenset.operators.relay.matmul import matmul
+from tenset.operators.relay.functions import function_candidates
 from tenset.program.graph import ComputeGraph
 from tenset.program.nest import loop_nest
 from tenset.program.steps import Steps
@@ -107,22 +107,10 @@ def _candidates(key: str, outline: str, extents: tuple[int, ...]) -> Iterator[Co
     elif _are_sizes(arguments):
         for shapes in itertools.islice(shapes_in(tuple(arguments), inputs), _MAX_READINGS):
             yield from candidates(shapes, outline, extents)
-    yield from _matmul_function(arguments, outline, extents)
+    numbers = [each for each in arguments if each != "float32"]
+    if all(type(each) is int for each in numbers):
+        yield from function_candidates(numbers, outline, extents)
 
 
 def _are_sizes(values: list) -> bool:
     return all(type(value) is int and 0 < value < 1 << 31 for value in values)
-
-
-def _matmul_function(
-    arguments: list, outline: str, extents: tuple[int, ...]
-) -> Iterator[ComputeGraph]:
-    """A function whose arguments are just a matmul's extents, as in Ansor's tutorials."""
-    sizes = [each for each in arguments if each != "float32"]
-    if len(extents) in (3, 4) and _are_sizes(sizes) and sorted(sizes) == sorted(extents):
-        *batch, rows, columns, depth = extents
-        left, right, output = (*batch, rows, depth), (*batch, depth, columns), extents[:-1]
-        inputs = [left, right, *[output] * (outline.count(INPUT) - 2)]
-        for core in matmul(left, right, output, False, False):
-            if graph := around(core, 0, outline, inputs):
-                yield graph

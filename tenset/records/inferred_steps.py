@@ -50,6 +50,6 @@ def fits(graph: ComputeGraph, steps: Steps) -> bool:
                 is_whole = plan.placement == Placement.ROOT  # else it depends on the consumer
                 if is_whole and plan.extents(plan.stage.shape)[plan.loops[step[2]]] != step[3]:
                     return False
-    except ProgramError:
+    except (ProgramError, KeyError):  # a damaged step may hold a JSON object
         return False
     return True

@@ -1,4 +1,4 @@
-"""x86's convolutions on blocks of channels: NCHWc, and NCHW that is packed and unpacked in place."""
+"""x86's convolutions on blocks of channels: NCHWc, and NCHW that is packed and unpacked."""
 
 from collections.abc import Iterator, Sequence
 

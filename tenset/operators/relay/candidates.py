@@ -24,7 +24,7 @@ from tenset.program.graph import ComputeGraph, Stage
 
 MAX_RANK = 6
 _MAX_LEADING_OPERANDS = 3
-# Each takes the inputs from its own on, the output, and the extents that its reduction was split by.
+# Each takes the inputs from its own on, the output, and the extents that the steps recorded.
 _OPERATORS = (
     convolutions,
     blocked_convolutions,

@@ -80,6 +80,9 @@ def fused(
         run = after.split(INPUT)[0]
         if not run:
             waiting.append(add_input())
+            is_expanded = after[1:3] in (INLINED * 2, INLINED + ELEMENTWISE)
+            if len(waiting[-1].shape) == 1 and len(output) > 3 and is_expanded:
+                waiting[-1], after = add("expand_dims", waiting[-1]), after[1:]
         elif waiting:
             is_scale = (
                 after[1:2] == INPUT and max(waiting[-1].size, math.prod(shapes[0])) < value.size
@@ -109,6 +112,8 @@ def _elementwise(name: str, operation: str, sources: Sequence[Stage], output: Sh
             shape = source.shape
             first = len(output) - len(shape) if _broadcasts(shape, output) else 1
             values.append(source(*(i % size for i, size in zip(at[first:], shape, strict=False))))
+        if operation == "expand_dims":
+            return values[0]
         if operation == "relu":
             return apply("max", values[0], 0)
         if operation == "clip":

@@ -31,8 +31,10 @@ def pools(inputs: Sequence[Shape], output: Shape, extents: Shape) -> Iterator[li
         if data[:first] + data[end:] != output[:first] + output[end:]:
             continue
         source, result = data[first:end], output[first:end]
-        for padded in (True, False):
-            for sizes in _window_sizes(source, result, extents[0] if extents else 0, padded):
+        if result == (1,):  # a normalization's mean, more likely
+            continue
+        for area, padded in itertools.product((0, *extents[:1]), (True, False)):
+            for sizes in _window_sizes(source, result, area, padded):
                 windows = likeliest_windows(sizes, source, result, padded)
                 if padded and windows and not is_padded(windows):  # rounded up, or even and "same"
                     windows = [window._replace(after=window.size - 1) for window in windows]
@@ -103,7 +105,7 @@ def _reduced(
 
 
 def means(inputs: Sequence[Shape], output: Shape, _: Shape) -> Iterator[list[Stage]]:
-    """Of the data, of its squares, or of its squared distances from a given mean; and plain sums."""
+    """Of the data, of its squares, or of its squared distances from a given mean; and sums."""
     shape, axes = inputs[0], numbered_axes(len(inputs[0]))
     keeps_axes = len(shape) == len(output)
     if keeps_axes:
