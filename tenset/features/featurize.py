@@ -1,7 +1,7 @@
 """Programs to rows of numbers. Old records and new candidates alike pass through here.
 
-Reading order: `names.py` (what the numbers mean), `tables.py` (graphs and steps as arrays),
-`loops.py` (steps to loops), `statement.py` (loops to numbers).
+Reading order: `names.py` (what the numbers mean), `encode.py` and `tables.py` (steps and graphs as
+arrays), `loops.py` and `bounds.py` (steps to loops), `statement.py` and `gpu.py` (to numbers).
 """
 
 from array import array
@@ -12,9 +12,13 @@ import numba
 import numpy as np
 
 from tenset.errors import ProgramError
-from tenset.features.loops import MAX_DEPTH, State, compiled, infer_bounds, new_state, replay
+from tenset.features.bounds import infer_bounds, is_for_gpu
+from tenset.features.encode import encode
+from tenset.features.gpu import add_global_traffic, describe_kernel
+from tenset.features.loops import MAX_DEPTH, State, compiled, new_state, replay
 from tenset.features.names import (
     FEATURE_NAMES,
+    GPU_FEATURES,
     PROGRAM_FEATURES,
     STATEMENT_FEATURES,
     STATEMENT_SLOTS,
@@ -26,17 +30,20 @@ from tenset.features.statement import (
     describe_statement,
     region_elements,
 )
-from tenset.features.tables import Tables, encode, tables_of
+from tenset.features.tables import Tables, tables_of
 from tenset.machine.hardware import Machine
 from tenset.program.graph import ComputeGraph
-from tenset.program.steps import Steps
+from tenset.program.steps import MAX_EXTENT, MAX_STEPS, Steps
 
 MALFORMED = "malformed step"
 MISFIT = "steps do not fit the task"
+TOO_LONG = f"over {MAX_STEPS} steps"
+TOO_LARGE = "a stage of over 2**48 iterations"
 
-_PROGRAM = np.dtype([(name, np.float32) for name in PROGRAM_FEATURES])
+_PROGRAM = np.dtype([(name, np.float32) for name in PROGRAM_FEATURES + GPU_FEATURES])
 _STATEMENT = np.dtype([(name, np.float32) for name in STATEMENT_FEATURES])
 _PROGRAM_WIDTH, _STATEMENT_WIDTH = len(PROGRAM_FEATURES), len(STATEMENT_FEATURES)
+_GPU_WIDTH = len(GPU_FEATURES)
 
 
 class Featurized(NamedTuple):
@@ -47,12 +54,18 @@ class Featurized(NamedTuple):
 def featurize(
     graph: ComputeGraph, machine: Machine, programs: Sequence[Steps], packs_weights: bool = True
 ) -> Featurized:
+    values = np.zeros((len(programs), len(FEATURE_NAMES)), np.float32)
+    if any(stage.iterations > MAX_EXTENT for stage in graph.stages):
+        return Featurized(values, [TOO_LARGE] * len(programs))
     errors = [""] * len(programs)
     code = array("i")
     groups: dict[tuple, list[tuple[int, int, int]]] = {}
     for row, steps in enumerate(programs):
         start = len(code)
         try:
+            if len(steps) > MAX_STEPS:
+                errors[row] = TOO_LONG
+                continue
             groups.setdefault(encode(steps, code), []).append((row, start, len(code)))
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
             errors[row] = MALFORMED
@@ -67,13 +80,12 @@ def featurize(
         flops / (4 * machine.lanes * machine.cores),
         bool(packs_weights),
     )
-    values = np.zeros((len(programs), len(FEATURE_NAMES)), np.float32)
     words = np.array(code, np.int64)
     for structure, members in groups.items():
         spans = np.array(members, np.int64)
         try:
             fits = _run(tables_of(graph, structure), words, spans, context, values)
-        except ProgramError:
+        except (ProgramError, OverflowError):  # an index may have a factor past 64 bits
             fits = np.zeros(len(spans), bool)
         for row in spans[~fits, 0]:
             errors[row] = MISFIT
@@ -89,7 +101,7 @@ def _run(
     seen = Footprints(
         np.zeros(shape), np.zeros(shape), np.zeros(shape), np.zeros(shape[0]), np.zeros(shape[0])
     )
-    summary = np.zeros(_PROGRAM_WIDTH, np.float32)
+    summary = np.zeros(_PROGRAM_WIDTH + _GPU_WIDTH, np.float32)
     statements = np.zeros((len(tables.stages), _STATEMENT_WIDTH), np.float32)
     fits = np.zeros(len(spans), bool)
     _featurize_all(
@@ -171,10 +183,17 @@ def _featurize_all(
             continue
         summary_values.fill(0)
         statement_values.fill(0)
+        on_gpu = is_for_gpu(state)
         for stage in range(len(tables.stages)):
             if tables.stages[stage].computed:
                 describe_statement(tables, state, stage, context, seen, statements[stage])
+                if on_gpu:
+                    add_global_traffic(tables, state, stage, context, seen, summary[0])
         chosen = _summarise(tables, state, context, statements, summary[0])
+        if on_gpu:
+            describe_kernel(tables, state, chosen, context, summary[0])
+            for column in range(1, _GPU_WIDTH + 1):
+                values[row, -column] = summary_values[-column]
         for column in range(_PROGRAM_WIDTH):
             values[row, column] = summary_values[column]
         for slot in range(STATEMENT_SLOTS):

@@ -5,7 +5,7 @@ and cores, so that a model carries over to another machine. "Relative" times are
 time that the task's arithmetic takes at the machine's peak.
 """
 
-FEATURE_VERSION = 1
+FEATURE_VERSION = 2
 
 PROGRAM_FEATURES = (
     "task_cycles",  # the task's arithmetic at the peak, in thousands of cycles
@@ -97,6 +97,22 @@ STATEMENT_FEATURES = (
     "l2_fill",  # the share of L2 that the largest fitting loops use
 )
 
-FEATURE_NAMES = PROGRAM_FEATURES + tuple(
-    f"statement{slot}.{name}" for slot in range(STATEMENT_SLOTS) for name in STATEMENT_FEATURES
+# All 0 for a program that binds no loop. "The kernel" is the one that holds the first statement.
+GPU_FEATURES = (
+    "blocks",  # of the kernel, for each multiprocessor
+    "threads",  # of one block
+    "vthreads",
+    "reduction_threads",  # the most threads that share one reduction
+    "shared_memory",  # bytes of one block, over those of a multiprocessor
+    "local_memory",  # elements that one thread holds, with all its vthreads
+    "occupancy",  # threads that a multiprocessor runs at once, over 2,048
+    "barriers",  # how often one block fills a shared stage
+    "global_traffic",  # bytes to and from global memory for each flop, of all kernels
+    "scatter",  # those bytes, which move in whole sectors, over the bytes that are used
+)
+
+FEATURE_NAMES = (
+    *PROGRAM_FEATURES,
+    *(f"statement{slot}.{name}" for slot in range(STATEMENT_SLOTS) for name in STATEMENT_FEATURES),
+    *(f"gpu.{name}" for name in GPU_FEATURES),
 )

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tenset.features.loops import State, compiled, span
+from tenset.features.bounds import span
+from tenset.features.loops import PARALLEL, UNROLL, VECTORIZE, State, compiled
 from tenset.features.tables import Tables
 
-UNROLL, VECTORIZE, PARALLEL = 1, 2, 3  # `Annotation`, as plain integers for the compiler
 ELEMENT_BYTES, LINE_BYTES = 4, 64
 OUTPUT, A, B = 0, 1, 2
 
@@ -78,7 +78,7 @@ def _measure(tables: Tables, state: State, stage: int, context: Context, seen: F
 
 
 @compiled
-def _stride(
+def stride_of(
     tables: Tables,
     state: State,
     stage: int,
@@ -195,8 +195,8 @@ def _describe_tile(
     out.tile_loads = (loads_a + loads_b) / accumulators
     out.tile_is_unrolled = rolled < tile
     out.reduction_inner = state.loops[stage, innermost].extent
-    out.reduction_stride_a = _stride(tables, state, stage, innermost, A, context, seen)
-    out.reduction_stride_b = _stride(tables, state, stage, innermost, B, context, seen)
+    out.reduction_stride_a = stride_of(tables, state, stage, innermost, A, context, seen)
+    out.reduction_stride_b = stride_of(tables, state, stage, innermost, B, context, seen)
     out.tile_lifetime = 1
     while innermost >= plan.outer_depth and state.loops[stage, innermost].reduces:
         out.tile_lifetime *= state.loops[stage, innermost].extent
@@ -247,7 +247,7 @@ def describe_statement(
     out.vector_length, out.vector_use = vector / context.lanes, width / context.lanes
     for slot in range(row.accesses):
         loads += tables.accesses[row.first_access + slot].count if slot else 0
-        if vector > 1 and _stride(tables, state, stage, depth - 1, slot, context, seen) > 1:
+        if vector > 1 and stride_of(tables, state, stage, depth - 1, slot, context, seen) > 1:
             out.vector_gathers += 1
     copies = 1.0
     while rolled >= plan.outer_depth:
@@ -281,12 +281,12 @@ def describe_statement(
         out.second_reduces = state.loops[stage, depth - 2].reduces
     if depth > 2:
         out.third_extent = state.loops[stage, depth - 3].extent
-    out.inner_stride_output = _stride(tables, state, stage, depth - 1, OUTPUT, context, seen)
-    out.inner_stride_a = _stride(tables, state, stage, depth - 1, A, context, seen)
-    out.inner_stride_b = _stride(tables, state, stage, depth - 1, B, context, seen)
-    out.second_stride_output = _stride(tables, state, stage, depth - 2, OUTPUT, context, seen)
-    out.second_stride_a = _stride(tables, state, stage, depth - 2, A, context, seen)
-    out.second_stride_b = _stride(tables, state, stage, depth - 2, B, context, seen)
+    out.inner_stride_output = stride_of(tables, state, stage, depth - 1, OUTPUT, context, seen)
+    out.inner_stride_a = stride_of(tables, state, stage, depth - 1, A, context, seen)
+    out.inner_stride_b = stride_of(tables, state, stage, depth - 1, B, context, seen)
+    out.second_stride_output = stride_of(tables, state, stage, depth - 2, OUTPUT, context, seen)
+    out.second_stride_a = stride_of(tables, state, stage, depth - 2, A, context, seen)
+    out.second_stride_b = stride_of(tables, state, stage, depth - 2, B, context, seen)
 
     _describe_tile(tables, state, stage, rolled, width, context, seen, out)
     _describe_threads(state, stage, context, seen, out)

@@ -1,25 +1,25 @@
-"""Graphs and steps as the integer arrays that the compiled featurizer reads.
+"""Graphs as the integer arrays that the compiled featurizer reads.
 
 Steps that change the graph (inlines, caches, rfactors) come in a few combinations for each task, so
 the plain interpreter applies them once. The rest is replayed for each program in `loops.py`.
 """
 
-import math
-from array import array
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from tenset.features.encode import ADDING_STEPS
 from tenset.program.expression import MATH, Expression, Load, Operation, walk
 from tenset.program.graph import ComputeGraph, count_flops
 from tenset.program.index import Index, Variable
 from tenset.program.nest import inlined_bodies
 from tenset.program.replay import replay
-from tenset.program.steps import AUTO_UNROLL, PREFETCH, SHIFT_TAIL, Steps, frozen_step
+from tenset.program.steps import Scope
 
-SPLIT, REORDER, FUSE, ANNOTATE, UNROLL_LIMIT, SHIFT, FETCH, ATTACH, ROOT, INSERT = range(10)
+GLOBAL, SHARED, LOCAL = range(3)
+_SCOPES = {None: GLOBAL, Scope.SHARED: SHARED, Scope.LOCAL: LOCAL}
 NO_LIMIT = 1 << 40
 
 
@@ -31,11 +31,12 @@ def _record(integers: str, floats: str = "") -> np.dtype:
 
 
 STAGE = _record(
-    "computed is_weight is_argument is_refactored spatial axes first_axis first_access accesses",
+    "computed is_input is_weight is_argument scope restarts spatial axes first_axis first_access "
+    "accesses",
     "size flops math_calls conditions divisions",
 )
 ACCESS = _record("tensor first_dimension dimensions", "count")  # a stage's first is its store
-DIMENSION = _record("size stride spread first_term terms")
+DIMENSION = _record("size spread first_term terms")
 TERM = _record("axis factor divisor modulus")  # factor * (axis // divisor % modulus)
 
 
@@ -47,68 +48,6 @@ class Tables(NamedTuple):
     terms: np.ndarray
     order: np.ndarray  # rows of the graph's own stages, then of those that steps add, in turn
     initial_stages: int
-
-
-def encode(steps: Steps, code: array) -> tuple:
-    """Append (kind, stage, count, operands...) for each step. Return the structural ones."""
-    words: list[int] = []
-    structure: list[tuple] = []
-    for number, step in enumerate(steps):
-        kind = step[0]
-        if kind == "SP":
-            words += (SPLIT, step[1], 2 + len(step[4]), step[2], step[5], *step[4])
-        elif kind == "AN":
-            words += (ANNOTATE, step[1], 2, step[2], step[3])
-        elif kind == "FSP":
-            lengths, parts = _followed(steps, step[3], number), step[4]
-            if not 1 <= parts <= len(lengths) + 1:
-                raise ValueError(step)
-            words += (
-                SPLIT,
-                step[1],
-                2 + parts,
-                step[2],
-                1,
-                *lengths[: parts - 1],
-                math.prod(array("i", lengths[parts - 1 :])),
-            )
-        elif kind == "RE" or kind == "FU":
-            words += (REORDER if kind == "RE" else FUSE, step[1], len(step[2]), *step[2])
-        elif kind == "CA":
-            words += (ATTACH, step[1], 2, step[2], step[3])
-        elif kind == "CI":
-            structure.append(("CI", step[1]))
-        elif kind == "PR":
-            name, _, value = step[3].partition("$")
-            if name in _PRAGMAS:
-                words += (_PRAGMAS[name], step[1], 2, step[2], int(value or 1))
-        elif kind == "CR":
-            words += (ROOT, step[1], 0)
-        elif kind == "FFSP":
-            followed = [_followed(steps, source, number)[step[4]] for source in step[3]]
-            words += (SPLIT, step[1], 3, step[2], step[5], math.prod(array("i", followed)))
-        elif kind in ("CHW", "CHR", "RF"):
-            if kind == "RF":  # it takes the loops that the fuse and the split just before it made
-                structure += [
-                    frozen_step(earlier)
-                    for earlier in steps[max(number - 2, 0) : number]
-                    if earlier[0] in ("FU", "SP") and earlier[1] == step[1]
-                ]
-            structure.append(frozen_step(step))
-            words += (INSERT, step[1], 1, kind == "CHR")
-        elif kind != "SA":
-            raise ValueError(step)
-    code.fromlist(words)
-    return tuple(structure)
-
-
-_PRAGMAS = {AUTO_UNROLL: UNROLL_LIMIT, SHIFT_TAIL: SHIFT, PREFETCH: FETCH}
-
-
-def _followed(steps: Steps, source: int, number: int) -> list[int]:
-    if not 0 <= source < number or steps[source][0] != "SP":
-        raise ValueError(source)
-    return steps[source][4]
 
 
 class _ByDigest(NamedTuple):
@@ -135,7 +74,8 @@ def _tables(key: _ByDigest, structure: tuple) -> Tables:
     accesses: list[tuple] = []
     dimensions: list[tuple] = []
     terms: list[tuple] = []
-    for plan in plans:
+    arrivals, restarts = _arrivals(len(graph.stages), structure)
+    for plan, arrival in zip(plans, arrivals, strict=True):
         stage, body = plan.stage, bodies.get(plan.stage.name)
         axes = stage.axes + stage.reduce_axes
         first_access, first_term = len(accesses), len(terms)
@@ -148,23 +88,17 @@ def _tables(key: _ByDigest, structure: tuple) -> Tables:
                 indices = [load.indices[position] for load, _ in group]
                 offsets = [i.constant for i in indices if isinstance(i, Index)] or [0, size - 1]
                 found = [(axes.index(axis), *rest) for axis, *rest in _terms(indices[0])]
-                dimensions.append(
-                    (
-                        size,
-                        math.prod(tensor.shape[position + 1 :]),
-                        max(offsets) - min(offsets),
-                        len(terms),
-                        len(found),
-                    )
-                )
+                dimensions.append((size, max(offsets) - min(offsets), len(terms), len(found)))
                 terms += found
         names = [node.name for node in walk(body) if isinstance(node, Operation)] if body else []
         stages.append(
             (
                 body is not None,
+                stage.body is None,
                 stage.is_weight,
                 stage.name in graph.arguments,
-                plan.name.endswith(".repl"),
+                _SCOPES[plan.scope],
+                restarts.count(arrival),
                 len(stage.axes),
                 len(axes),
                 len(extents),
@@ -184,17 +118,20 @@ def _tables(key: _ByDigest, structure: tuple) -> Tables:
         np.array(accesses, ACCESS),
         np.array(dimensions, DIMENSION),
         np.array(terms, TERM),
-        _order(len(graph.stages), structure),
+        np.argsort(arrivals).astype(np.int64),
         len(graph.stages),
     )
 
 
-def _order(initial: int, structure: tuple) -> np.ndarray:
-    arrivals = list(range(initial))
+def _arrivals(initial: int, structure: tuple) -> tuple[list[int], list[int]]:
+    """When each stage arrived; and the same for each stage that a CHW or RF gave new loops."""
+    arrivals, restarts = list(range(initial)), []
     for step in structure:
-        if step[0] in ("CHW", "CHR", "RF"):
+        if step[0] in ADDING_STEPS:
+            if step[0] != "CHR":
+                restarts.append(arrivals[step[1]])
             arrivals.insert(step[1] + (step[0] == "CHR"), len(arrivals))
-    return np.argsort(arrivals).astype(np.int64)
+    return arrivals, restarts
 
 
 def _similar_loads(body: Expression) -> list[list[tuple[Load, float]]]:

@@ -10,6 +10,9 @@ KIB, MIB = 1 << 10, 1 << 20
 
 @dataclass(frozen=True)
 class Machine:
+    """A GPU's lanes are a warp's threads, its cores are multiprocessors, its L1 is shared memory,
+    its L2 is one multiprocessor's share of the device's cache, and its L3 is all of that cache."""
+
     lanes: int  # float32 values in a vector register
     registers: int  # vector registers
     cores: int
@@ -72,13 +75,35 @@ _TENSET_MACHINES = {  # cores, L1, L2, L3
     "e5-2673": (8, 32 * KIB, 256 * KIB, 50 * MIB),
     "epyc-7452": (4, 32 * KIB, 512 * KIB, 16 * MIB),
     "graviton2": (16, 64 * KIB, MIB, 32 * MIB),
-    "k80": (13, 48 * KIB, 128 * KIB, 1536 * KIB),
-    "t4": (40, 64 * KIB, 128 * KIB, 4 * MIB),
 }
+
+# A target names no more than an architecture, so each stands for a common card of its kind.
+_GPUS = {  # multiprocessors, shared memory of each, the device's cache
+    "sm_37": (13, 112 * KIB, 1536 * KIB),  # K80
+    "sm_60": (56, 64 * KIB, 4 * MIB),  # P100
+    "sm_61": (28, 96 * KIB, 2816 * KIB),  # GTX 1080 Ti
+    "sm_70": (80, 96 * KIB, 6 * MIB),  # V100
+    "sm_75": (40, 64 * KIB, 4 * MIB),  # T4
+    "sm_80": (108, 164 * KIB, 40 * MIB),  # A100
+    "sm_86": (82, 100 * KIB, 6 * MIB),  # RTX 3090
+    "sm_89": (128, 100 * KIB, 72 * MIB),  # RTX 4090
+    "sm_90": (132, 228 * KIB, 50 * MIB),  # H100
+    "metal": (8, 32 * KIB, 768 * KIB),  # M1
+    "rocm": (60, 64 * KIB, 4 * MIB),  # MI50
+}
+_TENSET_GPUS = {"k80": "sm_37", "t4": "sm_75"}
+
+
+def _gpu_of(target: Target) -> Machine:
+    names = _TENSET_GPUS.get(target.option("model")), target.option("arch")[:5], target.kind
+    cores, shared, cache = next((_GPUS[name] for name in names if name in _GPUS), _GPUS["sm_75"])
+    return Machine(64 if target.kind == "rocm" else 32, 255, cores, shared, cache // cores, cache)
 
 
 def machine_of(target: Target, cores: int) -> Machine:
-    """`cores` counts unless the target's -model is one of TenSet's machines."""
+    """`cores` counts unless the target is a GPU, or its -model is one of TenSet's machines."""
+    if target.is_gpu:
+        return _gpu_of(target)
     family = _FAMILY_OF_CPU.get(target.option("mcpu"), _BASELINE)
     lanes = family.lanes
     for attribute in target.option("mattr").split(","):

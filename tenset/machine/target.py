@@ -5,11 +5,17 @@ from dataclasses import dataclass
 
 from tenset.errors import TensetError
 
+_GPU_KINDS = ("cuda", "nvptx", "rocm", "metal", "opencl", "vulkan", "webgpu")
+
 
 @dataclass(frozen=True)
 class Target:
     kind: str
     options: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.kind in _GPU_KINDS
 
     def option(self, name: str, default: str = "") -> str:
         return dict(self.options).get(name, default)

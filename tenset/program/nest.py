@@ -11,9 +11,21 @@ from tenset.errors import ProgramError
 from tenset.program.expression import Expression, loads, rewrite
 from tenset.program.graph import ComputeGraph, Stage, inline
 from tenset.program.index import Index, Variable, flatten, unflatten
+from tenset.program.plan import Fuse, Iterator, Plan, Split
 from tenset.program.region import window
-from tenset.program.replay import Fuse, Iterator, Plan, Split, replay
-from tenset.program.steps import SHIFT_TAIL, Annotation, Placement, Steps
+from tenset.program.replay import replay
+from tenset.program.steps import (
+    BINDINGS,
+    BLOCKS,
+    SHIFT_TAIL,
+    THREADS,
+    Annotation,
+    Placement,
+    Scope,
+    Steps,
+)
+
+_LOOP_WORDS = {each: each.name.lower() for each in Annotation} | {Annotation.NONE: "for"} | BINDINGS
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,9 @@ class Statement:
     value: Expression | None = None  # in loop variables, with inlined stages expanded
     guards: tuple[tuple[Index, int], ...] = ()  # runs where each index is below its limit
     auto_unroll: int = 0
+    # A block's threads fill a shared stage together: its region spans the thread loops among its
+    # outer loops, and a thread loop of its own runs on those same threads.
+    scope: Scope = Scope.GLOBAL
 
 
 @dataclass(frozen=True)
@@ -60,17 +75,11 @@ class LoopNest:
         return "\n".join(line for root in self.inside(None) for line in self._lines(root, 0))
 
     def _lines(self, statement: Statement, depth: int) -> Iteration[str]:
-        words = {
-            Annotation.NONE: "for",
-            Annotation.UNROLL: "unroll",
-            Annotation.VECTORIZE: "vectorize",
-            Annotation.PARALLEL: "parallel",
-        }
         if statement.auto_unroll:
             yield f"{'  ' * depth}# {statement.name}: unroll up to {statement.auto_unroll}"
         for position, loop in enumerate(statement.loops):
-            if loop.extent > 1:
-                word = words[Annotation(loop.annotation)] if loop.annotation in words else "thread"
+            if loop.extent > 1 or loop.annotation in BINDINGS:
+                word = _LOOP_WORDS[loop.annotation]
                 remark = f"  # {', '.join(loop.pragmas)}" if loop.pragmas else ""
                 yield f"{'  ' * depth}{word} {loop.name} in {loop.extent}:{remark}"
                 depth += 1
@@ -94,11 +103,13 @@ def loop_nest(graph: ComputeGraph, steps: Steps) -> LoopNest:
             statement = _statement(plan, number, bodies[stage.name])
         else:
             host, outer_loops = _surroundings(plan, plans, statements)
-            region = _region_read(plan, outer_loops, statements)
+            scope = _scope(plan, outer_loops)
+            region = _region_read(plan, scope, outer_loops, statements)
             statement = replace(
                 _statement(plan, number, bodies[stage.name], region),
                 host=host,
                 outer_loops=outer_loops,
+                scope=scope,
             )
         statements[stage.name] = statement
     return LoopNest(graph, tuple(reversed(statements.values())))
@@ -134,8 +145,16 @@ def _surroundings(
     return (owner.stage.name, position), host.outer_loops + host.loops[: position + 1]
 
 
+def _scope(plan: Plan, outer_loops: tuple[Loop, ...]) -> Scope:
+    """Outside any block a stage is global, whatever a step says."""
+    annotations = {loop.annotation for loop in outer_loops}
+    if not annotations.isdisjoint(THREADS):
+        return plan.scope or Scope.LOCAL
+    return Scope.GLOBAL if annotations.isdisjoint(BLOCKS) else plan.scope or Scope.SHARED
+
+
 def _region_read(
-    plan: Plan, outer_loops: tuple[Loop, ...], later: Mapping[str, Statement]
+    plan: Plan, scope: Scope, outer_loops: tuple[Loop, ...], later: Mapping[str, Statement]
 ) -> list[tuple[Index, int]]:
     """What the consumers read of a stage in one iteration of the loops around it."""
     reads = []
@@ -145,7 +164,8 @@ def _region_read(
                 if outer_loops and outer_loops[-1] not in consumer.outer_loops + consumer.loops:
                     raise ProgramError(f"{consumer.name} reads {plan.name} outside its loop")
                 reads.append(load.indices)
-    fixed = {part for loop in outer_loops for part in loop.parts}
+    spanned = THREADS if scope == Scope.SHARED else {}
+    fixed = {part for loop in outer_loops if loop.annotation not in spanned for part in loop.parts}
     return [
         window([indices[axis] for indices in reads], size, fixed)
         for axis, size in enumerate(plan.stage.shape)

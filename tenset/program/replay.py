@@ -6,76 +6,41 @@ Extents wait for `nest.py`, because a stage's size depends on where its consumer
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import replace
+from operator import index
 
 from tenset.errors import ProgramError
 from tenset.program.expression import Constant, Load, apply, rewrite
 from tenset.program.graph import ComputeGraph, Stage, label, unique_name
 from tenset.program.index import Index, Variable, unflatten
-from tenset.program.steps import AUTO_UNROLL, Annotation, Placement, Step, Steps
+from tenset.program.plan import Fuse, Iterator, Plan, Split
+from tenset.program.steps import (
+    AUTO_UNROLL,
+    MAX_ITERATORS,
+    MAX_NEW_STAGES,
+    MAX_STEPS,
+    Annotation,
+    Placement,
+    Scope,
+    Step,
+    Steps,
+)
 
-
-@dataclass(eq=False)
-class Iterator:
-    name: str
-    axis_name: str  # what Ansor calls the axis if an rfactor makes one of this loop
-    reduces: bool
-    annotation: int = Annotation.NONE
-    pragmas: dict[str, int] = field(default_factory=dict)
-
-
-class Split(NamedTuple):
-    whole: Iterator
-    outer: Iterator
-    inner: Iterator
-    length: int
-    length_is_inner: bool
-
-    def extents(self, whole: int) -> tuple[int, int]:
-        given = min(self.length, whole)
-        return (-(-whole // given), given) if self.length_is_inner else (given, -(-whole // given))
-
-
-class Fuse(NamedTuple):
-    parts: tuple[Iterator, ...]
-    fused: Iterator
-
-
-class Plan:
-    def __init__(self, stage: Stage) -> None:
-        self.stage = stage
-        self.name = label(stage.name)
-        axes = stage.axes + stage.reduce_axes if stage.body else ()
-        self.roots = [
-            Iterator(label(axis.name), label(axis.name), axis in stage.reduce_axes) for axis in axes
-        ]
-        self.loops = list(self.roots)
-        self.relations: list[Split | Fuse] = []
-        self.placement = Placement.ROOT
-        self.attached_to: Iterator | None = None
-        self.auto_unroll = 0
-
-    def extents(self, shape: tuple[int, ...]) -> dict[Iterator, int]:
-        """Of every iterator, when the stage computes a region of this shape."""
-        sizes = shape + tuple(axis.extent for axis in self.stage.reduce_axes)
-        extents = dict(zip(self.roots, sizes, strict=True))
-        for relation in self.relations:
-            if isinstance(relation, Split):
-                pair = relation.extents(extents[relation.whole])
-                extents[relation.outer], extents[relation.inner] = pair
-            else:
-                extents[relation.fused] = math.prod(extents[part] for part in relation.parts)
-        return extents
+_MAX_REFOLDS = 4  # each multiplies the size of the loop's indices
+_SCOPES = {"shared": Scope.SHARED, "shared.dyn": Scope.SHARED, "local": Scope.LOCAL}
 
 
 def replay(graph: ComputeGraph, steps: Steps) -> list[Plan]:
+    if len(steps) > MAX_STEPS:
+        raise ProgramError(f"a program has at most {MAX_STEPS} steps, and this has {len(steps)}")
     plans = [Plan(stage) for stage in graph.stages]
     for number, step in enumerate(steps):
         try:
             _apply(plans, step, steps[:number])
-        except (IndexError, TypeError, ValueError) as error:
-            raise ProgramError(f"step {number}, {step}, does not fit: {error}") from error
+            if len(plans) > len(graph.stages) + MAX_NEW_STAGES:
+                raise ValueError(f"steps add at most {MAX_NEW_STAGES} stages")
+        except (LookupError, TypeError, ValueError, OverflowError) as error:
+            raise ProgramError(f"step {number}, {step!s:.200}, does not fit: {error}") from error
     return plans
 
 
@@ -92,7 +57,7 @@ def _apply(plans: list[Plan], step: Step, earlier: Steps) -> None:
         raise ValueError("the stage is a placeholder")
     match step:
         case ["SP", _, loop, _, lengths, inner_to_outer]:
-            _split(plans, plan, loop, lengths, bool(inner_to_outer))
+            _split(plans, plan, loop, lengths, inner_to_outer)
         case ["FSP", _, loop, source, parts]:
             lengths = _lengths(earlier, source)
             if not 1 <= parts <= len(lengths) + 1:
@@ -101,9 +66,11 @@ def _apply(plans: list[Plan], step: Step, earlier: Steps) -> None:
                 plans, plan, loop, [*lengths[: parts - 1], math.prod(lengths[parts - 1 :])], True
             )
         case ["FFSP", _, loop, sources, level, inner_to_outer]:
+            if len(sources) > MAX_ITERATORS:
+                raise ValueError("it follows too many splits")
             followed = [_lengths(earlier, source) for source in sources]
             length = math.prod(lengths[_at(lengths, level)] for lengths in followed)
-            _split(plans, plan, loop, [length], bool(inner_to_outer))
+            _split(plans, plan, loop, [length], inner_to_outer)
         case ["RE", _, order]:
             if sorted(order) != list(range(len(plan.loops))):
                 raise ValueError("the order must name each loop once")
@@ -111,7 +78,7 @@ def _apply(plans: list[Plan], step: Step, earlier: Steps) -> None:
         case ["FU", _, loops]:
             _fuse(plans, plan, loops)
         case ["AN", _, loop, annotation]:
-            plan.loops[_at(plan.loops, loop)].annotation = int(annotation)
+            plan.loops[_at(plan.loops, loop)].annotation = Annotation(index(annotation))
         case ["PR", _, loop, str(text)]:
             name, _, number = text.partition("$")
             if name == AUTO_UNROLL:
@@ -157,11 +124,20 @@ def _move_attached(plans: list[Plan], source: Iterator, target: Iterator) -> Non
 def _split(plans: list[Plan], plan: Plan, loop: int, lengths: list[int], from_inner: bool) -> None:
     """`for i` becomes `for i.0: for i.1: ...`; what was attached moves to the innermost."""
     whole = rest = plan.loops[_at(plan.loops, loop)]
-    if not lengths or min(lengths) < 1:
-        raise ValueError("lengths must be positive")
+    plan.add_iterators(2 * len(lengths))
+    if not lengths or not all(0 < index(length) < 1 << 31 for length in lengths):
+        raise ValueError("lengths must be positive, and under 2**31")
+    refolds = whole.refolds + any(
+        isinstance(relation, Fuse) and relation.fused is whole for relation in plan.relations
+    )
+    if refolds > _MAX_REFOLDS:
+        raise ValueError(f"a loop is fused and split again at most {_MAX_REFOLDS} times")
+    from_inner = bool(index(from_inner))
     pieces = []
     for length in reversed(lengths) if from_inner else lengths:
-        outer, inner = (Iterator("", f"{rest.axis_name}_{side}", whole.reduces) for side in "oi")
+        outer, inner = (
+            Iterator("", f"{rest.axis_name}_{side}", whole.reduces, refolds) for side in "oi"
+        )
         plan.relations.append(Split(rest, outer, inner, length, from_inner))
         pieces.append(inner if from_inner else outer)
         rest = outer if from_inner else inner
@@ -174,8 +150,9 @@ def _split(plans: list[Plan], plan: Plan, loop: int, lengths: list[int], from_in
 
 def _fuse(plans: list[Plan], plan: Plan, loops: list[int]) -> None:
     """`for i: for j` becomes `for i@j@`."""
-    if not loops and not plan.loops:  # how Ansor gives a scalar stage a loop
-        plan.loops = [Iterator("", "singleton", False)]
+    plan.add_iterators(abs(len(loops) - 1))
+    if len(loops) == 0:  # how Ansor gives a scalar stage a loop
+        plan.loops.insert(0, Iterator("", "singleton", False))
         plan.relations.append(Fuse((), plan.loops[0]))
         return
     if list(loops) != list(range(loops[0], loops[0] + len(loops))):
@@ -183,7 +160,10 @@ def _fuse(plans: list[Plan], plan: Plan, loops: list[int]) -> None:
     parts = tuple(plan.loops[_at(plan.loops, loop)] for loop in loops)
     axis_name = parts[0].axis_name + "".join(f"_{part.axis_name}_fused" for part in parts[1:])
     fused = Iterator(
-        "".join(f"{part.name}@" for part in parts), axis_name, any(part.reduces for part in parts)
+        "".join(f"{part.name}@" for part in parts),
+        axis_name,
+        any(part.reduces for part in parts),
+        max(part.refolds for part in parts),
     )
     plan.relations.append(Fuse(parts, fused))
     plan.loops[loops[0] : loops[-1] + 1] = [fused]
@@ -220,7 +200,7 @@ def _cache_read(plans: list[Plan], position: int, scope: str, readers: list[Plan
             ),
         )
     copy = _copy_of(replace(stage, axes=_numbered_axes(stage)), name, stage.name)
-    plans.insert(position + 1, Plan(copy))
+    plans.insert(position + 1, Plan(copy, _SCOPES.get(scope)))
 
 
 def _cache_write(plans: list[Plan], position: int, scope: str) -> None:
@@ -232,7 +212,8 @@ def _cache_write(plans: list[Plan], position: int, scope: str) -> None:
     )
     body = rewrite(stage.body, dict(zip(stage.axes, map(Index.of, axes), strict=True)))
     cache = replace(stage, name=_new_name(plans, stage, scope), axes=axes, body=body)
-    plans[position : position + 1] = Plan(cache), Plan(_copy_of(stage, stage.name, cache.name))
+    copy = Plan(_copy_of(stage, stage.name, cache.name), plans[position].scope)
+    plans[position : position + 1] = Plan(cache, _SCOPES.get(scope)), copy
 
 
 def identity_of(stage: Stage) -> Constant:
@@ -248,6 +229,8 @@ def _rfactor(plans: list[Plan], position: int, factored: Iterator, axis: int) ->
     assert stage.body
     if not factored.reduces or not 0 <= axis <= len(stage.axes):
         raise ValueError("rfactor takes a reduction's loop, and a position among the axes")
+    for loop in plan.loops:  # these loops end here, and their bindings with them
+        loop.annotation = Annotation.NONE
     extents = plan.extents(stage.shape)
     loops = {
         loop: Variable(f"{loop.axis_name}#r{number}", extents[loop])
@@ -285,7 +268,8 @@ def _rfactor(plans: list[Plan], position: int, factored: Iterator, axis: int) ->
             axes=axes,
             reduce_axes=(across,),
             body=partial(*map(Index.of, (*axes[:axis], across, *axes[axis:]))),
-        )
+        ),
+        plan.scope,
     )
     final.name = f"{label(stage.name)}.repl"
     plans[position : position + 1] = Plan(partial), final

@@ -5,7 +5,7 @@
     FFSP  stage, loop, steps, level, inner_to_outer       split it by a product of earlier lengths
     RE    stage, order                                    reorder all loops
     FU    stage, loops                                    fuse neighbouring loops
-    AN    stage, loop, annotation                         unroll, vectorize, ...
+    AN    stage, loop, annotation                         unroll, vectorize, bind, ...
     PR    stage, loop, text                               a pragma, "name" or "name$number"
     SA    stage, loop, factor, offset                     align storage
     CA    stage, consumer, loop                           compute inside a consumer's loop
@@ -19,11 +19,17 @@ Stages and loops are positions at the time of the step. Placeholders count as st
 """
 
 from collections.abc import Sequence
-from enum import IntEnum
+from enum import IntEnum, StrEnum
 from typing import Any
 
 Step = Sequence[Any]
 Steps = Sequence[Step]
+
+# Limits of one program, far above what a search writes.
+MAX_STEPS = 4096
+MAX_NEW_STAGES = 64  # that CHR, CHW and RF add
+MAX_ITERATORS = 192  # of one stage: its axes, two for each split length, one for each fused pair
+MAX_EXTENT = 1 << 48  # of a loop, and of all iterations of an unscheduled stage
 
 
 def frozen_step(step: Step) -> tuple:
@@ -31,12 +37,41 @@ def frozen_step(step: Step) -> tuple:
 
 
 class Annotation(IntEnum):
-    """Higher numbers bind GPU threads."""
-
     NONE = 0
     UNROLL = 1
     VECTORIZE = 2
     PARALLEL = 3
+    VTHREAD = 4  # a thread's own loop, which a GPU compiler moves innermost and unrolls
+    BLOCK_X = 5
+    THREAD_X = 6
+    BLOCK_Y = 7
+    THREAD_Y = 8
+    BLOCK_Z = 9
+    THREAD_Z = 10
+    TENSORIZE = 11
+
+
+# The annotations that bind a loop on a GPU, by CUDA's names.
+BLOCKS: dict[int, str] = {
+    Annotation.BLOCK_X: "blockIdx.x",
+    Annotation.BLOCK_Y: "blockIdx.y",
+    Annotation.BLOCK_Z: "blockIdx.z",
+}
+THREADS: dict[int, str] = {
+    Annotation.VTHREAD: "vthread",
+    Annotation.THREAD_X: "threadIdx.x",
+    Annotation.THREAD_Y: "threadIdx.y",
+    Annotation.THREAD_Z: "threadIdx.z",
+}
+BINDINGS = BLOCKS | THREADS
+
+
+class Scope(StrEnum):
+    """Where a GPU keeps a stage: one copy for the device, for each block or for each thread."""
+
+    GLOBAL = "global"
+    SHARED = "shared"
+    LOCAL = "local"
 
 
 class Placement(IntEnum):
