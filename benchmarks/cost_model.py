@@ -5,14 +5,12 @@ With --peer-share under 1, both sides train and score on that share of the logs.
 """
 
 import argparse
-import json
-import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
-from public_records import TENSET, add_arguments, peer_logs, run_ansor, unpack
+from commands import run_tenset
+from public_records import add_arguments, peer_logs, run_ansor, unpack
 
 from tenset.dataset.split import rows_by_group
 from tenset.dataset.store import load_datasets
@@ -25,17 +23,11 @@ SCORED = ("resnet_50", "mobilenet_v2", "resnext_50")
 MIN_SAMPLE_SIZE = 48
 
 
-def run_tenset(folder: Path, *words: object) -> dict:
-    command = [*TENSET, *map(str, words), "--json"]
-    return json.loads(subprocess.run(command, cwd=folder, check=True, capture_output=True).stdout)
-
-
 def hold_out_all_five(folder: Path, seed: int) -> None:
     run_tenset(folder, "make-dataset", "--hold-out", "all_five")
-    start = time.perf_counter()
-    run_tenset(folder, "train", "--seed", seed)
-    print(f"tenset, --hold-out all_five: trained in {time.perf_counter() - start:.0f} s")
-    measured = run_tenset(folder, "eval-model")["networks"]
+    seconds = run_tenset(folder, "train", "--seed", seed).seconds
+    print(f"tenset, --hold-out all_five: trained in {seconds:.0f} s")
+    measured = run_tenset(folder, "eval-model").result["networks"]
     networks = {name: measured[name] for name in SCORED if name in measured}
     networks["mean"] = {
         key: np.mean([score[key] for score in networks.values()]) for key in ("top1", "top5")

@@ -1,55 +1,54 @@
-"""Tune and export each network with the defaults, then time it in turns with ONNX Runtime.
+"""Give each network's ONNX file to tenset's default search, ONNX Runtime and OpenVINO.
 
-Results are saved in FOLDER as they come, and a second run measures only what is missing.
-`real_exports.py` makes the three ONNX files of the published table.
+It needs the `benchmarks` extra. A second run in FOLDER measures only what is missing.
 """
 
 import argparse
-import contextlib
-import json
 import shlex
-import subprocess
-import sys
-import time
+import statistics
+from functools import partial
 from pathlib import Path
 
-import psutil
+from commands import Results, run_tenset
+from duel import duel
 
 from tenset.networks import zoo
 
-TENSET = [sys.executable, "-m", "tenset"]
+_DUEL_SECONDS = 2
 
 
-def measure(words: list[str], folder: Path) -> dict:
+def onnx_file(network: str, folder: Path) -> Path:
+    if zoo.is_file_name(network):
+        return Path(network).resolve()
+    if not (path := folder / f"{network}.onnx").exists():
+        run_tenset(folder, "networks", network, "--output", path)
+    return path
+
+
+def measure(words: list[str], seed: int, folder: Path) -> dict:
     """`words` are the network, and then any flags for tune."""
-    start, peak_bytes = time.perf_counter(), 0
-    command = [*TENSET, "tune", "--network", *words, "--output", "model.so", "--json"]
-    with (
-        (folder / "tune.txt").open("a") as progress,
-        psutil.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=progress) as process,
-    ):
-        while process.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
-                peak_bytes = max(peak_bytes, sum(member.memory_info().rss for member in family))
-            with contextlib.suppress(psutil.TimeoutExpired):
-                process.wait(0.5)
-        output = process.stdout.read()
-    if not output:
-        sys.exit(f"tuning {words[0]} failed; see {folder / 'tune.txt'}")
-    result = {
-        "tune": json.loads(output),
-        "seconds": time.perf_counter() - start,
-        "bytes": peak_bytes,
-    }
-    bench = subprocess.run(
-        [*TENSET, "bench", "model.so", "--against", words[0], "--json"],
-        cwd=folder,
-        check=True,
-        capture_output=True,
-    )
-    (folder / "model.so").unlink()
-    return result | {"bench": json.loads(bench.stdout)}
+    model, library = onnx_file(words[0], folder), folder / "model.so"
+    flags = [*words[1:], "--seed", seed, "--output", library]
+    run = run_tenset(folder, "tune", "--network", model, *flags)
+    result = run._asdict() | duel(model, [library], _DUEL_SECONDS)
+    library.unlink()
+    return result
+
+
+def medians_of(runs: list[dict]) -> dict[str, float]:
+    figures = [
+        {
+            "seconds": run["seconds"],
+            "gb": run["memory_bytes"] / 1e9,
+            "ms": run["tenset_ms"][0],
+            "onnxruntime": run["tenset_ms"][0] / run["onnxruntime_ms"],
+            "openvino": run["tenset_ms"][0] / run["openvino_ms"],
+            "estimate": run["result"]["estimated_latency_ms"] / run["result"]["latency_ms"] - 1,
+            "error": run["tenset_error"],
+        }
+        for run in runs
+    ]
+    return {name: statistics.median(each[name] for each in figures) for name in figures[0]}
 
 
 def main() -> None:
@@ -59,30 +58,31 @@ def main() -> None:
         "networks",
         nargs="*",
         default=zoo.NAMES,
-        help="default: the zoo; each may "
-        'carry flags, as in "/exports/minilm.onnx --input-shape input_ids=1,128"',
+        help='default: the zoo; each may carry flags, as in "minilm.onnx --input-shape ids=1,128"',
     )
+    parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
-    arguments.folder.mkdir(parents=True, exist_ok=True)
-    saved = arguments.folder / "results.jsonl"
-    saved.touch()
-    results = dict(map(json.loads, saved.read_text().splitlines()))
-    print("| network | tasks | command | memory | tenset | ONNX Runtime | ratio | error |")
+    folder = arguments.folder.resolve()
+    results, runs = Results(folder), {network: [] for network in arguments.networks}
+    for seed in range(arguments.seeds):
+        for network, done in runs.items():
+            once = partial(measure, shlex.split(network), seed, folder)
+            done.append(results.get(f"{network}, seed {seed}", once))
+
+    rows = {Path(shlex.split(network)[0]).name: medians_of(runs[network]) for network in runs}
+    print("| network | command | memory | latency | ONNX Runtime | OpenVINO | estimate | error |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
-    for network in arguments.networks:
-        words = shlex.split(network)
-        if network not in results:
-            results[network] = measure(words, arguments.folder)
-            with saved.open("a") as file:
-                print(json.dumps([network, results[network]]), file=file)
-        result, bench = results[network], results[network]["bench"]
+    for name, row in rows.items():
         print(
-            f"| {Path(words[0]).name} | {result['tune']['tasks']} | {result['seconds']:.0f} s "
-            f"| {result['bytes'] / 1e9:.1f} GB | {bench['median_ms']:.1f} ms "
-            f"| {bench['onnxruntime']['median_ms']:.1f} ms | {bench['ratio']:.2f} "
-            f"| {bench['max_relative_error']:.0e} |",
-            flush=True,
+            f"| {name} | {row['seconds']:.0f} s | {row['gb']:.1f} GB | {row['ms']:.1f} ms "
+            f"| {row['onnxruntime']:.2f} | {row['openvino']:.2f} | {row['estimate']:+.0%} "
+            f"| {row['error']:.0e} |"
         )
+    means = [
+        statistics.geometric_mean(row[peer] for row in rows.values())
+        for peer in ("onnxruntime", "openvino")
+    ]
+    print(f"| geometric mean | | | | {means[0]:.2f} | {means[1]:.2f} | | |")
 
 
 if __name__ == "__main__":

@@ -1,15 +1,13 @@
-"""What featurize.py and cost_model.py share: the public records, and the peer that reads them."""
+"""The public records, and the peer that reads them."""
 
 import argparse
 import os
 import random
 import subprocess
-import sys
 import tarfile
 from pathlib import Path
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
-TENSET = [sys.executable, "-m", "tenset"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,12 +45,16 @@ def peer_logs(arguments: argparse.Namespace, logs: list[Path]) -> list[Path]:
     return sorted(random.Random(arguments.seed).sample(logs, count))
 
 
+def ansor_interpreter(venv: Path) -> tuple[Path, dict[str, str]]:
+    """Its Python, and the environment that it needs."""
+    libraries = os.pathsep.join(map(str, venv.absolute().glob("lib/*/site-packages/llvm/lib")))
+    settings = {"LD_LIBRARY_PATH": libraries, "TOPHUB_LOCATION": "NONE"}
+    return venv.absolute() / "bin" / "python", os.environ | settings
+
+
 def run_ansor(arguments: argparse.Namespace, *words: object) -> str:
-    venv = arguments.ansor.absolute()
-    libraries = os.pathsep.join(map(str, venv.glob("lib/*/site-packages/llvm/lib")))
-    script = arguments.shared / "reference" / "ansor_reference.py"
-    command = [venv / "bin" / "python", script, *words]
-    environment = os.environ | {"LD_LIBRARY_PATH": libraries, "TOPHUB_LOCATION": "NONE"}
+    python, environment = ansor_interpreter(arguments.ansor)
+    command = [python, arguments.shared / "reference" / "ansor_reference.py", *words]
     return subprocess.run(
         list(map(str, command)), env=environment, check=True, text=True, stdout=subprocess.PIPE
     ).stdout

@@ -7,15 +7,13 @@ time after a few logs have grown. Each figure is saved to FOLDER/scale.json as s
 import argparse
 import contextlib
 import json
-import resource
 import shutil
 import tempfile
-import time
 from pathlib import Path
 
-import psutil
 import zstandard
-from public_records import SHARED, TENSET, unpack
+from commands import run_tenset
+from public_records import SHARED, unpack
 
 GROWN_LOGS = 3
 
@@ -55,35 +53,18 @@ def written_bytes(folder: Path) -> int:
     return total
 
 
-def children_cpu_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
 def measure(folder: Path, *words: str) -> dict:
-    """Memory is the sum over all processes, which counts the pages that they share many times."""
-    cpu_seconds, start, memory_bytes, disk_bytes = children_cpu_seconds(), time.monotonic(), 0, 0
-    with (folder / "scale.log").open("a") as text, tempfile.TemporaryFile() as output:
-        process = psutil.Popen([*TENSET, *words, "--json"], cwd=folder, stdout=output, stderr=text)
-        while process.poll() is None:
-            with contextlib.suppress(psutil.Error, FileNotFoundError):
-                family = [process, *process.children(recursive=True)]
-                memory_bytes = max(memory_bytes, sum(each.memory_info().rss for each in family))
-                disk_bytes = max(disk_bytes, written_bytes(folder))
-            time.sleep(0.2)
-        if process.returncode:
-            raise SystemExit(f"{words[0]} failed; see {text.name}")
-        output.seek(0)
-        result = json.load(output)
-    seconds, cpu_seconds = time.monotonic() - start, children_cpu_seconds() - cpu_seconds
+    sizes = [0]
+    run = run_tenset(folder, *words, watch=lambda: sizes.append(written_bytes(folder)))
+    result = run.result
     records = result.get("records") or result["train_records"] + result["test_records"]
     return {
         "records": records,
-        "seconds": round(seconds, 1),
-        "ms_a_record": round(1e3 * seconds / records, 4),
-        "cpu_ms_a_record": round(1e3 * cpu_seconds / records, 4),
-        "peak_memory_gb": round(memory_bytes / 1e9, 2),
-        "peak_disk_gb": round(disk_bytes / 1e9, 2),
+        "seconds": round(run.seconds, 1),
+        "ms_a_record": round(1e3 * run.seconds / records, 4),
+        "cpu_ms_a_record": round(1e3 * run.cpu_seconds / records, 4),
+        "peak_memory_gb": round(run.memory_bytes / 1e9, 2),
+        "peak_disk_gb": round(max(sizes) / 1e9, 2),
         "result": result,
     }
 

@@ -1,21 +1,127 @@
 #!/usr/bin/env python3
-"""Measure the records that ship in the package, on a quiet machine. It resumes LOG if stopped.
+"""Measure one machine's share of the records that ship in the package. It resumes LOG if stopped.
 
-docs/architecture.md says how they and their model then go into tenset/shipped/.
+The tasks come from built-in networks at unusual sizes. None is a task of the networks by which
+the cost model is judged, and none has the kind and sizes of one. docs/collecting.md says how the
+records and their model then go into tenset/shipped/.
 """
 
 import argparse
+import itertools
+import random
+import re
 from pathlib import Path
 
-from tenset.tuning.shipped import collect
+from tenset.machine.hardware import machine_of
+from tenset.measure.measurer import Measurer
+from tenset.models.table import new_model
+from tenset.operators.recognise import signature
+from tenset.program.task import Task
+from tenset.records.tuning_log import TaskFile, append_trials, read_tuning_log
+from tenset.runtime.host import default_threads, host_target
+from tenset.tuning.history import start_log
+from tenset.tuning.subject import built_in_tasks
+from tenset.tuning.task_search import TaskSearch, examples_of
+
+_SOURCES = (
+    ("resnet_18", (1, 3, 192, 192)),
+    ("resnet_18", (2, 3, 104, 136)),
+    ("wide_resnet_50", (1, 3, 144, 144)),
+    ("resnext_50", (1, 3, 200, 200)),
+    ("resnext_50", (1, 3, 160, 160)),
+    ("mobilenet_v3", (1, 3, 192, 192)),
+    ("mobilenet_v3", (1, 3, 288, 288)),
+    ("inception_v3", (1, 3, 267, 267)),
+    ("densenet_121", (1, 3, 208, 208)),
+    ("vgg_16", (1, 3, 88, 88)),
+    ("resnet3d_18", (1, 3, 28, 28, 8)),
+    ("dcgan", (1, 3, 48, 48)),
+    ("bert_tiny", (1, 96)),
+    ("bert_tiny", (1, 181)),
+    ("bert_tiny", (2, 23)),
+    ("bert_medium", (1, 72)),
+)
+_HELD_OUT = (
+    *(("resnet_50", (1, 3, size, size)) for size in (224, 240, 256)),
+    ("mobilenet_v2", (1, 3, 224, 224)),
+    ("bert_base", (1, 128)),
+)
+_GROWTH = 16  # pixels or tokens for each step of the seed, so that machines differ in their tasks
+_MAX_FLOPS, _MAX_ELEMENTS = 7e8, 6e6  # of one task; larger ones take long and teach the same
+_RECORDS_OF_A_TASK, _RANDOM_RECORDS = 48, 16
+_NETWORK_WEIGHT_BYTES = 100 << 20  # more than a cache holds
+
+
+def grown(shape: tuple[int, ...], seed: int) -> tuple[int, ...]:
+    sizes = (1,) if len(shape) == 2 else (2, 3)
+    return tuple(size + _GROWTH * seed * (axis in sizes) for axis, size in enumerate(shape))
+
+
+def training_tasks(seed: int, tasks_of_a_network: int) -> tuple[Task, ...]:
+    """From each source, one task of each kind in turn, so that rare kinds are not crowded out."""
+    generator = random.Random(seed)
+    held_out = {signature(task.graph) for source in _HELD_OUT for task in built_in_tasks(*source)}
+    chosen: dict[str, Task] = {}
+    for name, shape in _SOURCES:
+        kinds: dict[str, list[Task]] = {}
+        tasks = built_in_tasks(name, grown(shape, seed))
+        for task in sorted(tasks, key=lambda _: generator.random()):
+            if (
+                signature(task.graph) not in held_out
+                and task.graph.flops <= _MAX_FLOPS
+                and max(stage.size for stage in task.graph.stages) <= _MAX_ELEMENTS
+            ):
+                kinds.setdefault(re.sub(r" \S+( \+.*)?$", "", task.name), []).append(task)
+        in_turn = filter(None, itertools.chain(*itertools.zip_longest(*kinds.values())))
+        chosen |= {
+            task.graph.digest: task for task in itertools.islice(in_turn, tasks_of_a_network)
+        }
+    return tuple(generator.sample(list(chosen.values()), len(chosen)))
+
+
+def collect(log: Path, seed: int, tasks_of_a_network: int) -> None:
+    """Resumes `log`. A task's programs are timed in one batch, so that drift moves them together.
+
+    A third are random. The rest are the favourites of a model of the tasks before. A task with
+    fewer programs than records has some measured again.
+    """
+    target, threads = host_target(), default_threads()
+    if not log.exists():
+        tasks = training_tasks(seed, tasks_of_a_network)
+        start_log(log, TaskFile("training tasks", target, threads, tasks))
+    history, model = read_tuning_log(log), new_model("xgb", seed)
+    searches = [
+        TaskSearch(
+            position,
+            task,
+            machine_of(target, threads),
+            model,
+            seed,
+            [trial for trial in history.trials if trial.task == position],
+        )
+        for position, task in enumerate(history.task_file.tasks)
+    ]
+    learnt = 4
+    with Measurer(target, threads, build_timeout=20, run_timeout=10) as measurer:
+        for done, search in enumerate(searches):
+            if not search.trials:
+                if done > 1.25 * learnt:
+                    model.fit(*examples_of(searches[:done]))
+                    learnt = done
+                proposals = search.evolution.propose(
+                    _RECORDS_OF_A_TASK - _RANDOM_RECORDS, effort=0.5
+                )
+                proposals += search.sample(2 * _RECORDS_OF_A_TASK)
+                results = search.measure(
+                    proposals[:_RECORDS_OF_A_TASK], measurer, _NETWORK_WEIGHT_BYTES
+                )
+                append_trials(log, history.task_file, [trial for trial, _ in results])
+            print(f"{done + 1} of {len(searches)} tasks", flush=True)
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("log", type=Path)
     parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
-    collect(
-        arguments.log,
-        arguments.seed,
-        lambda done, total: print(f"{done} of {total} tasks", flush=True),
-    )
+    parser.add_argument("--tasks-of-a-network", type=int, default=22, help="at most")
+    collect(**vars(parser.parse_args()))

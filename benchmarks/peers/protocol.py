@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 
 Inputs = dict[str, np.ndarray]
 
@@ -73,6 +72,9 @@ def duel(
     arguments: argparse.Namespace, result: Result, run: Callable[[Inputs], list[np.ndarray]]
 ) -> None:
     """Check the compiled network against ONNX Runtime, and time the two in turns."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = arguments.threads

@@ -8,7 +8,7 @@ import numpy as np
 
 from tenset.api.task import Task
 from tenset.backend.emit import Emitter
-from tenset.backend.kernel import _generate, compile_kernel
+from tenset.backend.kernel import compile_kernel, generate_code
 from tenset.errors import ProgramError, TensetError
 from tenset.machine.hardware import machine_of
 from tenset.program.graph import ComputeGraph
@@ -78,4 +78,4 @@ class Function:
 def assembly_of(graph: ComputeGraph, steps: Steps, target_text: str | None) -> str:
     target = resolve_target(target_text)
     function = Emitter(loop_nest(graph, steps), machine_of(target, 1).lanes).function("kernel")
-    return str(_generate(function, "kernel", target).inspect_source("asm"))
+    return str(generate_code(function, "kernel", target).inspect_source("asm"))

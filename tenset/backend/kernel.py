@@ -23,7 +23,7 @@ def compile_kernel(graph: ComputeGraph, steps: Steps, target: Target) -> Compile
     nest = loop_nest(graph, steps)
     symbol = "kernel_" + hashlib.sha256(f"{graph.digest} {steps}".encode()).hexdigest()[:16]
     emitter = Emitter(nest, machine_of(target, 1).lanes)
-    module = _generate(emitter.function(symbol), symbol, target)
+    module = generate_code(emitter.function(symbol), symbol, target)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.o")
         module.write_to_file(str(path))
@@ -32,7 +32,7 @@ def compile_kernel(graph: ComputeGraph, steps: Steps, target: Target) -> Compile
     return CompiledKernel(kernel, graph, packings)
 
 
-def _generate(function: Any, symbol: str, target: Target) -> Any:
+def generate_code(function: Any, symbol: str, target: Target) -> Any:
     options = tvm.target.Target(tvm_target(target) | {"fast-math-contract": True, "opt-level": 2})
     module = tvm.IRModule({symbol: function.with_attr("target", options)})
     return tvm.target.codegen.build_module(tirx.transform.LowerIntrin()(module), options)

@@ -14,10 +14,10 @@ from tenset.cli.values import at_least
 from tenset.errors import TensetError
 
 if TYPE_CHECKING:
-    from tenset.dataset.batches import Skip
     from tenset.dataset.make import Pipeline, Summary
     from tenset.dataset.selection import Selection
     from tenset.records.catalog import Catalog
+    from tenset.records.scan import Skip
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

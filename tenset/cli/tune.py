@@ -104,6 +104,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="default: NETWORK-B1-llvm.json; if it exists, a fresh run takes the next number",
     )
+    add(
+        "--load-log",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="FILE",
+        help="start from the best programs of these logs, tenset's or Ansor's, measured again",
+    )
     add("--continue-tuning", action="store_true", help="go on with the newest log up to --n-trials")
     add("--eval-only", action="store_true", help="build the newest log's winners, without a search")
     add("--n-lines", type=at_least(1), metavar="N", help="read only the log's first N records")
@@ -164,6 +172,10 @@ def _check_flags(arguments: argparse.Namespace, names: list[str]) -> None:
         raise TensetError(
             "--n-lines limits a log that is read; add --eval-only or --continue-tuning"
         )
+    if arguments.load_log and (arguments.eval_only or arguments.n_trials == 0):
+        raise TensetError(
+            "--load-log measures its programs again; leave out --eval-only and --n-trials 0"
+        )
     if arguments.cost_model == "random" and arguments.load_model:
         raise TensetError("--cost-model random uses no model; leave out --load-model")
     files = [
@@ -173,6 +185,7 @@ def _check_flags(arguments: argparse.Namespace, names: list[str]) -> None:
         arguments.output,
         arguments.log_file,
         arguments.result_file,
+        *{Path(name) for name in arguments.load_log} - {arguments.log_file},
     ]
     paths = [path.resolve() for path in files[not zoo.is_file_name(names[0]) :] if path]
     if twice := [path for path in paths if paths.count(path) > 1]:
@@ -186,6 +199,7 @@ def _batch_size(arguments: argparse.Namespace) -> int:
 
 
 def _options(arguments: argparse.Namespace, name: str, started: float) -> "Options":
+    from tenset.records.folders import find_logs
     from tenset.runtime.host import architecture_of, default_threads, resolve_target
     from tenset.tuning.search_loop import Budget
     from tenset.tuning.tune import Options
@@ -219,6 +233,7 @@ def _options(arguments: argparse.Namespace, name: str, started: float) -> "Optio
         build_timeout=arguments.build_timeout,
         run_timeout=arguments.run_timeout,
         log=log,
+        loaded_logs=find_logs(arguments.load_log) if arguments.load_log else [],
         n_lines=arguments.n_lines,
         eval_only=arguments.eval_only,
         resumes=arguments.continue_tuning,
@@ -296,6 +311,7 @@ def _report(options: "Options", outcome: "Outcome", display: "Display") -> dict[
         "tuned_tasks": tuned,
         "trials": trials,
         "generic_tasks": outcome.generic_tasks,
+        "loaded_tasks": outcome.loaded_tasks,
         "search_seconds": outcome.search_seconds,
         "estimated_latency_ms": estimate * 1e3 if math.isfinite(estimate) else None,
         "latency_ms": ours,

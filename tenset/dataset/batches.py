@@ -24,6 +24,7 @@ from tenset.records.catalog import Catalog, Workload, identity
 from tenset.records.folders import machine_folder_of
 from tenset.records.graph_json import graph_to_json
 from tenset.records.record import Record, RecordError, log_lines, parse_record
+from tenset.records.scan import Skip
 
 TARGET_KINDS = ("llvm", "cuda")
 NO_TASK = "no task file has its key"
@@ -35,12 +36,6 @@ class Batch(NamedTuple):
     log: Path
     lines: list[tuple[int, bytes]]  # with their numbers, which lines that were joined share
     start: int  # the position of the first among the log's `record_lines`
-
-
-class Skip(NamedTuple):
-    lines: int
-    log: Path  # of the first one
-    line: int
 
 
 @dataclass

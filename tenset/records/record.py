@@ -22,11 +22,10 @@ import orjson
 from tenset.errors import TensetError
 from tenset.machine.hardware import machine_of
 from tenset.machine.target import Target
-from tenset.program.steps import Steps
+from tenset.program.steps import MAX_STEPS, Steps
 from tenset.records.compression import DECOMPRESSION_ERRORS, OPENERS, open_bytes
 
 MAX_LINE_BYTES = 1 << 20
-MAX_STEPS = 4096
 FAILED_COST = 1e10
 AUTOTVM = "an AutoTVM log, not auto_scheduler's"
 METASCHEDULE = "a MetaSchedule log, not auto_scheduler's"

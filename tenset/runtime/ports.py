@@ -29,7 +29,7 @@ def bind(ports: Sequence[Port], positional: Sequence[Any], named: Mapping[str, A
         problem = f"input {missing[0]!r} is missing"
     else:
         return [*positional, *(named[name] for name in rest)]
-    raise TensetError(f"{problem}; the network takes {describe(ports) or 'none'}")
+    raise TensetError(f"{problem}; it takes {describe(ports) or 'none'}")
 
 
 def conform(port: Port, value: Any) -> np.ndarray:
@@ -42,7 +42,7 @@ def conform(port: Port, value: Any) -> np.ndarray:
         ) from error
     if array.shape != port.shape:
         raise TensetError(
-            f"input {port.name!r} has shape {array.shape}; the network was built for {port.shape}"
+            f"input {port.name!r} has shape {array.shape}; it was built for {port.shape}"
         )
     if array.dtype != port.dtype:
         raise TensetError(

@@ -41,8 +41,12 @@ class Evolution:
         self._results: list[tuple[float, Proposal]] = []
         self._picks: Counter[Hashable] = Counter()
 
+    def exclude(self, programs: Iterable[Program]) -> None:
+        """Call it before the first proposal."""
+        self._taken.update(programs)
+
     def observe(self, proposal: Proposal, latency_seconds: float) -> None:
-        if math.isfinite(latency_seconds):
+        if math.isfinite(latency_seconds) and proposal.candidate.choices:  # or it cannot breed
             self._results.append((latency_seconds, proposal))
             self._results.sort(key=lambda result: result[0])
 

@@ -94,7 +94,7 @@ class SearchLoop:
     def _run_batch(self, search: TaskSearch) -> float | None:
         is_first = search.position not in self._met
         self._met.add(search.position)
-        if is_first and search.rivals:
+        if is_first and search.rivals and not search.has_starters:
             return search.best_seconds  # tells the scheduler what an earlier run found
         patience = self._budget.early_stopping if search.rivals else _GIVE_UP_AFTER
         count = int(
@@ -108,7 +108,7 @@ class SearchLoop:
             return None
         if self._learns:
             self._learn(search)
-        proposals = search.evolution.propose(count, rescore=self._learns)
+        proposals = search.propose(count, rescore=self._learns)
         if not proposals:
             return None
         results = search.measure(proposals, self._measurer, self._weight_bytes)

@@ -18,7 +18,7 @@ from tenset.models.cost_model import CostModel
 from tenset.program.task import Program, Task
 from tenset.records.tuning_log import Trial
 from tenset.search.evolution import Evolution, Proposal
-from tenset.search.space import Space
+from tenset.search.space import Candidate, Space
 
 RIVALS = 4
 _SAFE_TILE = (0.49, 0.76)  # of the registers
@@ -65,6 +65,7 @@ class TaskSearch:
         self.space = Space(task, machine, seed + len(earlier))
         self.evolution = Evolution(self.space, self.score, seed, (each.program for each in earlier))
         self._features = np.empty((0, len(FEATURE_NAMES)), np.float32)
+        self._starters: list[Program] = []
         self._keep([Rival(trial, None) for trial in earlier])
 
     @property
@@ -90,6 +91,28 @@ class TaskSearch:
             scores -= column("statement0.tile_pressure") > 1.01
         stack_bytes = column("private_scratch") * self._machine.l1_bytes
         return np.where(stack_bytes < STACK_LIMIT_BYTES * 0.8, scores, np.nan)
+
+    def start_from(self, programs: Sequence[Program]) -> None:
+        tried = {trial.program.frozen() for trial in self.trials}
+        self._starters = [program for program in programs if program not in tried]
+        self.evolution.exclude(self._starters)
+
+    @property
+    def has_starters(self) -> bool:
+        return bool(self._starters)
+
+    def propose(self, count: int, rescore: bool) -> list[Proposal]:
+        """Programs to start from take half of a batch at most: the model's may well be faster."""
+        half = math.ceil(count / 2)
+        taken, self._starters = self._starters[:half], self._starters[half:]
+        scores = self.score(taken).tolist() if taken else []
+        proposals = [
+            Proposal(Candidate(program, {}), score)
+            for program, score in zip(taken, scores, strict=True)
+        ]
+        if count > len(proposals):
+            proposals += self.evolution.propose(count - len(proposals), rescore)
+        return proposals
 
     def favourites(self, count: int) -> list[Program]:
         """Programs to use unmeasured, perhaps on a machine unlike the one that the model knows. So
@@ -131,7 +154,7 @@ class TaskSearch:
                 int(result.error),
                 round(result.seconds, 3),
                 round(time.time(), 1),
-                round(proposal.score, 4),
+                None if math.isnan(proposal.score) else round(proposal.score, 4),
             )
             self.evolution.observe(proposal, result.latency_seconds)
             self._keep([Rival(trial, result.compiled)])

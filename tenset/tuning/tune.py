@@ -14,7 +14,7 @@ from tenset.backend.compiled import CompiledKernel
 from tenset.backend.export import check_exportable, export
 from tenset.errors import TensetError
 from tenset.files import check_writable
-from tenset.machine.hardware import machine_of
+from tenset.machine.hardware import Machine, machine_of
 from tenset.machine.target import Target
 from tenset.measure.measurer import Measurer
 from tenset.measure.peak import Peak
@@ -33,6 +33,7 @@ from tenset.runtime.library import load
 from tenset.runtime.threads import configure_threads
 from tenset.runtime.timing import time_in_turns
 from tenset.tuning.history import newest_log, read_history, start_log
+from tenset.tuning.loaded import LoadedLogs
 from tenset.tuning.progress import Progress, TaskRow
 from tenset.tuning.search_loop import Budget, SearchLoop, rows_of
 from tenset.tuning.subject import Shapes, Subject, open_subject
@@ -58,6 +59,7 @@ class Options:
     build_timeout: float
     run_timeout: float
     log: Path  # the first of the numbered names
+    loaded_logs: Sequence[Path]  # to start from
     n_lines: int | None
     eval_only: bool
     resumes: bool
@@ -68,6 +70,7 @@ class Options:
 class Outcome:
     rows: list[TaskRow]
     generic_tasks: list[str]  # those that no sketch rule fits
+    loaded_tasks: int  # for which the loaded logs had a program
     search_seconds: float
     error: float
     samples: list[float]  # seconds; empty where this host cannot run the target
@@ -82,6 +85,7 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
     log = (
         newest_log(options.log, options.eval_only) if options.eval_only or options.resumes else None
     )
+    loaded = LoadedLogs(options.loaded_logs) if options.loaded_logs else None
     configure_threads(options.threads)
     with Measurer(host, options.threads, options.build_timeout, options.run_timeout) as measurer:
         subject = open_subject(
@@ -110,6 +114,7 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
             )
             for position, task in enumerate(subject.tasks)
         ]
+        loaded_tasks = _start_from(loaded, searches, machine, progress) if loaded else 0
         start, task_file = time.monotonic(), history.task_file
         if measures:
             log = log or start_log(options.log, task_file)
@@ -142,7 +147,7 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
         for row, winner in zip(rows_of(searches), winners, strict=True)
     ]
     generic = [each.task.name for each in searches if each.space.is_generic]
-    return Outcome(rows, generic, search_seconds, error, samples[0], samples[1], log)
+    return Outcome(rows, generic, loaded_tasks, search_seconds, error, samples[0], samples[1], log)
 
 
 def _check_before_work(options: Options, measures: bool) -> bool:
@@ -182,6 +187,20 @@ def _history(options: Options, log: Path | None, subject: Subject, progress: Pro
         progress.note(f"{difference}; its programs may not be the best here")
     progress.note(f"Read {len(history.trials)} trials from {log}")
     return history
+
+
+def _start_from(
+    loaded: LoadedLogs, searches: Sequence[TaskSearch], machine: Machine, progress: Progress
+) -> int:
+    programs = [loaded.programs_for(each.task, machine) for each in searches]
+    for search, starters in zip(searches, programs, strict=True):
+        search.start_from(starters)
+    count = sum(map(bool, programs))
+    progress.note(
+        f"--load-log has programs that fit {count} of {len(searches)} tasks"
+        + f"; damaged lines skipped: {loaded.skipped_lines}" * bool(loaded.skipped_lines)
+    )
+    return count
 
 
 def _log_keeper(log: Path, task_file: TaskFile, peak: Peak) -> Callable[[list[Trial]], None]:

@@ -13,6 +13,7 @@ import pytest
 
 import tenset
 from benchmarks.avx512 import read_disassembly
+from tenset.models.table import load_model, shipped_model_path
 from tenset.records.tuning_log import read_tuning_log
 from tenset.runtime.host import missing_features, resolve_target
 from tenset.runtime.reference import open_reference, relative_error
@@ -40,8 +41,12 @@ def tune(run_tenset, folder):
 
 def test_the_three_commands_run_in_an_empty_folder_without_a_c_compiler(run_tenset, tune, folder):
     made = run_tenset("make-dataset", "--json", cwd=folder)
-    assert json.loads(made.stdout)["records"] >= 5000 and not json.loads(made.stdout)["skipped"]
+    assert json.loads(made.stdout)["records"] >= 30_000 and not json.loads(made.stdout)["skipped"]
     assert run_tenset("train", "--models", "xgb", cwd=folder).returncode == 0
+    features = tenset.load_dataset(folder / "dataset.pkl").features
+    trained, shipped = (load_model(path) for path in (folder / "xgb.pkl", shipped_model_path()))
+    # Not bytes: another release of XGBoost may grow slightly different trees.
+    assert np.corrcoef(trained.predict(features), shipped.predict(features))[0, 1] > 0.995
     result, text = tune(
         "--n-trials", 14, "--cost-model", "xgb-no-update", env=os.environ | {"PATH": ""}
     )
@@ -51,7 +56,7 @@ def test_the_three_commands_run_in_an_empty_folder_without_a_c_compiler(run_tens
     assert read_tuning_log(folder / LOG).task_file.peak_gflops > 0
     assert "\tcnn.B1\t" in (folder / "results.tsv").read_text()
     again = run_tenset("make-dataset", "--logs", LOG, "--min-sample-size", 1, "--json", cwd=folder)
-    assert json.loads(again.stdout) == {"records": 14, "tasks": 4, "skipped": {}}
+    assert json.loads(again.stdout).items() >= {"records": 14, "tasks": 4, "skipped": {}}.items()
 
 
 def test_no_log_is_overwritten_and_the_newest_exports_new_weights(tune, folder):
@@ -68,6 +73,18 @@ def test_no_log_is_overwritten_and_the_newest_exports_new_weights(tune, folder):
     image = np.random.default_rng(0).standard_normal((1, 3, 20, 20), np.float32)
     expected = open_reference(retrained, 1, "retrained")([image])
     assert relative_error([tenset.load(folder / "cnn.so")(image)], expected) < 1e-4
+
+
+def test_a_loaded_logs_best_programs_are_measured_again(tune, folder):
+    tune("--n-trials", 8, "--cost-model", "random", "--log-file", "old.json")
+    old, before = read_tuning_log(folder / "old.json"), (folder / "old.json").read_bytes()
+    result, text = tune("--n-trials", 4, "--load-log", "old.json", "--seed", 1)
+    assert result["loaded_tasks"] == 4 and "fit 4 of 4 tasks" in text
+    for trial in read_tuning_log(folder / LOG).trials:
+        earlier = [each for each in old.trials if each.task == trial.task]
+        best = min(earlier, key=lambda each: each.latency_seconds)
+        assert trial.program == best.program and trial.timestamp > best.timestamp
+    assert (folder / "old.json").read_bytes() == before
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
@@ -152,6 +169,8 @@ def test_skylake_code_fills_zmm_registers_without_spilling(tune, folder):
         (["--target", "llvm -mtriple=aarch64-linux-gnu"], "--n-trials 0"),
         (["--load-model", "cnn.onnx"], "named by two flags"),
         (["--eval-only"], "no such log"),
+        (["--load-log", "absent.json"], "absent.json: no such file"),
+        (["--load-log", "old.json", "--n-trials", "0"], "measures its programs again"),
         (["--output", "absent/cnn.so"], "absent/cnn.so"),
         (["--n-trials", "-1"], "at least 0"),
     ],

@@ -3,24 +3,20 @@ import sys
 import zipfile
 from pathlib import Path
 
-from tenset.networks import zoo
-from tenset.networks.importer import import_network
 from tenset.operators.recognise import signature
 from tenset.records.folders import SHIPPED_RECORDS
 from tenset.records.tuning_log import read_tuning_log
-from tenset.tuning.subject import tasks_of
+from tenset.tuning.subject import built_in_tasks
 
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_shipped_records_hold_no_task_of_resnet_50():
+def test_the_shipped_records_hold_no_task_of_the_networks_that_judge_them():
     logs = [read_tuning_log(log) for log in SHIPPED_RECORDS.glob("*.json.xz")]
     shipped = {signature(task.graph) for log in logs for task in log.task_file.tasks}
-    resnet = {
-        signature(task.graph) for task in tasks_of(import_network(zoo.build("resnet_50"), ""))
-    }
-    assert sum(len(log.trials) for log in logs) >= 5000 and not shipped & resnet
-    assert sum(path.stat().st_size for path in SHIPPED_RECORDS.iterdir()) < 3e6
+    assert sum(len(log.trials) for log in logs) >= 30_000 and len(shipped) >= 300
+    for network in ("resnet_50", "mobilenet_v2", "bert_base"):
+        assert not shipped & {signature(task.graph) for task in built_in_tasks(network)}
 
 
 def test_the_wheel_holds_every_file_of_the_package(tmp_path):
@@ -37,3 +33,4 @@ def test_the_wheel_holds_every_file_of_the_package(tmp_path):
         if path.is_file() and "__pycache__" not in path.parts
     }
     assert "tenset/shipped/xgb.pkl" in files and files <= set(zipfile.ZipFile(wheel).namelist())
+    assert sum((ROOT / name).stat().st_size for name in files) < 10e6

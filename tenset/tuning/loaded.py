@@ -1,0 +1,63 @@
+"""The best programs of other logs, ours or Ansor's, for the tasks that they fit."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from tenset.errors import ProgramError, TensetError
+from tenset.machine.hardware import Machine
+from tenset.machine.target import parse_target
+from tenset.operators.recognise import signature
+from tenset.program.task import Program, Task
+from tenset.records.catalog import Workload, catalog_for
+from tenset.records.record import Record
+from tenset.records.scan import Scan
+from tenset.search.transplant import transplant
+
+_KEPT = 4  # records of a key, as some may not fit or be the same
+_TAKEN = 2  # programs of a task
+
+
+class _Entry(NamedTuple):
+    record: Record
+    workload: Workload
+
+
+class LoadedLogs:
+    def __init__(self, logs: Sequence[Path]) -> None:
+        scan, catalog = Scan(logs), catalog_for(logs)
+        fastest: dict[tuple[Path, str, str], list[Record]] = {}
+        for line, record in scan.records():
+            if 0 < record.latency_seconds < math.inf:
+                kept = fastest.setdefault((line.log, record.key, record.target), [])
+                kept[:] = sorted([*kept, record], key=lambda each: each.latency_seconds)[:_KEPT]
+        self.skipped_lines = sum(skip.lines for skip in scan.skipped.values())
+        self._by_signature: dict[Hashable, list[_Entry]] = {}
+        for (log, key, target), records in fastest.items():
+            with suppress(TensetError, ProgramError):  # an unreadable target or graph fits no task
+                if not parse_target(target).is_gpu and (workload := catalog.find(log, key)):
+                    entries = self._by_signature.setdefault(signature(workload.task.graph), [])
+                    entries += [_Entry(record, workload) for record in records]
+
+    def programs_for(self, task: Task, machine: Machine) -> list[Program]:
+        """The task's own records come before those of a task with another epilogue."""
+        return list(islice(self._fitting(task, machine), _TAKEN))
+
+    def _fitting(self, task: Task, machine: Machine) -> Iterator[Program]:
+        def rank(entry: _Entry) -> tuple[bool, float]:
+            is_other = entry.workload.task.graph.digest != task.graph.digest
+            return is_other, entry.record.latency_seconds
+
+        seen = set()
+        for record, workload in sorted(self._by_signature.get(signature(task.graph), []), key=rank):
+            for variant in sorted(task.variants, key=lambda name: name != workload.variant):
+                if steps := transplant(
+                    record.steps, workload.graph, task.variants[variant], machine
+                ):
+                    if (program := Program(variant, steps)) not in seen:
+                        seen.add(program)
+                        yield program
+                    break
