@@ -6,14 +6,18 @@ import json
 import pickle
 import pickletools
 import runpy
+import shlex
 import sys
 import zipfile
 from pathlib import Path
 
+import onnx
 import pytest
 
 from tenset.cli import main
 from tenset.records.tenset_tasks import read_tenset_tasks
+from tenset.runtime.host import host_target, missing_features, resolve_target
+from tests.models_for_tests import small_cnn
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 TARGETS = {
@@ -81,7 +85,7 @@ def shell(downloaded, monkeypatch, capfd):
     monkeypatch.chdir(downloaded)
 
     def run(line):
-        script, *words = line.split()
+        script, *words = shlex.split(line)
         words = [
             str(each)
             for word in words
@@ -99,7 +103,7 @@ def shell(downloaded, monkeypatch, capfd):
     return run
 
 
-def test_the_first_tutorial_makes_a_dataset_and_trains(shell):
+def test_the_first_tutorial_makes_a_dataset_trains_and_tunes(shell, run_tenset):
     made = shell(
         "make_dataset.py --logs dataset/measure_records/platinum-8272/*.json "
         "--preset batch-size-1 --sample-in-files 500"
@@ -107,7 +111,15 @@ def test_the_first_tutorial_makes_a_dataset_and_trains(shell):
     assert (made["tasks"], made["records"]) == (4, 4 * RECORDS_PER_TASK)
     trained = shell("train_model.py --dataset dataset.pkl")
     assert trained["train_records"] == 9 * trained["test_records"] == 0.9 * made["records"]
-    assert Path("xgb.pkl").is_file()
+    onnx.save(small_cnn(), "cnn.onnx")
+    target = "llvm -mcpu=skylake-avx512"
+    target = host_target() if missing_features(resolve_target(target)) else target
+    for flags in ("--cost-model xgb-no-update --load-model xgb.pkl", "--cost-model xgb"):
+        line = f'--network cnn.onnx --n-trials 8 {flags} --target "{target}" --json'
+        result = run_tenset(
+            "tune_network", *shlex.split(line)
+        )  # it configures its process's threads
+        assert json.loads(result.stdout)["tuned_tasks"] == 4, result.stderr
 
 
 @pytest.mark.parametrize(
