@@ -19,8 +19,7 @@ from tenset.machine.hardware import Machine, machine_of
 from tenset.machine.target import Target, parse_target
 from tenset.operators.recognise import describe
 from tenset.program.graph import ComputeGraph, compute, placeholder
-from tenset.program.task import Task
-from tenset.records.catalog import Catalog, Workload, identity
+from tenset.records.catalog import Catalog, Workload, identity, machine_name
 from tenset.records.folders import machine_folder_of
 from tenset.records.graph_json import graph_to_json
 from tenset.records.record import Record, RecordError, log_lines, parse_record
@@ -195,11 +194,10 @@ class BatchReader:
         if not record.latency_seconds:
             raise RecordError("never measured")
         cores = min(record.hardware[0], 1 << 16) if record.hardware else 1
-        name = model or f"{target} {list(record.hardware)}"
-        if model and isinstance(workload.task, Task):  # our cores are the threads that ran it
-            name += f", {cores} threads"
         return _Context(
-            TaskOnMachine(identity(workload.task), name),
+            TaskOnMachine(
+                identity(workload.task), machine_name(model, str(target), record, workload)
+            ),
             workload,
             machine_of(target.with_options(model=model), cores),
         )

@@ -10,7 +10,7 @@ from tenset.program.graph import ComputeGraph
 from tenset.program.task import Task
 from tenset.records.folders import task_files_near
 from tenset.records.inferred import infer_task, sample_lines
-from tenset.records.record import canonical_key
+from tenset.records.record import Record, canonical_key
 from tenset.records.task_file import read_task_file, task_file_of, workload_key
 from tenset.records.tenset_tasks import PickledTask, network_key_of, read_tenset_tasks
 
@@ -30,6 +30,15 @@ class Workload(NamedTuple):
 def identity(task: Task | PickledTask) -> str:
     """The same for all variants of a task, in any file."""
     return task.graph.digest if isinstance(task, Task) else canonical_key(task.key)
+
+
+def machine_name(model: str, target: str, record: Record, workload: Workload | None) -> str:
+    """Latencies are compared only within one of these."""
+    if not model:
+        return f"{target} {list(record.hardware)}"
+    if workload and isinstance(workload.task, Task) and record.hardware:
+        return f"{model}, {record.hardware[0]} threads"  # our cores are the threads that ran it
+    return model
 
 
 @dataclass(frozen=True)

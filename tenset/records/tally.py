@@ -9,7 +9,7 @@ from pathlib import Path
 from tenset.errors import ProgramError, TensetError
 from tenset.machine.target import parse_target
 from tenset.operators.recognise import describe
-from tenset.records.catalog import Catalog, Workload, identity
+from tenset.records.catalog import Catalog, Workload, identity, machine_name
 from tenset.records.folders import machine_folder_of
 from tenset.records.record import MeasureErrorNo, Record, canonical_key
 from tenset.records.scan import Line, Scan
@@ -56,9 +56,7 @@ def _empty_tally(log: Path, record: Record, catalog: Catalog) -> Tally:
         kind, model, text = target.kind, target.option("model"), str(target)
     model = machine_folder_of(log) if model in ("", "unknown") else model  # TVM's default
     workload = catalog.find(log, record.key)
-    machine = model or f"{text} {list(record.hardware)}"
-    if model and workload and workload.variant and record.hardware:
-        machine += f", {record.hardware[0]} threads"
+    machine = machine_name(model, text, record, workload)
     name = identity(workload.task) if workload else canonical_key(record.key)
     return Tally(name, record.key, workload, kind, model, machine)
 

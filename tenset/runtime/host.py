@@ -153,13 +153,18 @@ def _with_visible_lanes(target: Target) -> Target:
 
 
 def _host_model() -> str:
-    """Such as "intel-xeon-platinum-8124m"."""
     import llvmlite.binding as llvm
 
     found = re.search(r"^model name\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    name = (found[1] if found else llvm.get_host_cpu_name()).lower()
-    name = re.sub(r"\((r|tm)\)|@.*|\b(cpu|processor|\d+-cores?)\b", " ", name)
-    return "-".join(re.findall(r"[a-z0-9]+", name)) or platform.machine()
+    return _model_name(found[1] if found else "", llvm.get_host_cpu_name())
+
+
+def _model_name(brand: str, generation: str) -> str:
+    """Such as "intel-xeon-platinum-8124m"."""
+    name = re.sub(r"\((r|tm)\)|@.*|\b(cpu|processor|\d+-cores?)\b", " ", brand.lower())
+    if not re.search(r"\d", name):  # virtual machines give many generations one name
+        name += f" {generation}"
+    return "-".join(re.findall(r"[a-z0-9]+", name))
 
 
 @functools.cache

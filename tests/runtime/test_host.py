@@ -83,6 +83,20 @@ def test_tensets_strings_work_as_typed(text, lanes):
     assert compiled_for.attrs.get("mcpu", "") == target.option("mcpu")
 
 
+@pytest.mark.parametrize(
+    ("brand", "generation", "name"),
+    [
+        (" Intel(R) Xeon(R) Platinum 8124M CPU @ 3.00GHz", "x", "intel-xeon-platinum-8124m"),
+        (" AMD EPYC 7452 32-Core Processor", "znver2", "amd-epyc-7452"),
+        (" AMD EPYC", "znver4", "amd-epyc-znver4"),
+        (" Intel(R) Xeon(R) CPU @ 2.20GHz", "broadwell", "intel-xeon-broadwell"),
+        ("", "neoverse-n1", "neoverse-n1"),
+    ],
+)
+def test_cpus_of_different_generations_are_different_machines(brand, generation, name):
+    assert host._model_name(brand, generation) == name
+
+
 @on_x86
 @pytest.mark.parametrize(
     ("text", "message"),
