@@ -58,7 +58,8 @@ class Logs:
         problems = "".join(f" ({problem})" for problem in self._catalog.problems[:1])
         raise TensetError(
             f"{log}: no task file has the key {key}{problems}, and its records do not tell its "
-            "computation; name its task file with --tasks, or tasks= in Python"
+            "computation; name its task file, and if the log's keys are older than the file's, "
+            "run 'tenset records migrate' first"
         )
 
     def skips(self) -> list[str]:

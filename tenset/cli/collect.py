@@ -6,6 +6,7 @@ from typing import Any
 
 from tenset.cli import collecting
 from tenset.cli.values import at_least, seconds
+from tenset.errors import TensetError
 from tenset.networks import zoo
 
 _BATCH = 16  # the budget is looked at between batches
@@ -42,7 +43,10 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         target, threads, collecting.BUILD_TIMEOUT_SECONDS, collecting.RUN_TIMEOUT_SECONDS
     ) as measurer:
         remeasurer = Remeasurer(measurer, catalog_for([], files), _BATCH)
-        return collecting.follow(
+        result = collecting.follow(
             remeasurer,
             collect(all_tasks(files), remeasurer, target, threads, model, arguments.seed, deadline),
         )
+    if not result["records"] and time.monotonic() > deadline:
+        raise TensetError("--time-budget ran out before the first measurement; give it more time")
+    return result

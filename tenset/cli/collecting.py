@@ -1,16 +1,18 @@
 """Flags and reports that the four commands for collecting a dataset share."""
 
 import argparse
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from tenset.cli.values import at_least
+from tenset.cli.progress import shown_progress
+from tenset.cli.values import at_least, counted
 from tenset.errors import TensetError
 
 if TYPE_CHECKING:
     from tenset.machine.target import Target
     from tenset.tuning.remeasure import Remeasurer
 
+T = TypeVar("T")
 BUILD_TIMEOUT_SECONDS, RUN_TIMEOUT_SECONDS = 15, 5  # as in TenSet
 
 
@@ -30,6 +32,13 @@ def add_range_arguments(parser: argparse.ArgumentParser) -> None:
     add("--end-idx", type=at_least(0), metavar="N", help="stop before this task")
 
 
+def in_range(tasks: Sequence[T], arguments: argparse.Namespace) -> Sequence[T]:
+    """Machines share the work by fixed ranges, so one past the end is no error."""
+    if not (taken := tasks[arguments.start_idx : arguments.end_idx]):
+        print(f"No task is in that range; they are numbered from 0 to {len(tasks) - 1}.")
+    return taken
+
+
 def machine_named(arguments: argparse.Namespace, must_run: bool) -> "tuple[Target, int]":
     from tenset.runtime.host import default_threads, missing_features, resolve_target
 
@@ -45,18 +54,23 @@ def machine_named(arguments: argparse.Namespace, must_run: bool) -> "tuple[Targe
 def follow(remeasurer: "Remeasurer", batches: Iterable[int]) -> dict[str, Any]:
     """Show the batches' progress, and then what came of them."""
     import numpy as np
-    from tqdm import tqdm
 
-    with tqdm(unit=" records", disable=None) as bar:
-        for size in batches:
-            bar.update(size)
     tally, timer = remeasurer.tally, remeasurer.timer
-    print(f"{tally.records} new records in {remeasurer.folder}, of which {tally.failed} failed")
+    try:
+        with shown_progress("Measuring", "records") as show:
+            for _ in batches:
+                show(tally.records, None)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(
+            f"interrupted with {counted(tally.records, 'new record')} saved; "
+            "the same command goes on from there"
+        ) from None
+    print(f"{counted(tally.records, 'new record')} in {remeasurer.folder}; {tally.failed} failed")
     for cause, count in tally.skipped.items():
         print(f"Skipped {count}: {cause}")
     print(
-        f"The host's speed was off in {timer.repeated} timings, which were repeated; "
-        f"{timer.corrected} stayed off, and were corrected"
+        f"Timings repeated because the host's speed was off: {timer.repeated}; "
+        f"corrected because it stayed off: {timer.corrected}"
     )
     median = p90 = None
     if tally.disagreements:

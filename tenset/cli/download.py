@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
     folder = FOLDERS[arguments.kind]
     if arguments.archive and not arguments.archive.is_file():
-        raise TensetError(f"{arguments.archive}: no such file; give --archive TenSet's zip file")
+        raise TensetError(f"{arguments.archive}: is not a file; give --archive TenSet's zip file")
     with claimed(folder):
         if is_unpacked(folder):
             print(f"{folder} is already here, and stays as it is; move it away to unpack afresh.")

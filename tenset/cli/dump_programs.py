@@ -3,8 +3,13 @@
 import argparse
 from typing import Any
 
-from tenset.cli.collecting import add_machine_arguments, add_range_arguments, machine_named
-from tenset.cli.values import at_least
+from tenset.cli.collecting import (
+    add_machine_arguments,
+    add_range_arguments,
+    in_range,
+    machine_named,
+)
+from tenset.cli.values import at_least, counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,12 +32,15 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from tenset.records.folders import TO_MEASURE_PROGRAMS
     from tenset.tuning.dump import all_tasks, dump_programs
 
-    tasks = all_tasks()[arguments.start_idx : arguments.end_idx]
+    tasks = in_range(all_tasks(), arguments)
     target, threads = machine_named(arguments, must_run=False)
     model = new_model("random", arguments.seed)
     added = sum(
         dump_programs(task, arguments.size, 0, target, threads, model, arguments.seed)
         for task in tqdm(tasks, unit=" tasks", disable=None)
     )
-    print(f"{added} new programs for {len(tasks)} tasks in {TO_MEASURE_PROGRAMS}")
+    print(
+        f"Added {counted(added, 'program')} for {counted(len(tasks), 'task')} "
+        f"to {TO_MEASURE_PROGRAMS}"
+    )
     return {"programs": added, "tasks": len(tasks)}

@@ -11,12 +11,11 @@ from tenset.cli.records import (
     add_tasks_argument,
     catalog_of_task_files,
     cell,
-    counted,
     milliseconds,
     printable,
     report_skipped,
 )
-from tenset.cli.values import at_least
+from tenset.cli.values import at_least, counted
 from tenset.errors import TensetError
 
 if TYPE_CHECKING:
@@ -68,7 +67,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     print(f"The tasks are those of {source or 'the built-in ' + network.name}.")
     print("calls    best ms  task")
     for share in shares:
-        note = {"key": "", "shape": "  (by shape)", None: "  (no record)"}[share.matched_by]
+        note = {"key": "", "shape": "  (by shape)", None: "  (no successful record)"}[
+            share.matched_by
+        ]
         note = "  (by shape, from an inferred task)" if share.is_inferred else note
         latency = cell(milliseconds(share.latency_seconds))
         print(f"{share.weight:5}{latency}  {printable(share.name)}{note}")
@@ -76,7 +77,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     total_ms = 1e3 * sum(share.weight * share.latency_seconds for share in found)
     missing = len(shares) - len(found)
     caveat = f", without {missing} of {counted(len(shares), 'task')}, for lack of records"
-    print(f"Estimated total latency: {total_ms:.2f} ms" + caveat * bool(missing))
+    print(f"Estimated total latency: {total_ms:.3f} ms" + caveat * bool(missing))
     rows = [
         {
             "name": share.name,
@@ -113,7 +114,10 @@ def _of_one_machine(tallies: list[Tally], arguments: argparse.Namespace) -> list
     if len({t.target_kind for t in tallies}) > 1 or len({t.model for t in tallies} - {""}) > 1:
         raise TensetError(f"{log}: has records of several machines; {choices}")
     if len(machines := {tally.machine for tally in tallies}) > 1:
-        print(f"The records have {len(machines)} targets or core counts; the best of any counts.")
+        print(
+            f"The records come from {len(machines)} machines that no -model tells apart. Each task "
+            "takes its best of all; for one machine's latency, name only that machine's logs."
+        )
     return tallies
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 import signal
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tenset.cli.values import at_least
+from tenset.cli.progress import shown_progress
+from tenset.cli.values import at_least, counted
 from tenset.errors import TensetError
 
 if TYPE_CHECKING:
@@ -97,19 +97,20 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     for owner, size in summary.sizes.items() if logs[0].parent != SHIPPED_RECORDS else ():
         print(f"{size:>9,}  {summary.names[owner]}" + f"  on {owner.machine}" * several_machines)
     if count := len(summary.inferred):
-        print(f"Inferred {count:,} task{'s' * (count > 1)} that no task file has:")
+        print(f"Inferred {counted(count, 'task')} that no task file has:")
         print("\n".join(f"  {key}" for key in summary.inferred))
     print_passed_over(catalog, summary.skipped)
     if summary.too_small:
         print(
-            f"Dropped {len(summary.too_small):,} task{'s' * (len(summary.too_small) > 1)} "
+            f"Dropped {counted(len(summary.too_small), 'task')} "
             f"with under {arguments.min_sample_size} "
             f"records each ({sum(summary.too_small):,} in all); --min-sample-size 1 keeps them."
         )
     if summary.reused_logs:
         print(f"Reused {summary.reused_logs:,} of {summary.logs:,} logs, which had not changed.")
     records = sum(summary.sizes.values())
-    print(f"Wrote {records:,} records of {len(summary.sizes):,} tasks to {out_file}.")
+    tasks = counted(len(summary.sizes), "task")
+    print(f"Wrote {counted(records, 'record')} of {tasks} to {out_file}.")
     return {
         "records": records,
         "tasks": len(summary.sizes),
@@ -183,26 +184,11 @@ def cleaning_up_when_terminated() -> Iterator[None]:
 @contextmanager
 def shown_pipeline(catalog: Catalog, selection: Selection) -> Iterator[Pipeline]:
     """A pipeline on all cores, with a progress bar."""
-    from tqdm import tqdm
-
     from tenset.dataset.batches import BatchReader
     from tenset.dataset.make import Pipeline
     from tenset.runtime.host import default_threads
 
-    tqdm.monitor_interval = 0  # no thread, as workers are forked
-    on_terminal = sys.stderr.isatty()
-    with tqdm(
-        desc="Featurizing",
-        unit="log",
-        leave=False,
-        delay=0.1 if on_terminal else 2,
-        mininterval=0.1 if on_terminal else 5,
-    ) as bar:
-
-        def progress(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
-
+    with shown_progress("Featurizing", "logs") as progress:
         yield Pipeline(BatchReader(catalog, selection), default_threads(), progress)
 
 
@@ -210,7 +196,7 @@ def print_passed_over(catalog: Catalog, skipped: Mapping[str, Skip]) -> None:
     for problem in catalog.problems:
         print(f"Passed over {problem}")
     for cause, (lines, log, line) in skipped.items():
-        print(f"Skipped {lines:,} line{'s' * (lines > 1)}: {cause} (first at {log}:{line}).")
+        print(f"Skipped {counted(lines, 'line')}: {cause} (first at {log}:{line}).")
 
 
 def _why_empty(
@@ -229,7 +215,8 @@ def _why_empty(
         if cause == NO_TASK and catalog.problems:
             return catalog.problems[0]
         fix = (
-            "put the task file beside the log, or name it with --tasks"
+            "put the task file beside the log or name it with --tasks, and if the log's keys "
+            "are older than the file's, run 'tenset records migrate' first"
             if cause == NO_TASK
             else "name logs of programs that auto_scheduler or tune has measured"
         )

@@ -38,9 +38,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         raise TensetError(
             f"{TO_MEASURE_PROGRAMS}: no such folder; run 'tenset dump-programs' first"
         )
-    files = find_logs([TO_MEASURE_PROGRAMS])[
-        arguments.start_idx : arguments.end_idx : arguments.step_idx
-    ]
+    files = collecting.in_range(find_logs([TO_MEASURE_PROGRAMS]), arguments)[:: arguments.step_idx]
     catalog = catalog_for(files)
     for problem in catalog.problems:
         print(problem)

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tenset.cli.estimate_latency import is_usual, same_network
-from tenset.cli.records import counted, report_skipped
-from tenset.cli.values import at_least
+from tenset.cli.records import report_skipped
+from tenset.cli.values import at_least, counted
 from tenset.errors import TensetError
 
 _TENSETS_MACHINE = "platinum-8272"

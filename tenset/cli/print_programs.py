@@ -63,10 +63,10 @@ def _show(index: int, record: "Record", arguments: argparse.Namespace) -> dict[s
         "latency_seconds": latency if latency < math.inf else None,
         "error": record.error,
     }
-    lines = [f"Time cost (second): {list(record.costs)}"]
+    lines = [f"Time cost (second): {list(record.costs)}" if latency else "Never measured"]
     if record.error:
         names = {error.value: error.name.lower() for error in MeasureErrorNo}
-        lines.append(f"Failed: {names.get(record.error, record.error)}")
+        lines = [f"Failed: {names.get(record.error, record.error)}"]
     try:
         program = record.program()
         task = program.task

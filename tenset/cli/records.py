@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tenset.cli.values import counted
 from tenset.errors import TensetError
 
 if TYPE_CHECKING:
@@ -74,10 +75,6 @@ def report_skipped(scan: Scan) -> dict[str, Any]:
     for cause, (lines, log, line) in scan.skipped.items():
         print(f"Skipped {counted(lines, 'line')}: {cause} (first at {log}:{line}).")
     return {"skipped": {cause: skip.lines for cause, skip in scan.skipped.items()}}
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def printable(text: str) -> str:
@@ -201,7 +198,7 @@ def _migrate(arguments: argparse.Namespace, scan: Scan) -> dict[str, Any]:
     matches = match_keys(scan, workloads_in(task_files))
     print("     hits  key")
     for match in matches.values():
-        verdict = f"{len(match.candidates) or 'no'} tasks fit, so it stays"
+        verdict = f"{counted(len(match.candidates), 'task')} would fit, so it stays"
         print(f"{match.hits:9,}  " + printable(f"{match.key} -> {match.new_key or verdict}"))
     records = sum(match.hits for match in matches.values())
     matched = sum(match.hits for match in matches.values() if match.new_key)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tenset.cli.make_dataset import cleaning_up_when_terminated
-from tenset.cli.values import at_least
+from tenset.cli.values import at_least, counted
 
 if TYPE_CHECKING:
     from tenset.models.metrics import Metrics
@@ -104,7 +104,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     print(
         f"Training on {trains.sum():,} records and testing on "
         + ("the same ones" if trains.all() else f"{tests.sum():,}")
-        + f", of {len(dataset.tasks):,} tasks.",
+        + f", of {counted(len(dataset.tasks), 'task')}.",
         flush=True,
     )
 

@@ -29,3 +29,7 @@ def named_shape(text: str) -> tuple[str, tuple[int, ...]]:
     if not all(re.fullmatch(r"0*[1-9]\d{0,9}", part) for part in parts):
         raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as NAME=1,3,224,224")
     return name, tuple(map(int, parts))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

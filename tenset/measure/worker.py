@@ -1,6 +1,7 @@
 """A process that runs functions for its parent, is replaced when it hangs or dies, and never
 outlives the parent."""
 
+import contextlib
 import ctypes
 import gc
 import importlib
@@ -16,7 +17,7 @@ from typing import Any
 from tenset.errors import TensetError
 
 _PR_SET_PDEATHSIG = 1
-_START_SECONDS = 300
+_START_SECONDS, _EXIT_SECONDS = 300, 2
 # Idle threads of either library would spin, on the cores where others build or time.
 _QUIET_POOLS = {"OPENBLAS_NUM_THREADS": "1", "TVM_THREAD_POOL_SPIN_COUNT": "10000"}
 # Not `python -m`, which would let files in the user's folder stand in for modules.
@@ -109,7 +110,9 @@ class Worker:
 
     def close(self) -> None:
         self._process.kill()
-        self._process.wait()
+        # A Ctrl-C inside Popen.poll can leave its lock held, and a plain wait would never return.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_SECONDS)
         self.connection.close()
 
 

@@ -54,7 +54,7 @@ def input_ports(
         )
         raise TensetError(
             f"{source}: a dimension is left open ({listed}); fix it with "
-            f"--input-shape {shlex.quote(f'{unfixed[0]}={example}')}"
+            f"--input-shape {shlex.quote(f'{unfixed[0]}={example}')}, with a size for each N"
         )
     ports = tuple(
         Port(name, tuple(map(int, fixed[name])), dtype_name(value.type.tensor_type.elem_type))

@@ -117,5 +117,5 @@ def read_task_file(path: Path) -> TaskFile:
         ) as error:
             raise TensetError(
                 f"{path}: is damaged, or is not a task file; "
-                "restore the one that tune wrote beside its log"
+                f"name or restore the {SUFFIX} file that tune wrote beside its log"
             ) from error

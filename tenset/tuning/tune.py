@@ -139,7 +139,7 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
     if log and has_new_trials:
         winners = race(subject, choices, host)
         if options.tries_mixes:
-            winners = try_mixes(subject, choices, winners, host, options.seed, deadline)
+            winners = try_mixes(subject, choices, winners, host, options.seed, deadline, progress)
         append_winners(log, task_file, [winner.trial for winner in winners if winner.trial])
     error, samples = _finish(options, subject, host, [each.compiled for each in winners], foreign)
     rows = [

@@ -22,6 +22,7 @@ from tenset.records.tuning_log import Trial
 from tenset.runtime.executable import Executable
 from tenset.runtime.jit import run_in_process
 from tenset.runtime.timing import time_in_turns
+from tenset.tuning.progress import Progress
 from tenset.tuning.subject import Subject
 from tenset.tuning.task_search import Rival, TaskSearch
 
@@ -102,7 +103,7 @@ def finalists(
         if not choices[each.position]:
             raise TensetError(
                 f"no program for {each.task.name} works ({causes[each.position]}); "
-                "if it ran out of time, raise --run-timeout"
+                "if it ran out of time, raise the run timeout"
             )
     return choices
 
@@ -172,6 +173,7 @@ def try_mixes(
     target: Target,
     seed: int,
     deadline: float,
+    progress: Progress,
 ) -> list[Choice]:
     """TenSet's random search: mixes of rivals challenge the winners on the whole network's time."""
 
@@ -180,9 +182,9 @@ def try_mixes(
         return partial(run_in_process(executable), subject.inputs)
 
     generator, champion = random.Random(seed), runner(winners)
-    for _ in range(_MIXES if any(len(rivals) > 1 for rivals in choices) else 0):
-        if time.monotonic() > deadline:
-            break
+    has_rivals, tried, won = any(len(rivals) > 1 for rivals in choices), 0, 0
+    while has_rivals and tried < _MIXES and time.monotonic() <= deadline:
+        tried += 1
         mix = [
             generator.choice(rivals) if generator.random() < _MIXED_SHARE else winner
             for rivals, winner in zip(choices, winners, strict=True)
@@ -190,7 +192,8 @@ def try_mixes(
         challenger = runner(mix)
         old, new = map(statistics.median, time_in_turns([champion, challenger], 0.5))
         if new < old / _CLEAR_GAIN:
-            winners, champion = mix, challenger
+            winners, champion, won = mix, challenger, won + 1
+    progress.note(f"Mixes of close rivals timed in the whole network: {tried}; kept: {won}")
     return winners
 
 

@@ -29,7 +29,7 @@ def test_the_three_steps_resume_and_make_a_dataset(tenset_json, tmp_path):
     added = tenset_json("dump-programs", "--size", 3, "--end-idx", 2)["programs"]
     assert tenset_json("measure-programs", "--target", "llvm -model=box")["records"] == added > 0
     made = tenset_json("make-dataset", "--target", "llvm -model=box", "--min-sample-size", 1)
-    assert made == {"records": 2 + added, "tasks": 2, "skipped": {}}
+    assert made.items() >= {"records": 2 + added, "tasks": 2, "skipped": {}}.items()
 
 
 def test_ansors_winograd_programs_are_measured(tenset_json, tmp_path, public_cpu):
@@ -45,11 +45,15 @@ def test_ansors_winograd_programs_are_measured(tenset_json, tmp_path, public_cpu
     assert (result["records"], result["failed"], result["skipped"]) == (3, 0, {})
 
 
-def test_collect_keeps_to_its_budget_and_goes_on_until_programs_run_out(tenset_json, tmp_path):
+def test_collect_keeps_to_its_budget_and_goes_on_until_programs_run_out(
+    run_tenset, tenset_json, tmp_path
+):
     (folder := tmp_path / "dataset/network_info").mkdir(parents=True)
     relu = TaskFile("relu", parse_target("llvm"), 1, (main_task("float[4,8] x", "y = Relu(x)"),))
     write_task_file(folder / "relu", relu)
-    assert tenset_json("collect", "--time-budget", "0.01s")["records"] == 0
+    short = run_tenset("collect", "--time-budget", "0.01s", cwd=tmp_path)
+    assert short.returncode == 1 and "ran out before the first measurement" in short.stderr
+    assert not (tmp_path / "dataset/measure_records").exists()
     result = tenset_json("collect")
     assert result["records"] > 0 and not result["failed"]
     assert tenset_json("make-dataset", "--min-sample-size", 1)["records"] == result["records"]

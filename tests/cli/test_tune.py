@@ -61,7 +61,8 @@ def test_the_three_commands_run_in_an_empty_folder_without_a_c_compiler(run_tens
 
 def test_no_log_is_overwritten_and_the_newest_exports_new_weights(tune, folder):
     (folder / LOG).write_text("precious")
-    result, _ = tune("--n-trials", 10, "--cost-model", "xgb", "--search-type", "random")
+    result, messages = tune("--n-trials", 10, "--cost-model", "xgb", "--search-type", "random")
+    assert "Mixes of close rivals" in messages
     newest = folder / result["log_file"]
     assert newest.name == "cnn-B1-llvm.1.json" and (folder / LOG).read_text() == "precious"
     before, retrained = newest.read_bytes(), small_cnn()

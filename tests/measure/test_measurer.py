@@ -84,3 +84,11 @@ def test_a_worker_is_replaced_after_it_hangs_or_dies():
         assert worker.call(60, os.getpid) != first
     finally:
         worker.close()
+
+
+def test_a_worker_closes_after_an_interrupt_inside_poll():
+    worker = Worker("os")
+    worker._process._waitpid_lock.acquire()  # as the interrupt leaves it
+    worker.close()
+    worker._process._waitpid_lock.release()
+    assert worker.connection.closed and worker._process.wait(10) == -9
