@@ -125,10 +125,14 @@ class Measurer:
         loaded: set[int] = set()
         best_seconds = math.inf
         timeout = self._run_timeout if rounds else max(self._run_timeout, _PATIENT_SECONDS)
+        # The first follows the builds, and may run at half speed until its threads have a core
+        # each. So it gets every round.
+        first = min(kernels, default=0)
         for turn in range(max(rounds, 1)):
             for number, compiled in list(kernels.items()):
                 start, result = time.monotonic(), results[number]
-                if turn and min(samples[number]) > _LOST[turn > 1] * best_seconds:
+                has_lost = turn and min(samples[number]) > _LOST[turn > 1] * best_seconds
+                if has_lost and number != first:
                     continue
                 try:
                     if not loaded:

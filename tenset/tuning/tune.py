@@ -38,7 +38,16 @@ from tenset.tuning.progress import Progress, TaskRow
 from tenset.tuning.search_loop import Budget, SearchLoop, rows_of
 from tenset.tuning.subject import Shapes, Subject, open_subject
 from tenset.tuning.task_search import TaskSearch
-from tenset.tuning.winners import executable_of, finalists, latency_of, race, rebuilt_for, try_mixes
+from tenset.tuning.winners import (
+    executable_of,
+    finalists,
+    latency_of,
+    line_up_count,
+    race,
+    rebuilt_for,
+    retimed_alone,
+    try_mixes,
+)
 
 _TIMING_SECONDS = 1.5
 _PEAK_EVERY_SECONDS = 4
@@ -132,12 +141,16 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
         search_seconds = time.monotonic() - start
         has_new_trials = sum(len(each.trials) for each in searches) > len(history.trials)
         choices = finalists(searches, measurer, None if has_new_trials else history.best)
+        can_race = line_up_count(subject, choices) > 1
+        if has_new_trials and not can_race:
+            choices = retimed_alone(subject, choices, measurer)
         winners = [rivals[0] for rivals in choices]
         foreign = (
             rebuilt_for(options.target, subject.tasks, winners, measurer) if is_foreign else []
         )
     if log and has_new_trials:
-        winners = race(subject, choices, host)
+        if can_race:
+            winners = race(subject, choices, host)
         if options.tries_mixes:
             winners = try_mixes(subject, choices, winners, host, options.seed, deadline, progress)
         append_winners(log, task_file, [winner.trial for winner in winners if winner.trial])

@@ -16,7 +16,7 @@ from tenset.backend.compiled import CompiledKernel
 from tenset.backend.link import link
 from tenset.errors import TensetError
 from tenset.machine.target import Target
-from tenset.measure.measurer import Measurer
+from tenset.measure.measurer import Measurement, Measurer
 from tenset.program.task import Program, Task
 from tenset.records.tuning_log import Trial
 from tenset.runtime.executable import Executable
@@ -29,6 +29,7 @@ from tenset.tuning.task_search import Rival, TaskSearch
 _CLOSE = 1.2  # a rival within this of the best may win inside the network
 _RIVALS_BYTES = 1 << 30  # for the weights of all the networks that are timed in turns
 _RETIMING_SECONDS, _MAX_TURNS = 2.5, 500
+_RETIMING_ROUNDS = 8
 _DISTURBED = 2  # a race that is this much slower than the trials says more about the host
 _MIXES, _MIXED_SHARE, _CLEAR_GAIN = 12, 0.3, 1.01
 _PATIENT_BUILD_SECONDS = 120  # a kernel that the network cannot do without gets more time
@@ -127,11 +128,31 @@ def rebuilt_for(
     return kernels
 
 
+def line_up_count(subject: Subject, choices: Sequence[Sequence[Choice]]) -> int:
+    """How many networks a race would time in turns. It needs two."""
+    return min(max(map(len, choices)), _RIVALS_BYTES // max(2 * subject.weight_bytes, 1))
+
+
+def retimed_alone(
+    subject: Subject, choices: Sequence[Sequence[Choice]], measurer: Measurer
+) -> list[list[Choice]]:
+    """In place of a race: each task's rivals, timed again in turns, with the fastest first."""
+    ranked = []
+    for task, rivals in zip(subject.tasks, choices, strict=True):
+        built = [Measurement(each.compiled) for each in rivals if each.trial]
+        results = measurer.run(task.graph, built, subject.weight_bytes, _RETIMING_ROUNDS)
+        retimed = [
+            each._replace(trial=replace(each.trial, costs=(result.latency_seconds,)))
+            for each, result in zip(rivals, results, strict=False)
+            if each.trial and not result.error
+        ]
+        ranked.append(sorted(retimed, key=latency_of) or list(rivals))
+    return ranked
+
+
 def race(subject: Subject, choices: Sequence[Sequence[Choice]], target: Target) -> list[Choice]:
     """Time the rivals again, inside the network. Line-up n has every task's n-th rival."""
-    count = min(max(map(len, choices)), _RIVALS_BYTES // max(2 * subject.weight_bytes, 1))
-    if count < 2:
-        return [rivals[0] for rivals in choices]
+    count = line_up_count(subject, choices)
     line_ups = [[rivals[number % len(rivals)] for rivals in choices] for number in range(count)]
     networks = [
         run_in_process(executable_of(subject, [each.compiled for each in line_up], target))
