@@ -3,6 +3,7 @@
 import multiprocessing
 import statistics
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -19,6 +20,24 @@ def duel(model: Path, libraries: Sequence[Path], seconds: float) -> dict:
     """In a process of its own, so that no peer's threads outlive it. `seconds` is for each."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_duel, model, libraries, seconds).result()
+
+
+def relative_latencies(libraries: Sequence[Path], turns: int) -> list[float]:
+    """Each over the geometric mean of all. A duel's long turns leave about 5% of the host's drift
+    between libraries. Here a turn is one run, compared with the others' in the same round."""
+    loaded = [load_with_manifest(path, None) for path in libraries]
+    first, manifest = loaded[0]
+    inputs = example_inputs(first.inputs, None, 0, manifest.index_limits)
+    generator, logarithms = np.random.default_rng(0), np.zeros((turns, len(loaded)))
+    for row in logarithms:
+        for number in generator.permutation(len(loaded)):
+            library = loaded[number][0]
+            library(*inputs)  # warms the caches, while the last library's threads go to sleep
+            start = time.perf_counter()
+            library(*inputs)
+            row[number] = np.log(time.perf_counter() - start)
+    typical = np.median(logarithms - logarithms.mean(axis=1, keepdims=True), axis=0)
+    return np.exp(typical - typical.mean()).tolist()
 
 
 def _duel(model: Path, paths: Sequence[Path], seconds: float) -> dict:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import public_records
 from commands import Results, run_tenset
-from duel import duel
+from duel import duel, relative_latencies
 from networks import onnx_file
 from search_plot import Series, draw
 
@@ -36,7 +36,7 @@ WAYS = {  # trials, and other flags of tune
 _ONE_SEED_FROM_TRIALS = 5000
 _PLOTTED = ("shipped model", "xgb from nothing, long")
 _PEER_TRIALS = 200
-_DUEL_SECONDS = 4
+_DUEL_SECONDS, _CLOSE_TURNS = 4, 150
 
 
 def train_on_public_records(shared: Path, folder: Path) -> dict:
@@ -134,7 +134,11 @@ def main() -> None:
     timed = results.get(
         f"duel of {arguments.seeds} seeds", partial(duel, model, libraries, _DUEL_SECONDS)
     )
-    in_order = iter(timed["tenset_ms"])
+    shares = results.get(
+        f"close turns of {arguments.seeds} seeds",
+        lambda: {"shares": relative_latencies(libraries, _CLOSE_TURNS)},
+    )["shares"]
+    in_order = (share * statistics.geometric_mean(timed["tenset_ms"]) for share in shares)
     latencies_ms = {way: [next(in_order) for _ in runs[way]] for way in WAYS}
 
     interpreters = {"MetaSchedule": (Path(sys.executable), None)} if arguments.metaschedule else {}
