@@ -20,14 +20,20 @@ from tenset.tuning.task_search import TaskSearch
 BATCH = 256
 
 
-def ours() -> float:
+def ours() -> tuple[float, float]:
+    """With the sampling, and without."""
     machine, model = machine_of(host_target(), 2), load_model(shipped_model_path())
     tasks = built_in_tasks("resnet_50")
     searches = [TaskSearch(0, task, machine, model, 0) for task in tasks]
     searches[0].sample(1)  # loads the compiled featurizer
     start = time.perf_counter()
-    count = sum(len(search.sample(BATCH)) for _ in range(4) for search in searches)
-    return count / (time.perf_counter() - start)
+    batches = [
+        (search, [search.space.sample().program for _ in range(BATCH)]) for search in 4 * searches
+    ]
+    sampled = time.perf_counter()
+    count = sum(len(search.score(programs)) for search, programs in batches)
+    end = time.perf_counter()
+    return count / (end - start), count / (end - sampled)
 
 
 def metaschedule() -> float:
@@ -51,8 +57,9 @@ def metaschedule() -> float:
 
 if __name__ == "__main__":
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    our_rate, their_rate = ours(), metaschedule()
+    (our_rate, scoring_rate), their_rate = ours(), metaschedule()
     print(
         f"tenset {our_rate:.0f} a second, MetaSchedule {their_rate:.0f}: "
-        f"{our_rate / their_rate:.0f} times as many"
+        f"{our_rate / their_rate:.0f} times as many; "
+        f"tenset featurizes and scores {scoring_rate:.0f}"
     )

@@ -1,85 +1,71 @@
-"""Top-1 and top-5 scores of `xgb` on networks that it has not seen, against Ansor's features.
+"""Top-1 and top-5 scores of each model on networks that it has not seen, against Ansor's features.
 
-First the three commands with --hold-out all_five. Then each network in turn is left out alone.
-With --peer-share under 1, both sides train and score on that share of the logs.
+It runs the three commands with --hold-out all_five, for each seed. A second run in FOLDER measures
+only what is missing. With --peer-share under 1, both sides use that share of the logs.
 """
 
 import argparse
-import tempfile
+import shlex
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-from commands import run_tenset
+from commands import Results, run_tenset
 from public_records import add_arguments, peer_logs, run_ansor, unpack
 
-from tenset.dataset.split import rows_by_group
-from tenset.dataset.store import load_datasets
-from tenset.models.metrics import ScoredTask
-from tenset.models.network_scores import score_network, usual_shapes
-from tenset.models.table import new_model
-from tenset.records.catalog import catalog_for, identity
-
 SCORED = ("resnet_50", "mobilenet_v2", "resnext_50")
-MIN_SAMPLE_SIZE = 48
 
 
-def hold_out_all_five(folder: Path, seed: int) -> None:
-    run_tenset(folder, "make-dataset", "--hold-out", "all_five")
-    seconds = run_tenset(folder, "train", "--seed", seed).seconds
-    print(f"tenset, --hold-out all_five: trained in {seconds:.0f} s")
-    measured = run_tenset(folder, "eval-model").result["networks"]
-    networks = {name: measured[name] for name in SCORED if name in measured}
-    networks["mean"] = {
-        key: np.mean([score[key] for score in networks.values()]) for key in ("top1", "top5")
-    }
-    for name, score in networks.items():
-        print(f"{name}: top-1 {score['top1']:.3f}, top-5 {score['top5']:.3f}", flush=True)
-
-
-def leave_each_out(folder: Path, logs: list[Path], seed: int) -> None:
-    print("\ntenset, each network left out alone:")
-    run_tenset(folder, "make-dataset", "--min-sample-size", 1)
-    dataset = load_datasets([folder / "dataset.pkl"])
-    labels, tasks = dataset.labels, rows_by_group(dataset.groups)
-    is_large = np.bincount(dataset.groups) >= MIN_SAMPLE_SIZE
-    for name, network in usual_shapes(catalog_for(logs).networks).items():
-        is_unseen = np.isin(
-            [owner.task for owner in dataset.tasks], [identity(task) for task in network.tasks]
-        )
-        if not is_unseen.any():
-            continue
-        trains = (is_large & ~is_unseen)[dataset.groups]
-        model = new_model("xgb", seed)
-        model.fit(dataset.features[trains], labels[trains], dataset.groups[trains])
-        scored = {
-            owner.task: ScoredTask(
-                model.predict(dataset.features[rows]), dataset.latency_seconds[rows]
-            )
-            for owner, rows, unseen in zip(dataset.tasks, tasks, is_unseen, strict=True)
-            if unseen and labels[rows].any()
-        }
-        if score := score_network(network, scored):
-            print(f"{name}: top-1 {score.top1:.3f}, top-5 {score.top5:.3f}", flush=True)
+def measure(model: str, seed: int, folder: Path) -> dict:
+    """`model` is a name, and then any flags for train."""
+    file = f"{model}, seed {seed}.pkl"
+    run = run_tenset(
+        folder, "train", "--models", *shlex.split(model), "--seed", seed, "--out-file", file
+    )
+    scores = run_tenset(folder, "eval-model", "--model-file", file, "--network", *SCORED).result
+    return {"seconds": run.seconds, "networks": scores["networks"]}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument(
+        "models",
+        nargs="*",
+        default=["xgb", "lgbm", "mlp"],
+        help='each may carry flags, as in "xgb --objective rank"',
+    )
+    parser.add_argument("--seeds", type=int, default=3)
     add_arguments(parser)
-    parser.add_argument("--skip-each", action="store_true", help="only run --hold-out all_five")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        every_log = unpack(arguments.shared, folder)
-        logs = peer_logs(arguments, every_log)
-        for log in set(every_log) - set(logs):
-            log.unlink()
-        hold_out_all_five(folder, arguments.seed)
-        if not arguments.skip_each:
-            leave_each_out(folder, logs, arguments.seed)
-        if arguments.ansor:
-            print("\nAnsor's features, TenSet's trees:", flush=True)
-            run_ansor(arguments, "featurize", folder / "dataset", folder / "features", *logs)
-            print(run_ansor(arguments, "model", folder / "dataset", folder / "features"), end="")
+    folder = arguments.folder.resolve()
+    results, every_log = Results(folder), unpack(arguments.shared, folder)
+    logs = peer_logs(arguments, every_log)
+    for log in set(every_log) - set(logs):
+        log.unlink()
+    run_tenset(folder, "make-dataset", "--hold-out", "all_five")
+
+    print("| model | training | top-1 | top-5 |", *(f"top-1 of {name} |" for name in SCORED))
+    print("|---|" + "--:|" * (3 + len(SCORED)))
+    for model in arguments.models:
+        runs = [
+            results.get(f"{model}, seed {seed}", partial(measure, model, seed, folder))
+            for seed in range(arguments.seeds)
+        ]
+        top1, top5 = (  # [seed, network]
+            np.array([[run["networks"][name][key] for name in SCORED] for run in runs])
+            for key in ("top1", "top5")
+        )
+        print(
+            f"| `{model}` | {np.mean([run['seconds'] for run in runs]):.0f} s |",
+            *(f"{each.mean():.3f} ± {each.mean(axis=1).std():.3f} |" for each in (top1, top5)),
+            *(f"{each:.3f} |" for each in top1.mean(axis=0)),
+            flush=True,
+        )
+    if arguments.ansor:
+        print("\nAnsor's features, TenSet's trees:", flush=True)
+        run_ansor(arguments, "featurize", folder / "dataset", folder / "features", *logs)
+        print(run_ansor(arguments, "model", folder / "dataset", folder / "features"), end="")
 
 
 if __name__ == "__main__":

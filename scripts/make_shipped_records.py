@@ -106,7 +106,7 @@ def collect(log: Path, seed: int, tasks_of_a_network: int) -> None:
         for done, search in enumerate(searches):
             if not search.trials:
                 if done > 1.25 * learnt:
-                    model.fit(*examples_of(searches[:done]))
+                    model.fit(examples_of(searches[:done]))
                     learnt = done
                 proposals = search.evolution.propose(
                     _RECORDS_OF_A_TASK - _RANDOM_RECORDS, effort=0.5

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from tenset.errors import TensetError
 
 if TYPE_CHECKING:
+    from tenset.api.cost_model import CostModel
     from tenset.api.dataset import Dataset, load_dataset
     from tenset.api.logs import Record, load_records, load_tasks, save_records
     from tenset.api.program import Program
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from tenset.runtime.library import load
 
 __all__ = [
+    "CostModel",
     "Dataset",
     "Program",
     "Record",
@@ -30,6 +32,7 @@ __all__ = [
 ]
 
 _NAMES_BY_MODULE = {
+    "api.cost_model": ("CostModel",),
     "api.dataset": ("Dataset", "load_dataset"),
     "api.logs": ("Record", "load_records", "load_tasks", "save_records"),
     "api.program": ("Program",),

@@ -6,7 +6,6 @@ import numpy as np
 
 from tenset.api.arguments import FileName, file_errors, path_of
 from tenset.dataset.store import load_datasets
-from tenset.features.names import FEATURE_NAMES
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +26,7 @@ def load_dataset(path: FileName, *more: FileName) -> Dataset:
         stored = load_datasets([path_of(each) for each in (path, *more)])
     return Dataset(
         stored.features.astype(np.float32),
-        tuple(FEATURE_NAMES),
+        stored.feature_list.names,
         stored.latency_seconds,
         stored.labels,
         stored.groups,

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tenset.api.arguments import FileName, file_errors, path_of, thread_count, whole_number
+from tenset.api.cost_model import CostModel
 from tenset.api.program import Program
 from tenset.api.task import Task, checked_task
 from tenset.errors import TensetError
@@ -44,7 +45,7 @@ def tune(
     *,
     seconds: float | None = None,
     log: FileName | None = None,
-    model: FileName | None = None,
+    model: FileName | CostModel | None = None,
     threads: int | None = None,
     seed: int = 0,
 ) -> TunedProgram:
@@ -57,7 +58,7 @@ def tune(
     from tenset.models.table import load_model, shipped_model_path
     from tenset.runtime.host import default_threads, host_target
     from tenset.tuning.history import start_log
-    from tenset.tuning.search_loop import Budget, SearchLoop
+    from tenset.tuning.search_loop import Budget, Learning, SearchLoop
     from tenset.tuning.task_search import TaskSearch
     from tenset.tuning.winners import finalists, latency_of
 
@@ -77,14 +78,17 @@ def tune(
             append_trials(path, task_file, batch)
 
     with file_errors():
-        scorer = load_model(shipped_model_path() if model is None else path_of(model))
+        if isinstance(model, CostModel):
+            scorer = model._inner
+        else:
+            scorer = load_model(shipped_model_path() if model is None else path_of(model))
     with file_errors(), Measurer(target, threads, _BUILD_SECONDS, _RUN_SECONDS) as measurer:
         search = TaskSearch(0, own, machine_of(target, threads), scorer, seed)
         if path:
             task_file = replace(task_file, peak_gflops=round(Peak(measurer).gflops(), 1))
             path = start_log(path, task_file)
         if limit:  # with no network around it, a kernel's weights stay in the cache
-            SearchLoop([search], measurer, budget, 0, False, keep, _Silence()).run(seed)
+            SearchLoop([search], measurer, budget, 0, Learning(), keep, _Silence()).run(seed)
         winner = finalists([search], measurer)[0][0]
     best = TunedProgram(task)
     best._restart(own.variants[winner.program.variant], winner.program.steps)

@@ -1,13 +1,18 @@
 """tenset eval-model: score a cost model on whole networks."""
 
 import argparse
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tenset.cli.make_dataset import print_passed_over, shown_pipeline
 from tenset.cli.train import print_metrics, truth
 from tenset.errors import TensetError
+from tenset.files import check_writable, replacing
+
+if TYPE_CHECKING:
+    from tenset.models.network_scores import NetworkScore
 
 _TENSET_MACHINE = "platinum-8272"  # the only one that TenSet's script scores
 
@@ -17,9 +22,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--model-file",
         type=Path,
-        default=Path("xgb.pkl"),
+        nargs="+",
+        action="extend",
         metavar="FILE",
-        help="a file of train (default: xgb.pkl)",
+        help="files of train (default: xgb.pkl, or NAME.pkl for each --cost-model)",
+    )
+    add(
+        "--cost-model",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME",
+        help="the models' kinds; a module:Class must be named here, as no file gets code imported",
+    )
+    add(
+        "--report",
+        type=Path,
+        nargs="?",
+        const=Path("models.html"),
+        metavar="FILE",
+        help="write an HTML page that compares the models (default: models.html)",
     )
     add(
         "--network",
@@ -59,13 +81,20 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         score_tasks,
         usual_shapes,
     )
-    from tenset.models.table import load_model
+    from tenset.models.table import file_of, load_model
     from tenset.records.catalog import catalog_for
     from tenset.records.folders import find_logs
 
-    model = load_model(arguments.model_file)
+    usual = list(map(file_of, arguments.cost_model or ["xgb"]))
+    models = {
+        str(path): load_model(path, arguments.cost_model) for path in arguments.model_file or usual
+    }
     source = arguments.log_file or _machine_folder(arguments.target)
     logs = find_logs([source])
+    if page := arguments.report:
+        check_writable(page)
+        if page.exists() and any(map(page.samefile, [*models, *logs])):
+            raise TensetError(f"{page}: is a model or a log; give --report another name")
     catalog = catalog_for(logs)
     catalog.infers = False  # a task that no file has belongs to no network
     networks = usual_shapes(catalog.networks)
@@ -86,10 +115,12 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     chosen = [networks[name] for name in named or networks]
     with shown_pipeline(catalog, Selection(within=TaskSet(chosen))) as pipeline:
         logs = list(filter(pipeline.reader.has_selected_task, logs))
-        scored = score_tasks(model, pipeline.chunks(logs))
-    scores = {
-        network.name: score for network in chosen if (score := score_network(network, scored))
-    }
+        evaluation = score_tasks(list(models.values()), pipeline.chunks(logs))
+    tables = [
+        {network.name: score for network in chosen if (score := score_network(network, scored))}
+        for scored in evaluation.scored
+    ]
+    scores = tables[0]
     if not scores or set(named) - set(scores):
         absent = min(set(named) - set(scores), default="any network")
         raise TensetError(
@@ -98,26 +129,38 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         )
 
     print_passed_over(catalog, pipeline.total.skipped)
-    width = max(map(len, [*scores, "network"]))
-    print(f"{'network':<{width}}   top-1   top-5   tasks with records")
-    for name, score in scores.items():
-        print(
-            f"{name:<{width}}  {score.top1:.4f}  {score.top5:.4f}   "
-            f"{score.measured_tasks} of {score.tasks}"
-        )
-    if len(scores) > 1:
-        top1, top5, *_ = map(fmean, zip(*scores.values(), strict=True))
-        print(f"{'mean':<{width}}  {top1:.4f}  {top5:.4f}")
-    result: dict[str, Any] = {
-        "networks": {
-            name: {"top1": score.top1, "top5": score.top5} for name, score in scores.items()
+    results: dict[str, dict[str, Any]] = {}
+    for file, table, scored in zip(models, tables, evaluation.scored, strict=True):
+        if len(models) > 1:
+            print(f"\n{file}")
+        _print_scores(table)
+        results[file] = {
+            "networks": {
+                name: {"top1": score.top1, "top5": score.top5, "top10": score.top10}
+                for name, score in table.items()
+            }
         }
-    }
-    if arguments.combine:
-        metrics = metrics_of_tasks(scored.values())
-        print_metrics({model.name: metrics})
-        result["combined"] = metrics._asdict()
-    return result
+        if arguments.combine:
+            metrics = metrics_of_tasks(scored.values())
+            print_metrics({models[file].name: metrics})
+            results[file]["combined"] = metrics._asdict()
+    if page:
+        from tenset.report.models_page import models_page
+
+        with replacing(page) as draft:
+            draft.write_bytes(models_page(models, chosen, evaluation))
+        print(f"Wrote {page}")
+    return next(iter(results.values())) | {"models": results, "report": page and str(page)}
+
+
+def _print_scores(scores: Mapping[str, "NetworkScore"]) -> None:
+    width = max(map(len, [*scores, "network"]))
+    print(f"{'network':<{width}}   top-1   top-5  top-10   tasks with records")
+    for name, (top1, top5, top10, measured, tasks) in scores.items():
+        print(f"{name:<{width}}  {top1:.4f}  {top5:.4f}  {top10:.4f}   {measured} of {tasks}")
+    if len(scores) > 1:
+        top1, top5, top10, *_ = map(fmean, zip(*scores.values(), strict=True))
+        print(f"{'mean':<{width}}  {top1:.4f}  {top5:.4f}  {top10:.4f}")
 
 
 def _machine_folder(text: str) -> Path:

@@ -70,6 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from tenset.files import check_writable
     from tenset.records.catalog import catalog_for
+    from tenset.records.databases import databases_among
     from tenset.records.folders import SHIPPED_RECORDS, find_task_files
 
     out_file = arguments.out_file
@@ -77,8 +78,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     logs, machines = _logs(arguments)
     if out_file.exists() and any(map(out_file.samefile, logs)):
         raise TensetError(f"{out_file}: is one of the logs; give --out-file another name")
-    catalog = catalog_for(logs, find_task_files(arguments.tasks))
-    selection = _selection(arguments, catalog, machines)
+    databases = databases_among(logs)
+    catalog = catalog_for([] if databases else logs, find_task_files(arguments.tasks))
 
     from tenset.dataset.make import Sampling, make_dataset
 
@@ -89,8 +90,20 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         arguments.min_sample_size,
         arguments.seed,
     )
-    with cleaning_up_when_terminated(), shown_pipeline(catalog, selection) as pipeline:
-        summary = make_dataset(pipeline, logs, sampling, out_file)
+    if databases:
+        if arguments.preset or arguments.hold_out or arguments.target:
+            raise TensetError(
+                f"{logs[0]}: a MetaSchedule database names no network or machine; "
+                "leave out --preset, --hold-out and --target"
+            )
+        from tenset.metaschedule.database import make_database_dataset
+
+        with cleaning_up_when_terminated(), shown_progress("Featurizing", "logs") as progress:
+            summary = make_database_dataset(databases, sampling, out_file, progress)
+    else:
+        selection = _selection(arguments, catalog, machines)
+        with cleaning_up_when_terminated(), shown_pipeline(catalog, selection) as pipeline:
+            summary = make_dataset(pipeline, logs, sampling, out_file)
     if not summary.sizes:
         raise TensetError(_why_empty(arguments, logs, catalog, summary))
     several_machines = len({owner.machine for owner in summary.sizes}) > 1
@@ -218,6 +231,8 @@ def _why_empty(
             "put the task file beside the log or name it with --tasks, and if the log's keys "
             "are older than the file's, run 'tenset records migrate' first"
             if cause == NO_TASK
+            else "name a database that the installed TVM wrote, with its workload file beside it"
+            if "MetaSchedule" in cause
             else "name logs of programs that auto_scheduler or tune has measured"
         )
         return f"{log}:{line}: {cause} ({lines:,} in all), and no record is left; {fix}"

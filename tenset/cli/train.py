@@ -11,11 +11,29 @@ from typing import TYPE_CHECKING, Any
 
 from tenset.cli.make_dataset import cleaning_up_when_terminated
 from tenset.cli.values import at_least, counted
+from tenset.errors import TensetError
 
 if TYPE_CHECKING:
+    from tenset.models.cost_model import CostModel
     from tenset.models.metrics import Metrics
 
-_TITLES = ("RMSE", "R^2", "pairwise accuracy", "MAPE", "peak score@1", "peak score@5")
+_TITLES = (
+    "RMSE",
+    "R^2",
+    "pairwise accuracy",
+    "MAPE",
+    "peak score@1",
+    "peak score@5",
+    "top-1",
+    "top-5",
+    "top-10",
+)
+_SETTINGS = {  # the models that each is for
+    "objective": ("xgb", "lgbm"),
+    "epochs": ("mlp",),
+    "batch_norm": ("mlp",),
+    "sigmoid": ("mlp",),
+}
 
 
 def _ratio(text: str) -> float:
@@ -45,9 +63,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--models",
-        default="xgb",
-        help="xgb or random, or several joined by @; each is saved as NAME.pkl (default: xgb)",
+        metavar="NAME",
+        help="xgb, mlp, lgbm, random or module:Class, or several joined by @; each is saved as "
+        "NAME.pkl (default: xgb)",
     )
+    add(
+        "--load-model",
+        type=Path,
+        metavar="BASE",
+        help="adapt this model to the dataset, such as a new machine's, in place of a new one",
+    )
+    add("--out-file", type=Path, metavar="FILE", help="for one model (default: NAME.pkl)")
+    add("--objective", choices=["regression", "rank"], help="of xgb and lgbm (default: regression)")
+    add("--epochs", type=at_least(1), metavar="N", help="of mlp (default: 50)")
+    add("--batch-norm", action="store_true", help="mlp normalizes the sum of its statements")
+    add("--sigmoid", action="store_true", help="mlp ends in a sigmoid")
     add(
         "--split-scheme",
         choices=["within_task", "by_task", "by_target"],
@@ -70,7 +100,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         const=True,
         default=False,
         metavar="BOOL",
-        help="train on a CUDA GPU, if XGBoost finds one",
+        help="train on a CUDA GPU, if xgb or mlp finds one",
     )
 
 
@@ -80,22 +110,19 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from tenset.dataset.split import training_rows
     from tenset.dataset.store import load_measurements
     from tenset.dataset.stored_features import StoredFeatures, state_of
-    from tenset.errors import TensetError
     from tenset.files import check_writable
     from tenset.models.metrics import metrics_of
-    from tenset.models.table import new_model
 
     datasets = list(
         {path.resolve(): path for path in arguments.dataset or [Path("dataset.pkl")]}.values()
     )
-    models = {
-        Path(f"{name}.pkl"): new_model(name, arguments.seed, arguments.use_gpu)
-        for name in arguments.models.split("@")
-    }
+    models = _models(arguments)
     for path in models:
         check_writable(path)
-        if path.resolve() in map(Path.resolve, datasets):
-            raise TensetError(f"{path}: the model would replace this file; give it another name")
+        if path.resolve() in map(Path.resolve, filter(None, [*datasets, arguments.load_model])):
+            raise TensetError(
+                f"{path}: the new model would replace this file; name another with --out-file"
+            )
     states = {path: state_of(path) for path in datasets}
     dataset = load_measurements(datasets)
     labels = dataset.labels
@@ -111,14 +138,22 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     results = {}
     for path, model in models.items():
         start = time.perf_counter()
+        model.use_gpu = arguments.use_gpu and model.can_use_gpu
+        stored = StoredFeatures(states, trains, dataset.feature_list)
         with cleaning_up_when_terminated():
-            model.fit_stored(StoredFeatures(states, trains), labels[trains], dataset.groups[trains])
+            if arguments.load_model:
+                latency_seconds = dataset.latency_seconds[trains]
+                model.observe(stored.whole(), latency_seconds, dataset.groups[trains].tolist())
+                model.update(in_full=True)
+            else:
+                model.fit_stored(stored, labels[trains], dataset.groups[trains])
         model.save(path)
         if arguments.use_gpu and not model.use_gpu:
-            print("XGBoost found no GPU that it can use, and took the CPU.")
-        print(f"Trained {model.name} in {time.perf_counter() - start:.1f} s, and saved {path}.")
+            print(f"{model.name} found no GPU that it can use, and took the CPU.")
+        verb = "Adapted" if arguments.load_model else "Trained"
+        print(f"{verb} {model.name} in {time.perf_counter() - start:.1f} s, and saved {path}.")
         results[model.name] = metrics_of(
-            model.predict_stored(StoredFeatures(states, tests)),
+            model.predict_stored(StoredFeatures(states, tests, dataset.feature_list)),
             labels[tests],
             dataset.groups[tests],
         )
@@ -130,10 +165,38 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def _models(arguments: argparse.Namespace) -> dict[Path, CostModel]:
+    """By the file that each goes to."""
+    from tenset.models.cost_model import Settings
+    from tenset.models.table import file_of, load_model_of, new_model
+
+    names = list(dict.fromkeys((arguments.models or "xgb").split("@")))
+    chosen = {name: value for name in _SETTINGS if (value := getattr(arguments, name))}
+    if len(names) > 1 and (arguments.load_model or arguments.out_file):
+        raise TensetError("--load-model and --out-file are for one model; name one in --models")
+    for name in chosen:
+        flag = f"--{name.replace('_', '-')}"
+        if arguments.load_model:
+            raise TensetError(f"{arguments.load_model}: keeps its own settings; leave out {flag}")
+        if not set(names) & set(_SETTINGS[name]):
+            raise TensetError(f"{flag} is for {' and '.join(_SETTINGS[name])}; leave it out")
+    if arguments.load_model:
+        models = [load_model_of(arguments.load_model, arguments.models and names[0])]
+        models[0].seed = arguments.seed
+    else:
+        models = [new_model(name, arguments.seed, Settings(**chosen)) for name in names]
+    by_file: dict[Path, CostModel] = {}
+    for model in models:
+        model.check_trainable()
+        path = arguments.out_file or file_of(model.name)
+        if by_file.setdefault(path, model) is not model:
+            raise TensetError(f"{path}: two models would go there; train one with --out-file")
+    return by_file
+
+
 def print_metrics(results: Mapping[str, Metrics]) -> None:
-    print(f"\n{'':<18}" + "".join(f"{name:>10}" for name in results))
+    width = max(8, *map(len, results)) + 2
+    print(f"\n{'':<18}" + "".join(f"{name:>{width}}" for name in results))
     for title, values in zip(_TITLES, zip(*results.values(), strict=True), strict=True):
-        print(
-            f"{title:<18}"
-            + "".join(f"{'-':>10}" if value is None else f"{value:>10.4f}" for value in values)
-        )
+        cells = ("-" if value is None else f"{value:.4f}" for value in values)
+        print(f"{title:<18}" + "".join(f"{cell:>{width}}" for cell in cells))

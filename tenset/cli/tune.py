@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tenset.tuning.tune import Options, Outcome
 
 _DEFAULT_TRIALS = 200
+_FROZEN = "-no-update"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,15 +64,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--time-budget", type=seconds, metavar="TIME", help="for the whole command, such as 2m")
     add(
         "--cost-model",
-        choices=("xgb-no-update", "xgb", "random"),
-        default="xgb-no-update",
-        help="xgb learns as it goes (default: xgb-no-update)",
+        metavar="NAME",
+        help="xgb, mlp, lgbm or module:Class, which learn as they go; NAME-no-update, which does "
+        "not; or random (default: xgb-no-update, or the kind in --load-model, without updates)",
     )
     add(
         "--load-model",
         type=Path,
         metavar="FILE",
-        help="for xgb-no-update the default is ./xgb.pkl, else the shipped model",
+        help="for NAME-no-update the default is ./NAME.pkl, and for xgb else the shipped model",
+    )
+    add(
+        "--transfer-tune",
+        action="store_true",
+        help="adapt a trained model to this machine, from when half of the tasks have trials",
     )
     add(
         "--num-measure-per-iter",
@@ -176,8 +182,10 @@ def _check_flags(arguments: argparse.Namespace, names: list[str]) -> None:
         raise TensetError(
             "--load-log measures its programs again; leave out --eval-only and --n-trials 0"
         )
-    if arguments.cost_model == "random" and arguments.load_model:
-        raise TensetError("--cost-model random uses no model; leave out --load-model")
+    if _model_kind(arguments) == "random" and (arguments.load_model or arguments.transfer_tune):
+        raise TensetError(
+            "--cost-model random uses no model; leave out --load-model and --transfer-tune"
+        )
     files = [
         Path(names[0]),
         arguments.load_model,
@@ -201,7 +209,7 @@ def _batch_size(arguments: argparse.Namespace) -> int:
 def _options(arguments: argparse.Namespace, name: str, started: float) -> "Options":
     from tenset.records.folders import find_logs
     from tenset.runtime.host import architecture_of, default_threads, resolve_target
-    from tenset.tuning.search_loop import Budget
+    from tenset.tuning.search_loop import Budget, Learning
     from tenset.tuning.tune import Options
 
     target = resolve_target(arguments.target)
@@ -228,7 +236,7 @@ def _options(arguments: argparse.Namespace, name: str, started: float) -> "Optio
         threads=arguments.threads or default_threads(),
         seed=arguments.seed,
         budget=budget,
-        learns=arguments.cost_model == "xgb",
+        learning=Learning(_updates(arguments), arguments.transfer_tune),
         tries_mixes=arguments.search_type == "random",
         build_timeout=arguments.build_timeout,
         run_timeout=arguments.run_timeout,
@@ -241,17 +249,39 @@ def _options(arguments: argparse.Namespace, name: str, started: float) -> "Optio
     )
 
 
-def _cost_model(arguments: argparse.Namespace, display: "Display") -> "CostModel":
-    from tenset.models.table import load_model, new_model, shipped_model_path
+def _model_kind(arguments: argparse.Namespace) -> str | None:
+    """None leaves it to --load-model."""
+    if arguments.cost_model is None:
+        return None if arguments.load_model else "xgb"
+    return arguments.cost_model.removesuffix(_FROZEN)
 
-    path = arguments.load_model
-    if not path and arguments.cost_model != "xgb-no-update":
-        display.note(f"Cost model: {arguments.cost_model}, from nothing")
-        return new_model(arguments.cost_model, arguments.seed)
-    if not path and Path("xgb.pkl").exists():
-        path = Path("xgb.pkl")
-    model = load_model(path or shipped_model_path())
-    display.note(f"Cost model: {path or 'the shipped model, trained on the shipped records'}")
+
+def _updates(arguments: argparse.Namespace) -> bool:
+    return arguments.cost_model == _model_kind(arguments) not in (None, "random")
+
+
+def _cost_model(arguments: argparse.Namespace, display: "Display") -> "CostModel":
+    from tenset.features.lists import LOOP_NEST
+    from tenset.models.table import file_of, load_model_of, new_model, shipped_model_path
+
+    kind, path, updates = _model_kind(arguments), arguments.load_model, _updates(arguments)
+    usual = file_of(kind or "xgb")
+    if kind and not path and (kind == "random" or (updates and not arguments.transfer_tune)):
+        model, origin = new_model(kind, arguments.seed), f"{kind}, from nothing"
+    elif kind == "xgb" and not path and not usual.exists():
+        model = load_model_of(shipped_model_path(), kind)
+        origin = "the shipped model, trained on the shipped records"
+    elif not path and not usual.exists():
+        raise TensetError(
+            f"{usual}: no such file; make it with 'tenset train --models {kind}', "
+            "or name one with --load-model"
+        )
+    else:
+        model, origin = load_model_of(path or usual, kind), str(path or usual)
+    model.require(LOOP_NEST)
+    if updates or arguments.transfer_tune:
+        model.check_trainable()
+    display.note(f"Cost model: {origin}")
     return model
 
 

@@ -28,7 +28,7 @@ from tenset.records.scan import Skip
 TARGET_KINDS = ("llvm", "cuda")
 NO_TASK = "no task file has its key"
 OTHER_TARGET = "target is neither llvm nor cuda"
-_BATCH_BYTES = 1 << 21
+_BATCH_BYTES = 1 << 18  # parsed, its records stay in the caches
 
 
 class Batch(NamedTuple):
@@ -51,7 +51,7 @@ class Outcome:
         self.skipped[cause] = Skip(first.lines + more.lines, first.log, line)
 
 
-class _Context(NamedTuple):
+class RecordContext(NamedTuple):
     owner: TaskOnMachine
     workload: Workload
     machine: Machine
@@ -62,6 +62,7 @@ class _Entry(NamedTuple):
     number: int
     line: bytes
     record: Record
+    latency_seconds: float
 
 
 def record_lines(log: Path) -> Iterator[tuple[int, bytes]]:
@@ -123,10 +124,8 @@ class BatchReader:
                     Chunk(
                         *owner,
                         describe(workload.task.graph),
-                        np.array(
-                            [entry.record.latency_seconds for entry in entries], "<f8"
-                        ).tobytes(),
-                        pack(values[fits].astype("<f2").tobytes()),
+                        np.array([entry.latency_seconds for entry in entries], "<f8").tobytes(),
+                        pack(values[fits].astype("<f2", copy=False).tobytes()),
                         pack(orjson.dumps(graph_to_json(workload.graph))),
                         dataclasses.astuple(machine),
                         packs_weights,
@@ -148,7 +147,9 @@ class BatchReader:
                     continue
         return False
 
-    def _grouped(self, batch: Batch, outcome: Outcome) -> Iterator[tuple[_Context, list[_Entry]]]:
+    def _grouped(
+        self, batch: Batch, outcome: Outcome
+    ) -> Iterator[tuple[RecordContext, list[_Entry]]]:
         groups: dict[tuple, list[_Entry]] = {}
         for position, (number, line) in enumerate(batch.lines, batch.start):
             try:
@@ -161,9 +162,11 @@ class BatchReader:
                 record.target,
                 record.hardware,
                 record.layout_rewrite != 0,
-                record.latency_seconds > 0,
+                (latency_seconds := record.latency_seconds) > 0,
             )
-            groups.setdefault(task_part, []).append(_Entry(position, number, line, record))
+            groups.setdefault(task_part, []).append(
+                _Entry(position, number, line, record, latency_seconds)
+            )
         for entries in groups.values():
             outcome.keys.append(entries[0].record.key)
             try:
@@ -172,32 +175,37 @@ class BatchReader:
             except RecordError as error:
                 outcome.skip(str(error), Skip(len(entries), batch.log, entries[0].number))
 
-    def _context(self, log: Path, record: Record) -> _Context | None:
-        """None if the record is not selected. Raises RecordError if it cannot be used."""
-        try:
-            target = parse_target(record.target)
-        except TensetError:
-            raise RecordError("unreadable target") from None
-        if target.kind not in TARGET_KINDS:
-            raise RecordError(OTHER_TARGET)
-        if not (workload := self.catalog.find(log, record.key)):
-            raise RecordError(NO_TASK)
-        model = target.option("model")
-        if model in ("", "unknown"):  # TVM's default
-            model = _machine_folder_of(log.absolute())
-        try:
-            if not self.selection.takes(workload, model):
-                return None
-            _ = workload.graph
-        except ProgramError:
-            raise RecordError("unsupported computation") from None
-        if not record.latency_seconds:
+    def _context(self, log: Path, record: Record) -> RecordContext | None:
+        context = context_of(self.catalog, self.selection, log, record)
+        if context and not record.latency_seconds:
             raise RecordError("never measured")
-        cores = min(record.hardware[0], 1 << 16) if record.hardware else 1
-        return _Context(
-            TaskOnMachine(
-                identity(workload.task), machine_name(model, str(target), record, workload)
-            ),
-            workload,
-            machine_of(target.with_options(model=model), cores),
-        )
+        return context
+
+
+def context_of(
+    catalog: Catalog, selection: Selection, log: Path, record: Record
+) -> RecordContext | None:
+    """None if the record is not selected. Raises RecordError if it cannot be used."""
+    try:
+        target = parse_target(record.target)
+    except TensetError:
+        raise RecordError("unreadable target") from None
+    if target.kind not in TARGET_KINDS:
+        raise RecordError(OTHER_TARGET)
+    if not (workload := catalog.find(log, record.key)):
+        raise RecordError(NO_TASK)
+    model = target.option("model")
+    if model in ("", "unknown"):  # TVM's default
+        model = _machine_folder_of(log.absolute())
+    try:
+        if not selection.takes(workload, model):
+            return None
+        _ = workload.graph
+    except ProgramError:
+        raise RecordError("unsupported computation") from None
+    cores = min(record.hardware[0], 1 << 16) if record.hardware else 1
+    return RecordContext(
+        TaskOnMachine(identity(workload.task), machine_name(model, str(target), record, workload)),
+        workload,
+        machine_of(target.with_options(model=model), cores),
+    )

@@ -17,7 +17,10 @@ import orjson
 import zstandard
 
 from tenset.dataset import plain_pickle
-from tenset.features.names import FEATURE_NAMES, FEATURE_VERSION
+from tenset.dataset.programs import Programs, Source, labels_of, steps_of_trace
+from tenset.errors import TensetError
+from tenset.features.lists import FEATURE_LISTS, LOOP_NEST, FeatureList
+from tenset.features.names import FEATURE_VERSION
 from tenset.machine.hardware import Machine
 from tenset.records.graph_json import graph_from_json
 from tenset.records.record import parse_record
@@ -46,10 +49,11 @@ class Chunk(NamedTuple):
     latencies: bytes  # float64 seconds; infinite for a failed run
     features: bytes  # float16 [record, feature], packed
     # What it takes to featurize again, when the feature list has grown:
-    graph: bytes  # JSON, packed
+    graph: bytes  # JSON, packed; empty for MetaSchedule's records
     hardware: tuple[int, ...]  # the fields of a Machine
     packs_weights: bool
     lines: bytes  # the records as the log had them, packed
+    feature_list: str = LOOP_NEST.name
 
     @property
     def owner(self) -> TaskOnMachine:
@@ -64,15 +68,25 @@ class Chunk(NamedTuple):
         """Today's features, whichever the chunk has."""
         rows = np.frombuffer(zstandard.decompress(self.features), "<f2")
         rows = rows.reshape(len(self.latency_seconds), -1)
-        if rows.shape[1] >= len(FEATURE_NAMES):
-            return rows[:, : len(FEATURE_NAMES)]
+        if rows.shape[1] >= (width := len(FEATURE_LISTS[self.feature_list].names)):
+            return rows[:, :width]
         from tenset.features.featurize import featurize  # training seldom needs Numba
 
+        steps, graphs, machines = zip(*self._sources(), strict=True)
+        return featurize(graphs[0], machines[0], steps, self.packs_weights).values.astype("<f2")
+
+    @property
+    def programs(self) -> Programs:
+        return Programs(self.rows, self._sources, FEATURE_LISTS[self.feature_list])
+
+    def _sources(self) -> list[Source]:
+        lines, machine = zstandard.decompress(self.lines).split(b"\n"), Machine(*self.hardware)
+        if not self.graph:
+            return [
+                Source(steps_of_trace(orjson.loads(each)[1][0]), None, machine) for each in lines
+            ]
         graph = graph_from_json(orjson.loads(zstandard.decompress(self.graph)))
-        lines = zstandard.decompress(self.lines).split(b"\n")
-        programs = [parse_record(line).steps for line in lines]
-        values, _ = featurize(graph, Machine(*self.hardware), programs, self.packs_weights)
-        return values.astype("<f2")
+        return [Source(parse_record(line).steps, graph, machine) for line in lines]
 
 
 class Entry(NamedTuple):
@@ -172,7 +186,7 @@ def _chunks_in(file: IO[bytes]) -> Iterator[Chunk]:
         for entry, pickled in pickled_chunks(file, part):
             if entry.owner not in dropped:
                 chunk = Chunk(**plain_pickle.loads(pickled))
-                if not (chunk.latency_seconds > 0).all():
+                if chunk.feature_list not in FEATURE_LISTS or not (chunk.latency_seconds > 0).all():
                     raise ValueError("a damaged chunk")
                 yield chunk
 
@@ -182,13 +196,13 @@ def read_chunks(path: Path) -> Iterator[Chunk]:
         yield from _chunks_in(file)
 
 
-def read_rows(path: Path) -> Iterator[np.ndarray]:
-    """The features of each chunk."""
+def read_programs(path: Path) -> Iterator[Programs]:
+    """Those of each chunk."""
     with opened(path) as (_, file):
         for chunk in _chunks_in(file):
-            if not np.isfinite(rows := chunk.rows).all():
+            if not np.isfinite((programs := chunk.programs).features).all():
                 raise ValueError("a damaged chunk")
-            yield rows
+            yield programs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -198,13 +212,12 @@ class Measurements:
     tasks: list[TaskOnMachine]
     latency_seconds: np.ndarray
     groups: np.ndarray  # each record's position in `tasks`
+    feature_list: FeatureList = dataclasses.field(default=LOOP_NEST, kw_only=True)
 
     @property
     def labels(self) -> np.ndarray:
         """The task's best latency over the record's, and 0 for a failed run."""
-        best = np.full(len(self.tasks), np.finfo(np.float64).max)
-        np.minimum.at(best, self.groups, self.latency_seconds)
-        return (best[self.groups] / self.latency_seconds).astype(np.float32)
+        return labels_of(self.latency_seconds, self.groups)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -216,23 +229,31 @@ def load_measurements(paths: Sequence[Path]) -> Measurements:
     """A task that is in several files is one task, with one best latency."""
     numbers: dict[TaskOnMachine, int] = {}
     latencies, groups, sizes = bytearray(), [], []
+    lists: dict[str, Path] = {}
     for path in paths:
         for chunk in read_chunks(path):
+            lists.setdefault(chunk.feature_list, path)
             latencies += chunk.latencies
             groups.append(numbers.setdefault(chunk.owner, len(numbers)))
             sizes.append(len(chunk.latency_seconds))
+    if len(lists) > 1:
+        kinds = (f"{path} has {FEATURE_LISTS[name].origin}" for name, path in lists.items())
+        raise TensetError(f"{', and '.join(kinds)}; their features differ, so use them apart")
     return Measurements(
-        list(numbers), np.frombuffer(latencies, "<f8"), np.array(groups, np.int32).repeat(sizes)
+        list(numbers),
+        np.frombuffer(latencies, "<f8"),
+        np.array(groups, np.int32).repeat(sizes),
+        feature_list=FEATURE_LISTS[next(iter(lists), LOOP_NEST.name)],
     )
 
 
 def load_datasets(paths: Sequence[Path]) -> Dataset:
     """With all features in memory."""
-    features = bytearray()
+    features, measurements = bytearray(), load_measurements(paths)
     for path in paths:
-        for rows in read_rows(path):
-            features += rows.tobytes()
+        for programs in read_programs(path):
+            features += programs.features.tobytes()
     return Dataset(
-        **vars(load_measurements(paths)),
-        features=np.frombuffer(features, "<f2").reshape(-1, len(FEATURE_NAMES)),
+        **vars(measurements),
+        features=np.frombuffer(features, "<f2").reshape(-1, len(measurements.feature_list.names)),
     )

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from tenset.dataset.store import read_rows
+from tenset.dataset.programs import Programs
+from tenset.dataset.store import read_programs
 from tenset.errors import TensetError
-from tenset.features.names import FEATURE_NAMES
+from tenset.features.lists import LOOP_NEST, FeatureList
 
 
 def state_of(path: Path) -> tuple[int, ...] | None:
@@ -22,7 +23,13 @@ class StoredFeatures:
     """The float16 rows of some datasets that a mask takes. `states` has each file's `state_of`
     from before its latencies were read."""
 
-    def __init__(self, states: Mapping[Path, object], taken: np.ndarray) -> None:
+    def __init__(
+        self,
+        states: Mapping[Path, object],
+        taken: np.ndarray,
+        feature_list: FeatureList = LOOP_NEST,
+    ) -> None:
+        self.feature_list = feature_list
         self._states = states
         self._taken = taken
 
@@ -31,10 +38,11 @@ class StoredFeatures:
 
     def batches(self, size: int) -> Iterator[np.ndarray]:
         """All but the last have `size` rows, wherever chunks and files end."""
-        pieces = (rows for rows in self._pieces() if len(rows))
-        rows = np.empty((0, len(FEATURE_NAMES)), np.float16)
+        pieces = (programs.features for programs in self.pieces())
+        width = len(self.feature_list.names)
+        rows = np.empty((0, width), np.float16)
         for left in range(len(self), 0, -size):
-            batch, filled = np.empty((min(size, left), len(FEATURE_NAMES)), np.float16), 0
+            batch, filled = np.empty((min(size, left), width), np.float16), 0
             while filled < len(batch):
                 rows = rows if len(rows) else next(pieces)
                 count = min(len(rows), len(batch) - filled)
@@ -42,14 +50,20 @@ class StoredFeatures:
                 filled += count
             yield batch
 
-    def whole(self) -> np.ndarray:
-        return next(self.batches(len(self)))
+    def whole(self) -> Programs:
+        return Programs(
+            next(self.batches(len(self))),
+            lambda: [source for programs in self.pieces() for source in programs.sources],
+            self.feature_list,
+        )
 
-    def _pieces(self) -> Iterator[np.ndarray]:
+    def pieces(self) -> Iterator[Programs]:
+        """Those of each chunk that has some."""
         start = 0
         for path, state in self._states.items():
             if state_of(path) != state:
                 raise TensetError(f"{path}: changed while it was in use; run the command again")
-            for rows in read_rows(path):
-                yield rows[self._taken[start : start + len(rows)]]
-                start += len(rows)
+            for programs in read_programs(path):
+                if (taken := self._taken[start : start + len(programs)]).any():
+                    yield programs.take(taken)
+                start += len(programs)

@@ -35,7 +35,15 @@ def encode(steps: Steps, code: array) -> tuple:
         elif kind == "AN":
             _, stage, loop, annotation = step
             words += (ANNOTATE, stage, 2, loop, annotation)
-        elif kind == "FSP" or kind == "FFSP":
+        elif kind == "FSP":
+            _, stage, loop, source, parts = step
+            lengths = _lengths(steps, source, number)
+            if not 1 <= parts <= len(lengths) + 1:
+                raise ValueError("too many parts")
+            rest = lengths[parts - 1 :]
+            sum(rest)  # refuses text and lists, which a product would repeat
+            words += (SPLIT, stage, 2 + parts, loop, 1, *lengths[: parts - 1], math.prod(rest))
+        elif kind == "FFSP":
             lengths, from_inner = _followed(steps, number)
             words += (SPLIT, step[1], 2 + len(lengths), step[2], from_inner)
             words += lengths

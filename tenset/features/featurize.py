@@ -1,7 +1,8 @@
 """Programs to rows of numbers. Old records and new candidates alike pass through here.
 
 Reading order: `names.py` (what the numbers mean), `encode.py` and `tables.py` (steps and graphs as
-arrays), `loops.py` and `bounds.py` (steps to loops), `statement.py` and `gpu.py` (to numbers).
+arrays), `loops.py` and `bounds.py` (steps to loops), and then to numbers: `statement.py`,
+`layout.py` and `gpu.py`.
 """
 
 from array import array
@@ -15,10 +16,12 @@ from tenset.errors import ProgramError
 from tenset.features.bounds import infer_bounds, is_for_gpu
 from tenset.features.encode import encode
 from tenset.features.gpu import add_global_traffic, describe_kernel
+from tenset.features.layout import describe_layout
 from tenset.features.loops import MAX_DEPTH, State, compiled, new_state, replay
 from tenset.features.names import (
     FEATURE_NAMES,
     GPU_FEATURES,
+    LAYOUT_FEATURES,
     PROGRAM_FEATURES,
     STATEMENT_FEATURES,
     STATEMENT_SLOTS,
@@ -40,14 +43,15 @@ MISFIT = "steps do not fit the task"
 TOO_LONG = f"over {MAX_STEPS} steps"
 TOO_LARGE = "a stage of over 2**48 iterations"
 
-_PROGRAM = np.dtype([(name, np.float32) for name in PROGRAM_FEATURES + GPU_FEATURES])
+_LAST_FEATURES = GPU_FEATURES + LAYOUT_FEATURES
+_PROGRAM = np.dtype([(name, np.float32) for name in PROGRAM_FEATURES + _LAST_FEATURES])
 _STATEMENT = np.dtype([(name, np.float32) for name in STATEMENT_FEATURES])
 _PROGRAM_WIDTH, _STATEMENT_WIDTH = len(PROGRAM_FEATURES), len(STATEMENT_FEATURES)
-_GPU_WIDTH = len(GPU_FEATURES)
+_LAST_WIDTH = len(_LAST_FEATURES)
 
 
 class Featurized(NamedTuple):
-    values: np.ndarray  # float32 [program, feature]
+    values: np.ndarray  # float16 [program, feature]
     errors: list[str]  # why a program has no features, or ""
 
 
@@ -56,7 +60,7 @@ def featurize(
 ) -> Featurized:
     values = np.zeros((len(programs), len(FEATURE_NAMES)), np.float32)
     if any(stage.iterations > MAX_EXTENT for stage in graph.stages):
-        return Featurized(values, [TOO_LARGE] * len(programs))
+        return Featurized(values.astype(np.float16), [TOO_LARGE] * len(programs))
     errors = [""] * len(programs)
     code = array("i")
     groups: dict[tuple, list[tuple[int, int, int]]] = {}
@@ -90,8 +94,8 @@ def featurize(
         for row in spans[~fits, 0]:
             errors[row] = MISFIT
     # Datasets store float16. Rounding here too keeps a candidate on the same side of every split.
-    logarithms = np.log2(1 + np.nan_to_num(values, copy=False).clip(0))
-    return Featurized(logarithms.astype(np.float16).astype(np.float32), errors)
+    finite = np.fmin(np.fmax(values, 0), np.finfo(np.float32).max)
+    return Featurized(np.log2(1 + finite).astype(np.float16), errors)
 
 
 def _run(
@@ -101,7 +105,7 @@ def _run(
     seen = Footprints(
         np.zeros(shape), np.zeros(shape), np.zeros(shape), np.zeros(shape[0]), np.zeros(shape[0])
     )
-    summary = np.zeros(_PROGRAM_WIDTH + _GPU_WIDTH, np.float32)
+    summary = np.zeros(_PROGRAM_WIDTH + _LAST_WIDTH, np.float32)
     statements = np.zeros((len(tables.stages), _STATEMENT_WIDTH), np.float32)
     fits = np.zeros(len(spans), bool)
     _featurize_all(
@@ -122,20 +126,31 @@ def _run(
 
 
 @compiled
+def _main_stage(tables: Tables) -> int:
+    """The one with the most arithmetic."""
+    main, most = 0, -1.0
+    for stage in range(len(tables.stages)):
+        row = tables.stages[stage]
+        arithmetic = row.size * (row.flops + 0.01)
+        for axis in range(row.spatial, row.axes):
+            arithmetic *= tables.extents[row.first_axis + axis]
+        if row.computed and arithmetic > most:
+            main, most = stage, arithmetic
+    return main
+
+
+@compiled
 def _summarise(
-    tables: Tables, state: State, context: Context, statements: np.ndarray, out: Any
-) -> int:
-    """Fill in the program's own features, and return the stage with the most arithmetic."""
-    main, most, argument_bytes, weight_bytes = 0, -1.0, 0.0, 0.0
+    tables: Tables, state: State, main: int, context: Context, statements: np.ndarray, out: Any
+) -> None:
+    """Fill in the program's own features."""
+    argument_bytes, weight_bytes = 0.0, 0.0
     for stage in range(len(tables.stages)):
         row, statement = tables.stages[stage], statements[stage]
         argument_bytes += row.is_argument * row.size * ELEMENT_BYTES
         weight_bytes += row.is_weight * row.size * ELEMENT_BYTES
         if not row.computed:
             continue
-        arithmetic = row.size * statement.reduction * (row.flops + 0.01)
-        if arithmetic > most:
-            main, most = stage, arithmetic
         out.statements += 1
         out.work += statement.iterations * row.flops
         out.time += statement.time
@@ -157,7 +172,6 @@ def _summarise(
     out.weights_in_l2 = weight_bytes / context.l2_bytes
     out.weight_share = weight_bytes / context.peak_cycles
     out.lanes, out.cores = context.lanes, context.cores
-    return main
 
 
 @numba.njit(cache=True, error_model="numpy", no_cfunc_wrapper=True)
@@ -183,17 +197,19 @@ def _featurize_all(
             continue
         summary_values.fill(0)
         statement_values.fill(0)
-        on_gpu = is_for_gpu(state)
+        on_gpu, chosen = is_for_gpu(state), _main_stage(tables)
         for stage in range(len(tables.stages)):
             if tables.stages[stage].computed:
                 describe_statement(tables, state, stage, context, seen, statements[stage])
                 if on_gpu:
                     add_global_traffic(tables, state, stage, context, seen, summary[0])
-        chosen = _summarise(tables, state, context, statements, summary[0])
+                elif stage == chosen:
+                    describe_layout(tables, state, stage, context, seen, summary[0])
+        _summarise(tables, state, chosen, context, statements, summary[0])
         if on_gpu:
             describe_kernel(tables, state, chosen, context, summary[0])
-            for column in range(1, _GPU_WIDTH + 1):
-                values[row, -column] = summary_values[-column]
+        for column in range(1, _LAST_WIDTH + 1):
+            values[row, -column] = summary_values[-column]
         for column in range(_PROGRAM_WIDTH):
             values[row, column] = summary_values[column]
         for slot in range(STATEMENT_SLOTS):

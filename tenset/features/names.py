@@ -5,7 +5,7 @@ and cores, so that a model carries over to another machine. "Relative" times are
 time that the task's arithmetic takes at the machine's peak.
 """
 
-FEATURE_VERSION = 2
+FEATURE_VERSION = 3
 
 PROGRAM_FEATURES = (
     "task_cycles",  # the task's arithmetic at the peak, in thousands of cycles
@@ -111,8 +111,28 @@ GPU_FEATURES = (
     "scatter",  # those bytes, which move in whole sectors, over the bytes that are used
 )
 
+# Of the first statement. Its tile is the loops inside its innermost reduction loop, and a job is one
+# iteration of its parallel loops.
+LAYOUT_FEATURES = (
+    "set_lines_a",  # the tile's cache lines that compete for one set of L1
+    "set_lines_b",
+    "set_lines_output",
+    "pages_a",  # that the tile touches
+    "pages_b",
+    "tile_stride_a",  # the longest in the tile, in cache lines
+    "job_cycles",  # at the peak, in thousands
+    "job_bytes_a",  # over L1
+    "job_bytes_b",
+    "job_run_a",  # contiguous cache lines
+    "core_bytes_a",  # that one core's jobs touch, over L2
+    "core_bytes_b",
+    "core_bytes_output",
+    "core_spread",  # how many cores read each byte of a
+)
+
 FEATURE_NAMES = (
     *PROGRAM_FEATURES,
     *(f"statement{slot}.{name}" for slot in range(STATEMENT_SLOTS) for name in STATEMENT_FEATURES),
     *(f"gpu.{name}" for name in GPU_FEATURES),
+    *(f"layout.{name}" for name in LAYOUT_FEATURES),
 )

@@ -16,38 +16,18 @@ from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule import _ffi_api
 
+from tenset.metaschedule.context import LightContext, mute
+
 _UNLIMITED = 1 << 30
 _UNKNOWN_SECONDS = 100.0  # the scheduler starves a task without a latency; this puts it first
-
-
-class _Context(ms.TuneContext):
-    def __init__(self, module: Any, strategy: Any, name: str) -> None:
-        """TuneContext's own constructor imports every tensor intrinsic, which takes 20 s."""
-        space = ms.space_generator.ScheduleFn(lambda _: None, [], [], {})
-        self.__init_handle_by_constructor__(
-            _ffi_api.TuneContext,
-            module,
-            tvm.target.Target("llvm"),
-            space,
-            strategy,
-            name,
-            1,
-            1,
-            _mute,
-        )
-        _ffi_api.TuneContextInitialize(self)
 
 
 class _Scheduler(ms.task_scheduler.GradientBased):
     def __init__(self, seed: int) -> None:
         """With TVM's default settings, but without its table, which would show our stand-ins."""
         self.__init_handle_by_constructor__(
-            _ffi_api.TaskSchedulerGradientBased, _mute, 0.2, 3, seed % _UNLIMITED + 1
+            _ffi_api.TaskSchedulerGradientBased, mute, 0.2, 3, seed % _UNLIMITED + 1
         )
-
-
-def _mute(*_: object) -> None:
-    pass
 
 
 @derived_object
@@ -123,7 +103,10 @@ def schedule_tasks(
         return [candidate]
 
     strategies = [_Strategy(lambda task=task: generate(task)) for task in range(len(weights))]  # type: ignore[misc]
-    contexts = [_Context(module, each, str(task)) for task, each in enumerate(strategies)]
+    contexts = [
+        LightContext(module, tvm.target.Target("llvm"), each, str(task))
+        for task, each in enumerate(strategies)
+    ]
     _Scheduler(seed).tune(
         contexts,
         list(weights),

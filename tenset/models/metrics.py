@@ -20,6 +20,9 @@ class Metrics(NamedTuple):
     mape: float | None
     peak_score_1: float | None
     peak_score_5: float | None
+    top1: float | None
+    top5: float | None
+    top10: float | None
 
 
 class ScoredTask(NamedTuple):
@@ -42,14 +45,15 @@ def _of_task(scores: np.ndarray, labels: np.ndarray) -> list[float]:
     """The mean square error, then the other metrics. NaN stands for undefined."""
     errors, ran = scores - labels, labels > 0
     square_error = np.mean(errors**2)
-    peaks = np.maximum.accumulate(_ranked(scores, labels)[:5]) / (labels.max() or np.nan)
+    peaks = np.maximum.accumulate(_ranked(scores, labels)[:10]) / (labels.max() or np.nan)
     return [
         square_error,
         1 - square_error / labels.var() if labels.var() > 1e-9 else np.nan,
         _pairwise_accuracy(scores, labels) if len(labels) > 1 else np.nan,
         np.mean(np.abs(errors[ran]) / labels[ran]) if ran.any() else np.nan,
         peaks[0],
-        peaks.mean(),
+        peaks[:5].mean(),
+        *(peaks[:k][-1] for k in (1, 5, 10)),
     ]
 
 

@@ -1,20 +1,32 @@
 """Score a cost model on whole networks, with measured records in place of a search."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from tenset.dataset.programs import Programs
 from tenset.dataset.store import Chunk
 from tenset.errors import TensetError
 from tenset.models.cost_model import CostModel
 from tenset.models.metrics import Metrics, ScoredTask, metrics_of, top_k_score
 from tenset.records.catalog import NetworkTasks, identity
 
+_SAMPLE_ROWS = 24  # of a task
+
+
+class Evaluation(NamedTuple):
+    """Tasks go by their identities. One without a successful run says nothing, and is left out."""
+
+    scored: list[dict[str, ScoredTask]]  # for each model
+    names: dict[str, str]
+    samples: dict[str, Programs]  # a few programs of each
+
 
 class NetworkScore(NamedTuple):
     top1: float
     top5: float
+    top10: float
     measured_tasks: int
     tasks: int
 
@@ -32,24 +44,29 @@ def usual_shapes(networks: Iterable[NetworkTasks]) -> dict[str, NetworkTasks]:
     return chosen
 
 
-def score_tasks(model: CostModel, chunks: Iterable[Chunk]) -> dict[str, ScoredTask]:
-    """By the tasks' identities. A task without a successful run says nothing, and is left out."""
-    parts: dict[str, list[ScoredTask]] = {}
+def score_tasks(models: Sequence[CostModel], chunks: Iterable[Chunk]) -> Evaluation:
+    parts: dict[str, list[np.ndarray]] = {}  # each has the latencies, then each model's scores
     machines: dict[str, str] = {}
+    result = Evaluation([{} for _ in models], {}, {})
     for chunk in chunks:
         if (first := machines.setdefault(chunk.task, chunk.machine)) != chunk.machine:
             raise TensetError(
                 f"the records mix the machines {first!r} and {chunk.machine!r}; "
                 "give each its own folder under dataset/measure_records"
             )
+        programs = chunk.programs
+        if chunk.task not in parts:
+            sample = programs.take(np.arange(0, len(programs), -(-len(programs) // _SAMPLE_ROWS)))
+            result.names[chunk.task], result.samples[chunk.task] = chunk.name, sample
         parts.setdefault(chunk.task, []).append(
-            ScoredTask(model.predict(chunk.rows), chunk.latency_seconds)
+            np.array([chunk.latency_seconds, *(model.predict(programs) for model in models)])
         )
-    tasks = {
-        task: ScoredTask(*map(np.concatenate, zip(*scored, strict=True)))
-        for task, scored in parts.items()
-    }
-    return {task: scored for task, scored in tasks.items() if scored.latency_seconds.min() < np.inf}
+    for task, tables in parts.items():
+        latency_seconds, *scores = np.hstack(tables)
+        if latency_seconds.min() < np.inf:
+            for scored, own in zip(result.scored, scores, strict=True):
+                scored[task] = ScoredTask(own, latency_seconds)
+    return result
 
 
 def metrics_of_tasks(tasks: Collection[ScoredTask]) -> Metrics:
@@ -70,5 +87,9 @@ def score_network(network: NetworkTasks, scored: Mapping[str, ScoredTask]) -> Ne
     if not measured:
         return None
     return NetworkScore(
-        top_k_score(measured, 1), top_k_score(measured, 5), len(measured), len(network.tasks)
+        top_k_score(measured, 1),
+        top_k_score(measured, 5),
+        top_k_score(measured, 10),
+        len(measured),
+        len(network.tasks),
     )

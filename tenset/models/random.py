@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tenset.dataset.programs import Examples, Programs
 from tenset.dataset.stored_features import StoredFeatures
 from tenset.models.cost_model import CostModel
 
@@ -11,20 +12,20 @@ from tenset.models.cost_model import CostModel
 class RandomModel(CostModel):
     name = "random"
 
-    def predict(self, features: np.ndarray) -> np.ndarray:
-        return self.random_scores(len(features))
+    def _predict(self, programs: Programs) -> np.ndarray:
+        return self._random.random(len(programs), np.float32)
 
-    def fit(self, features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> None:
+    def _fit(self, examples: Examples) -> None:
         """There is nothing to learn."""
 
-    def fit_stored(self, features: StoredFeatures, labels: np.ndarray, groups: np.ndarray) -> None:
+    def _fit_stored(self, features: StoredFeatures, labels: np.ndarray, groups: np.ndarray) -> None:
         """There is nothing to learn."""
 
-    def update(self, features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> None:
+    def _update(self, examples: Examples, new: int, in_full: bool) -> None:
         """There is nothing to learn."""
 
     def parts(self) -> list[bytes]:
         return []
 
-    def restore(self, parts: Sequence[bytes]) -> None:
+    def _restore(self, parts: Sequence[bytes]) -> None:
         """Nothing was learnt."""

@@ -1,36 +1,81 @@
 """The cost models by name. A model's library is imported only when the model is asked for."""
 
-import pkgutil
-import zlib
+from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 from tenset.dataset import plain_pickle
 from tenset.errors import TensetError
 from tenset.features.names import FEATURE_VERSION
-from tenset.models.cost_model import FILE_VERSION, CostModel
+from tenset.models.cost_model import FILE_VERSION, CostModel, Settings
+from tenset.models.extras import import_with_extra
+from tenset.models.own import OwnModel, find_class, name_of
 
-__all__ = ["MODELS", "CostModel", "load_model", "new_model", "shipped_model_path"]
+Kind = str | type  # a name below, module:Class, or that class itself
+
+
+class _Entry(NamedTuple):
+    class_name: str  # in the module of the model's name
+    extra_library: str = ""
+
 
 MODELS = {
-    "xgb": "tenset.models.xgb:XgbModel",
-    "random": "tenset.models.random:RandomModel",
+    "xgb": _Entry("XgbModel"),
+    "mlp": _Entry("MlpModel"),
+    "lgbm": _Entry("LgbmModel", "lightgbm"),
+    "random": _Entry("RandomModel"),
 }
 
 
-def new_model(name: str, seed: int = 0, use_gpu: bool = False) -> CostModel:
-    if name not in MODELS:
-        raise TensetError(f"there is no model {name!r}; choose from {', '.join(MODELS)}")
-    return pkgutil.resolve_name(MODELS[name])(seed, use_gpu)
+def check_name(name: str) -> str:
+    if name not in MODELS and ":" not in name:
+        raise TensetError(
+            f"there is no model {name!r}; choose from {', '.join(MODELS)}, or write module:Class"
+        )
+    return name
 
 
-def load_model(path: Path) -> CostModel:
+def file_of(name: str) -> Path:
+    """Where `train` saves it."""
+    return Path(f"{check_name(name).rpartition(':')[2]}.pkl")
+
+
+def new_model(kind: Kind, seed: int = 0, settings: Settings | None = None) -> CostModel:
+    if isinstance(kind, type):
+        return OwnModel(name_of(kind), kind, seed)
+    if check_name(kind) not in MODELS:
+        return OwnModel(kind, find_class(kind), seed)
+    class_name, library = MODELS[kind]
+    module = import_with_extra(f"tenset.models.{kind}", library, kind, kind)
+    return getattr(module, class_name)(seed, settings or Settings())
+
+
+def load_model(path: Path, kinds: Collection[Kind] = ()) -> CostModel:
+    """A researcher's class must be among `kinds`, because a file never chooses what code runs."""
+    named = {name_of(kind) if isinstance(kind, type) else kind: kind for kind in kinds}
     with plain_pickle.reading(path, "model", FILE_VERSION, "train") as (content, _):
-        if content["feature_version"] > FEATURE_VERSION or content["name"] not in MODELS:
+        name = content["name"]
+        if ":" in name and name not in named:
+            raise TensetError(
+                f"{path}: is a model of the class {name!r}, which is imported only if you name it; "
+                "do so with --cost-model, with train's --models, or in Python with kind="
+            )
+        if content["feature_version"] > FEATURE_VERSION or (name not in MODELS and ":" not in name):
             raise TensetError(
                 f"{path}: comes from a newer tenset; upgrade tenset, or make it with 'tenset train'"
             )
-        model = new_model(content["name"], content["seed"])
-        model.restore([zlib.decompress(part) for part in content["parts"]])
+        settings = Settings(**content.get("settings", {}))
+        model = new_model(named.get(name, name), content["seed"], settings)
+        model.restore(content)
+    model.file = path
+    return model
+
+
+def load_model_of(path: Path, kind: str | None) -> CostModel:
+    """It must be of that kind, if one is given."""
+    model = load_model(path, [kind] if kind else [])
+    if kind and model.name != kind:
+        raise TensetError(f"{path}: holds {model.name}, not {kind}; name that, or another file")
     return model
 
 

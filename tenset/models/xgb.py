@@ -1,9 +1,10 @@
-"""Gradient-boosted trees that regress on the label."""
+"""Gradient-boosted trees by XGBoost. It can learn from more records than the memory holds."""
 
 import shutil
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,117 +13,123 @@ import xgboost
 from tenset.dataset.scratch import scratch_folder
 from tenset.dataset.stored_features import StoredFeatures
 from tenset.errors import TensetError
-from tenset.models.cost_model import CostModel
+from tenset.models import trees
+from tenset.models.calibration import Scale
+from tenset.models.trees import BATCH_ROWS, FIT_SCALE, Growth, TreeModel, targets_of
 
-_FIT_ROUNDS = 300
-_FIT_SETTINGS = {
-    "max_depth": 7,
-    "eta": 0.08,
-    "min_child_weight": 4,
-    "colsample_bytree": 0.4,
-    "subsample": 0.8,
-    "max_bin": 64,
-}
-_PARALLEL_ROWS = 10_000  # with fewer, threads mostly wait for each other
 _IN_MEMORY_ROWS = 1_000_000  # with more, the binned features stay on disk
-_BATCH_ROWS = 1 << 16  # float16 features are never all widened at once
 _PAGE_ROWS = 1 << 18
 _GRADIENT_STEPS = np.float32(1 << 18)  # in 1
-_UPDATE_ROUNDS = 40
-_UPDATE_SETTINGS = {
-    "max_depth": 4,
-    "eta": 0.12,
-    "min_child_weight": 2,
-    "colsample_bytree": 0.4,
-    "max_bin": 32,
-    "nthread": 1,
+_RANKING = {
+    "objective": "rank:ndcg",
+    "ndcg_exp_gain": False,
+    "lambdarank_pair_method": "mean",
+    "lambdarank_num_pair_per_sample": 2,
+    "min_child_weight": 1e-3,  # a pair's curvature is tiny
+    "reg_lambda": 1e-2,
 }
 
 Rows = Callable[[], Iterator[np.ndarray]]  # each call starts again at the first batch
 
 
-class XgbModel(CostModel):
+class _Forest:
+    def __init__(self, content: bytes | bytearray) -> None:
+        # One thread: idle OpenMP threads spin, on the cores where a search is about to time.
+        self._booster = xgboost.Booster({"nthread": 1}, model_file=bytearray(content))
+        self.width = self._booster.num_features()
+        self.scale = Scale(*map(float, (self._booster.attr("scale") or "").split()))
+
+    def score(self, features: np.ndarray) -> np.ndarray:
+        return self._booster.inplace_predict(features)
+
+    def to_bytes(self, scale: Scale) -> bytes:
+        self._booster.set_attr(scale=" ".join(str(float(each)) for each in scale))
+        return bytes(self._booster.save_raw("ubj"))
+
+
+class XgbModel(TreeModel):
     name = "xgb"
+    can_use_gpu = True
 
-    def __init__(self, seed: int = 0, use_gpu: bool = False) -> None:
-        super().__init__(seed, use_gpu)
-        self._base: list[xgboost.Booster] = []  # fitted or loaded
-        self._correction: list[xgboost.Booster] = []  # of the latest update
+    def _fit_stored(self, features: StoredFeatures, labels: np.ndarray, groups: np.ndarray) -> None:
+        if len(labels) <= _IN_MEMORY_ROWS or self.settings.objective == "rank":
+            super()._fit_stored(features, labels, groups)
+            return
 
-    def predict(self, features: np.ndarray) -> np.ndarray:
-        if boosters := self._base + self._correction:
-            return _sum_of(boosters, features)
-        return self.random_scores(len(features))
+        def fit(cache: Path | None) -> None:
+            rows = partial(features.batches, _PAGE_ROWS)
+            forest = self._regress_rows(rows, *targets_of(labels), trees.FIT, cache)
+            forest.scale = FIT_SCALE
+            self._start_from([forest])
 
-    def fit(self, features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> None:
-        self._fit(lambda: _slices(features), labels)
-
-    def fit_stored(self, features: StoredFeatures, labels: np.ndarray, groups: np.ndarray) -> None:
-        if len(labels) <= _IN_MEMORY_ROWS:
-            super().fit_stored(features, labels, groups)
-        elif self.use_gpu and _finds_gpu():  # its external memory takes no NumPy arrays
-            self._fit(lambda: features.batches(_PAGE_ROWS), labels)
-        else:
-            self.use_gpu = False
-            with scratch_folder(Path()) as cache:
-                try:
-                    self._fit(lambda: features.batches(_PAGE_ROWS), labels, cache)
-                except (KeyboardInterrupt, xgboost.core.XGBoostError) as error:
-                    # Frees the matrix while its files are there, as it warns if they are gone.
-                    error.__traceback__ = None
-                    if isinstance(error, KeyboardInterrupt):
-                        raise
-                    raise TensetError(
-                        f"{Path.cwd()}: XGBoost failed with its cache here "
-                        f"({str(error).splitlines()[0]}); make room, or train in another folder"
-                    ) from None
-
-    def _fit(self, rows: Rows, labels: np.ndarray, cache: Path | None = None) -> None:
         self.use_gpu = self.use_gpu and _finds_gpu()
-        labels = np.asarray(labels, np.float32)
-        weights = _rounded(0.1 + 2 * labels**2)  # a search measures only the top of the ranking
-        settings = _FIT_SETTINGS | {
-            "device": "cuda" if self.use_gpu else "cpu",
-            "base_score": float(np.average(labels.astype(float), weights=weights)),
-        }
-        if len(labels) < _PARALLEL_ROWS:
-            settings["nthread"] = 1
+        if self.use_gpu:  # its external memory takes no NumPy arrays
+            fit(None)
+            return
+        with scratch_folder(Path()) as cache:
+            try:
+                fit(cache)
+            except (KeyboardInterrupt, xgboost.core.XGBoostError) as error:
+                # Frees the matrix while its files are there, as it warns if they are gone.
+                error.__traceback__ = None
+                if isinstance(error, KeyboardInterrupt):
+                    raise
+                raise TensetError(
+                    f"{Path.cwd()}: XGBoost failed with its cache here "
+                    f"({str(error).splitlines()[0]}); make room, or train in another folder"
+                ) from None
+
+    def _regress(
+        self, features: np.ndarray, targets: np.ndarray, weights: np.ndarray, growth: Growth
+    ) -> _Forest:
+        return self._regress_rows(lambda: _slices(features), targets, weights, growth)
+
+    def _regress_rows(
+        self,
+        rows: Rows,
+        targets: np.ndarray,
+        weights: np.ndarray,
+        growth: Growth,
+        cache: Path | None = None,
+    ) -> _Forest:
+        targets, weights = np.asarray(targets, np.float32), _rounded(weights.astype(np.float32))
+        settings = self._settings_for(growth, len(targets))
+        settings["base_score"] = float(np.average(targets.astype(float), weights=weights))
 
         def gradients(scores: np.ndarray, _: object) -> tuple[np.ndarray, np.ndarray]:
-            return _rounded((scores - labels) * weights), weights
+            return _rounded((scores - targets) * weights), weights
 
         width = _used_width(rows)
         if cache:
-            _check_room(cache, len(labels), width)
-        batches = _Batches(rows, labels, weights, width, cache)
-        self._base = [self._train(batches, settings, _FIT_ROUNDS, gradients)]
-        self._correction = []
+            _check_room(cache, len(targets), width)
+        batches = _Batches(rows, targets, weights, width, cache)
+        matrix = batches.matrix(growth.bins, settings.get("nthread"))
+        return _Forest(xgboost.train(settings, matrix, growth.rounds, obj=gradients).save_raw())
 
-    def update(self, features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> None:
-        self._correction = []
-        if not len(labels):
-            return
-        residuals = labels - _sum_of(self._base, features)
-        if self._base:
-            # The best of a few trials is not the task's best, so a task's level says nothing.
-            _, task = np.unique(groups, return_inverse=True)
-            residuals -= (np.bincount(task, residuals) / np.bincount(task))[task]
-        weights = 0.5 + labels  # with few trials, the slow ones teach as well
-        batches = _Batches(lambda: _slices(features), residuals, weights, features.shape[1])
-        self._correction = [self._train(batches, _UPDATE_SETTINGS, _UPDATE_ROUNDS)]
+    def _rank(
+        self, features: np.ndarray, labels: np.ndarray, groups: np.ndarray, growth: Growth
+    ) -> _Forest:
+        # One thread, because the order of the sums would change the model.
+        settings = self._settings_for(growth, len(labels)) | _RANKING | {"nthread": 1}
+        used = features[:, : _used_width(lambda: _slices(features))].astype(np.float32)
+        matrix = xgboost.QuantileDMatrix(used, labels, qid=groups, max_bin=growth.bins, nthread=1)
+        return _Forest(xgboost.train(settings, matrix, growth.rounds).save_raw())
 
-    def _train(
-        self, batches: "_Batches", settings: dict, rounds: int, gradients: Callable | None = None
-    ) -> xgboost.Booster:
-        matrix = batches.matrix(settings["max_bin"], settings.get("nthread"))
-        settings = settings | {"seed": self.seed % (1 << 63)}
-        return _for_scoring(xgboost.train(settings, matrix, rounds, obj=gradients).save_raw("ubj"))
+    def _settings_for(self, growth: Growth, records: int) -> dict:
+        self.use_gpu = self.use_gpu and _finds_gpu()
+        return {
+            "max_depth": growth.depth,
+            "eta": growth.rate,
+            "min_child_weight": growth.least_leaf,
+            "subsample": growth.row_share,
+            "colsample_bytree": growth.column_share,
+            "max_bin": growth.bins,
+            "device": "cuda" if self.use_gpu else "cpu",
+            "seed": self.seed % (1 << 63),
+        } | ({"nthread": 1} if records < trees.PARALLEL_ROWS else {})
 
-    def parts(self) -> list[bytes]:
-        return [bytes(booster.save_raw("ubj")) for booster in self._base + self._correction]
-
-    def restore(self, parts: Sequence[bytes]) -> None:
-        self._base, self._correction = [_for_scoring(bytearray(part)) for part in parts], []
+    def _forest_from(self, part: bytes) -> _Forest:
+        return _Forest(part)
 
 
 class _Batches(xgboost.DataIter):
@@ -173,7 +180,7 @@ class _Batches(xgboost.DataIter):
 
 
 def _slices(features: np.ndarray) -> Iterator[np.ndarray]:
-    return (features[start : start + _BATCH_ROWS] for start in range(0, len(features), _BATCH_ROWS))
+    return (features[start : start + BATCH_ROWS] for start in range(0, len(features), BATCH_ROWS))
 
 
 def _used_width(rows: Rows) -> int:
@@ -208,24 +215,3 @@ def _finds_gpu() -> bool:
         warnings.filterwarnings("ignore", "(?s).*GPU")  # without one it takes the CPU
         booster = xgboost.train({"device": "cuda"}, xgboost.DMatrix(np.eye(2), label=[0, 1]), 1)
     return '"device":"cuda' in booster.save_config()
-
-
-def _for_scoring(trees: bytearray) -> xgboost.Booster:
-    # One thread: idle OpenMP threads spin, on the cores where a search is about to time kernels.
-    return xgboost.Booster({"nthread": 1}, model_file=trees)
-
-
-def _sum_of(boosters: Sequence[xgboost.Booster], features: np.ndarray) -> np.ndarray:
-    scores = np.zeros(len(features), np.float32)
-    for start in range(0, len(features), _BATCH_ROWS):
-        rows = features[start : start + _BATCH_ROWS]
-        for booster in boosters:
-            if (needed := booster.num_features()) > rows.shape[1]:
-                raise TensetError(
-                    f"the model needs {needed} features, and there are "
-                    f"{rows.shape[1]}; upgrade tenset, or run 'tenset train' again"
-                )
-            scores[start : start + len(rows)] += booster.inplace_predict(
-                np.ascontiguousarray(rows[:, :needed], np.float32)
-            )
-    return scores

@@ -22,6 +22,14 @@ def tag(name: str, *contents: Content, **attributes: str | float) -> Element:
     return element
 
 
+def section(title: str, *contents: Content) -> Element:
+    return tag("section", tag("h2", title), *contents)
+
+
+def note(*contents: Content) -> Element:
+    return tag("p", *contents, class_="note")
+
+
 def document(title: str, *contents: Content) -> bytes:
     """A whole page, which may run no script and fetch nothing."""
     policy = "default-src 'none'; style-src 'unsafe-inline'"

@@ -7,7 +7,7 @@ from tenset.errors import ProgramError
 from tenset.program.nest import loop_nest
 from tenset.records.tuning_log import MeasureErrorNo, Trial, TuningLog
 from tenset.report.charts import Plot, bar, linear_axis, positive_axis
-from tenset.report.markup import Content, count, document, duration, number, tag
+from tenset.report.markup import Content, count, document, duration, note, number, section, tag
 from tenset.report.summary import (
     TaskSummary,
     latency_history,
@@ -25,26 +25,18 @@ def tuning_page(log: TuningLog) -> bytes:
     return document(
         f"{task_file.network}: tuning report",
         tag("h1", task_file.network),
-        _note(tag("code", str(task_file.target)), f" on {count(task_file.cores, 'thread')}"),
+        note(tag("code", str(task_file.target)), f" on {count(task_file.cores, 'thread')}"),
         _headlines(log, summaries, peak_gflops),
         *_warnings(log, summaries),
         tag(
             "div",
-            _section("Latency against trials", *_history(log)),
-            _section("Predicted against measured", *_predictions(summaries)),
+            section("Latency against trials", *_history(log)),
+            section("Predicted against measured", *_predictions(summaries)),
             class_="pair",
         ),
-        _section("Time and GFLOPS by task", *_task_table(summaries, peak_gflops)),
-        _section("Winners' loop nests", *_winners(summaries)),
+        section("Time and GFLOPS by task", *_task_table(summaries, peak_gflops)),
+        section("Winners' loop nests", *_winners(summaries)),
     )
-
-
-def _section(title: str, *contents: Content) -> Element:
-    return tag("section", tag("h2", title), *contents)
-
-
-def _note(*contents: Content) -> Element:
-    return tag("p", *contents, class_="note")
 
 
 def _headlines(log: TuningLog, summaries: list[TaskSummary], peak_gflops: float) -> Element:
@@ -66,7 +58,7 @@ def _headlines(log: TuningLog, summaries: list[TaskSummary], peak_gflops: float)
     )
     return tag(
         "div",
-        *(tag("div", _note(name), tag("b", value), _note(more)) for name, value, more in cards),
+        *(tag("div", note(name), tag("b", value), note(more)) for name, value, more in cards),
         class_="cards",
     )
 
@@ -93,7 +85,7 @@ def _warnings(log: TuningLog, summaries: list[TaskSummary]) -> list[Element]:
 def _history(log: TuningLog) -> list[Element]:
     history, complete_at = latency_history(log)
     if not history or history[-1] <= 0:
-        return [_note("No trial has succeeded.")]
+        return [note("No trial has succeeded.")]
     milliseconds = [1e3 * seconds for seconds in history]
     plot = Plot(
         linear_axis("trials", 0, len(history), least_step=1),
@@ -117,7 +109,7 @@ def _history(log: TuningLog) -> list[Element]:
     if complete_at > 1:
         text += f"Dashed until trial {complete_at:,}: tasks not yet reached count with their first "
         text += "measurement."
-    return [chart, _note(text)]
+    return [chart, note(text)]
 
 
 def _predictions(summaries: list[TaskSummary]) -> list[Element]:
@@ -130,7 +122,7 @@ def _predictions(summaries: list[TaskSummary]) -> list[Element]:
                 outcome = duration(trial.latency_seconds) if speed else _cause(trial)
                 points.append((trial.predicted, speed, f"{summary.task.name}: {outcome}"))
     if not points:
-        return [_note("The log holds no predictions.")]
+        return [note("The log holds no predictions.")]
     scores = [score for score, _, _ in points]
     plot = Plot(
         linear_axis("the cost model's score", min(0, *scores), max(1, *scores)),
@@ -146,7 +138,7 @@ def _predictions(summaries: list[TaskSummary]) -> list[Element]:
     if pairs:
         text += f"The model put {right / pairs:.0%} of {count(pairs, 'pair')} of one task's trials "
         text += "in the right order."
-    return [chart, _note(text)]
+    return [chart, note(text)]
 
 
 def _task_table(summaries: list[TaskSummary], peak_gflops: float) -> list[Element]:
@@ -186,7 +178,7 @@ def _task_table(summaries: list[TaskSummary], peak_gflops: float) -> list[Elemen
     if 0 < peak_gflops < full_gflops:
         text += "GFLOPS count the direct computation, so a variant that does less can pass it."
     table = tag("table", tag("thead", header), tag("tbody", *rows))
-    return [_note(text), tag("div", table, class_="scroll")]
+    return [note(text), tag("div", table, class_="scroll")]
 
 
 def _winners(summaries: list[TaskSummary]) -> list[Element]:
@@ -206,4 +198,4 @@ def _winners(summaries: list[TaskSummary]) -> list[Element]:
         if len(folds) < OPEN_NESTS:
             fold.set("open", "")
         folds.append(fold)
-    return folds or [_note("No task has a measured winner.")]
+    return folds or [note("No task has a measured winner.")]

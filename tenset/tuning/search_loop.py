@@ -9,9 +9,10 @@ from tenset.measure.measurer import Measurer
 from tenset.metaschedule.scheduler import schedule_tasks
 from tenset.records.tuning_log import Trial
 from tenset.tuning.progress import Progress, Status, TaskRow
-from tenset.tuning.task_search import TaskSearch, examples_of
+from tenset.tuning.task_search import TaskSearch
 
 _GIVE_UP_AFTER = 24  # failures of a task without any success
+_UPDATE_GROWTH, _TRANSFER_GROWTH = 1.05, 1.5
 _USUAL_TRIAL_SECONDS = 0.25  # until some have been timed
 
 
@@ -21,6 +22,17 @@ class Budget:
     largest_batch: int
     early_stopping: float  # trials of a task without a gain
     deadline: float  # by time.monotonic
+
+
+@dataclass(frozen=True)
+class Learning:
+    """When the cost model learns from the trials."""
+
+    updates: bool = False  # lightly and often
+    transfers: bool = False  # in full, from when half of the tasks have trials
+
+    def __bool__(self) -> bool:
+        return self.updates or self.transfers
 
 
 def rows_of(searches: Sequence[TaskSearch]) -> list[TaskRow]:
@@ -43,12 +55,12 @@ class SearchLoop:
         measurer: Measurer,
         budget: Budget,
         network_weight_bytes: int,
-        learns: bool,
+        learning: Learning,
         log: Callable[[list[Trial]], None],
         progress: Progress,
     ) -> None:
         self._searches, self._measurer, self._budget = searches, measurer, budget
-        self._weight_bytes, self._learns = network_weight_bytes, learns
+        self._weight_bytes, self._learning = network_weight_bytes, learning
         self._log, self._progress = log, progress
         self._start, self._earlier, self._learnt = time.monotonic(), self._done, 0
         self._met: set[int] = set()
@@ -106,9 +118,9 @@ class SearchLoop:
         )
         if count < 1:
             return None
-        if self._learns:
+        if self._learning:
             self._learn(search)
-        proposals = search.propose(count, rescore=self._learns)
+        proposals = search.propose(count, rescore=bool(self._learning))
         if not proposals:
             return None
         results = search.measure(proposals, self._measurer, self._weight_bytes)
@@ -126,7 +138,14 @@ class SearchLoop:
         return search.best_seconds
 
     def _learn(self, search: TaskSearch) -> None:
-        """Again whenever the trials have grown by a twentieth, so that its cost stays in step."""
-        if self._done > math.ceil(self._learnt * 1.05):
-            search.model.update(*examples_of(self._searches))
+        """Again whenever the trials have grown by a share, so that its cost stays in step."""
+        tried = sum(bool(each.trials) for each in self._searches)
+        in_full = self._learning.transfers and 2 * tried >= len(self._searches)
+        growth = _TRANSFER_GROWTH if in_full else _UPDATE_GROWTH
+        if (in_full or self._learning.updates) and self._done > math.ceil(self._learnt * growth):
+            for each in self._searches:
+                each.show_new_trials()
+            search.model.update(in_full)
             self._learnt = self._done
+            if in_full:
+                self._progress.detail(f"Adapted the cost model to {self._done} trials")

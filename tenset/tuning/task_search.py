@@ -10,6 +10,7 @@ import numpy as np
 
 from tenset.backend.compiled import CompiledKernel
 from tenset.backend.storage import STACK_LIMIT_BYTES
+from tenset.dataset.programs import Examples, Programs, Source, joined, labels_of
 from tenset.features.featurize import featurize
 from tenset.features.names import FEATURE_NAMES
 from tenset.machine.hardware import Machine
@@ -42,11 +43,12 @@ def features_of(task: Task, machine: Machine, programs: Sequence[Program]) -> np
     return rows
 
 
-def examples_of(searches: Sequence["TaskSearch"]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Features, labels and task numbers of all trials, for a model to learn from."""
-    features, labels = zip(*(each.examples() for each in searches), strict=True)
-    groups = np.repeat(np.arange(len(labels)), [len(each) for each in labels])
-    return np.concatenate(features), np.concatenate(labels), groups
+def examples_of(searches: Sequence["TaskSearch"]) -> Examples:
+    """All their trials, for a model to learn from."""
+    groups = np.arange(len(searches)).repeat([len(each.trials) for each in searches])
+    latencies = np.array([trial.latency_seconds for each in searches for trial in each.trials])
+    programs = joined([each.programs_of(each.trials) for each in searches])
+    return Examples(programs, labels_of(latencies, groups), groups)
 
 
 class TaskSearch:
@@ -64,7 +66,7 @@ class TaskSearch:
         self.rivals: list[Rival] = []  # the fastest first
         self.space = Space(task, machine, seed + len(earlier))
         self.evolution = Evolution(self.space, self.score, seed, (each.program for each in earlier))
-        self._features = np.empty((0, len(FEATURE_NAMES)), np.float32)
+        self._shown = 0  # trials that the model has observed
         self._starters: list[Program] = []
         self._keep([Rival(trial, None) for trial in earlier])
 
@@ -84,7 +86,7 @@ class TaskSearch:
         def column(name: str) -> np.ndarray:
             return 2 ** features[:, FEATURE_NAMES.index(name)] - 1
 
-        scores = self.model.predict(features)
+        scores = self.model.predict(self._described(programs, features))
         if is_cautious:
             tile, is_matmul = column("statement0.tile"), column("statement0.inner_stride_a") == 0
             scores -= 0.2 * (is_matmul & (tile < _SAFE_TILE[0])) + (tile > _SAFE_TILE[1])
@@ -162,13 +164,23 @@ class TaskSearch:
             new.append((trial, result.message))
         return new
 
-    def examples(self) -> tuple[np.ndarray, np.ndarray]:
-        programs = [trial.program for trial in self.trials[len(self._features) :]]
-        if programs:
-            new = features_of(self.task, self._machine, programs)
-            self._features = np.concatenate([self._features, new])
-        latencies = np.array([trial.latency_seconds for trial in self.trials])
-        return self._features, (self.best_seconds if self.rivals else 0) / latencies
+    def show_new_trials(self) -> None:
+        """To the model, for its next update."""
+        new, self._shown = self.trials[self._shown :], len(self.trials)
+        if new:
+            latencies = np.array([trial.latency_seconds for trial in new])
+            self.model.observe(self.programs_of(new), latencies, [self.position] * len(new))
+
+    def programs_of(self, trials: Sequence[Trial]) -> Programs:
+        programs = [trial.program for trial in trials]
+        return self._described(programs, features_of(self.task, self._machine, programs))
+
+    def _described(self, programs: Sequence[Program], features: np.ndarray) -> Programs:
+        variants, machine = self.task.variants, self._machine
+        return Programs(
+            np.nan_to_num(features),
+            lambda: [Source(steps, variants[variant], machine) for variant, steps in programs],
+        )
 
     def _keep(self, rivals: Sequence[Rival]) -> None:
         working = [

@@ -35,7 +35,7 @@ from tenset.runtime.timing import time_in_turns
 from tenset.tuning.history import newest_log, read_history, start_log
 from tenset.tuning.loaded import LoadedLogs
 from tenset.tuning.progress import Progress, TaskRow
-from tenset.tuning.search_loop import Budget, SearchLoop, rows_of
+from tenset.tuning.search_loop import Budget, Learning, SearchLoop, rows_of
 from tenset.tuning.subject import Shapes, Subject, open_subject
 from tenset.tuning.task_search import TaskSearch
 from tenset.tuning.winners import (
@@ -63,7 +63,7 @@ class Options:
     threads: int
     seed: int
     budget: Budget  # its deadline is for the whole run
-    learns: bool
+    learning: Learning
     tries_mixes: bool
     build_timeout: float
     run_timeout: float
@@ -134,7 +134,7 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
                 measurer,
                 replace(options.budget, deadline=deadline),
                 subject.weight_bytes,
-                options.learns,
+                options.learning,
                 _log_keeper(log, task_file, Peak(measurer)),
                 progress,
             ).run(options.seed)

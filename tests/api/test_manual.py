@@ -32,7 +32,7 @@ def test_every_public_name_exists_and_is_in_the_manual():
         public = getattr(tenset, name)
         members = dir(public) if isinstance(public, type) and name != "TensetError" else []
         for each in [name, *(member for member in members if member[0] != "_")]:
-            assert re.search(rf"[`.]{each}\b", MANUAL), each
+            assert re.search(rf"[`.]{each}\b", MANUAL + (ROOT / "docs/models.md").read_text()), each
 
 
 def test_importing_is_light_and_reading_needs_no_tvm():

@@ -16,7 +16,7 @@ import xgboost
 from tenset.cli import main
 from tenset.dataset import batches, reuse
 from tenset.dataset.store import load_datasets
-from tenset.models import xgb
+from tenset.models import trees, xgb
 from tenset.records.record import canonical_key
 from tenset.records.tenset_tasks import read_tenset_tasks
 
@@ -279,8 +279,7 @@ def test_external_memory_gives_the_same_model_and_leaves_no_cache(tenset, make, 
     for name in "abcd":
         write_log(f"logs/{name}.json")
     make("--logs", "logs")
-    monkeypatch.setattr(xgb, "_FIT_ROUNDS", 10)
-    monkeypatch.setitem(xgb._FIT_SETTINGS, "subsample", 1)
+    monkeypatch.setattr(trees, "FIT", trees.FIT._replace(rounds=10, row_share=1))
     in_memory = tenset("train")[0]["models"]["xgb"]
     monkeypatch.setattr(xgb, "_IN_MEMORY_ROWS", 10)
     monkeypatch.setattr(xgb, "_PAGE_ROWS", 25)
@@ -309,12 +308,12 @@ def test_eval_model_takes_tensets_flags(tenset, make):
     assert 0 < result["combined"]["peak_score_1"] <= 1
     write_log("dataset/measure_records/platinum-8272/x.json")
     write_log("dataset/measure_records/e5-2673/x.json", b"")
-    assert tenset(*script)[0] == {"networks": result["networks"]}
+    assert tenset(*script)[0]["networks"] == result["networks"]
 
 
 def test_train_names_what_is_missing(tenset):
     assert "tenset make-dataset" in tenset("train")[1]
-    assert "choose from xgb, random" in tenset("train", "--models", "xgb@other")[1]
+    assert "choose from xgb, mlp, lgbm, random" in tenset("train", "--models", "xgb@other")[1]
     assert "tenset train" in tenset("eval-model")[1]
 
 

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import pytest
 
 import tenset
 from benchmarks.avx512 import read_disassembly
+from tenset.dataset.programs import Programs
 from tenset.models.table import load_model, shipped_model_path
 from tenset.records.tuning_log import read_tuning_log
 from tenset.runtime.host import missing_features, resolve_target
@@ -43,7 +45,7 @@ def test_the_three_commands_run_in_an_empty_folder_without_a_c_compiler(run_tens
     made = run_tenset("make-dataset", "--json", cwd=folder)
     assert json.loads(made.stdout)["records"] >= 30_000 and not json.loads(made.stdout)["skipped"]
     assert run_tenset("train", "--models", "xgb", cwd=folder).returncode == 0
-    features = tenset.load_dataset(folder / "dataset.pkl").features
+    features = Programs(tenset.load_dataset(folder / "dataset.pkl").features)
     trained, shipped = (load_model(path) for path in (folder / "xgb.pkl", shipped_model_path()))
     # Not bytes: another release of XGBoost may grow slightly different trees.
     assert np.corrcoef(trained.predict(features), shipped.predict(features))[0, 1] > 0.995
@@ -57,6 +59,15 @@ def test_the_three_commands_run_in_an_empty_folder_without_a_c_compiler(run_tens
     assert "\tcnn.B1\t" in (folder / "results.tsv").read_text()
     again = run_tenset("make-dataset", "--logs", LOG, "--min-sample-size", 1, "--json", cwd=folder)
     assert json.loads(again.stdout).items() >= {"records": 14, "tasks": 4, "skipped": {}}.items()
+
+
+def test_a_frozen_mlp_is_adapted_once_half_of_the_tasks_have_trials(tune):
+    mlp = Path(__file__).parents[1] / "models" / "samples" / "mlp-v1.pkl"
+    flags = "--cost-model", "mlp-no-update", "--load-model", mlp, "--transfer-tune"
+    result, messages = tune("--n-trials", 12, "--verbose", *flags)
+    before = messages[: messages.index("Adapted the cost model")]
+    assert len(set(re.findall(r"^(.+) \(\w+\): ", before, re.MULTILINE))) == 2
+    assert result["trials"] == 12
 
 
 def test_no_log_is_overwritten_and_the_newest_exports_new_weights(tune, folder):

@@ -1,0 +1,150 @@
+"""The page that compares cost models on networks' records."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from tenset.models.cost_model import CostModel
+from tenset.models.importance import importance_of
+from tenset.models.metrics import ScoredTask
+from tenset.models.network_scores import Evaluation, score_network
+from tenset.records.catalog import NetworkTasks, identity
+from tenset.report.charts import Plot, bar, linear_axis
+from tenset.report.markup import Content, count, document, duration, note, section, tag
+
+_DOTS, _WORST_TASKS, _FEATURES = 1200, 8, 12
+
+Scored = Mapping[str, ScoredTask]
+
+
+def models_page(
+    models: Mapping[str, CostModel], networks: Sequence[NetworkTasks], evaluation: Evaluation
+) -> bytes:
+    """`models` go by their files' names."""
+    scored = dict(zip(models, evaluation.scored, strict=True))
+    tasks = evaluation.scored[0]
+    networks = [network for network in networks if score_network(network, tasks)]
+    records = sum(len(task.scores) for task in tasks.values())
+    samples = [evaluation.samples[task] for task in tasks]
+
+    def side_by_side(title: str, explanation: str, parts: Iterable[Content]) -> Element:
+        panels = (
+            tag("div", tag("h3", file), part) for file, part in zip(models, parts, strict=True)
+        )
+        return section(title, note(explanation), tag("div", *panels, class_="pair"))
+
+    return document(
+        "Cost models compared",
+        tag("h1", "Cost models compared"),
+        note(f"On {count(records, 'record')} of {count(len(tasks), 'task')}."),
+        section(
+            "Top-k by network",
+            note(
+                "A network's latency with the best programs, over that with the best of each "
+                "task's k top-ranked ones. 1 is perfect, and the best model's figure is bold."
+            ),
+            _top_k(scored, networks),
+        ),
+        side_by_side(
+            "Predicted against measured",
+            f"A dot is one of up to {_DOTS:,} records, red if it failed. A green dot is a task's "
+            "first pick, which a perfect model would put at the top.",
+            (_scatter(each, evaluation.names) for each in scored.values()),
+        ),
+        side_by_side(
+            "The worst tasks",
+            "Those whose first pick slows a network most. Rank is where the model put the best.",
+            (_worst(each, networks, evaluation.names) for each in scored.values()),
+        ),
+        side_by_side(
+            "Features that matter",
+            "How far scores move when a task's programs swap one feature, as a share of that for "
+            "all features. statement0 is the statement with the most arithmetic.",
+            (_features(importance_of(model, samples)) for model in models.values()),
+        ),
+    )
+
+
+def _table(titles: Sequence[str], rows: Iterable[Sequence[Content]]) -> Element:
+    def line(kind: str, cells: Sequence[Content]) -> Element:
+        rest = (tag(kind, cell) for cell in cells[1:])
+        return tag("tr", tag(kind, cells[0], class_="name"), *rest)
+
+    body = tag("tbody", *(line("td", row) for row in rows))
+    return tag("div", tag("table", tag("thead", line("th", titles)), body), class_="scroll")
+
+
+def _top_k(scored: Mapping[str, Scored], networks: Sequence[NetworkTasks]) -> Element:
+    figures = {  # [model, k]
+        network.name: np.array(
+            [score[:3] for tasks in scored.values() if (score := score_network(network, tasks))]
+        )
+        for network in networks
+    }
+    if len(figures) > 1:
+        figures["mean"] = np.mean(list(figures.values()), axis=0)
+    rows: list[Sequence[Content]] = []
+    for name, table in figures.items():
+        for position, (file, values) in enumerate(zip(scored, table, strict=True)):
+            cells = (
+                tag("b" if value == best and len(table) > 1 else "span", f"{value:.3f}")
+                for value, best in zip(values, table.max(axis=0), strict=True)
+            )
+            rows.append(["" if position else name, file, bar(values[0], "good"), *cells])
+    return _table(["Network", "Model", "", "Top-1", "Top-5", "Top-10"], rows)
+
+
+def _scatter(tasks: Scored, names: Mapping[str, str]) -> Element:
+    speeds = {key: each.latency_seconds.min() / each.latency_seconds for key, each in tasks.items()}
+    scores = np.concatenate([task.scores for task in tasks.values()])
+    labels = np.concatenate(list(speeds.values()))
+    plot = Plot(
+        linear_axis("the model's score", min(0, scores.min()), max(1, scores.max())),
+        linear_axis("speed over the task's best", 0, 1),
+    )
+    step = -(-len(scores) // _DOTS)
+    dots = (
+        plot.dot(x, y, 2, "good" if y else "failed", f"{y:.2f}")
+        for x, y in zip(scores[::step], labels[::step], strict=True)
+    )
+    picks = (
+        plot.dot(task.scores.max(), speeds[key][task.scores.argmax()], 3, "speed", names[key])
+        for key, task in tasks.items()
+    )
+    diagonal = plot.line([(0, 0), (1, 1)], "ideal")
+    return plot.draw(tag("g", *dots, fill_opacity=0.3), tag("g", *picks), diagonal)
+
+
+def _worst(tasks: Scored, networks: Sequence[NetworkTasks], names: Mapping[str, str]) -> Element:
+    losses: dict[str, tuple[float, str]] = {}  # the largest share, and in which network
+    for network in networks:
+        calls = {identity(task): task.weight for task in network.tasks if identity(task) in tasks}
+        ideal = sum(weight * tasks[key].latency_seconds.min() for key, weight in calls.items())
+        for key, weight in calls.items():
+            scores, latency_seconds = tasks[key]
+            lost = latency_seconds[scores.argmax()] - latency_seconds.min()
+            if weight and lost:
+                losses[key] = max(losses.get(key, (0, "")), (weight * lost / ideal, network.name))
+    rows = []
+    for key in sorted(losses, key=losses.__getitem__, reverse=True)[:_WORST_TASKS]:
+        (scores, latency_seconds), (share, name) = tasks[key], losses[key]
+        picked = latency_seconds[scores.argmax()]
+        rank = np.count_nonzero(scores >= scores[latency_seconds.argmin()])
+        outcome = (duration(picked), f"{share:.1%}") if picked < np.inf else ("failed", "all")
+        best = duration(latency_seconds.min())
+        rows.append([f"{names[key]} in {name}", best, *outcome, f"{rank:,} of {len(scores):,}"])
+    titles = ["Task", "Best", "Pick", "Loss", "Rank"]
+    return _table(titles, rows) if rows else note("Every first pick is its task's best program.")
+
+
+def _features(shares: Mapping[str, float]) -> Element:
+    if not shares:
+        return note("This model's scores do not depend on the features.")
+    largest = max(shares.values())
+    rows: list[Sequence[Content]] = [
+        [tag("code", name), bar(share / largest, "good"), f"{share:.1%}"]
+        for name, share in islice(shares.items(), _FEATURES)
+    ]
+    return _table(["Feature", "", "Share"], rows)
