@@ -7,6 +7,8 @@ from pathlib import Path
 
 from tenset.errors import TensetError
 
+_MARKS = {"model": b"tenset model", "dataset": b"tenset dataset", "page": b"<!DOCTYPE html>"}
+
 
 def _draft_of(path: Path) -> Path:
     return path.with_name(f".{os.getpid()}.{path.name}")
@@ -23,6 +25,16 @@ def check_writable(path: Path) -> None:
         raise TensetError(
             f"{path}: cannot be written ({error.strerror}); name a file in a writable folder"
         ) from error
+
+
+def check_replaceable(path: Path, kind: str) -> None:
+    """A mistyped output must not cost a log or a source file. `kind` is a key of `_MARKS`."""
+    check_writable(path)
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(64)
+        if start and _MARKS[kind] not in start:
+            raise TensetError(f"{path}: exists, and is not a {kind}; remove it, or name another")
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Train, update and ask a cost model from Python, or hand it to plain MetaSchedule."""
 
 from collections.abc import Iterable
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ from tenset.dataset.selection import Selection
 from tenset.dataset.store import TaskOnMachine
 from tenset.errors import TensetError
 from tenset.models.cost_model import Settings
-from tenset.models.table import Kind, load_model, new_model, shipped_model_path
+from tenset.models.table import Kind, load_model_of, new_model, shipped_model_path
+from tenset.records.databases import databases_among
+from tenset.records.folders import find_logs
 
 Records = Iterable[Record] | FileName
 
@@ -40,17 +43,17 @@ class CostModel:
         settings = Settings(
             objective, whole_number("epochs", epochs), bool(batch_norm), bool(sigmoid)
         )
-        self._kind = _checked_kind(kind)
+        self._kind: Kind | None = _checked_kind(kind)
         self._inner = new_model(kind, whole_number("seed", seed, 0), settings)
         self._inner.is_frozen = bool(frozen)
 
     @classmethod
     def load(
-        cls, path: FileName | None = None, *, kind: Kind = "xgb", frozen: bool = False
+        cls, path: FileName | None = None, *, kind: Kind | None = None, frozen: bool = False
     ) -> "CostModel":
         """By default the shipped model. Only a class of your own needs `kind`."""
         model = cls("random", frozen=frozen)
-        model._kind = _checked_kind(kind)
+        model._kind = None if kind is None else _checked_kind(kind)
         model._read(shipped_model_path() if path is None else path_of(path))
         return model
 
@@ -83,7 +86,7 @@ class CostModel:
 
     def _read(self, path: Path) -> Any:
         with file_errors():
-            loaded = load_model(path, [self._kind])
+            loaded = load_model_of(path, self._kind)
         loaded.is_frozen, self._inner = self._inner.is_frozen, loaded
         return loaded
 
@@ -98,11 +101,17 @@ def _checked_kind(kind: object) -> Kind:
 
 
 def _listed(records: Records) -> list[Record]:
-    if isinstance(records, str) or not isinstance(records, Iterable):
+    if isinstance(records, str | PathLike):
+        with file_errors():
+            if databases_among(find_logs([path_of(records)])):
+                raise TensetError(
+                    f"{records}: is a MetaSchedule database; learn from it with "
+                    "'tenset make-dataset --logs' and 'tenset train'"
+                )
         return load_records(records)
-    listed = list(records)
+    listed = list(records) if isinstance(records, Iterable) else [records]
     if not all(isinstance(record, Record) for record in listed):
-        raise TensetError("a cost model takes a log's name, or records that load_records gave")
+        raise TensetError("a cost model takes one name of a log or a folder, or a list of Records")
     return listed
 
 

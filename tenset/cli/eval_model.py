@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tenset.cli.make_dataset import print_passed_over, shown_pipeline
 from tenset.cli.train import print_metrics, truth
 from tenset.errors import TensetError
-from tenset.files import check_writable, replacing
+from tenset.files import check_replaceable, replacing
 
 if TYPE_CHECKING:
     from tenset.models.network_scores import NetworkScore
@@ -75,6 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from tenset.dataset.selection import Selection, TaskSet, zoo_name
+    from tenset.features.lists import LOOP_NEST
     from tenset.models.network_scores import (
         metrics_of_tasks,
         score_network,
@@ -83,18 +84,29 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     )
     from tenset.models.table import file_of, load_model
     from tenset.records.catalog import catalog_for
+    from tenset.records.databases import databases_among
     from tenset.records.folders import find_logs
 
     usual = list(map(file_of, arguments.cost_model or ["xgb"]))
     models = {
         str(path): load_model(path, arguments.cost_model) for path in arguments.model_file or usual
     }
+    for model in models.values():
+        model.require(LOOP_NEST)
+    if absent_kinds := set(arguments.cost_model) - {model.name for model in models.values()}:
+        raise TensetError(
+            f"{', '.join(models)}: no {min(absent_kinds)} among these models; "
+            "add its file to --model-file, or leave it out of --cost-model"
+        )
     source = arguments.log_file or _machine_folder(arguments.target)
     logs = find_logs([source])
+    if databases_among(logs):
+        raise TensetError(
+            f"{source}: a MetaSchedule database names no network; to score a model on it, "
+            "run 'tenset make-dataset' and 'tenset train --split-scheme by_task'"
+        )
     if page := arguments.report:
-        check_writable(page)
-        if page.exists() and any(map(page.samefile, [*models, *logs])):
-            raise TensetError(f"{page}: is a model or a log; give --report another name")
+        check_replaceable(page, "page")
     catalog = catalog_for(logs)
     catalog.infers = False  # a task that no file has belongs to no network
     networks = usual_shapes(catalog.networks)
@@ -131,8 +143,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     print_passed_over(catalog, pipeline.total.skipped)
     results: dict[str, dict[str, Any]] = {}
     for file, table, scored in zip(models, tables, evaluation.scored, strict=True):
-        if len(models) > 1:
-            print(f"\n{file}")
+        print(f"\n{file}: {models[file].description}")
         _print_scores(table)
         results[file] = {
             "networks": {

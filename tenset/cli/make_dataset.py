@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from tenset.records.catalog import Catalog
     from tenset.records.scan import Skip
 
+_USUAL_FILE = Path("dataset.pkl")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -61,14 +63,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--out-file",
         type=Path,
-        default=Path("dataset.pkl"),
+        default=_USUAL_FILE,
         metavar="FILE",
         help="(default: dataset.pkl)",
     )
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    from tenset.files import check_writable
+    from tenset.files import check_replaceable, check_writable
     from tenset.records.catalog import catalog_for
     from tenset.records.databases import databases_among
     from tenset.records.folders import SHIPPED_RECORDS, find_task_files
@@ -78,6 +80,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     logs, machines = _logs(arguments)
     if out_file.exists() and any(map(out_file.samefile, logs)):
         raise TensetError(f"{out_file}: is one of the logs; give --out-file another name")
+    if out_file != _USUAL_FILE:  # which may be the original TenSet's, to be made again
+        check_replaceable(out_file, "dataset")
     databases = databases_among(logs)
     catalog = catalog_for([] if databases else logs, find_task_files(arguments.tasks))
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tenset.errors import TensetError
-from tenset.files import replacing
+from tenset.files import check_replaceable, replacing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +25,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     output = arguments.output or Path(f"{uncompressed_name(path)}".removesuffix(".json") + ".html")
     if output.exists() and any(map(output.samefile, (path, task_file_of(path)))):
         raise TensetError(f"{output}: is the log or its task file; name another --output")
+    if arguments.output:
+        check_replaceable(output, "page")
     with replacing(output) as draft:
         draft.write_bytes(tuning_page(log))
     print(f"Wrote {output}")

@@ -6,6 +6,7 @@ import argparse
 import os
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -110,7 +111,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from tenset.dataset.split import training_rows
     from tenset.dataset.store import load_measurements
     from tenset.dataset.stored_features import StoredFeatures, state_of
-    from tenset.files import check_writable
+    from tenset.files import check_replaceable, check_writable
     from tenset.models.metrics import metrics_of
 
     datasets = list(
@@ -123,6 +124,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
             raise TensetError(
                 f"{path}: the new model would replace this file; name another with --out-file"
             )
+    if arguments.out_file:
+        check_replaceable(arguments.out_file, "model")
     states = {path: state_of(path) for path in datasets}
     dataset = load_measurements(datasets)
     labels = dataset.labels
@@ -147,11 +150,13 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
                 model.update(in_full=True)
             else:
                 model.fit_stored(stored, labels[trains], dataset.groups[trains])
-        model.save(path)
         if arguments.use_gpu and not model.use_gpu:
             print(f"{model.name} found no GPU that it can use, and took the CPU.")
+        seconds = time.perf_counter() - start
+        model.predict(next(stored.pieces()))  # a model that cannot score is not saved
+        model.save(path)
         verb = "Adapted" if arguments.load_model else "Trained"
-        print(f"{verb} {model.name} in {time.perf_counter() - start:.1f} s, and saved {path}.")
+        print(f"{verb} {model.name} in {seconds:.1f} s, and saved {path}.")
         results[model.name] = metrics_of(
             model.predict_stored(StoredFeatures(states, tests, dataset.feature_list)),
             labels[tests],
@@ -174,15 +179,19 @@ def _models(arguments: argparse.Namespace) -> dict[Path, CostModel]:
     chosen = {name: value for name in _SETTINGS if (value := getattr(arguments, name))}
     if len(names) > 1 and (arguments.load_model or arguments.out_file):
         raise TensetError("--load-model and --out-file are for one model; name one in --models")
+    base = arguments.load_model and load_model_of(
+        arguments.load_model, arguments.models and names[0]
+    )
+    names = [base.name] if base else names
     for name in chosen:
         flag = f"--{name.replace('_', '-')}"
-        if arguments.load_model:
+        if base and name != "epochs":
             raise TensetError(f"{arguments.load_model}: keeps its own settings; leave out {flag}")
         if not set(names) & set(_SETTINGS[name]):
             raise TensetError(f"{flag} is for {' and '.join(_SETTINGS[name])}; leave it out")
-    if arguments.load_model:
-        models = [load_model_of(arguments.load_model, arguments.models and names[0])]
-        models[0].seed = arguments.seed
+    if base:
+        base.seed, base.settings = arguments.seed, replace(base.settings, **chosen)
+        models = [base]
     else:
         models = [new_model(name, arguments.seed, Settings(**chosen)) for name in names]
     by_file: dict[Path, CostModel] = {}

@@ -281,7 +281,7 @@ def _cost_model(arguments: argparse.Namespace, display: "Display") -> "CostModel
     model.require(LOOP_NEST)
     if updates or arguments.transfer_tune:
         model.check_trainable()
-    display.note(f"Cost model: {origin}")
+    display.note(f"Cost model: {origin}" + "; it learns as it goes" * updates)
     return model
 
 

@@ -111,8 +111,8 @@ GPU_FEATURES = (
     "scatter",  # those bytes, which move in whole sectors, over the bytes that are used
 )
 
-# Of the first statement. Its tile is the loops inside its innermost reduction loop, and a job is one
-# iteration of its parallel loops.
+# Of the first statement. Its tile is the loops inside its innermost reduction loop, and a job is
+# one iteration of its parallel loops.
 LAYOUT_FEATURES = (
     "set_lines_a",  # the tile's cache lines that compete for one set of L1
     "set_lines_b",

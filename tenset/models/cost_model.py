@@ -44,7 +44,15 @@ class CostModel(ABC):
         self.base_records = 0  # that it had learnt from when it was fitted or loaded
         self.file: Path | None = None  # that it was loaded from
         self._random = np.random.default_rng(seed)
+        self._learnt = 0  # of the observed records
         self._forget()
+
+    @property
+    def description(self) -> str:
+        if self.feature_list is None:
+            return f"{self.name}, which has learnt nothing and scores at random"
+        ranking = ", ranking" * (self.settings.objective == "rank")
+        return f"{self.name}{ranking}, of {self.base_records + self._learnt:,} records"
 
     def predict(self, programs: Programs) -> np.ndarray:
         """A float32 score for each program, on about the labels' scale. Higher is better."""
@@ -126,7 +134,7 @@ class CostModel(ABC):
         self._latency_seconds: list[float] = []
         self._groups: list[int] = []
         self._tasks: dict[Hashable, int] = {}
-        self._learnt: int = 0
+        self._learnt = 0
 
     def _fit_stored(self, features: StoredFeatures, labels: np.ndarray, groups: np.ndarray) -> None:
         """A model that can learn from batches overrides this, to take any number."""

@@ -12,7 +12,7 @@ _LEAST_LABEL = 1e-5  # so a failed pick costs much, but not infinitely much
 
 
 class Metrics(NamedTuple):
-    """None where no task has a successful run to define it."""
+    """None where no task defines it: a ranking needs two records, one of them successful."""
 
     rmse: float
     r_squared: float | None
@@ -44,8 +44,11 @@ def _pairwise_accuracy(scores: np.ndarray, labels: np.ndarray) -> float:
 def _of_task(scores: np.ndarray, labels: np.ndarray) -> list[float]:
     """The mean square error, then the other metrics. NaN stands for undefined."""
     errors, ran = scores - labels, labels > 0
+    is_ranked = len(labels) > 1 and labels.max() > 0
     square_error = np.mean(errors**2)
-    peaks = np.maximum.accumulate(_ranked(scores, labels)[:10]) / (labels.max() or np.nan)
+    peaks = np.maximum.accumulate(_ranked(scores, labels)[:10]) / (
+        labels.max() if is_ranked else np.nan
+    )
     return [
         square_error,
         1 - square_error / labels.var() if labels.var() > 1e-9 else np.nan,

@@ -28,10 +28,12 @@ def find_class(name: str) -> type:
     try:
         return pkgutil.resolve_name(name)
     except Exception as error:
-        raise TensetError(
-            f"{name}: cannot be imported ({_cause(error)}); write it as module:Class, with the "
-            "module in this folder or on PYTHONPATH"
-        ) from error
+        fix = "correct the module"
+        if isinstance(error, ModuleNotFoundError | ValueError):
+            fix = "write module:Class, and install what is missing or put it in this folder"
+        elif isinstance(error, AttributeError):
+            fix = "check the class's name"
+        raise TensetError(f"{name}: cannot be imported ({_cause(error)}); {fix}") from error
 
 
 def _cause(error: Exception) -> str:
@@ -73,10 +75,13 @@ class OwnModel(CostModel):
     def _predict(self, programs: Programs) -> np.ndarray:
         with self._calling("predict"):
             scores = np.array(self._own.predict(_widened(programs)), np.float32)
-        if scores.shape != (len(programs),) or not np.isfinite(scores).all():
+        if scores.shape != (len(programs),):
+            fault = f"the shape {scores.shape} for {len(programs)} programs"
+        else:
+            fault = "" if np.isfinite(scores).all() else "a value that is not finite"
+        if fault:
             raise TensetError(
-                f"{self.name}: predict gave the shape {scores.shape} for {len(programs)} programs, "
-                "or a value that is not finite; return one finite score for each"
+                f"{self.name}: predict gave {fault}; return one finite score for each"
             )
         return scores
 

@@ -29,8 +29,11 @@ MODELS = {
 
 def check_name(name: str) -> str:
     if name not in MODELS and ":" not in name:
+        hint = "; train joins several with @" * ("," in name)
+        hint += "; -no-update is for tune alone" * name.endswith("-no-update")
         raise TensetError(
-            f"there is no model {name!r}; choose from {', '.join(MODELS)}, or write module:Class"
+            f"there is no model {name!r}; choose from {', '.join(MODELS)}, "
+            f"or write module:Class{hint}"
         )
     return name
 
@@ -71,11 +74,11 @@ def load_model(path: Path, kinds: Collection[Kind] = ()) -> CostModel:
     return model
 
 
-def load_model_of(path: Path, kind: str | None) -> CostModel:
+def load_model_of(path: Path, kind: Kind | None) -> CostModel:
     """It must be of that kind, if one is given."""
     model = load_model(path, [kind] if kind else [])
-    if kind and model.name != kind:
-        raise TensetError(f"{path}: holds {model.name}, not {kind}; name that, or another file")
+    if kind and model.name != (name := name_of(kind) if isinstance(kind, type) else kind):
+        raise TensetError(f"{path}: holds {model.name}, not {name}; name that, or another file")
     return model
 
 

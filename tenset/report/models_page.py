@@ -38,7 +38,11 @@ def models_page(
     return document(
         "Cost models compared",
         tag("h1", "Cost models compared"),
-        note(f"On {count(records, 'record')} of {count(len(tasks), 'task')}."),
+        note(
+            f"On {count(records, 'record')} of {count(len(tasks), 'task')}. Tasks without a "
+            " successful record are left out."
+        ),
+        *(note(tag("code", file), f": {model.description}") for file, model in models.items()),
         section(
             "Top-k by network",
             note(
@@ -55,13 +59,15 @@ def models_page(
         ),
         side_by_side(
             "The worst tasks",
-            "Those whose first pick slows a network most. Rank is where the model put the best.",
+            "Best and Pick are the latencies of the fastest program and of the model's first pick. "
+            "Loss is what that adds to the whole network. Rank is where the model put the fastest.",
             (_worst(each, networks, evaluation.names) for each in scored.values()),
         ),
         side_by_side(
             "Features that matter",
-            "How far scores move when a task's programs swap one feature, as a share of that for "
-            "all features. statement0 is the statement with the most arithmetic.",
+            "Each feature in turn is shuffled among a task's programs. The more the scores move, "
+            "the larger its share. statement0 and layout describe the statement with the most "
+            "arithmetic, and a and b are its operands.",
             (_features(importance_of(model, samples)) for model in models.values()),
         ),
     )

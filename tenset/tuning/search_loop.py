@@ -148,4 +148,4 @@ class SearchLoop:
             search.model.update(in_full)
             self._learnt = self._done
             if in_full:
-                self._progress.detail(f"Adapted the cost model to {self._done} trials")
+                self._progress.note(f"Adapted the cost model to {self._done} trials")

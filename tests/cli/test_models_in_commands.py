@@ -77,6 +77,7 @@ def test_a_fault_in_a_class_is_one_line(tenset, name, change, cause):
     Path(f"{name}.py").write_text(STEP_MODEL.replace(*change))
     result, text = tenset(f"train --models {name}:StepModel")
     assert not result and re.search(cause, text.splitlines()[-1])
+    assert not Path("StepModel.pkl").exists()
 
 
 def test_a_class_is_handed_the_same_programs_from_a_dataset_and_from_records(tenset):
@@ -124,11 +125,30 @@ def test_the_report_compares_models_and_keeps_names_as_text(tenset):
     page = Path(result["report"]).read_text()
     assert "&lt;b&gt;.pkl" in page and "<b>.pkl" not in page
     assert "<code>statement0." in page and "do not depend on the features" in page
-    assert "is a model or a log" in tenset(f"{command} log.json")[1]
+    assert "no mlp among" in tenset(f"{command} --cost-model mlp")[1]
+
+
+def test_no_output_replaces_a_file_of_another_kind(tenset):
+    tenset("train --models random")
+    Path("notes.txt").write_text("precious")
+    for command, other in (
+        ("train --models random --out-file", "log.json"),
+        ("make-dataset --logs log.json --min-sample-size 1 --out-file", "random.pkl"),
+        ("eval-model --cost-model random --log-file log.json --report", "log.json.tasks"),
+        ("report log.json --output", "dataset.pkl"),
+    ):
+        for name in (other, "notes.txt"):
+            before = Path(name).read_bytes()
+            assert "remove it, or name another" in tenset(f"{command} {name}")[1]
+            assert Path(name).read_bytes() == before
+        assert tenset(f"{command} new")[0] and tenset(f"{command} new")[0]
+        Path("new").unlink()
 
 
 def test_tune_names_a_model_that_is_missing_or_of_another_kind(tenset):
     tune = "tune --network dcgan --cost-model"
+    with pytest.raises(api.TensetError, match="holds xgb, not mlp"):
+        api.CostModel.load(kind="mlp")
     assert "tenset train --models mlp" in tenset(f"{tune} mlp-no-update")[1]
     assert "choose from xgb, mlp" in tenset(f"{tune} forest")[1]
     assert "uses no model" in tenset(f"{tune} random --transfer-tune")[1]

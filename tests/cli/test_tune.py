@@ -52,7 +52,7 @@ def test_the_three_commands_run_in_an_empty_folder_without_a_c_compiler(run_tens
     result, text = tune(
         "--n-trials", 14, "--cost-model", "xgb-no-update", env=os.environ | {"PATH": ""}
     )
-    assert "Cost model: xgb.pkl" in text and "conv 3x3 20x20x16->16" in text
+    assert "Cost model: xgb.pkl\n" in text and "conv 3x3 20x20x16->16" in text
     assert (result["tasks"], result["tuned_tasks"], result["trials"]) == (4, 4, 14)
     assert result["latency_ms"] > 0 and result["max_relative_error"] < 1e-4
     assert read_tuning_log(folder / LOG).task_file.peak_gflops > 0
