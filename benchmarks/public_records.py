@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def unpack(shared: Path, folder: Path) -> list[Path]:
     """Makes `folder`/dataset, and returns its logs."""
     with tarfile.open(shared / "public" / "tenset_cpu.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
+        archive.extractall(folder)
     return sorted(folder.glob("dataset/measure_records/*/*.json"))
 
 

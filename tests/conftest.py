@@ -24,7 +24,7 @@ def public_cpu(shared, tmp_path_factory):
     """TenSet's `dataset` folder."""
     folder = tmp_path_factory.mktemp("public")
     with tarfile.open(shared / "public" / "tenset_cpu.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
+        archive.extractall(folder)
     return folder / "dataset"
 
 

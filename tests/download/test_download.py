@@ -162,7 +162,7 @@ def test_a_bad_archive_is_refused_and_leaves_nothing(refusal, case):
 
 
 def test_a_missing_archive_is_not_fetched_instead(server, refusal):
-    assert "typo.zip: no such file" in refusal("--archive", "typo.zip")
+    assert "typo.zip: is not a file" in refusal("--archive", "typo.zip")
     assert server.requests == []
 
 

@@ -134,7 +134,7 @@ def test_steps_in_unusual_orders_replay_in_both(steps):
 
 def test_public_cuda_programs_featurize(shared, tmp_path):
     with tarfile.open(shared / "public" / "tenset_gpu.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+        archive.extractall(tmp_path)
     tasks = {task.key: task for path in tmp_path.rglob("*.pkl") for task in read_tenset_tasks(path)}
     count = 0
     for log in tmp_path.rglob("*.json"):

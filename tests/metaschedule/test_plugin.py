@@ -106,7 +106,7 @@ def test_a_model_of_our_own_programs_is_refused():
 def test_an_older_tvms_database_is_refused_with_its_cause(shared, run_tenset, tmp_path):
     with tarfile.open(shared / "public" / "logs.tar.xz") as archive:
         members = [each for each in archive if "metaschedule" in each.name]
-        archive.extractall(tmp_path, members, filter="data")
+        archive.extractall(tmp_path, members)
     done = run_tenset("make-dataset", "--logs", "logs/metaschedule", cwd=tmp_path)
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert "MetaSchedule log whose workload this TVM cannot read" in done.stderr

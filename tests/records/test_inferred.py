@@ -96,7 +96,7 @@ def test_public_tasks_with_scrambled_hashes(public_cpu, tmp_path):
 
 def test_published_logs_load(shared, tmp_path):
     with tarfile.open(shared / "public" / "logs.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+        archive.extractall(tmp_path)
     for name in ("sandbox-resnet18-nchw", "familyseer-roberta-avx512", "bennu-matmul"):
         log, catalog = next(tmp_path.rglob(f"{name}.json")), Catalog()
         for key, records in by_key(log).items():
