@@ -17,10 +17,8 @@ import public_records
 from commands import Results, run_tenset
 from duel import duel, relative_latencies
 from networks import onnx_file
-from search_plot import Series, draw
+from search_plot import Point, draw
 
-from tenset.records.tuning_log import read_tuning_log
-from tenset.report.summary import latency_history
 from tenset.runtime.host import default_threads
 
 PUBLIC_MODEL = "public/xgb.pkl"
@@ -34,7 +32,6 @@ WAYS = {  # trials, and other flags of tune
     "xgb from nothing, long": (5000, ["--cost-model", "xgb"]),
 }
 _ONE_SEED_FROM_TRIALS = 5000
-_PLOTTED = ("shipped model", "xgb from nothing, long")
 _PEER_TRIALS = 200
 _DUEL_SECONDS, _CLOSE_TURNS = 4, 150
 
@@ -65,24 +62,13 @@ def run_peer(name: str, python: Path, environment: dict | None, model: Path, fol
     return json.loads((folder / name / "result.json").read_text())
 
 
-def own_series(way: str, run: dict, ratio: float, folder: Path) -> Series:
-    result = run["result"]
-    log = read_tuning_log(folder / result["log_file"])
-    history, complete_at = latency_history(log)
-    start = log.trials[-1].timestamp - result["search_seconds"]
-    points = [
-        (trial.timestamp - start, estimate)
-        for trial, estimate in zip(log.trials, history, strict=True)
-    ]
-    return Series(
-        f"tenset, {way.removesuffix(', long')}", result["trials"], points[complete_at - 1 :], ratio
-    )
-
-
-def peer_series(name: str, run: dict) -> Series:
-    points = [(seconds, estimate) for seconds, _, estimate in run["curve"] if estimate]
+def peer_point(name: str, run: dict) -> Point:
     ratio = run["latency_seconds"] / run["onnxruntime_seconds"]
-    return Series(name, run["trials"], points or [(run["search_seconds"], 1)], ratio)
+    return Point(name, run["trials"], run["search_seconds"], ratio)
+
+
+def search_seconds(runs: list[dict]) -> float:
+    return statistics.median(run["result"]["search_seconds"] for run in runs)
 
 
 def print_table(
@@ -94,8 +80,7 @@ def print_table(
     print("| search | trials | search time | latency | over ONNX Runtime's | each seed |")
     print("|---|--:|--:|--:|--:|---|")
     for way, each_ms in latencies_ms.items():
-        seconds = statistics.median(run["result"]["search_seconds"] for run in runs[way])
-        median_ms = statistics.median(each_ms)
+        seconds, median_ms = search_seconds(runs[way]), statistics.median(each_ms)
         ratios = ", ".join(f"{ms / reference_ms:.2f}" for ms in each_ms)
         print(
             f"| {way} | {WAYS[way][0]:,} | {seconds:.0f} s | {median_ms:.1f} ms "
@@ -104,7 +89,7 @@ def print_table(
     for name, run in peers.items():
         print(
             f"| {name} | {run['trials']} | {run['search_seconds']:.0f} s "
-            f"| {run['latency_seconds'] * 1e3:.1f} ms | {peer_series(name, run).ratio:.3f} | |"
+            f"| {run['latency_seconds'] * 1e3:.1f} ms | {peer_point(name, run).ratio:.3f} | |"
         )
 
 
@@ -151,12 +136,18 @@ def main() -> None:
 
     reference_ms = timed["onnxruntime_ms"]
     print_table(runs, latencies_ms, reference_ms, peers)
-    series = [
-        own_series(way, runs[way][0], latencies_ms[way][0] / reference_ms, folder)
-        for way in _PLOTTED
+    points = [
+        Point(
+            f"tenset, {way.partition(',')[0]}",
+            trials,
+            search_seconds(runs[way]),
+            statistics.median(latencies_ms[way]) / reference_ms,
+        )
+        for way, (trials, _) in WAYS.items()
+        if trials
     ]
-    series += [peer_series(name, run) for name, run in peers.items()]
-    draw(series, arguments.network, folder / "search.svg")
+    points += [peer_point(name, run) for name, run in peers.items()]
+    draw(points, arguments.network, folder / "search.svg")
 
 
 if __name__ == "__main__":
