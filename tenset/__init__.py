@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tenset.errors import TensetError
+from tenset.errors import InstantiationError, TensetError
 
 if TYPE_CHECKING:
     from tenset.api.cost_model import CostModel
@@ -11,23 +11,30 @@ if TYPE_CHECKING:
     from tenset.api.logs import Record, load_records, load_tasks, save_records
     from tenset.api.program import Program
     from tenset.api.task import Task, register
+    from tenset.api.template import template
+    from tenset.api.tuner import Tuner, log_to_file, progress_bar
     from tenset.api.tuning import TunedProgram, tune
     from tenset.runtime.library import load
 
 __all__ = [
     "CostModel",
     "Dataset",
+    "InstantiationError",
     "Program",
     "Record",
     "Task",
     "TensetError",
     "TunedProgram",
+    "Tuner",
     "load",
     "load_dataset",
     "load_records",
     "load_tasks",
+    "log_to_file",
+    "progress_bar",
     "register",
     "save_records",
+    "template",
     "tune",
 ]
 
@@ -37,6 +44,8 @@ _NAMES_BY_MODULE = {
     "api.logs": ("Record", "load_records", "load_tasks", "save_records"),
     "api.program": ("Program",),
     "api.task": ("Task", "register"),
+    "api.template": ("template",),
+    "api.tuner": ("Tuner", "log_to_file", "progress_bar"),
     "api.tuning": ("TunedProgram", "tune"),
     "runtime.library": ("load",),
 }

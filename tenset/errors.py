@@ -7,3 +7,7 @@ class TensetError(Exception):
 
 class ProgramError(TensetError):
     """Steps that do not fit their compute graph, or a loop nest that cannot be lowered."""
+
+
+class InstantiationError(TensetError):
+    """A config from which its template can make no program."""

@@ -29,6 +29,14 @@ def public_cpu(shared, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def public_logs(shared, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("public_logs")
+    with tarfile.open(shared / "public" / "logs.tar.xz") as archive:
+        archive.extractall(folder)
+    return folder / "logs"
+
+
+@pytest.fixture(scope="session")
 def run_tenset():
     def run(*arguments, **options):
         command = [sys.executable, "-m", "tenset", *map(str, arguments)]

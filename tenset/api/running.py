@@ -72,6 +72,7 @@ class Function:
         with self._lock:
             if self._kernel(*(array.ctypes.data for array in ordered)):
                 raise TensetError("the kernel failed; check free memory")
+        self._compiled.restore(output)
         return output
 
 

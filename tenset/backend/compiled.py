@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tenset.backend.storage import Packing
+from tenset.operators.blocked import from_blocks, layout_of, to_blocks
 from tenset.operators.winograd import transform_weights
 from tenset.program.evaluate import tabulate
 from tenset.program.graph import ComputeGraph, Stage
@@ -20,10 +21,17 @@ class CompiledKernel:
     def prepare(self, position: int, values: np.ndarray, original: Stage) -> np.ndarray:
         """An input of the task's own graph, there called `original`, as this kernel reads it."""
         stage, packing = self.graph.inputs[position], self.packings[position]
-        if stage.recipe:
+        if layout := layout_of(stage):
+            values = to_blocks(values, layout)
+        elif stage.recipe:
             values = transform_weights(stage.recipe, values.reshape(original.shape))
         values = np.ascontiguousarray(values).reshape(stage.shape)
         if packing is None:
             return values
         packed = tabulate(packing.load, packing.axes, {stage.name: values})
         return np.ascontiguousarray(np.broadcast_to(packed, [a.extent for a in packing.axes]))
+
+    def restore(self, output: np.ndarray) -> None:
+        """Puts what this kernel wrote into the layout of the task's own graph."""
+        if layout := layout_of(self.graph.output):
+            output[...] = from_blocks(output, layout).reshape(output.shape)

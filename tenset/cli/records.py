@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from tenset.records.new_log import check_new
     from tenset.records.scan import Scan
 
-    scan = Scan(find_logs(arguments.logs))
+    scan = Scan(find_logs(arguments.logs), takes_autotvm=arguments.verb != "migrate")
     if getattr(arguments, "out_file", None):
         check_new(arguments.out_file)
     verb = {"stats": _stats, "best": _best, "merge": _merge, "migrate": _migrate}[arguments.verb]

@@ -61,6 +61,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"programs to measure; 0 trusts the cost model (default: {_DEFAULT_TRIALS}, or as "
         "many as --time-budget allows)",
     )
+    add(
+        "--trials-per-task",
+        type=at_least(1),
+        metavar="N",
+        help="the most for any one task; with it, --n-trials has no default",
+    )
     add("--time-budget", type=seconds, metavar="TIME", help="for the whole command, such as 2m")
     add(
         "--cost-model",
@@ -103,6 +109,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--run-timeout", type=seconds, default=25, metavar="TIME", help="default: 25s")
     add("--seed", type=at_least(0), default=0, metavar="N", help="default: 0")
 
+    add = parser.add_argument_group("templates").add_argument
+    add(
+        "--tuner",
+        choices=("xgb", "xgb-rank", "xgb-reg", "ga", "random", "gridsearch"),
+        help="search AutoTVM-style templates for conv2d, dense and batch matmul, not sketches",
+    )
+    add(
+        "--graph-tuner",
+        choices=("dp", "pbqp"),
+        help="then choose layouts for the whole network (default: each kernel's own best)",
+    )
+
     add = parser.add_argument_group("log").add_argument
     add(
         "--log-file",
@@ -116,7 +134,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="FILE",
-        help="start from the best programs of these logs, tenset's or Ansor's, measured again",
+        help="start from the best programs of these logs, tenset's, Ansor's or AutoTVM's",
     )
     add("--continue-tuning", action="store_true", help="go on with the newest log up to --n-trials")
     add("--eval-only", action="store_true", help="build the newest log's winners, without a search")
@@ -182,6 +200,10 @@ def _check_flags(arguments: argparse.Namespace, names: list[str]) -> None:
         raise TensetError(
             "--load-log measures its programs again; leave out --eval-only and --n-trials 0"
         )
+    if arguments.graph_tuner and not (arguments.tuner or arguments.eval_only):
+        raise TensetError("--graph-tuner chooses among templates' configs; add --tuner xgb")
+    if arguments.tuner and arguments.search_type == "random":
+        raise TensetError("--search-type random mixes sketches; with --tuner, use --graph-tuner")
     if _model_kind(arguments) == "random" and (arguments.load_model or arguments.transfer_tune):
         raise TensetError(
             "--cost-model random uses no model; leave out --load-model and --transfer-tune"
@@ -219,12 +241,13 @@ def _options(arguments: argparse.Namespace, name: str, started: float) -> "Optio
         raise TensetError("--target-host names another architecture than --target; leave it out")
     trials = arguments.n_trials
     if trials is None:
-        trials = math.inf if arguments.time_budget else _DEFAULT_TRIALS
+        trials = math.inf if arguments.time_budget or arguments.trials_per_task else _DEFAULT_TRIALS
     budget = Budget(
         trials,
         arguments.num_measure_per_iter,
         arguments.early_stopping if arguments.early_stopping > 0 else math.inf,
         started + (arguments.time_budget or math.inf),
+        arguments.trials_per_task or math.inf,
     )
     log = arguments.log_file or Path(f"{Path(name).stem}-B{_batch_size(arguments)}-llvm.json")
     return Options(
@@ -238,6 +261,8 @@ def _options(arguments: argparse.Namespace, name: str, started: float) -> "Optio
         budget=budget,
         learning=Learning(_updates(arguments), arguments.transfer_tune),
         tries_mixes=arguments.search_type == "random",
+        tuner=arguments.tuner,
+        graph_tuner=arguments.graph_tuner,
         build_timeout=arguments.build_timeout,
         run_timeout=arguments.run_timeout,
         log=log,
@@ -298,8 +323,12 @@ def _tune(options: "Options", model: "CostModel", display: "Display") -> "Outcom
 
 def _report(options: "Options", outcome: "Outcome", display: "Display") -> dict[str, Any]:
     from tenset.cli.tune_display import estimated_seconds
+    from tenset.tuning.kernel_log import kernel_log_of
 
-    rows, estimate = outcome.rows, estimated_seconds(outcome.rows)
+    rows, layouts = outcome.rows, outcome.layouts
+    estimate = estimated_seconds(rows) + layouts.transform_seconds
+    kernel_log = outcome.log and kernel_log_of(outcome.log)
+    kernel_log = kernel_log if kernel_log and kernel_log.exists() else None
     tuned, trials = sum(math.isfinite(r.latency_seconds) for r in rows), sum(r.trials for r in rows)
     display.final_table(rows)
     for name in outcome.generic_tasks:
@@ -314,6 +343,10 @@ def _report(options: "Options", outcome: "Outcome", display: "Display") -> dict[
             "The cost model alone chose the programs of the tasks that are not tuned"
             + "; --time-budget left no time to measure them"
             * (is_limited and not options.eval_only)
+        )
+    if layouts.transforms:
+        display.say(
+            f"Layout transforms: {layouts.transforms}, in {layouts.transform_seconds * 1e3:.3f} ms"
         )
     if math.isfinite(estimate):
         display.say(f"Estimated latency: {estimate * 1e3:.3f} ms")
@@ -332,6 +365,9 @@ def _report(options: "Options", outcome: "Outcome", display: "Display") -> dict[
             "checked is the same schedules, built for this host"
         )
     display.say(f"Outputs match ONNX Runtime within {outcome.error:.1e} of the largest value")
+    for name, path in (("Kernel", kernel_log), ("Graph", layouts.graph_log)):
+        if path:
+            display.say(f"{name} log: {path}")
     if options.output:
         display.say(f"Wrote {options.output}")
     if (overrun := time.monotonic() - options.budget.deadline) > 1:
@@ -350,6 +386,10 @@ def _report(options: "Options", outcome: "Outcome", display: "Display") -> dict[
         "threads": options.threads,
         "log_file": outcome.log and str(outcome.log),
         "output": options.output and str(options.output),
+        "tuner": options.tuner and options.tuner.removesuffix("-rank"),
+        "graph_tuner": layouts.solver,
+        "kernel_log": kernel_log and str(kernel_log),
+        "graph_log": layouts.graph_log and str(layouts.graph_log),
     }
 
 

@@ -13,7 +13,7 @@ TOLERANCE = 2e-4  # of a kernel's output, over its largest value; Winograd's F(4
 _NUDGE = 2e-5
 
 
-def _placed(values: np.ndarray) -> np.ndarray:
+def placed(values: np.ndarray) -> np.ndarray:
     array = allocate(values.nbytes).view(values.dtype).reshape(values.shape)
     array[...] = values
     return array
@@ -24,11 +24,11 @@ class Example:
         """Values have both signs, unless the computation then leaves the real numbers."""
         self._graph, self._generator = graph, np.random.default_rng(0)
         for lowest in (-1.0, 0.25):
-            self.inputs = [_placed(self._random(stage, lowest)) for stage in graph.inputs]
+            self.inputs = [placed(self._random(stage, lowest)) for stage in graph.inputs]
             self._expected = evaluate(graph, self.inputs)
             if np.isfinite(self._expected).all():
                 break
-        self.output = _placed(self._expected)
+        self.output = placed(self._expected)
 
     @property
     def nbytes(self) -> int:

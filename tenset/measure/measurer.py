@@ -51,6 +51,9 @@ class Measurer:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         for worker in (*self._builders, self._timer):
             worker.close()
 

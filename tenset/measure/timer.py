@@ -12,7 +12,7 @@ import numpy as np
 
 from tenset.backend.compiled import CompiledKernel
 from tenset.backend.storage import aligned
-from tenset.measure.example import Example
+from tenset.measure.example import Example, placed
 from tenset.program.graph import ComputeGraph
 from tenset.runtime.jit import load_kernel
 from tenset.runtime.memory import allocate
@@ -26,7 +26,7 @@ class _Loaded(NamedTuple):
     function: Callable[..., int]
     addresses: list[int]
     weight_bytes: dict[int, int]  # by position
-    tables: list[np.ndarray]  # weights that hold indices keep their values, so must stay alive
+    inputs: list[np.ndarray]  # those that do not come from the pool must stay alive
 
 
 _examples: dict[str, Example] = {}  # the most recently used last
@@ -49,26 +49,26 @@ def begin_batch(graph: ComputeGraph, threads: int, scratch_bytes: int) -> None:
 def check(graph: ComputeGraph, compiled: CompiledKernel) -> float:
     """Load the kernel, and return its error against the unscheduled `graph`."""
     example, function = _examples[graph.digest], load_kernel(compiled.kernel)
-    inputs = [
-        compiled.prepare(position, values, stage) if stage.is_weight else values
-        for position, (values, stage) in enumerate(zip(example.inputs, graph.inputs, strict=True))
-    ]
+    inputs = list(example.inputs)
+    for position, stage in enumerate(graph.inputs):
+        if stage.is_weight:
+            inputs[position] = compiled.prepare(position, inputs[position], stage)
+        elif compiled.graph.inputs[position].recipe:
+            inputs[position] = placed(compiled.prepare(position, inputs[position], stage))
     addresses = [array.ctypes.data for array in (*inputs, example.output, _memory["scratch"])]
     # An element that the kernel skips, or reads before writing, must not pass on an old value.
     example.output.view(np.uint8).fill(0xFF)
     _memory["scratch"][: compiled.kernel.scratch_bytes].fill(0xFF)
     if function(*addresses):
         raise RuntimeError("the kernel reported a failure")
-    _loaded[compiled.kernel.symbol] = _Loaded(
-        function,
-        addresses,
-        {
-            position: aligned(inputs[position].nbytes)
-            for position, stage in enumerate(graph.inputs)
-            if stage.is_weight and stage.dtype == "float32"
-        },
-        [array for array in inputs if array.dtype != np.float32],
-    )
+    compiled.restore(example.output)
+    pooled = {
+        position: aligned(inputs[position].nbytes)
+        for position, stage in enumerate(graph.inputs)
+        if stage.is_weight and stage.dtype == "float32"
+    }
+    kept = [array for position, array in enumerate(inputs) if position not in pooled]
+    _loaded[compiled.kernel.symbol] = _Loaded(function, addresses, pooled, kept)
     return example.error()
 
 

@@ -30,7 +30,7 @@ class Stage:
     reduce_axes: tuple[Variable, ...] = ()
     reducer: str = ""  # a key of REDUCERS, where there are axes to reduce
     is_weight: bool = False  # a placeholder known at compile time, whose layout is ours to choose
-    recipe: str = ""  # how a variant derives this weight from the one in the task's own graph
+    recipe: str = ""  # how a variant derives this argument from the one in the task's own graph
 
     @property
     def shape(self) -> tuple[int, ...]:

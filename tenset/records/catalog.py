@@ -35,7 +35,7 @@ def identity(task: Task | PickledTask) -> str:
 def machine_name(model: str, target: str, record: Record, workload: Workload | None) -> str:
     """Latencies are compared only within one of these."""
     if not model:
-        return f"{target} {list(record.hardware)}"
+        return f"{target} {list(record.hardware)}".removesuffix(" []")
     if workload and isinstance(workload.task, Task) and record.hardware:
         return f"{model}, {record.hardware[0]} threads"  # our cores are the threads that ran it
     return model

@@ -33,7 +33,7 @@ METASCHEDULE = "a MetaSchedule log, not auto_scheduler's"
 # What a task's missing fields stand for. Before v0.5, layouts were always rewritten on CPUs.
 _TASK_DEFAULTS: list[Any] = [None, None, [], "", 2, []]
 # No JSON string can hold either, as their quotes are not escaped.
-_RECORD_START = re.compile(rb'(?:\xef\xbb\xbf)?\{\s*"i"\s*:\s*\[\s*\[')
+_RECORD_START = re.compile(rb'(?:\xef\xbb\xbf)?\{\s*"i(?:nput)?"\s*:\s*\[\s*[\["]')
 _COMMENT_AFTER_RECORD = re.compile(rb'(?<=\d"\})\s*(?:\xef\xbb\xbf)?(?=#)')
 
 
@@ -47,6 +47,14 @@ class MeasureErrorNo(IntEnum):
     BUILD_TIMEOUT_ERROR = 6
     RUN_TIMEOUT_ERROR = 7
     UNKNOWN_ERROR = 8
+
+
+_ERROR_NAMES = {error.value: error.name.lower() for error in MeasureErrorNo if error}
+
+
+def error_name(number: int) -> str:
+    """Of a record that failed."""
+    return _ERROR_NAMES.get(number, "unknown_error")
 
 
 class RecordError(TensetError):
@@ -66,7 +74,12 @@ class Record(NamedTuple):
     target_host: str = ""
     input_names: tuple[str, ...] = ()  # of buffers that were registered with the task
     version: str = "v0.6"
-    task_fields: int = 6  # how many the line spells out
+    task_fields: int = 6  # how many the line spells out; 0 where it is AutoTVM's
+
+    @property
+    def is_autotvm(self) -> bool:
+        """Then `steps` are its knobs."""
+        return not self.task_fields
 
     @property
     def latency_seconds(self) -> float:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tenset.errors import TensetError
-from tenset.records.record import Record, RecordError, log_lines, parse_record
+from tenset.records.autotvm import parse_config_record
+from tenset.records.record import AUTOTVM, Record, RecordError, log_lines, parse_record
 
 
 class Line(NamedTuple):
@@ -25,6 +26,7 @@ class Skip(NamedTuple):
 @dataclass
 class Scan:
     logs: Sequence[Path]
+    takes_autotvm: bool = False
     skipped: dict[str, Skip] = field(default_factory=dict)  # by cause, in the latest pass
 
     def lines(self) -> Iterator[Line]:
@@ -33,7 +35,7 @@ class Scan:
         for log in self.logs:
             for number, text in log_lines(log):
                 try:
-                    record = None if text.startswith(b"#") else parse_record(text)
+                    record = None if text.startswith(b"#") else self._parse(text)
                 except RecordError as error:
                     first = self.skipped.get(str(error), Skip(0, log, number))
                     self.skipped[str(error)] = first._replace(lines=first.lines + 1)
@@ -41,10 +43,19 @@ class Scan:
                 has_records = has_records or record is not None
                 yield Line(log, number, text, record)
         if not has_records:
-            raise TensetError(f"{self._why_empty()}; name logs that auto_scheduler or tune wrote")
+            writers = "auto_scheduler" + ", AutoTVM" * self.takes_autotvm
+            raise TensetError(f"{self._why_empty()}; name logs that {writers} or tune wrote")
 
     def records(self) -> Iterator[tuple[Line, Record]]:
         return ((line, line.record) for line in self.lines() if line.record)
+
+    def _parse(self, text: bytes) -> Record:
+        try:
+            return parse_record(text)
+        except RecordError as error:
+            if self.takes_autotvm and str(error) == AUTOTVM:
+                return parse_config_record(text).as_record()
+            raise
 
     def _why_empty(self) -> str:
         if not self.skipped:

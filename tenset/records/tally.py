@@ -9,12 +9,11 @@ from pathlib import Path
 from tenset.errors import ProgramError, TensetError
 from tenset.machine.target import parse_target
 from tenset.operators.recognise import describe
+from tenset.records.autotvm import short_name
 from tenset.records.catalog import Catalog, Workload, identity, machine_name
 from tenset.records.folders import machine_folder_of
-from tenset.records.record import MeasureErrorNo, Record, canonical_key
+from tenset.records.record import Record, canonical_key, error_name
 from tenset.records.scan import Line, Scan
-
-_ERROR_NAMES = {error.value: error.name.lower() for error in MeasureErrorNo if error}
 
 
 @dataclass
@@ -25,6 +24,7 @@ class Tally:
     target_kind: str
     model: str  # the target's -model or the machine's folder, if there is either
     machine: str  # the model, or else the target and the hardware
+    is_autotvm: bool
     records: int = 0
     unmeasured: int = 0
     errors: Counter[str] = field(default_factory=Counter)
@@ -36,13 +36,13 @@ class Tally:
         with suppress(ProgramError):
             if self.workload:
                 return describe(self.workload.task.graph)
-        return self.key
+        return short_name(self.key) if self.is_autotvm else self.key
 
     def add(self, line: Line, record: Record) -> None:
         self.records += 1
         latency = record.latency_seconds
         if latency == math.inf:
-            self.errors[_ERROR_NAMES.get(record.error, "unknown_error")] += 1
+            self.errors[error_name(record.error)] += 1
         elif not latency:
             self.unmeasured += 1
         elif latency < self.latency_seconds:
@@ -58,7 +58,7 @@ def _empty_tally(log: Path, record: Record, catalog: Catalog) -> Tally:
     workload = catalog.find(log, record.key)
     machine = machine_name(model, text, record, workload)
     name = identity(workload.task) if workload else canonical_key(record.key)
-    return Tally(name, record.key, workload, kind, model, machine)
+    return Tally(name, record.key, workload, kind, model, machine, record.is_autotvm)
 
 
 def tally_tasks(scan: Scan, catalog: Catalog) -> list[Tally]:

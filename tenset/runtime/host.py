@@ -97,7 +97,7 @@ def missing_features(target: Target) -> list[str]:
 
 def _problem_with_words(target: Target) -> str:
     if target.kind in _GPU_KINDS:
-        return "tenset compiles for CPUs only; leave --target out"
+        return "whole networks are scheduled, linked and run for CPUs only; leave --target out"
     if target.kind != "llvm":
         return 'its kind must be llvm; write it like "llvm -mcpu=skylake-avx512"'
     for name, _ in target.options:

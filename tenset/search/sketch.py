@@ -63,6 +63,10 @@ def always_inlined(graph: ComputeGraph) -> dict[str, Stage]:
     return inlined
 
 
+def is_winograd(graph: ComputeGraph) -> bool:
+    return any(stage.recipe and stage.is_weight for stage in graph.stages)
+
+
 def is_gathered(graph: ComputeGraph, stage: Stage) -> bool:
     return any(
         load.tensor == stage.name and not all(isinstance(i, Index) for i in load.indices)

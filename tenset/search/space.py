@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tenset.machine.hardware import Machine
+from tenset.operators.blocked import is_relaid
 from tenset.program.task import DIRECT, Program, Task
 from tenset.search.rules import RULES
 from tenset.search.rules.rows import generic_sketch
@@ -23,6 +24,7 @@ class Space:
         self._sketches = {
             (variant, name): sketch
             for variant, graph in task.variants.items()
+            if variant == DIRECT or not is_relaid(graph)
             for name, rule in RULES.items()
             if (sketch := rule(graph, machine))
         }

@@ -22,6 +22,7 @@ class Budget:
     largest_batch: int
     early_stopping: float  # trials of a task without a gain
     deadline: float  # by time.monotonic
+    task_trials: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ class SearchLoop:
         self._log, self._progress = log, progress
         self._start, self._earlier, self._learnt = time.monotonic(), self._done, 0
         self._met: set[int] = set()
-        expected = min(budget.trials, (budget.deadline - self._start) / _USUAL_TRIAL_SECONDS)
+        by_time = (budget.deadline - self._start) / _USUAL_TRIAL_SECONDS
+        expected = min(budget.trials, budget.task_trials * len(searches), by_time)
         # Half of the trials go round all tasks, and the scheduler places the rest.
         share = int(expected / len(searches) / 2)
         share = max(share, measurer.builders)  # `_affordable` still leaves each task one trial
@@ -101,7 +103,7 @@ class SearchLoop:
         if not search.trials and seconds_left > untried * _USUAL_TRIAL_SECONDS:
             # A first trial on each builder takes little longer than one program without a trial.
             by_time = max(by_time, self._measurer.builders)
-        return min(by_count, by_time)
+        return min(by_count, by_time, self._budget.task_trials - len(search.trials))
 
     def _run_batch(self, search: TaskSearch) -> float | None:
         is_first = search.position not in self._met
@@ -128,8 +130,9 @@ class SearchLoop:
         for trial, cause in results:
             outcome = cause or f"{trial.latency_seconds * 1e3:.4f} ms"
             self._progress.detail(f"{search.task.name} ({trial.program.variant}): {outcome}")
+        planned = min(self._budget.trials, self._budget.task_trials * len(self._searches))
         seconds_left = min(
-            (self._budget.trials - self._done) * self._trial_seconds,
+            (planned - self._done) * self._trial_seconds,
             self._budget.deadline - time.monotonic(),
         )
         self._progress.status(

@@ -43,6 +43,15 @@ def features_of(task: Task, machine: Machine, programs: Sequence[Program]) -> np
     return rows
 
 
+def with_sources(
+    task: Task, machine: Machine, programs: Sequence[Program], features: np.ndarray
+) -> Programs:
+    return Programs(
+        np.nan_to_num(features),
+        lambda: [Source(steps, task.variants[variant], machine) for variant, steps in programs],
+    )
+
+
 def examples_of(searches: Sequence["TaskSearch"]) -> Examples:
     """All their trials, for a model to learn from."""
     groups = np.arange(len(searches)).repeat([len(each.trials) for each in searches])
@@ -61,8 +70,8 @@ class TaskSearch:
         seed: int,
         earlier: Sequence[Trial] = (),
     ) -> None:
-        self.position, self.task, self.model, self._machine = position, task, model, machine
-        self.trials = list(earlier)
+        self.position, self.task, self.model, self.machine = position, task, model, machine
+        self.seed, self.trials = seed, list(earlier)
         self.rivals: list[Rival] = []  # the fastest first
         self.space = Space(task, machine, seed + len(earlier))
         self.evolution = Evolution(self.space, self.score, seed, (each.program for each in earlier))
@@ -81,17 +90,17 @@ class TaskSearch:
         )
 
     def score(self, programs: Sequence[Program], is_cautious: bool = False) -> np.ndarray:
-        features = features_of(self.task, self._machine, programs)
+        features = features_of(self.task, self.machine, programs)
 
         def column(name: str) -> np.ndarray:
             return 2 ** features[:, FEATURE_NAMES.index(name)] - 1
 
-        scores = self.model.predict(self._described(programs, features))
+        scores = self.model.predict(with_sources(self.task, self.machine, programs, features))
         if is_cautious:
             tile, is_matmul = column("statement0.tile"), column("statement0.inner_stride_a") == 0
             scores -= 0.2 * (is_matmul & (tile < _SAFE_TILE[0])) + (tile > _SAFE_TILE[1])
             scores -= column("statement0.tile_pressure") > 1.01
-        stack_bytes = column("private_scratch") * self._machine.l1_bytes
+        stack_bytes = column("private_scratch") * self.machine.l1_bytes
         return np.where(stack_bytes < STACK_LIMIT_BYTES * 0.8, scores, np.nan)
 
     def start_from(self, programs: Sequence[Program]) -> None:
@@ -113,8 +122,11 @@ class TaskSearch:
             for program, score in zip(taken, scores, strict=True)
         ]
         if count > len(proposals):
-            proposals += self.evolution.propose(count - len(proposals), rescore)
+            proposals += self._new_proposals(count - len(proposals), rescore)
         return proposals
+
+    def _new_proposals(self, count: int, rescore: bool) -> list[Proposal]:
+        return self.evolution.propose(count, rescore)
 
     def favourites(self, count: int) -> list[Program]:
         """Programs to use unmeasured, perhaps on a machine unlike the one that the model knows. So
@@ -158,11 +170,14 @@ class TaskSearch:
                 round(time.time(), 1),
                 None if math.isnan(proposal.score) else round(proposal.score, 4),
             )
-            self.evolution.observe(proposal, result.latency_seconds)
+            self._observe(proposal, trial)
             self._keep([Rival(trial, result.compiled)])
             self.trials.append(trial)
             new.append((trial, result.message))
         return new
+
+    def _observe(self, proposal: Proposal, trial: Trial) -> None:
+        self.evolution.observe(proposal, trial.latency_seconds)
 
     def show_new_trials(self) -> None:
         """To the model, for its next update."""
@@ -173,14 +188,8 @@ class TaskSearch:
 
     def programs_of(self, trials: Sequence[Trial]) -> Programs:
         programs = [trial.program for trial in trials]
-        return self._described(programs, features_of(self.task, self._machine, programs))
-
-    def _described(self, programs: Sequence[Program], features: np.ndarray) -> Programs:
-        variants, machine = self.task.variants, self._machine
-        return Programs(
-            np.nan_to_num(features),
-            lambda: [Source(steps, variants[variant], machine) for variant, steps in programs],
-        )
+        features = features_of(self.task, self.machine, programs)
+        return with_sources(self.task, self.machine, programs, features)
 
     def _keep(self, rivals: Sequence[Rival]) -> None:
         working = [

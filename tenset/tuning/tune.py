@@ -19,6 +19,8 @@ from tenset.machine.target import Target
 from tenset.measure.measurer import Measurer
 from tenset.measure.peak import Peak
 from tenset.models.cost_model import CostModel
+from tenset.operators.blocked import is_relaid
+from tenset.records.autotvm import target_text
 from tenset.records.tuning_log import (
     TaskFile,
     Trial,
@@ -32,12 +34,17 @@ from tenset.runtime.jit import run_in_process
 from tenset.runtime.library import load
 from tenset.runtime.threads import configure_threads
 from tenset.runtime.timing import time_in_turns
+from tenset.search.templates.built_in import template_for
+from tenset.search.templates.table import TUNERS
 from tenset.tuning.history import newest_log, read_history, start_log
+from tenset.tuning.kernel_log import append_configs, recall_configs
+from tenset.tuning.layouts import Layouts, choose_layouts
 from tenset.tuning.loaded import LoadedLogs
 from tenset.tuning.progress import Progress, TaskRow
 from tenset.tuning.search_loop import Budget, Learning, SearchLoop, rows_of
 from tenset.tuning.subject import Shapes, Subject, open_subject
 from tenset.tuning.task_search import TaskSearch
+from tenset.tuning.template_search import TemplateSearch
 from tenset.tuning.winners import (
     executable_of,
     finalists,
@@ -51,6 +58,7 @@ from tenset.tuning.winners import (
 
 _TIMING_SECONDS = 1.5
 _PEAK_EVERY_SECONDS = 4
+_GRAPH_TASK_SECONDS = 0.5  # of a time budget, kept for the graph tuner
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,8 @@ class Options:
     budget: Budget  # its deadline is for the whole run
     learning: Learning
     tries_mixes: bool
+    tuner: str | None  # of templates; None searches sketches alone
+    graph_tuner: str | None
     build_timeout: float
     run_timeout: float
     log: Path  # the first of the numbered names
@@ -85,6 +95,7 @@ class Outcome:
     samples: list[float]  # seconds; empty where this host cannot run the target
     reference_samples: list[float]
     log: Path | None
+    layouts: Layouts
 
 
 def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
@@ -112,55 +123,92 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
         history = _history(options, log, subject, progress)
         subject = replace(subject, tasks=history.task_file.tasks)
         machine = machine_of(options.target, options.threads)
-        searches = [
-            TaskSearch(
-                position,
-                task,
-                machine,
-                model,
-                options.seed,
-                [trial for trial in history.trials if trial.task == position],
-            )
-            for position, task in enumerate(subject.tasks)
-        ]
+        searches = _searches(options, subject, history, log, machine, model)
         loaded_tasks = _start_from(loaded, searches, machine, progress) if loaded else 0
         start, task_file = time.monotonic(), history.task_file
+        deadline = options.budget.deadline
         if measures:
             log = log or start_log(options.log, task_file)
             progress.note(f"Logging trials to {log}")
-            deadline = options.budget.deadline - _finishing_seconds(subject)
+            deadline -= _finishing_seconds(subject)
+            graph_seconds = _GRAPH_TASK_SECONDS * len(searches) if options.graph_tuner else 0
             SearchLoop(
                 searches,
                 measurer,
-                replace(options.budget, deadline=deadline),
+                replace(options.budget, deadline=deadline - graph_seconds),
                 subject.weight_bytes,
                 options.learning,
-                _log_keeper(log, task_file, Peak(measurer)),
+                _log_keeper(log, task_file, searches, Peak(measurer)),
                 progress,
             ).run(options.seed)
         search_seconds = time.monotonic() - start
         has_new_trials = sum(len(each.trials) for each in searches) > len(history.trials)
         choices = finalists(searches, measurer, None if has_new_trials else history.best)
-        can_race = line_up_count(subject, choices) > 1
+        # A rival in other layouts would need other transforms, so it cannot race.
+        has_layouts = bool(options.graph_tuner) or any(
+            is_relaid(each.compiled.graph) for rivals in choices for each in rivals
+        )
+        can_race = not has_layouts and line_up_count(subject, choices) > 1
         if has_new_trials and not can_race:
             choices = retimed_alone(subject, choices, measurer)
         winners = [rivals[0] for rivals in choices]
+        if log and has_new_trials:
+            if can_race:
+                measurer.close()  # a race needs its memory
+                winners = race(subject, choices, host)
+            if options.tries_mixes and not has_layouts:
+                winners = try_mixes(
+                    subject, choices, winners, host, options.seed, deadline, progress
+                )
+            append_winners(log, task_file, [winner.trial for winner in winners if winner.trial])
+        layouts = Layouts([latency_of(winner) for winner in winners])
+        if has_layouts:
+            target = target_text(task_file.target, task_file.cores)
+            subject, winners, layouts = choose_layouts(
+                subject,
+                searches,
+                winners,
+                options.graph_tuner,
+                measurer,
+                log,
+                target,
+                deadline,
+                progress,
+            )
         foreign = (
             rebuilt_for(options.target, subject.tasks, winners, measurer) if is_foreign else []
         )
-    if log and has_new_trials:
-        if can_race:
-            winners = race(subject, choices, host)
-        if options.tries_mixes:
-            winners = try_mixes(subject, choices, winners, host, options.seed, deadline, progress)
-        append_winners(log, task_file, [winner.trial for winner in winners if winner.trial])
     error, samples = _finish(options, subject, host, [each.compiled for each in winners], foreign)
     rows = [
-        row._replace(latency_seconds=latency_of(winner))
-        for row, winner in zip(rows_of(searches), winners, strict=True)
+        row._replace(latency_seconds=seconds)
+        for row, seconds in zip(rows_of(searches), layouts.task_seconds, strict=True)
     ]
     generic = [each.task.name for each in searches if each.space.is_generic]
-    return Outcome(rows, generic, loaded_tasks, search_seconds, error, samples[0], samples[1], log)
+    return Outcome(
+        rows, generic, loaded_tasks, search_seconds, error, samples[0], samples[1], log, layouts
+    )
+
+
+def _searches(
+    options: Options,
+    subject: Subject,
+    history: TuningLog,
+    log: Path | None,
+    machine: Machine,
+    model: CostModel,
+) -> list[TaskSearch]:
+    searches: list[TaskSearch] = []
+    for position, task in enumerate(subject.tasks):
+        trials = [trial for trial in history.trials if trial.task == position]
+        search = TaskSearch(position, task, machine, model, options.seed, trials)
+        if (options.tuner or options.graph_tuner) and (template := template_for(task, machine)):
+            seed = options.seed * len(subject.tasks) + position
+            tuner = TUNERS[options.tuner or "random"](template.space, seed)
+            search = TemplateSearch(search, template, tuner)
+        searches.append(search)
+    if log:
+        recall_configs(log, searches)
+    return searches
 
 
 def _check_before_work(options: Options, measures: bool) -> bool:
@@ -205,10 +253,15 @@ def _history(options: Options, log: Path | None, subject: Subject, progress: Pro
 def _start_from(
     loaded: LoadedLogs, searches: Sequence[TaskSearch], machine: Machine, progress: Progress
 ) -> int:
-    programs = [loaded.programs_for(each.task, machine) for each in searches]
-    for search, starters in zip(searches, programs, strict=True):
-        search.start_from(starters)
-    count = sum(map(bool, programs))
+    count = 0
+    for search in searches:
+        search.start_from(programs := loaded.programs_for(search.task, machine))
+        count += (
+            isinstance(search, TemplateSearch)
+            and search.seed_from(loaded.configs_for(search.template))
+        ) or bool(programs)
+    if loaded.has_configs and not any(isinstance(each, TemplateSearch) for each in searches):
+        progress.note("AutoTVM's configs seed only templates; add --tuner xgb to use them")
     progress.note(
         f"--load-log has programs that fit {count} of {len(searches)} tasks"
         + f"; damaged lines skipped: {loaded.skipped_lines}" * bool(loaded.skipped_lines)
@@ -216,12 +269,20 @@ def _start_from(
     return count
 
 
-def _log_keeper(log: Path, task_file: TaskFile, peak: Peak) -> Callable[[list[Trial]], None]:
-    """Appends each batch. It also keeps the highest peak seen, since the host's speed drifts."""
-    gauged = -math.inf
+def _log_keeper(
+    log: Path, task_file: TaskFile, searches: Sequence[TaskSearch], peak: Peak
+) -> Callable[[list[Trial]], None]:
+    """Appends each batch. The task file gets the variants that templates add, before any record
+    names them, and the highest peak seen, since the host's speed drifts."""
+    gauged, target = -math.inf, target_text(task_file.target, task_file.cores)
 
     def keep(trials: list[Trial]) -> None:
         nonlocal task_file, gauged
+        if any(each.program.variant not in task_file.tasks[each.task].variants for each in trials):
+            tasks = (replace(each.task, variants=dict(each.task.variants)) for each in searches)
+            task_file = replace(task_file, tasks=tuple(tasks))
+            write_task_file(log, task_file)
+        append_configs(log, searches, trials, target)
         append_trials(log, task_file, trials)
         if time.monotonic() > gauged + _PEAK_EVERY_SECONDS:
             gflops, gauged = round(peak.gflops(), 1), time.monotonic()

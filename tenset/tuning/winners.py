@@ -32,7 +32,7 @@ _RETIMING_SECONDS, _MAX_TURNS = 2.5, 500
 _RETIMING_ROUNDS = 8
 _DISTURBED = 2  # a race that is this much slower than the trials says more about the host
 _MIXES, _MIXED_SHARE, _CLEAR_GAIN = 12, 0.3, 1.01
-_PATIENT_BUILD_SECONDS = 120  # a kernel that the network cannot do without gets more time
+PATIENT_BUILD_SECONDS = 120  # a kernel that the network cannot do without gets more time
 
 
 class Choice(NamedTuple):
@@ -92,7 +92,7 @@ def finalists(
         ]
         built = measurer.build(
             [(each.task.variants[program.variant], program.steps) for each, program, _ in pending],
-            timeout=_PATIENT_BUILD_SECONDS,
+            timeout=PATIENT_BUILD_SECONDS,
         )
         for (each, program, trial), result in zip(pending, built, strict=True):
             (result,) = measurer.run(each.task.graph, [result], 0, rounds=0)
@@ -112,13 +112,10 @@ def finalists(
 def rebuilt_for(
     target: Target, tasks: Sequence[Task], winners: Sequence[Choice], measurer: Measurer
 ) -> list[CompiledKernel]:
-    programs = [
-        (task.variants[winner.program.variant], winner.program.steps)
-        for task, winner in zip(tasks, winners, strict=True)
-    ]
+    programs = [(winner.compiled.graph, winner.program.steps) for winner in winners]
     kernels = []
     for task, result in zip(
-        tasks, measurer.build(programs, target, _PATIENT_BUILD_SECONDS), strict=True
+        tasks, measurer.build(programs, target, PATIENT_BUILD_SECONDS), strict=True
     ):
         if not result.compiled:
             raise TensetError(

@@ -23,7 +23,9 @@ def run(task, program, inputs):
     addresses = [array.ctypes.data for array in arrays] + [a.ctypes.data + FENCE for a in fenced]
     assert load_kernel(compiled.kernel)(*addresses) == 0
     assert all((array[:FENCE] == 0xFF).all() and (array[-FENCE:] == 0xFF).all() for array in fenced)
-    return fenced[0][FENCE:-FENCE].view(dtype).reshape(task.graph.output.shape)
+    output = fenced[0][FENCE:-FENCE].view(dtype).reshape(task.graph.output.shape)
+    compiled.restore(output)
+    return output
 
 
 def error_of(task, program):

@@ -37,9 +37,9 @@ def test_stats_counts_by_task_whatever_the_spelling_of_its_key(tenset):
     assert [(row["records"], row["failed"]) for row in stats["by_task"]] == [(1, 0)] * 3 + [(2, 1)]
     assert [row["latency_ms"] for row in stats["by_task"]] == pytest.approx([4, 0.03, 0.5, 0.03])
     assert stats["errors"] == {"run_timeout_error": 1}
-    assert stats["skipped"] == {AUTOTVM: 1, "not UTF-8 JSON": 1}
+    assert stats["skipped"] == {"a damaged AutoTVM record": 1, "not UTF-8 JSON": 1}
     Path("other.log").write_text(autotvm)
-    assert f"other.log:1: {AUTOTVM}" in tenset("records", "stats", "other.log")
+    assert f"other.log:1: {AUTOTVM}" in tenset("print-programs", "--filename", "other.log")
 
 
 def test_json_may_come_before_the_verb(capsys):

@@ -11,75 +11,32 @@ import math
 from functools import cache
 
 from tenset.machine.hardware import Machine
-from tenset.operators.contraction import contraction_of, epilogue_of
-from tenset.program.graph import ComputeGraph, Stage, count_flops
+from tenset.operators.contraction import contraction_of
+from tenset.program.graph import ComputeGraph, Stage
 from tenset.program.index import Index, Nonlinear
 from tenset.program.steps import PREFETCH
-from tenset.search.sketch import (
-    Choose,
-    Sketch,
-    always_inlined,
-    block_sizes,
-    is_contiguous,
-    is_gathered,
-    loads_after_inlining,
-    parallel_options,
-    spread,
-)
+from tenset.search.frame import frame_of
+from tenset.search.sketch import Choose, Sketch, block_sizes, is_winograd, parallel_options
 from tenset.search.writer import Loop, Writer
 
-_MAX_UNROLLED = 320  # vector statements; more overflow the decoded-instruction cache
+MAX_UNROLLED = 320  # vector statements; more overflow the decoded-instruction cache
 
 
 def register_tile_rule(graph: ComputeGraph, machine: Machine) -> Sketch | None:
-    reductions = [stage for stage in graph.stages if stage.reduce_axes]
-    if len(reductions) != 1 or not reductions[0].axes or any(s.recipe for s in graph.stages):
+    frame = None if is_winograd(graph) else frame_of(graph)
+    if not frame or not frame.vectorizes:
         return None
-    reduction, inlined = reductions[0], always_inlined(graph)
-    epilogue = epilogue_of(graph, reduction)
-    reads = loads_after_inlining(reduction, inlined)
-    if epilogue is None or not is_contiguous(graph, reads, reduction.axes[-1]):
-        return None
-    inlined |= {stage.name: stage for stage in epilogue[:-1]}
-    feeders = [
-        stage
-        for stage in graph.stages
-        if stage.body and stage.name not in inlined and stage not in (reduction, graph.output)
-    ]
-    places = {stage.name: _places(graph, stage, reduction) for stage in feeders}
+    reduction = frame.reduction
     tiling = Tiling(graph, reduction, machine)
 
     def sketch(writer: Writer, choose: Choose) -> None:
-        chosen = {
-            stage.name: choose(f"{stage.name}.place", places[stage.name]) for stage in feeders
-        }
-        for name in [*inlined, *(name for name, place in chosen.items() if place == "inline")]:
-            writer.inline(name)
-        host = graph.output.name
-        inner = reduction.name if epilogue else writer.cache_write(host, len(reduction.axes))
+        places = {name: choose(f"{name}.place", each) for name, each in frame.places.items()}
+        host, inner = frame.open(writer, places)
         is_parallel = choose("parallel", parallel_options(reduction.iterations // 8))
-        block, line = tiling.write(writer, choose, host, inner, reduction.shape, is_parallel)
-        for stage in feeders:
-            if chosen[stage.name] == "root":
-                spread(writer, stage, machine, choose)
-            elif chosen[stage.name] != "inline":
-                writer.compute_at(
-                    stage.name, host, block if chosen[stage.name] == "block" else line
-                )
-                writer.vectorize(stage.name, writer.loops(stage.name)[-1])
+        loops = tiling.write(writer, choose, host, inner, reduction.shape, is_parallel)
+        frame.close(writer, places, loops, machine, choose)
 
     return sketch
-
-
-def _places(graph: ComputeGraph, feeder: Stage, reduction: Stage) -> tuple[str, ...]:
-    """Where a stage that the reduction reads many times can be computed."""
-    assert feeder.body
-    if is_gathered(graph, feeder):
-        return ("root",)
-    is_free = not count_flops(feeder.body)
-    if graph.consumers(feeder.name) != [reduction]:
-        return ("root", "inline")
-    return ("root", "block", "line", *["inline"] * 2 * is_free)
 
 
 class Tiling:
@@ -152,7 +109,7 @@ class Tiling:
         loops, count = writer.loops(stage), len(self._reduction.axes)
         spatial, reducing = loops[:count], loops[count:]
         extents = tuple(axis.extent for axis in self._reduction.reduce_axes)
-        whole, factor = choose("unroll", _unrollings(extents, _MAX_UNROLLED // vectors))
+        whole, factor = choose("unroll", _unrollings(extents, MAX_UNROLLED // vectors))
         rolled = len(extents) - whole
         if factor > 1:
             reducing[rolled - 1 : rolled] = writer.split(

@@ -1,0 +1,242 @@
+"""Search a template's space on this CPU, with the measurer of `tenset tune`."""
+
+import math
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from os import PathLike
+from typing import TYPE_CHECKING
+
+import orjson
+
+from tenset.api.arguments import FileName, file_errors, path_of, thread_count, whole_number
+from tenset.api.config import Config
+from tenset.api.cost_model import CostModel
+from tenset.api.template import TemplateTask
+from tenset.errors import InstantiationError, TensetError
+from tenset.files import check_writable
+from tenset.machine.hardware import machine_of
+from tenset.program.task import DIRECT, Task
+from tenset.records.autotvm import ConfigRecord, config_line, read_configs, target_text
+from tenset.records.record import MeasureErrorNo, append_lines, error_name
+from tenset.search.templates.table import TUNERS
+
+if TYPE_CHECKING:
+    from tenset.measure.measurer import Measurement, Measurer
+    from tenset.models import cost_model
+
+_BATCH = 16
+
+
+@dataclass(frozen=True)
+class Trial:
+    config: Config
+    latency_seconds: float  # infinite if it failed
+    error: str  # "", or a name such as "instantiation_error"
+    message: str
+    _record: ConfigRecord = field(repr=False)
+
+
+Callback = Callable[["Tuner", Sequence[Trial]], None]
+
+
+class Tuner:
+    """`kind` is "xgb", "ga", "random" or "gridsearch". It can be pickled, and tune on later."""
+
+    def __init__(
+        self,
+        task: TemplateTask,
+        kind: str = "xgb",
+        *,
+        loss: str = "rank",
+        history: FileName | Iterable[FileName] = (),
+        model: FileName | CostModel | None = None,
+        threads: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        from tenset.runtime.host import default_threads, host_target
+
+        if not isinstance(task, TemplateTask):
+            raise TensetError(
+                "a Tuner takes a template's task; make one with my_template.task(...)"
+            )
+        if kind not in TUNERS or loss not in ("rank", "reg"):
+            raise TensetError(
+                f"there is no tuner {kind!r} with loss {loss!r}; "
+                "use xgb, ga, random or gridsearch, and rank or reg"
+            )
+        self._task, self._model, self._target = task, model, host_target()
+        self._threads = default_threads() if threads is None else thread_count(threads)
+        make = TUNERS[f"xgb-{loss}" if kind == "xgb" else kind]
+        self._inner = make(task._template.space, whole_number("seed", seed, 0))
+        self._trials: list[Trial] = []
+        self._gauge: Measurement | None = None
+        self._planned = 0
+        for log in [history] if isinstance(history, str | PathLike) else history:
+            self._learn(log)
+
+    @property
+    def trials(self) -> list[Trial]:
+        """In the order in which they were measured."""
+        return list(self._trials)
+
+    @property
+    def best(self) -> Trial | None:
+        working = (trial for trial in self._trials if not trial.error)
+        return min(working, key=lambda trial: trial.latency_seconds, default=None)
+
+    def tune(
+        self,
+        trials: int,
+        *,
+        early_stopping: int | None = None,
+        callbacks: Sequence[Callback] = (),
+        build_timeout: float = 10,
+        run_timeout: float = 25,
+    ) -> Trial | None:
+        """Measure up to `trials` more configs. Returns the best so far, if any worked."""
+        from tenset.measure.measurer import Measurer
+        from tenset.runtime.host import host_target
+        from tenset.tuning.template_search import describe
+
+        template, start = self._task._template, len(self._trials)
+        left = template.space.size - len(self._inner.measured)
+        self._planned = start + min(whole_number("trials", trials, 0), left)
+        patience = (
+            math.inf if early_stopping is None else whole_number("early_stopping", early_stopping)
+        )
+        self._check(host_target(), callbacks, build_timeout, run_timeout)
+        machine = machine_of(self._target, self._threads)
+        described = partial(describe, template, machine, self._scorer())
+        with Measurer(self._target, self._threads, build_timeout, run_timeout) as measurer:
+            while True:
+                gained = max(self._trials.index(best) + 1 if (best := self.best) else 0, start)
+                count = int(min(self._planned, gained + patience, len(self._trials) + _BATCH))
+                if count <= len(self._trials):
+                    return best
+                numbers = self._inner.propose(count - len(self._trials), described)
+                batch = self._measure(numbers, measurer)
+                for callback in callbacks:
+                    callback(self, batch)
+
+    def _check(self, host: object, callbacks: Sequence[Callback], *timeouts: float) -> None:
+        if host != self._target:
+            raise TensetError(
+                f'this tuner measured on "{self._target}", which is not this CPU; '
+                "make a new one, with the old log as its history"
+            )
+        if self._inner.space.sizes != self._task._template.space.sizes:
+            raise TensetError("the template's knobs have changed; make a new Tuner with a history")
+        if not isinstance(callbacks, list | tuple) or not all(map(callable, callbacks)):
+            raise TensetError("callbacks must be a list, such as [tenset.progress_bar()]")
+        if not all(isinstance(each, int | float) and 0 < each < 1e6 for each in timeouts):
+            raise TensetError("a timeout must be a number of seconds above 0, and below a million")
+
+    def _scorer(self) -> "cost_model.CostModel":
+        from tenset.models.table import load_model, shipped_model_path
+
+        if isinstance(self._model, CostModel):
+            return self._model._inner
+        with file_errors():
+            return load_model(shipped_model_path() if self._model is None else path_of(self._model))
+
+    def _learn(self, log: FileName) -> None:
+        """From the records of this template, whatever their arguments. The configs of this very
+        task on this machine become trials, so none is measured again."""
+        from tenset.tuning.template_search import describe, teach
+
+        groups: dict[tuple[str, str], list[ConfigRecord]] = {}
+        with file_errors():
+            for record in read_configs(path_of(log)):
+                if record.template == self._task._template.name:
+                    groups.setdefault((record.key, record.target), []).append(record)
+        machine, own = machine_of(self._target, self._threads), self._task
+        for (key, target), records in groups.items():
+            with suppress(TensetError, TypeError):  # the template took other arguments then
+                task = own if key == own._key else own._function.task(*orjson.loads(key)[1])
+                numbers = map(task._template.space.find, (record.knobs for record in records))
+                known = {n: each for n, each in zip(numbers, records, strict=True) if n is not None}
+                if task is own and target == target_text(self._target, self._threads):
+                    for number in [each for each in known if each not in self._inner.measured]:
+                        self._add(known[number]._replace(number=number), "")
+                else:
+                    latencies = {number: each.latency_seconds for number, each in known.items()}
+                    teach(
+                        self._inner,
+                        latencies,
+                        partial(describe, task._template, machine, self._scorer()),
+                    )
+
+    def _measure(self, numbers: Sequence[int], measurer: "Measurer") -> list[Trial]:
+        from tenset.measure.measurer import Measurement
+
+        template, results, instances = self._task._template, {}, {}
+        for number in numbers:
+            try:
+                instances[number] = template.instantiate(number)
+            except InstantiationError as error:
+                results[number] = Measurement(
+                    error=MeasureErrorNo.INSTANTIATION_ERROR, message=str(error)
+                )
+        variants = {each.program.variant: each.graph for each in instances.values()}
+        task = Task(template.name, variants | {DIRECT: self._task._graph})
+        programs = [each.program for each in instances.values()]
+        if self._gauge is None and (best := self.best):  # which came from a log
+            with suppress(InstantiationError):
+                program, graph = template.instantiate(best.config.index)
+                (built,) = measurer.build([(graph, program.steps)])
+                self._gauge = (
+                    Measurement(built.compiled, best.latency_seconds) if built.compiled else None
+                )
+        # With no network around it, a kernel's weights stay in the cache.
+        results |= zip(instances, measurer.measure(task, programs, 0, self._gauge), strict=True)
+        target, batch = target_text(self._target, self._threads), []
+        for number in numbers:
+            result = results[number]
+            if result.latency_seconds < (self._gauge.latency_seconds if self._gauge else math.inf):
+                self._gauge = result
+            outcome = (
+                [result.latency_seconds],
+                int(result.error),
+                round(result.seconds, 3),
+                time.time(),
+            )
+            batch.append(self._add(template.record(number, target, *outcome), result.message))
+        return batch
+
+    def _add(self, record: ConfigRecord, message: str) -> Trial:
+        latency = record.latency_seconds
+        error = "" if latency < math.inf else error_name(record.error)
+        self._inner.observe(record.number, latency)
+        self._trials.append(Trial(self._task.space[record.number], latency, error, message, record))
+        return self._trials[-1]
+
+
+def log_to_file(path: FileName) -> Callback:
+    """A callback that appends each trial to a log in AutoTVM's format."""
+    log = path_of(path).absolute()
+    check_writable(log)
+    append_lines(log, [])
+
+    def append(tuner: Tuner, trials: Sequence[Trial]) -> None:
+        with file_errors():
+            append_lines(log, [config_line(trial._record) for trial in trials])
+
+    return append
+
+
+def progress_bar(prefix: str = "") -> Callback:
+    """A callback that shows the trials so far and the best speed, on standard error."""
+
+    def show(tuner: Tuner, trials: Sequence[Trial]) -> None:
+        done, failed = len(tuner._trials), sum(bool(each.error) for each in tuner._trials)
+        text = f"{prefix}trial {done} of {tuner._planned}, {failed} failed"
+        if best := tuner.best:
+            gflops = tuner._task._graph.flops / best.latency_seconds / 1e9
+            text += f", best {best.latency_seconds * 1e3:.4f} ms ({gflops:.1f} GFLOPS)"
+        print(text, file=sys.stderr, flush=True)
+
+    return show

@@ -1,0 +1,184 @@
+"""The copies between layouts that a network's kernels need: time them, and put them in."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tenset.errors import TensetError
+from tenset.machine.hardware import machine_of
+from tenset.measure.measurer import Measurer
+from tenset.networks.network import Network, Node
+from tenset.operators.blocked import Layout, is_relaid, layout_of, transform
+from tenset.program.graph import ComputeGraph
+from tenset.program.task import DIRECT, Program, Task
+from tenset.search.writer import Writer
+from tenset.tuning.subject import Subject
+from tenset.tuning.winners import PATIENT_BUILD_SECONDS, Choice
+
+_PARALLEL_SIZE = 1 << 13  # elements; a smaller copy ends before another thread wakes
+_HOPE = 0.8  # an untimed copy is taken to be a little faster than the timed ones
+
+
+class Transform(NamedTuple):
+    size: int
+    dtype: str
+    source: Layout | None
+    target: Layout | None
+
+    @property
+    def name(self) -> str:
+        layouts = self.source, self.target
+        source, target = (f"NCHW{each.block}c" if each else "NHWC" for each in layouts)
+        return f"transform {self.size} {source}->{target}"
+
+
+class Read(NamedTuple):
+    """A buffer that is no constant, on its way from a node or an input to a node or an output."""
+
+    buffer: str
+    writer: int | None
+    reader: int | None
+    position: int  # among the reader's inputs
+    size: int
+    dtype: str
+
+    def transform(self, source: ComputeGraph | None, target: ComputeGraph | None) -> Transform:
+        """Between the graphs that its two nodes run. Ports, which have none, are plain."""
+        return Transform(
+            self.size,
+            self.dtype,
+            layout_of(source.output) if source else None,
+            layout_of(target.inputs[self.position]) if target else None,
+        )
+
+
+def reads_of(network: Network) -> list[Read]:
+    writers = {node.buffers[-1]: number for number, node in enumerate(network.nodes)}
+    reads = [
+        Read(buffer, writers.get(buffer), number, position, stage.size, stage.dtype)
+        for number, node in enumerate(network.nodes)
+        for position, (buffer, stage) in enumerate(
+            zip(node.buffers, node.graph.inputs, strict=False)
+        )
+        if buffer not in network.constants
+    ]
+    for port in network.outputs:
+        stage = network.nodes[writers[port.name]].graph.output
+        reads.append(Read(port.name, writers[port.name], None, 0, stage.size, stage.dtype))
+    return reads
+
+
+def needed(network: Network, graphs: Sequence[ComputeGraph]) -> Iterator[tuple[Read, Transform]]:
+    """`graphs` are what the nodes run."""
+    for read in reads_of(network):
+        ends = (None if node is None else graphs[node] for node in (read.writer, read.reader))
+        if (each := read.transform(*ends)).source != each.target:
+            yield read, each
+
+
+class Transforms:
+    def __init__(self, measurer: Measurer) -> None:
+        self._measurer = measurer
+        self.kernels: dict[Transform, Choice] = {}
+        self.seconds: dict[Transform, float] = {}
+        self._seconds_per_element = 0.0
+
+    def guess(self, each: Transform) -> float:
+        if each.source == each.target:
+            return 0
+        return self.seconds.get(each, _HOPE * self._seconds_per_element * each.size)
+
+    def time(self, transforms: Iterable[Transform]) -> bool:
+        """Returns whether any was new."""
+        new = [each for each in dict.fromkeys(transforms) if each not in self.seconds]
+        graphs = [transform(*each) for each in new]
+        programs = [*map(self._program, graphs)]
+        pairs = [(graph, program.steps) for graph, program in zip(graphs, programs, strict=True)]
+        built = self._measurer.build(pairs, timeout=PATIENT_BUILD_SECONDS)
+        for each, graph, program, kernel in zip(new, graphs, programs, built, strict=True):
+            (result,) = self._measurer.run(graph, [kernel], 0)
+            if not result.compiled:
+                raise TensetError(f"{each.name} failed ({result.message}); raise the run timeout")
+            self.kernels[each] = Choice(program, result.compiled, None)
+            self.seconds[each] = result.latency_seconds
+        rates = [seconds / each.size for each, seconds in self.seconds.items()]
+        self._seconds_per_element = statistics.median(rates or [0])
+        return bool(new)
+
+    def _program(self, graph: ComputeGraph) -> Program:
+        """Threads share the pixels, as most kernels around the copy do."""
+        writer, copy = Writer(graph), graph.output
+        batch, outer, pixel, part, inner = writer.loops(copy.name)
+        cores = machine_of(self._measurer.target, self._measurer.threads).cores
+        run = min(-(-copy.shape[2] // cores), 32)
+        pixels, pixel = writer.tile(copy.name, pixel, copy.shape[2], run)
+        writer.reorder(copy.name, [batch, pixels, outer, pixel, part, inner])
+        if copy.size >= _PARALLEL_SIZE:
+            writer.parallel(copy.name, writer.fuse(copy.name, [batch, pixels, outer]))
+        writer.vectorize(copy.name, inner)
+        return Program(DIRECT, tuple(writer.steps))
+
+
+class LaidOut(NamedTuple):
+    subject: Subject  # its nodes are in their kernels' layouts, and each has a task
+    winners: list[Choice]  # of those tasks
+    transforms: int
+    transform_seconds: float
+
+
+def lay_out(subject: Subject, choices: Sequence[Choice], transforms: Transforms) -> LaidOut:
+    """`choices` are by node. Readers that want a buffer in the same layout share one copy."""
+    network, graphs = subject.network, [choice.compiled.graph for choice in choices]
+    wanted = dict(needed(network, graphs))
+    transforms.time(wanted.values())
+    names = {task.graph.digest: task.name for task in subject.tasks}
+    steps: list[tuple[Node, str, Choice]] = []
+    homes: dict[tuple[str, Layout | None], str] = {}
+    copies: list[Transform] = []
+    taken = {*network.constants, *(name for node in network.nodes for name in node.buffers)}
+    taken |= {port.name for port in network.inputs}
+
+    def new_home(buffer: str, layout: Layout | None) -> str:
+        """A plain buffer keeps its name, which may be a port's."""
+        name = buffer
+        while layout and name in taken:
+            name += "'"
+        taken.add(name)
+        homes[buffer, layout] = name
+        return name
+
+    def copy(buffer: str, each: Transform) -> None:
+        if (buffer, each.target) not in homes:
+            kernel = transforms.kernels[each]
+            buffers = homes.get((buffer, each.source), buffer), new_home(buffer, each.target)
+            steps.append((Node(kernel.compiled.graph, buffers), each.name, kernel))
+            copies.append(each)
+
+    for number, (node, graph) in enumerate(zip(network.nodes, graphs, strict=True)):
+        for read, each in wanted.items():
+            if read.reader == number:
+                copy(read.buffer, each)
+        inputs = zip(node.buffers, map(layout_of, graph.inputs), strict=False)
+        buffers = [homes.get(each, each[0]) for each in inputs]
+        buffers.append(new_home(node.buffers[-1], layout_of(graph.output)))
+        relaid = Node(graph if is_relaid(graph) else node.graph, tuple(buffers), node.error)
+        steps.append((relaid, names[node.graph.digest], choices[number]))
+    for read, each in wanted.items():
+        if read.reader is None:
+            copy(read.buffer, each)
+
+    calls = Counter(node.graph.digest for node, _, _ in steps)
+    distinct = {node.graph.digest: (node.graph, name, choice) for node, name, choice in steps}
+    tasks = tuple(
+        Task(name, {DIRECT: graph}, calls[digest])
+        for digest, (graph, name, choice) in distinct.items()
+    )
+    network = replace(network, nodes=tuple(node for node, _, _ in steps))
+    return LaidOut(
+        replace(subject, network=network, tasks=tasks),
+        [choice for _, _, choice in distinct.values()],
+        len(copies),
+        sum(transforms.seconds[each] for each in copies),
+    )
