@@ -158,6 +158,9 @@ class ComputeGraph:
             )
         )
 
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
     @cached_property
     def digest(self) -> str:
         """A hash of the computation that ignores names."""

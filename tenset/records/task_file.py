@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import orjson
@@ -16,6 +17,8 @@ from tenset.records.graph_json import graph_from_json, graph_to_json, typed
 SUFFIX = ".tasks"
 _FORMAT, _VERSION = "tenset tasks", 1
 _MAX_BYTES = 256 << 20
+# Templates add a few variants with each batch, and the whole file is written again.
+_graph_json = lru_cache(maxsize=1 << 12)(graph_to_json)
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ def write_task_file(log: Path, task_file: TaskFile) -> None:
             "name": task.name,
             "weight": task.weight,
             "digest": task.graph.digest,
-            "variants": {name: graph_to_json(graph) for name, graph in task.variants.items()},
+            "variants": {name: _graph_json(graph) for name, graph in task.variants.items()},
         }
         for task in task_file.tasks
     ]
