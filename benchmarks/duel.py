@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tenset.runtime.library import load_with_manifest
+from tenset.runtime.library import load, manifest_of
 from tenset.runtime.reference import example_inputs, open_reference, relative_error
 from tenset.runtime.timing import time_in_turns
 
@@ -25,7 +25,7 @@ def duel(model: Path, libraries: Sequence[Path], seconds: float) -> dict:
 def relative_latencies(libraries: Sequence[Path], turns: int) -> list[float]:
     """Each over the geometric mean of all. A duel's long turns leave about 5% of the host's drift
     between libraries. Here a turn is one run, compared with the others' in the same round."""
-    loaded = [load_with_manifest(path, None) for path in libraries]
+    loaded = [(load(path), manifest_of(path)) for path in libraries]
     first, manifest = loaded[0]
     inputs = example_inputs(first.inputs, None, 0, manifest.index_limits)
     generator, logarithms = np.random.default_rng(0), np.zeros((turns, len(loaded)))
@@ -41,7 +41,7 @@ def relative_latencies(libraries: Sequence[Path], turns: int) -> list[float]:
 
 
 def _duel(model: Path, paths: Sequence[Path], seconds: float) -> dict:
-    loaded = [load_with_manifest(path, None) for path in paths]
+    loaded = [(load(path), manifest_of(path)) for path in paths]
     first, manifest = loaded[0]
     inputs = example_inputs(first.inputs, None, 0, manifest.index_limits)
     named = {port.name: array for port, array in zip(first.inputs, inputs, strict=True)}

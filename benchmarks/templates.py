@@ -15,7 +15,9 @@ from commands import Results, run_tenset
 from duel import duel, relative_latencies
 from networks import onnx_file
 
-from tenset.measure.measurer import Measurer
+from tenset.backend.kernel import compile_kernel
+from tenset.measure import timer
+from tenset.measure.example import TOLERANCE
 from tenset.records.tuning_log import read_tuning_log
 
 # The data's shape, the weights', and the operator with its attributes.
@@ -28,7 +30,7 @@ SEARCHES = {
     "xgb, 100": ["--tuner", "xgb", "--n-trials", 100],
     "xgb from nothing, 100": ["--tuner", "xgb", "--n-trials", 100, "--cost-model", "random"],
 }
-_RETIMINGS = 10
+_RETIMINGS = 100
 
 
 def one_kernel(name: str, folder: Path) -> Path:
@@ -60,15 +62,16 @@ def retimed(logs: list[Path]) -> dict:
         variant, steps = log.best[position].program
         winners.append((tasks[position].variants[variant], steps))
     target, threads = log.task_file.target, log.task_file.cores
-    with Measurer(target, threads, 60, 60) as measurer:
-        built = measurer.build(winners)
-        runs = [measurer.run(tasks[position].graph, built, 0, rounds=1) for _ in range(_RETIMINGS)]
-    return {
-        "ms": [
-            statistics.median(each.latency_seconds for each in row) * 1e3
-            for row in zip(*runs, strict=True)
-        ]
-    }
+    graph, kernels = tasks[position].graph, [compile_kernel(*each, target) for each in winners]
+    # In this process: between a worker's short calls, its threads may come to share one core.
+    timer.begin_batch(graph, threads, max(each.kernel.scratch_bytes for each in kernels))
+    for each in kernels:
+        assert timer.check(graph, each) < TOLERANCE
+    rounds = [
+        [statistics.median(timer.time_runs(each.kernel.symbol, 0.005, 0)) for each in kernels]
+        for _ in range(_RETIMINGS)
+    ]
+    return {"ms": (np.median(rounds, axis=0) * 1e3).tolist()}
 
 
 def compare_tuners(results: Results, folder: Path, seeds: int) -> None:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tenset.backend.cuda.device import gpu_target
+from tenset.errors import TensetError
 from tenset.records.tenset_tasks import read_tenset_tasks
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -34,6 +36,23 @@ def public_logs(shared, tmp_path_factory):
     with tarfile.open(shared / "public" / "logs.tar.xz") as archive:
         archive.extractall(folder)
     return folder / "logs"
+
+
+@pytest.fixture(scope="session")
+def public_gpu(shared, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("public_gpu")
+    with tarfile.open(shared / "public" / "tenset_gpu.tar.xz") as archive:
+        archive.extractall(folder)
+    return folder / "dataset"
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """This machine's, or else a stand-in that runs CUDA's source on the CPU."""
+    try:
+        gpu_target()
+    except TensetError:
+        monkeypatch.setenv("PATH", str(Path(__file__).parent / "backend" / "mock_cuda"), ":")
 
 
 @pytest.fixture(scope="session")

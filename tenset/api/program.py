@@ -10,7 +10,7 @@ from tenset.api.schedule import Schedule
 from tenset.api.task import Task
 from tenset.errors import ProgramError
 from tenset.program.nest import loop_nest
-from tenset.program.steps import Annotation, Steps
+from tenset.program.steps import Steps, binds_threads
 
 
 class Program(Schedule):
@@ -25,7 +25,6 @@ class Program(Schedule):
         self, weights: Mapping[str, Any] | None = None, *, threads: int | None = None
     ) -> Callable[..., np.ndarray]:
         """A function of the inputs that `weights` does not give. It packs a copy of those now."""
-        self._require_cpu()
         from tenset.api.running import Function
         from tenset.runtime.host import default_threads
 
@@ -43,10 +42,17 @@ class Program(Schedule):
 
     def assembly(self, target: str | None = None) -> str:
         """For a target such as "llvm -mcpu=skylake-avx512"; by default for this CPU."""
-        self._require_cpu()
+        if binds_threads(self._steps):
+            raise ProgramError("the program binds GPU threads, so it has cuda_source() instead")
         from tenset.api.running import assembly_of
 
         return assembly_of(self._graph, self._steps, target)
+
+    def cuda_source(self) -> str:
+        """A file for nvcc. Raises InstantiationError for a kernel past a device's limits."""
+        from tenset.backend.cuda.source import cuda_source
+
+        return cuda_source(self._graph, self._steps)
 
     def __str__(self) -> str:
         return str(loop_nest(self._graph, self._steps))
@@ -57,9 +63,3 @@ class Program(Schedule):
     def __getstate__(self) -> dict[str, Any]:
         """Copies and pickles leave the machine code behind."""
         return vars(self) | {"_last_compiled": None}
-
-    def _require_cpu(self) -> None:
-        if any(
-            loop.annotation > Annotation.PARALLEL for plan in self._plans for loop in plan.loops
-        ):
-            raise ProgramError("the program binds GPU threads, and tenset compiles for CPUs only")

@@ -1,4 +1,4 @@
-"""Compile a program for this CPU and call it on arrays, or compile it to assembly."""
+"""Compile a program for this CPU or GPU and call it on arrays, or compile it to assembly."""
 
 import threading
 from collections.abc import Mapping
@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from tenset.api.task import Task
+from tenset.backend.cuda import device
+from tenset.backend.cuda.source import check_limits
 from tenset.backend.emit import Emitter
 from tenset.backend.kernel import compile_kernel, generate_code
 from tenset.errors import ProgramError, TensetError
 from tenset.machine.hardware import machine_of
 from tenset.program.graph import ComputeGraph
 from tenset.program.nest import loop_nest
-from tenset.program.steps import Steps
+from tenset.program.steps import Steps, binds_threads
 from tenset.runtime.host import host_target, resolve_target
 from tenset.runtime.jit import load_kernel
 from tenset.runtime.memory import allocate
@@ -45,9 +47,14 @@ class Function:
         self._own_graph, self._threads, self._lock = task._graph, threads, threading.Lock()
         for name in set(fixed) - set(task.inputs):
             raise TensetError(f"there is no input {name!r}; the task has {', '.join(task.inputs)}")
-        _use_threads(threads)
-        self._compiled = compile_kernel(graph, steps, host_target())
-        self._kernel = load_kernel(self._compiled.kernel)
+        if binds_threads(steps):
+            check_limits(loop_nest(graph, steps))
+            self._compiled = device.compile_kernel(graph, steps, device.gpu_target())
+            self._on_gpu: device.LoadedKernel | None = device.LoadedKernel(self._compiled.kernel)
+        else:
+            _use_threads(threads)
+            self._compiled, self._on_gpu = compile_kernel(graph, steps, host_target()), None
+            self._kernel = load_kernel(self._compiled.kernel)
         self._scratch = allocate(self._compiled.kernel.scratch_bytes)
         self._free = {at: port for at, port in enumerate(task._ports) if port.name not in fixed}
         self._fixed = {}
@@ -68,6 +75,9 @@ class Function:
         }
         output = np.empty(self._own_graph.output.shape, self._own_graph.output.dtype)
         ordered = [*(arrays[at] for at in sorted(arrays)), output, self._scratch]
+        if self._on_gpu:
+            self._on_gpu(ordered[:-2], output)
+            return output
         _use_threads(self._threads)
         with self._lock:
             if self._kernel(*(array.ctypes.data for array in ordered)):

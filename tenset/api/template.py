@@ -6,6 +6,7 @@ import operator
 import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,13 @@ import orjson
 from tenset.api.arguments import FileName, file_errors, path_of
 from tenset.api.config import Config, json_text
 from tenset.api.program import Program
+from tenset.backend.cuda.source import check_limits
 from tenset.errors import InstantiationError, ProgramError, TensetError
+from tenset.machine.target import Target
 from tenset.program import task as internal
 from tenset.program.graph import ComputeGraph
+from tenset.program.nest import loop_nest
+from tenset.program.steps import binds_threads
 from tenset.records.autotvm import ConfigRecord, read_configs, short_name, task_key
 from tenset.search.templates.knobs import Knob
 from tenset.search.templates.space import ConfigSpace, Instance, Template
@@ -84,6 +89,7 @@ class TemplateTask:
         defined, self._graph, self._working = self._discover()
         self._template = Template(function.name, logged, {}, ConfigSpace(defined), self._write)
         self.space = Space(self._template.space)
+        self._is_for_gpu = binds_threads(self.instantiate(self._first()).steps)
 
     def instantiate(self, config: Config | int) -> Program:
         """Raises InstantiationError if the template, or one of its steps, refuses the config."""
@@ -97,9 +103,9 @@ class TemplateTask:
 
     def apply_best(self, log: FileName) -> Program:
         """The log's fastest config for this task; without one, a warning and the fallback."""
-        from tenset.runtime.host import host_target
-
-        path, here = path_of(log), str(host_target())
+        path, here = path_of(log), "\0"
+        with suppress(TensetError):  # a GPU's log can be read without one
+            here = str(self._target())
         records = [each for each in self._records(path) if each.latency_seconds < math.inf]
         for record in sorted(
             records, key=lambda r: (not r.target.startswith(here), r.latency_seconds)
@@ -118,13 +124,24 @@ class TemplateTask:
         )
         return self.instantiate(self._fallback())
 
+    def _target(self) -> Target:
+        from tenset.backend.cuda.device import gpu_target
+        from tenset.runtime.host import host_target
+
+        return gpu_target() if self._is_for_gpu else host_target()
+
     def _records(self, log: Path) -> list[ConfigRecord]:
         with file_errors():
             records = read_configs(log) if log.exists() else ()
             return [each for each in records if each.key == self._key]
 
+    def _first(self) -> int:
+        return self._template.space.find(self._working) or 0
+
     def _fallback(self) -> int:
-        """The shipped cost model's favourite of a few."""
+        """The shipped cost model's favourite of a few. It knows no GPU."""
+        if self._is_for_gpu:
+            return self._first()
         from tenset.machine.hardware import machine_of
         from tenset.models.table import load_model, shipped_model_path
         from tenset.runtime.host import default_threads, host_target
@@ -132,7 +149,7 @@ class TemplateTask:
 
         size, machine = len(self.space), machine_of(host_target(), default_threads())
         numbers = random.Random(0).sample(range(size), min(size, _FALLBACK_SAMPLES))
-        numbers.append(self._template.space.find(self._working) or 0)
+        numbers.append(self._first())
         scores = describe(self._template, machine, load_model(shipped_model_path()), numbers).scores
         return numbers[-1 if np.isnan(scores).all() else np.nanargmax(scores)]
 
@@ -158,6 +175,8 @@ class TemplateTask:
     def _run(self, config: Config) -> Program:
         try:
             program = self._function._function(config, *self._args)
+            if isinstance(program, Program) and binds_threads(program.steps):
+                check_limits(loop_nest(program._graph, program.steps))
         except ProgramError as error:
             raise InstantiationError(str(error)) from error
         if not isinstance(program, Program):

@@ -1,4 +1,4 @@
-"""Search a template's space on this CPU, with the measurer of `tenset tune`."""
+"""Search a template's space on this CPU or GPU, with the measurer of `tenset tune`."""
 
 import math
 import sys
@@ -57,7 +57,7 @@ class Tuner:
         threads: int | None = None,
         seed: int = 0,
     ) -> None:
-        from tenset.runtime.host import default_threads, host_target
+        from tenset.runtime.host import default_threads
 
         if not isinstance(task, TemplateTask):
             raise TensetError(
@@ -68,7 +68,7 @@ class Tuner:
                 f"there is no tuner {kind!r} with loss {loss!r}; "
                 "use xgb, ga, random or gridsearch, and rank or reg"
             )
-        self._task, self._model, self._target = task, model, host_target()
+        self._task, self._model, self._target = task, model, task._target()
         self._threads = default_threads() if threads is None else thread_count(threads)
         make = TUNERS[f"xgb-{loss}" if kind == "xgb" else kind]
         self._inner = make(task._template.space, whole_number("seed", seed, 0))
@@ -99,7 +99,6 @@ class Tuner:
     ) -> Trial | None:
         """Measure up to `trials` more configs. Returns the best so far, if any worked."""
         from tenset.measure.measurer import Measurer
-        from tenset.runtime.host import host_target
         from tenset.tuning.template_search import describe
 
         template, start = self._task._template, len(self._trials)
@@ -108,7 +107,7 @@ class Tuner:
         patience = (
             math.inf if early_stopping is None else whole_number("early_stopping", early_stopping)
         )
-        self._check(host_target(), callbacks, build_timeout, run_timeout)
+        self._check(self._task._target(), callbacks, build_timeout, run_timeout)
         machine = machine_of(self._target, self._threads)
         described = partial(describe, template, machine, self._scorer())
         with Measurer(self._target, self._threads, build_timeout, run_timeout) as measurer:
@@ -125,7 +124,7 @@ class Tuner:
     def _check(self, host: object, callbacks: Sequence[Callback], *timeouts: float) -> None:
         if host != self._target:
             raise TensetError(
-                f'this tuner measured on "{self._target}", which is not this CPU; '
+                f'this tuner measured on "{self._target}", which is not this machine; '
                 "make a new one, with the old log as its history"
             )
         if self._inner.space.sizes != self._task._template.space.sizes:
@@ -136,10 +135,12 @@ class Tuner:
             raise TensetError("a timeout must be a number of seconds above 0, and below a million")
 
     def _scorer(self) -> "cost_model.CostModel":
-        from tenset.models.table import load_model, shipped_model_path
+        from tenset.models.table import load_model, new_model, shipped_model_path
 
         if isinstance(self._model, CostModel):
             return self._model._inner
+        if self._model is None and self._target.is_gpu:  # the shipped model knows none
+            return new_model("random", 0)
         with file_errors():
             return load_model(shipped_model_path() if self._model is None else path_of(self._model))
 

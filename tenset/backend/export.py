@@ -1,10 +1,7 @@
 """Write an executable as one shared library: its kernels, its weights and a driver in C."""
 
 import os
-import platform
-import shlex
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,8 +11,8 @@ from typing import BinaryIO
 import numpy as np
 import tvm_ffi
 
-import tenset.runtime
 from tenset.backend.export_source import WEIGHTS_SECTION, network_source
+from tenset.backend.linker import DRIVER, find_compiler, run_compiler
 from tenset.errors import TensetError
 from tenset.files import check_writable, replacing
 from tenset.machine.target import Target
@@ -24,7 +21,6 @@ from tenset.runtime.executable import Executable
 from tenset.runtime.host import architecture_of, required_features
 from tenset.runtime.manifest import Manifest
 
-_DRIVER = Path(tenset.runtime.__file__).parent / "driver"
 _WEIGHTS_ADDRESS = 1 << 30  # above all code and data, and within reach of 32-bit offsets
 
 
@@ -55,25 +51,6 @@ def _check_path(path: Path) -> None:
         raise TensetError(f"{path}: TVM knows a library by its name; end it in .so")
 
 
-def _find_compiler(architecture: str, path: Path) -> list[str]:
-    if chosen := os.environ.get("CC", "").strip():
-        try:
-            candidates = [shlex.split(chosen)]
-        except ValueError:
-            candidates = []
-        advice = f"CC={chosen!r} is not a program; correct it or unset it"
-    elif architecture == platform.machine():
-        candidates = [["cc"], ["gcc"], ["clang"]]
-        advice = "none is installed; install gcc or clang, or name one in CC"
-    else:
-        candidates = [[f"{architecture}-linux-gnu-gcc"]]
-        advice = f"none for {architecture} is installed; install {candidates[0][0]} or set CC"
-    for name, *options in candidates:
-        if program := shutil.which(name):
-            return [str(Path(program).absolute()), *options]
-    raise TensetError(f"{path}: writing it needs a C compiler, and {advice}")
-
-
 def _manifest_of(executable: Executable) -> Manifest:
     return Manifest(
         executable.inputs,
@@ -90,25 +67,23 @@ def _manifest_of(executable: Executable) -> Manifest:
 def _linked(executable: Executable, path: Path) -> Iterator[Path]:
     """A temporary library that lacks only its weights. `path` is for messages."""
     architecture = architecture_of(executable.target)
-    compiler = _find_compiler(architecture, path)
+    compiler = find_compiler(architecture, f"{path}: writing it")
     kernels = dict.fromkeys(call.kernel for call in executable.calls)
     source = network_source(executable, _manifest_of(executable))
     parts = {f"{number}.o": kernel.object_code for number, kernel in enumerate(kernels)}
     parts["network.c"] = source.encode()
-    headers = tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path()
     with tempfile.TemporaryDirectory(prefix="tenset-") as name:
         folder = Path(name)
         for part, content in parts.items():
             (folder / part).write_bytes(content)
-        shutil.copy(_DRIVER / "exports.map", folder)
+        shutil.copy(DRIVER / "exports.map", folder)
         command = [
-            *compiler, "-std=gnu11", "-O1", "-shared", "-fPIC", "-pthread", "-o", "library.so",
-            *(f"-I{include}" for include in (_DRIVER, *headers)),
-            *parts, *map(str, sorted(_DRIVER.glob("*.c"))), "-lm", "-ldl",
+            *compiler, "-shared", "-o", "library.so",
+            *parts, *map(str, sorted(DRIVER.glob("*.c"))), "-lm", "-ldl",
             "-Wl,--version-script=exports.map,--strip-debug,-z,defs,-z,noexecstack,-z,now",
             f"-Wl,--section-start={WEIGHTS_SECTION}={_WEIGHTS_ADDRESS:#x}",
         ]  # fmt: skip
-        problem = _run_compiler(command, folder) or _check_layout(
+        problem = run_compiler(command, folder) or _check_layout(
             folder / "library.so", architecture
         )
         if problem:
@@ -117,19 +92,6 @@ def _linked(executable: Executable, path: Path) -> Iterator[Path]:
                 f"set CC to a C compiler for {architecture} Linux, with the C library's headers"
             )
         yield folder / "library.so"
-
-
-def _run_compiler(command: list[str], folder: Path) -> str:
-    """Its first complaint, if it fails."""
-    try:
-        result = subprocess.run(command, cwd=folder, capture_output=True, check=False)
-    except OSError as error:
-        return str(error.strerror)
-    if not result.returncode:
-        return ""
-    lines = os.fsdecode(result.stderr).splitlines() or [f"exit status {result.returncode}"]
-    telling = (line for line in lines if "error" in line or "undefined" in line)
-    return next(telling, lines[0]).strip()
 
 
 def _check_layout(library: Path, architecture: str) -> str:

@@ -5,10 +5,11 @@ import functools
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tenset.cli.elsewhere import add_rpc_arguments, rpc_servers
 from tenset.cli.values import at_least
 from tenset.errors import TensetError
 from tenset.networks import zoo
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     import numpy as np
     import onnx
 
-    from tenset.runtime.library import Library
+    from tenset.runtime.manifest import Manifest
 
 _WANTED_RUNS = 200  # enough for a p99
 _LEAST_SECONDS, _MOST_SECONDS = 1.0, 10.0
@@ -41,50 +42,96 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--example-input", type=Path, metavar="FILE", help=".npz or .npy (default: random inputs)")
     add("--profile", action="store_true", help="show the time of each kernel")
     add("--seed", type=at_least(0), default=0, metavar="N", help="of random inputs (default: 0)")
+    add_rpc_arguments(parser)
+
+
+class _Timings(NamedTuple):
+    threads: int
+    samples: list[list[float]]  # ours, and ONNX Runtime's if it ran on the same machine
+    error: float | None
+    profiles: list[list[float]]
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    from tenset.runtime.library import load_with_manifest
-    from tenset.runtime.reference import TOLERANCE, example_inputs, relative_error
-    from tenset.runtime.timing import time_in_turns
+    from tenset.runtime.library import manifest_of
+    from tenset.runtime.reference import example_inputs
 
-    library, manifest = load_with_manifest(arguments.library, arguments.threads)
+    manifest = manifest_of(arguments.library)
     inputs = example_inputs(
-        library.inputs, arguments.example_input, arguments.seed, manifest.index_limits
+        manifest.inputs, arguments.example_input, arguments.seed, manifest.index_limits
     )
-    ours = functools.partial(library, *inputs)
-    outputs = ours() if len(library.outputs) != 1 else [ours()]
-    rivals: list[Callable[[], Any]] = [ours]
-    if arguments.against is not None:
-        rivals.append(_open_peer(arguments.against, library, inputs))
-        error = relative_error(outputs, rivals[1]())
-        if error > TOLERANCE:
-            raise TensetError(
-                f"{arguments.library}: its outputs differ from those of {arguments.against} by "
-                f"{error:.2g} of the largest value, and {TOLERANCE} is allowed; "
-                "check that it was exported from this network, with these weights"
-            )
-
-    samples = time_in_turns(rivals, _seconds_to_spend(ours))
-    print(f"{arguments.library}, threads: {library.threads}")
+    is_remote = arguments.rpc_tracker is not None or arguments.rpc_key is not None
+    threads, samples, error, profiles = (_on_server if is_remote else _here)(
+        arguments, manifest, inputs
+    )
+    print(f"{arguments.library}, threads: {threads}" + ", on an RPC server" * is_remote)
     print(f"{'':<14}{'median ms':>11}{'p90 ms':>11}{'p99 ms':>11}{'runs':>9}")
-    result = {"threads": library.threads, **_report_latency("tenset", samples[0])}
-    if arguments.against is not None:
+    result = {"threads": threads, **_report_latency("tenset", samples[0])}
+    if len(samples) > 1:
         peer = _report_latency("ONNX Runtime", samples[1])
         ratio = result["median_ms"] / peer["median_ms"]
         verdict = "slower than" if ratio > 1 else "faster than"
         print(f"Ratio: {ratio:.2f} times its latency, so tenset is {verdict} ONNX Runtime")
+        result |= {"onnxruntime": peer, "ratio": ratio}
+    if error is not None:
         print(f"Largest difference in output: {error:.1e} of the largest value")
-        result |= {"onnxruntime": peer, "ratio": ratio, "max_relative_error": error}
+        result["max_relative_error"] = error
     if arguments.profile:
-        result["kernels"] = _report_profile(library, inputs)
+        result["kernels"] = _report_profile(manifest.calls, profiles)
     return result
 
 
-def _open_peer(against: str, library: "Library", inputs: "list[np.ndarray]") -> Callable[[], Any]:
+def _here(
+    arguments: argparse.Namespace, manifest: "Manifest", inputs: "list[np.ndarray]"
+) -> _Timings:
+    from tenset.runtime.library import load
+    from tenset.runtime.timing import time_in_turns
+
+    library, error = load(arguments.library, arguments.threads), None
+    ours = functools.partial(library, *inputs)
+    outputs = ours() if len(library.outputs) != 1 else [ours()]
+    rivals: list[Callable[[], Any]] = [ours]
+    if arguments.against is not None:
+        rivals.append(_open_peer(arguments.against, manifest, library.threads, inputs))
+        error = _compare(arguments, outputs, rivals[1]())
+    samples = time_in_turns(rivals, _seconds_to_spend(ours))
+    runs = (library.profile(*inputs) for _ in range(_PROFILED_RUNS * arguments.profile))
+    return _Timings(library.threads, samples, error, [[each for _, each in run] for run in runs])
+
+
+def _on_server(
+    arguments: argparse.Namespace, manifest: "Manifest", inputs: "list[np.ndarray]"
+) -> _Timings:
+    library, seconds = arguments.library.absolute(), (_LEAST_SECONDS, _MOST_SECONDS)
+    expected = (
+        None if arguments.against is None else _open_peer(arguments.against, manifest, 0, inputs)()
+    )
+    with rpc_servers(arguments, None) as servers:
+        assert servers
+        threads = arguments.threads or servers.cores
+        run = servers.use(lambda server: server.run_network(library, inputs, threads, seconds))
+    error = None if expected is None else _compare(arguments, run.outputs, expected)
+    return _Timings(threads, [run.samples], error, run.profiles)
+
+
+def _compare(arguments: argparse.Namespace, outputs: Any, expected: Any) -> float:
+    from tenset.runtime.reference import TOLERANCE, relative_error
+
+    if (error := relative_error(outputs, expected)) > TOLERANCE:
+        raise TensetError(
+            f"{arguments.library}: its outputs differ from those of {arguments.against} by "
+            f"{error:.2g} of the largest value, and {TOLERANCE} is allowed; "
+            "check that it was exported from this network, with these weights"
+        )
+    return error
+
+
+def _open_peer(
+    against: str, library: "Manifest", threads: int, inputs: "list[np.ndarray]"
+) -> Callable[[], Any]:
     from tenset.runtime.reference import open_reference
 
-    reference = open_reference(_find_model(against, library), library.threads, against)
+    reference = open_reference(_find_model(against, library), threads, against)
     for role, ports, names in (
         ("inputs", library.inputs, reference.input_names),
         ("outputs", library.outputs, reference.output_names),
@@ -97,7 +144,7 @@ def _open_peer(against: str, library: "Library", inputs: "list[np.ndarray]") -> 
     return functools.partial(reference, inputs)
 
 
-def _find_model(against: str, library: "Library") -> "Path | onnx.ModelProto":
+def _find_model(against: str, library: "Manifest") -> "Path | onnx.ModelProto":
     path = Path(against)
     if path.is_file():
         return path
@@ -123,11 +170,11 @@ def _report_latency(name: str, seconds: list[float]) -> dict[str, Any]:
     return {"median_ms": median, "p90_ms": p90, "p99_ms": p99, "runs": len(seconds)}
 
 
-def _report_profile(library: "Library", inputs: "list[np.ndarray]") -> list[dict[str, Any]]:
+def _report_profile(names: Sequence[str], profiles: list[list[float]]) -> list[dict[str, Any]]:
     """Each kernel's calls added up, the slowest first. A call's time is its median."""
     times_ms = defaultdict(list)
-    for runs in zip(*(library.profile(*inputs) for _ in range(_PROFILED_RUNS)), strict=True):
-        times_ms[runs[0][0]].append(statistics.median(seconds for _, seconds in runs) * 1e3)
+    for name, *seconds in zip(names, *profiles, strict=True):
+        times_ms[name].append(statistics.median(seconds) * 1e3)
     rows = sorted(((sum(ms), len(ms), name) for name, ms in times_ms.items()), reverse=True)
     whole_ms = sum(total_ms for total_ms, _, _ in rows) or 1
     print(f"\n{'total ms':>10}{'share':>8}{'calls':>7}  kernel")

@@ -4,7 +4,7 @@ import argparse
 import time
 from typing import Any
 
-from tenset.cli import collecting
+from tenset.cli import collecting, elsewhere
 from tenset.cli.values import at_least, seconds
 from tenset.errors import TensetError
 from tenset.networks import zoo
@@ -18,35 +18,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--network", nargs="+", help="default: the task files that are there, else all networks")
     add("--seed", type=at_least(0), default=0, metavar="N", help="default: 0")
     collecting.add_machine_arguments(parser)
+    elsewhere.add_rpc_arguments(parser)
+    elsewhere.add_ray_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     deadline = time.monotonic() + arguments.time_budget
     names = [name for word in arguments.network or ["all"] for name in zoo.resolve(word)]
 
-    from tenset.measure.measurer import Measurer
     from tenset.models.table import load_model, shipped_model_path
     from tenset.records.catalog import catalog_for
     from tenset.records.folders import NETWORK_INFO
     from tenset.records.task_file import SUFFIX
-    from tenset.tuning.collect import collect
+    from tenset.tuning.collect import jobs_to_collect
     from tenset.tuning.dump import all_tasks, dump_networks
     from tenset.tuning.remeasure import Remeasurer
 
-    target, threads = collecting.machine_named(arguments, must_run=True)
-    files = [] if arguments.network else sorted(NETWORK_INFO.glob(f"*{SUFFIX}"))
-    files = files or list(
-        dump_networks([(name, zoo.default_shape(name)) for name in names], target, threads)
-    )
     model = load_model(shipped_model_path())
-    with Measurer(
-        target, threads, collecting.BUILD_TIMEOUT_SECONDS, collecting.RUN_TIMEOUT_SECONDS
-    ) as measurer:
-        remeasurer = Remeasurer(measurer, catalog_for([], files), _BATCH)
-        result = collecting.follow(
-            remeasurer,
-            collect(all_tasks(files), remeasurer, target, threads, model, arguments.seed, deadline),
+    with collecting.stations_named(arguments, collecting.BUILD_TIMEOUT_SECONDS) as stations:
+        machine = stations.target, stations.threads
+        files = [] if arguments.network else sorted(NETWORK_INFO.glob(f"*{SUFFIX}"))
+        files = files or list(
+            dump_networks([(name, zoo.default_shape(name)) for name in names], *machine)
         )
+        remeasurer = Remeasurer(stations, catalog_for([], files), _BATCH)
+        jobs = jobs_to_collect(
+            all_tasks(files), remeasurer, *machine, model, arguments.seed, deadline
+        )
+        result = collecting.follow(remeasurer, jobs)
     if not result["records"] and time.monotonic() > deadline:
         raise TensetError("--time-budget ran out before the first measurement; give it more time")
     return result

@@ -1,16 +1,20 @@
 """Flags and reports that the four commands for collecting a dataset share."""
 
 import argparse
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from tenset.cli.elsewhere import note, rpc_servers
 from tenset.cli.progress import shown_progress
 from tenset.cli.values import at_least, counted
+from tenset.cluster import ray_cluster
 from tenset.errors import TensetError
 
 if TYPE_CHECKING:
     from tenset.machine.target import Target
-    from tenset.tuning.remeasure import Remeasurer
+    from tenset.measure.station import Stations
+    from tenset.tuning.remeasure import Job, Remeasurer
 
 T = TypeVar("T")
 BUILD_TIMEOUT_SECONDS, RUN_TIMEOUT_SECONDS = 15, 5  # as in TenSet
@@ -39,26 +43,54 @@ def in_range(tasks: Sequence[T], arguments: argparse.Namespace) -> Sequence[T]:
     return taken
 
 
-def machine_named(arguments: argparse.Namespace, must_run: bool) -> "tuple[Target, int]":
-    from tenset.runtime.host import default_threads, missing_features, resolve_target
+def machine_named(arguments: argparse.Namespace) -> "tuple[Target, int]":
+    from tenset.runtime.host import default_threads, resolve_target
 
-    target = resolve_target(arguments.target)
-    if must_run and (missing := missing_features(target)):
-        raise TensetError(
-            f"this CPU lacks {', '.join(missing)}, so it cannot time programs for "
-            "that --target; measure on such a machine"
+    return resolve_target(arguments.target), arguments.threads or default_threads()
+
+
+@contextmanager
+def stations_named(arguments: argparse.Namespace, build_timeout: float) -> "Iterator[Stations]":
+    """This machine, RPC servers or Ray's nodes."""
+    from tenset.measure.measurer import Measurer
+    from tenset.measure.station import Station
+    from tenset.runtime.host import missing_features
+
+    timeouts = build_timeout, RUN_TIMEOUT_SECONDS
+    if arguments.ray is not None:
+        if arguments.rpc_tracker or arguments.rpc_key:
+            raise TensetError("--ray and --rpc-tracker each name the machines; give only one")
+        from tenset.measure.ray_nodes import RayNodes
+
+        with (
+            ray_cluster(arguments.ray) as ray,
+            RayNodes(ray, arguments.target, arguments.threads, timeouts, note) as nodes,
+        ):
+            yield nodes
+        return
+    with rpc_servers(arguments, arguments.target) as servers:
+        target, threads = (
+            (servers.target, arguments.threads or servers.cores)
+            if servers
+            else machine_named(arguments)
         )
-    return target, arguments.threads or default_threads()
+        if not servers and (missing := missing_features(target)):
+            raise TensetError(
+                f"this CPU lacks {', '.join(missing)}, so it cannot time programs for "
+                "that --target; measure on such a machine, or name one with --rpc-tracker"
+            )
+        with Measurer(target, threads, *timeouts, servers) as measurer:
+            yield Station(measurer)
 
 
-def follow(remeasurer: "Remeasurer", batches: Iterable[int]) -> dict[str, Any]:
-    """Show the batches' progress, and then what came of them."""
+def follow(remeasurer: "Remeasurer", jobs: "Iterable[Job]") -> dict[str, Any]:
+    """Measure, show the progress, and then what came of it."""
     import numpy as np
 
-    tally, timer = remeasurer.tally, remeasurer.timer
+    tally = remeasurer.tally
     try:
         with shown_progress("Measuring", "records") as show:
-            for _ in batches:
+            for _ in remeasurer.measure(jobs):
                 show(tally.records, None)
     except KeyboardInterrupt:
         raise KeyboardInterrupt(
@@ -69,8 +101,8 @@ def follow(remeasurer: "Remeasurer", batches: Iterable[int]) -> dict[str, Any]:
     for cause, count in tally.skipped.items():
         print(f"Skipped {count}: {cause}")
     print(
-        f"Timings repeated because the host's speed was off: {timer.repeated}; "
-        f"corrected because it stayed off: {timer.corrected}"
+        f"Timings repeated because the host's speed was off: {tally.repeated}; "
+        f"corrected because it stayed off: {tally.corrected}"
     )
     median = p90 = None
     if tally.disagreements:

@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
     from tenset.tuning.dump import all_tasks, dump_networks
 
-    dumped = dump_networks(networks, *machine_named(arguments, must_run=False))
+    dumped = dump_networks(networks, *machine_named(arguments))
     files = list(tqdm(dumped, total=len(networks), unit=" networks", disable=None))
     tasks = len(all_tasks(files))
     print(f"{len(files)} task files with {tasks} tasks in {files[0].parent}")

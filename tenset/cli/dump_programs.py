@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from tenset.tuning.dump import all_tasks, dump_programs
 
     tasks = in_range(all_tasks(), arguments)
-    target, threads = machine_named(arguments, must_run=False)
+    target, threads = machine_named(arguments)
     model = new_model("random", arguments.seed)
     added = sum(
         dump_programs(task, arguments.size, 0, target, threads, model, arguments.seed)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import argparse
 import signal
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tenset.cli.elsewhere import add_ray_argument
 from tenset.cli.progress import shown_progress
 from tenset.cli.values import at_least, counted
+from tenset.cluster import ray_cluster
 from tenset.errors import TensetError
 
 if TYPE_CHECKING:
@@ -67,6 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="(default: dataset.pkl)",
     )
+    add_ray_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -100,13 +103,19 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
                 f"{logs[0]}: a MetaSchedule database names no network or machine; "
                 "leave out --preset, --hold-out and --target"
             )
+        if arguments.ray:
+            raise TensetError(f"{logs[0]}: a MetaSchedule database is read here; leave out --ray")
         from tenset.metaschedule.database import make_database_dataset
 
         with cleaning_up_when_terminated(), shown_progress("Featurizing", "logs") as progress:
             summary = make_database_dataset(databases, sampling, out_file, progress)
     else:
         selection = _selection(arguments, catalog, machines)
-        with cleaning_up_when_terminated(), shown_pipeline(catalog, selection) as pipeline:
+        with (
+            nullcontext() if arguments.ray is None else ray_cluster(arguments.ray) as ray,
+            cleaning_up_when_terminated(),
+            shown_pipeline(catalog, selection, ray) as pipeline,
+        ):
             summary = make_dataset(pipeline, logs, sampling, out_file)
     if not summary.sizes:
         raise TensetError(_why_empty(arguments, logs, catalog, summary))
@@ -199,14 +208,14 @@ def cleaning_up_when_terminated() -> Iterator[None]:
 
 
 @contextmanager
-def shown_pipeline(catalog: Catalog, selection: Selection) -> Iterator[Pipeline]:
+def shown_pipeline(catalog: Catalog, selection: Selection, ray: Any = None) -> Iterator[Pipeline]:
     """A pipeline on all cores, with a progress bar."""
     from tenset.dataset.batches import BatchReader
     from tenset.dataset.make import Pipeline
     from tenset.runtime.host import default_threads
 
     with shown_progress("Featurizing", "logs") as progress:
-        yield Pipeline(BatchReader(catalog, selection), default_threads(), progress)
+        yield Pipeline(BatchReader(catalog, selection), default_threads(), progress, ray)
 
 
 def print_passed_over(catalog: Catalog, skipped: Mapping[str, Skip]) -> None:

@@ -3,13 +3,15 @@
 import argparse
 from typing import Any
 
-from tenset.cli import collecting
+from tenset.cli import collecting, elsewhere
 from tenset.cli.values import at_least, seconds
 from tenset.errors import TensetError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     collecting.add_machine_arguments(parser)
+    elsewhere.add_rpc_arguments(parser)
+    elsewhere.add_ray_argument(parser)
     collecting.add_range_arguments(parser)
     add = parser.add_argument
     add("--step-idx", type=at_least(1), default=1, metavar="N", help="take every N-th task")
@@ -43,14 +45,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     for problem in catalog.problems:
         print(problem)
 
-    from tenset.measure.measurer import Measurer
     from tenset.tuning.remeasure import Remeasurer
 
-    target, threads = collecting.machine_named(arguments, must_run=True)
-    with Measurer(
-        target, threads, arguments.build_timeout, collecting.RUN_TIMEOUT_SECONDS
-    ) as measurer:
-        remeasurer = Remeasurer(measurer, catalog, arguments.batch_size)
-        return collecting.follow(
-            remeasurer, (size for file in files for size in remeasurer.measure_file(file))
-        )
+    with collecting.stations_named(arguments, arguments.build_timeout) as stations:
+        remeasurer = Remeasurer(stations, catalog, arguments.batch_size)
+        jobs = (job for file in files for job in remeasurer.jobs_of(file))
+        return collecting.follow(remeasurer, jobs)

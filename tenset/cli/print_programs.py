@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tenset.cli.showing import add_showing_arguments, chosen, print_entry
 from tenset.errors import TensetError
+from tenset.program.steps import binds_threads
 
 if TYPE_CHECKING:
     from tenset.api.logs import Record
@@ -73,7 +74,10 @@ def _show(index: int, record: "Record", arguments: argparse.Namespace) -> dict[s
         shown |= {"name": task.name, "inferred": task.is_inferred, "loop_nest": str(program)}
         lines.append(f"Task: {shown['name']}" + " (inferred from the log)" * task.is_inferred)
         lines.append(f"Program:\n{shown['loop_nest']}")
-        if arguments.assembly:
+        if arguments.assembly and binds_threads(program.steps):
+            shown["assembly"] = program.cuda_source()
+            lines.append(f"CUDA:\n{shown['assembly']}")
+        elif arguments.assembly:
             shown["assembly"] = program.assembly(arguments.target or record.target)
             lines.append(f"Assembly:\n{shown['assembly']}")
     except TensetError as error:

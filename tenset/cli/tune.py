@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tenset.cli.elsewhere import add_rpc_arguments, rpc_servers
 from tenset.cli.values import at_least, named_shape, seconds
 from tenset.errors import TensetError
 from tenset.files import check_writable
@@ -15,6 +16,7 @@ from tenset.networks import zoo
 
 if TYPE_CHECKING:
     from tenset.cli.tune_display import Display
+    from tenset.measure.remote.servers import Servers
     from tenset.models.cost_model import CostModel
     from tenset.tuning.tune import Options, Outcome
 
@@ -121,6 +123,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="then choose layouts for the whole network (default: each kernel's own best)",
     )
 
+    add_rpc_arguments(parser)
+
     add = parser.add_argument_group("log").add_argument
     add(
         "--log-file",
@@ -169,13 +173,16 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     _check_flags(arguments, names)
     results = {}
     for name in names:
-        with Display(arguments.verbose) as display:
+        with (
+            Display(arguments.verbose) as display,
+            rpc_servers(arguments, arguments.target, display.note) as servers,
+        ):
             model = _cost_model(arguments, display)
-            options = _options(arguments, name, started)
+            options = _options(arguments, name, started, servers)
             outcome = _tune(options, model, display)
             results[name] = _report(options, outcome, display)
-        if outcome.samples:
-            _append_result(arguments.result_file, name, _batch_size(arguments), outcome.samples)
+        if samples := list(outcome.finished.samples):
+            _append_result(arguments.result_file, name, _batch_size(arguments), samples)
         started = time.monotonic()
     return results[names[0]] if len(names) == 1 else {"networks": results}
 
@@ -204,6 +211,10 @@ def _check_flags(arguments: argparse.Namespace, names: list[str]) -> None:
         raise TensetError("--graph-tuner chooses among templates' configs; add --tuner xgb")
     if arguments.tuner and arguments.search_type == "random":
         raise TensetError("--search-type random mixes sketches; with --tuner, use --graph-tuner")
+    if arguments.rpc_tracker and arguments.search_type == "random":
+        raise TensetError(
+            "--search-type random times its mixes here; leave it out with --rpc-tracker"
+        )
     if _model_kind(arguments) == "random" and (arguments.load_model or arguments.transfer_tune):
         raise TensetError(
             "--cost-model random uses no model; leave out --load-model and --transfer-tune"
@@ -228,13 +239,15 @@ def _batch_size(arguments: argparse.Namespace) -> int:
     return arguments.batch_size or next((shape[0] for _, shape in arguments.input_shape), 1)
 
 
-def _options(arguments: argparse.Namespace, name: str, started: float) -> "Options":
+def _options(
+    arguments: argparse.Namespace, name: str, started: float, servers: "Servers | None"
+) -> "Options":
     from tenset.records.folders import find_logs
     from tenset.runtime.host import architecture_of, default_threads, resolve_target
     from tenset.tuning.search_loop import Budget, Learning
     from tenset.tuning.tune import Options
 
-    target = resolve_target(arguments.target)
+    target = servers.target if servers else resolve_target(arguments.target)
     if arguments.target_host and architecture_of(resolve_target(arguments.target_host)) != (
         architecture_of(target)
     ):
@@ -256,7 +269,7 @@ def _options(arguments: argparse.Namespace, name: str, started: float) -> "Optio
         input_shapes=dict(arguments.input_shape),
         example_input=arguments.example_input,
         target=target,
-        threads=arguments.threads or default_threads(),
+        threads=arguments.threads or (servers.cores if servers else default_threads()),
         seed=arguments.seed,
         budget=budget,
         learning=Learning(_updates(arguments), arguments.transfer_tune),
@@ -271,6 +284,7 @@ def _options(arguments: argparse.Namespace, name: str, started: float) -> "Optio
         eval_only=arguments.eval_only,
         resumes=arguments.continue_tuning,
         output=arguments.output,
+        servers=servers,
     )
 
 
@@ -350,21 +364,33 @@ def _report(options: "Options", outcome: "Outcome", display: "Display") -> dict[
         )
     if math.isfinite(estimate):
         display.say(f"Estimated latency: {estimate * 1e3:.3f} ms")
-    ours = theirs = None
-    if outcome.samples:
-        ours = statistics.median(outcome.samples) * 1e3
-        theirs = statistics.median(outcome.reference_samples) * 1e3
+    finished = outcome.finished
+    ours, theirs = (
+        statistics.median(each) * 1e3 if each else None
+        for each in (finished.samples, finished.reference_samples)
+    )
+    if ours and theirs:
         verdict = "SLOWER than ONNX Runtime" if ours > theirs else "faster than ONNX Runtime"
         display.say(
             f"Measured latency: {ours:.3f} ms on {options.threads} threads; {verdict} "
             f"({ours / theirs:.2f} times its {theirs:.3f} ms)"
         )
+    elif ours:
+        model = options.target.option("model")
+        display.say(
+            f"Measured latency: {ours:.3f} ms on {options.threads} threads of "
+            f"the RPC server, {model}"
+        )
     else:
         display.say(
-            "This CPU cannot run the target's code, so nothing was timed. What was "
-            "checked is the same schedules, built for this host"
+            "This CPU cannot run the target's code, so nothing was timed. What was checked is "
+            + (
+                "the library, under QEMU"
+                if finished.is_emulated
+                else "the same schedules, built for this host"
+            )
         )
-    display.say(f"Outputs match ONNX Runtime within {outcome.error:.1e} of the largest value")
+    display.say(f"Outputs match ONNX Runtime within {finished.error:.1e} of the largest value")
     for name, path in (("Kernel", kernel_log), ("Graph", layouts.graph_log)):
         if path:
             display.say(f"{name} log: {path}")
@@ -382,7 +408,7 @@ def _report(options: "Options", outcome: "Outcome", display: "Display") -> dict[
         "estimated_latency_ms": estimate * 1e3 if math.isfinite(estimate) else None,
         "latency_ms": ours,
         "onnxruntime_latency_ms": theirs,
-        "max_relative_error": outcome.error,
+        "max_relative_error": finished.error,
         "threads": options.threads,
         "log_file": outcome.log and str(outcome.log),
         "output": options.output and str(options.output),

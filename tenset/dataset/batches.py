@@ -35,6 +35,7 @@ class Batch(NamedTuple):
     log: Path
     lines: list[tuple[int, bytes]]  # with their numbers, which lines that were joined share
     start: int  # the position of the first among the log's `record_lines`
+    machine_folder: str  # that holds the log, if any
 
 
 @dataclass
@@ -72,7 +73,7 @@ def record_lines(log: Path) -> Iterator[tuple[int, bytes]]:
 def batches_of(log: Path, lines: Iterable[tuple[int, bytes]]) -> Iterator[Batch]:
     """The last may be empty, so that every log has one. Batches decide the order of rows, so lines
     that were cut count only to bound the memory."""
-    batch, whole_bytes, cut_bytes, start = [], 0, 0, 0
+    batch, whole_bytes, cut_bytes, start, folder = [], 0, 0, 0, machine_folder_of(log)
     for numbered in lines:
         batch.append(numbered)
         if numbered[1].endswith(b"}"):
@@ -80,9 +81,9 @@ def batches_of(log: Path, lines: Iterable[tuple[int, bytes]]) -> Iterator[Batch]
         else:
             cut_bytes += len(numbered[1]) + 64
         if whole_bytes >= _BATCH_BYTES or cut_bytes >= _BATCH_BYTES:
-            yield Batch(log, batch, start)
+            yield Batch(log, batch, start, folder)
             batch, whole_bytes, cut_bytes, start = [], 0, 0, start + len(batch)
-    yield Batch(log, batch, start)
+    yield Batch(log, batch, start, folder)
 
 
 def load_featurizer() -> None:
@@ -141,7 +142,7 @@ class BatchReader:
                 try:
                     record = parse_record(line)
                     passed = line[: line.find(b"[[]")] if b"[[]" in line else None
-                    if self._context(log, record):
+                    if self._context(log, record, _machine_folder_of(log.absolute())):
                         return True
                 except RecordError:
                     continue
@@ -170,20 +171,24 @@ class BatchReader:
         for entries in groups.values():
             outcome.keys.append(entries[0].record.key)
             try:
-                if context := self._context(batch.log, entries[0].record):
+                if context := self._context(batch.log, entries[0].record, batch.machine_folder):
                     yield context, entries
             except RecordError as error:
                 outcome.skip(str(error), Skip(len(entries), batch.log, entries[0].number))
 
-    def _context(self, log: Path, record: Record) -> RecordContext | None:
-        context = context_of(self.catalog, self.selection, log, record)
+    def _context(self, log: Path, record: Record, folder: str) -> RecordContext | None:
+        context = context_of(self.catalog, self.selection, log, record, folder)
         if context and not record.latency_seconds:
             raise RecordError("never measured")
         return context
 
 
 def context_of(
-    catalog: Catalog, selection: Selection, log: Path, record: Record
+    catalog: Catalog,
+    selection: Selection,
+    log: Path,
+    record: Record,
+    machine_folder: str | None = None,
 ) -> RecordContext | None:
     """None if the record is not selected. Raises RecordError if it cannot be used."""
     try:
@@ -196,7 +201,7 @@ def context_of(
         raise RecordError(NO_TASK)
     model = target.option("model")
     if model in ("", "unknown"):  # TVM's default
-        model = _machine_folder_of(log.absolute())
+        model = _machine_folder_of(log.absolute()) if machine_folder is None else machine_folder
     try:
         if not selection.takes(workload, model):
             return None

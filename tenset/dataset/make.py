@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from tenset.dataset.batches import (
     load_featurizer,
     record_lines,
 )
+from tenset.dataset.on_ray import read_on_ray
 from tenset.dataset.reuse import Fingerprints, last_dataset
 from tenset.dataset.scratch import scratch_folder
 from tenset.dataset.store import Chunk, DatasetWriter, Part, TaskOnMachine, pickled_chunks
@@ -54,10 +56,15 @@ class Pipeline:
     """Passes over logs, which count the lines that they cannot use in `total`."""
 
     def __init__(
-        self, reader: BatchReader, workers: int = 1, progress: Progress = lambda *_: None
+        self,
+        reader: BatchReader,
+        workers: int = 1,
+        progress: Progress = lambda *_: None,
+        ray: Any = None,
     ) -> None:
+        """With `ray`, the module, its cluster does the work of the `workers`."""
         self.reader = reader
-        self._workers = workers
+        self._workers, self._ray = workers, ray
         self._progress = progress
         self.total = Outcome()
 
@@ -70,8 +77,9 @@ class Pipeline:
         self, logs: Sequence[Path], only: Mapping[Path, np.ndarray] | None = None
     ) -> Iterator[tuple[Batch, Outcome]]:
         """`only` has the positions of the lines to take from each log. Nothing is counted."""
-        if logs:
+        if logs and not self._ray:
             load_featurizer()
+        if logs:
             yield from self._run(self.reader.featurize, logs, only)
 
     def count(self, skipped: Mapping[str, Skip]) -> None:
@@ -100,7 +108,11 @@ class Pipeline:
 
         positions = {log: position for position, log in enumerate(logs)}
         batches = (batch for log in logs for batch in batches_of(log, lines_of(log)))
-        for batch, outcome in ordered_map(work, batches, self._workers):
+        for batch, outcome in (
+            read_on_ray(self._ray, self.reader, work.__name__, batches)
+            if self._ray
+            else ordered_map(work, batches, self._workers)
+        ):
             self._progress(positions[batch.log] + 1, len(logs))
             yield batch, outcome
 

@@ -65,6 +65,9 @@ _FAMILIES = (
         1280 * KIB,
         24 * MIB,
     ),
+    _Family("cortex-a53 cortex-a55 cortex-a57 cortex-a72 cortex-a73", 4, 32 * KIB, 256 * KIB, MIB),
+    _Family("cortex-a76 cortex-a77 cortex-a78", 4, 64 * KIB, 512 * KIB, 2 * MIB),
+    _Family("neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2", 4, 64 * KIB, MIB, 32 * MIB),
 )
 _FAMILY_OF_CPU = {cpu: family for family in _FAMILIES for cpu in family.cpus.split()}
 _BASELINE = _Family("", 4, 32 * KIB, 256 * KIB, 16 * MIB)  # a bare x86 means SSE2

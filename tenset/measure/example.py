@@ -11,6 +11,7 @@ from tenset.runtime.reference import relative_error
 
 TOLERANCE = 2e-4  # of a kernel's output, over its largest value; Winograd's F(4x4) needs 5e-5
 _NUDGE = 2e-5
+_CACHE_BYTES = 384 << 20
 
 
 def placed(values: np.ndarray) -> np.ndarray:
@@ -73,3 +74,17 @@ class Example:
                 moved = evaluate(self._graph, nudged).astype(np.float64) - self._expected
                 slack = np.fmax(slack, np.abs(moved))
         return slack * 1.01
+
+
+class Examples:
+    """The most recently used ones, as working out an answer is slow."""
+
+    def __init__(self) -> None:
+        self._kept: dict[str, Example] = {}
+
+    def of(self, graph: ComputeGraph) -> Example:
+        kept = self._kept
+        kept[graph.digest] = kept.pop(graph.digest) if graph.digest in kept else Example(graph)
+        while len(kept) > 1 and sum(each.nbytes for each in kept.values()) > _CACHE_BYTES:
+            del kept[next(iter(kept))]
+        return kept[graph.digest]

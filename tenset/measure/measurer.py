@@ -2,18 +2,21 @@
 
 import math
 import statistics
+import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
-from typing import Self
+from typing import Any, Self
 
 from tenset.backend.compiled import CompiledKernel
+from tenset.backend.cuda import device
 from tenset.backend.kernel import compile_kernel
 from tenset.machine.hardware import machine_of
 from tenset.machine.target import Target
-from tenset.measure import timer
 from tenset.measure.example import TOLERANCE
+from tenset.measure.fleet import Fleet, as_finished
+from tenset.measure.timers import LocalTimer, Timer
 from tenset.measure.worker import CallFailed, CallTimedOut, Worker
 from tenset.program.graph import ComputeGraph
 from tenset.program.steps import Steps
@@ -24,7 +27,6 @@ from tenset.runtime.host import default_threads
 _MAX_BUILDERS = 8  # each holds a compiler, and batches are small
 _ROUNDS, _ROUND_SECONDS = 4, 0.004
 _LOST = (2.0, 1.3)  # this much slower than the best after one round, or more, it gets no other
-_SETUP_SECONDS = 600
 _PATIENT_SECONDS = 60  # for a check alone, of a kernel that the network needs
 
 
@@ -39,13 +41,22 @@ class Measurement:
 
 class Measurer:
     def __init__(
-        self, target: Target, threads: int, build_timeout: float, run_timeout: float
+        self,
+        target: Target,
+        threads: int,
+        build_timeout: float,
+        run_timeout: float,
+        servers: Fleet[Any] | None = None,
     ) -> None:
+        """With `servers`, whose machines are Timers, nothing is timed here. They stay open."""
         self.target, self.threads = target, threads
         self._build_timeout, self._run_timeout = build_timeout, run_timeout
+        self._compile = device.compile_kernel if target.is_gpu else compile_kernel
         self.builders = min(default_threads(), _MAX_BUILDERS)
-        self._builders = [Worker("tenset.backend.kernel") for _ in range(self.builders)]
-        self._timer = Worker("tenset.measure.timer")
+        self._builders = [Worker(self._compile.__module__) for _ in range(self.builders)]
+        self._building = threading.Lock()
+        self._local = [] if servers else [LocalTimer(target.is_gpu)]
+        self.timers: Fleet[Timer] = servers or Fleet("this machine", 1, print, *self._local)
 
     def __enter__(self) -> Self:
         return self
@@ -54,8 +65,10 @@ class Measurer:
         self.close()
 
     def close(self) -> None:
-        for worker in (*self._builders, self._timer):
+        for worker in self._builders:
             worker.close()
+        for timer in self._local:
+            timer.close()
 
     def build(
         self,
@@ -63,15 +76,19 @@ class Measurer:
         target: Target | None = None,
         timeout: float = 0,
     ) -> list[Measurement]:
+        with self._building:
+            return self._build(programs, target or self.target, timeout or self._build_timeout)
+
+    def _build(
+        self, programs: Sequence[tuple[ComputeGraph, Steps]], target: Target, timeout: float
+    ) -> list[Measurement]:
         results = [Measurement()] * len(programs)
         waiting, idle = list(enumerate(programs))[::-1], list(self._builders)
         running: dict[Worker, tuple[int, float]] = {}
         while waiting or running:
             while waiting and idle:
                 worker, (number, program) = idle.pop(), waiting.pop()
-                worker.submit(
-                    timeout or self._build_timeout, compile_kernel, *program, target or self.target
-                )
+                worker.submit(timeout, self._compile, *program, target)
                 running[worker] = number, time.monotonic()
             ready = wait(
                 [worker.connection for worker in running],
@@ -100,15 +117,23 @@ class Measurer:
         gauge: Measurement | None = None,
     ) -> list[Measurement]:
         """`gauge` is an earlier result for the task. It is timed again along with the programs, and
-        their latencies are scaled by its drift, so that all of a task's trials compare."""
+        their latencies are scaled by its drift, so that all of a task's trials compare. Several
+        machines each take a share."""
         built = self.build([(task.variants[each.variant], each.steps) for each in programs])
-        if gauge is None:
-            return self.run(task.graph, built, network_weight_bytes)
-        again, *results = self.run(
-            task.graph, [Measurement(gauge.compiled), *built], network_weight_bytes
-        )
-        scale = 1 if again.error else gauge.latency_seconds / again.latency_seconds
-        return [replace(each, latency_seconds=each.latency_seconds * scale) for each in results]
+        ways = max(min(self.timers.size, len(built)), 1)
+
+        def share(first: int) -> list[Measurement]:
+            if gauge is None:
+                return self.run(task.graph, built[first::ways], network_weight_bytes)
+            kernels = [Measurement(gauge.compiled), *built[first::ways]]
+            again, *results = self.run(task.graph, kernels, network_weight_bytes)
+            scale = 1 if again.error else gauge.latency_seconds / again.latency_seconds
+            return [replace(each, latency_seconds=each.latency_seconds * scale) for each in results]
+
+        results = list(built)
+        for first, timed in as_finished(share, range(ways), ways):
+            results[first::ways] = timed
+        return results
 
     def run(
         self,
@@ -118,8 +143,20 @@ class Measurer:
         rounds: int = _ROUNDS,
     ) -> list[Measurement]:
         """Check the kernels against `graph`, and time them in turns, because hosts drift."""
-        for worker in self._builders:
+        for worker in self._builders if self._local else ():
             worker.wait_until_ready()  # one that was replaced would import TVM while we time
+        return self.timers.use(
+            lambda timer: self._run(timer, graph, built, network_weight_bytes, rounds)
+        )
+
+    def _run(
+        self,
+        timer: Timer,
+        graph: ComputeGraph,
+        built: Sequence[Measurement],
+        network_weight_bytes: int,
+        rounds: int,
+    ) -> list[Measurement]:
         results = list(built)
         kernels = {number: each.compiled for number, each in enumerate(built) if each.compiled}
         scratch_bytes = max((each.kernel.scratch_bytes for each in kernels.values()), default=0)
@@ -129,34 +166,31 @@ class Measurer:
         best_seconds = math.inf
         timeout = self._run_timeout if rounds else max(self._run_timeout, _PATIENT_SECONDS)
         # The first follows the builds, and may run at half speed until its threads have a core
-        # each. So it gets every round.
+        # each. So it gets every round, and ends the last: no other then meets a faster moment.
         first = min(kernels, default=0)
         for turn in range(max(rounds, 1)):
-            for number, compiled in list(kernels.items()):
+            is_last = 0 < turn == rounds - 1
+            for number, compiled in sorted(
+                kernels.items(), key=lambda each: is_last and each[0] == first
+            ):
                 start, result = time.monotonic(), results[number]
                 has_lost = turn and min(samples[number]) > _LOST[turn > 1] * best_seconds
                 if has_lost and number != first:
                     continue
                 try:
                     if not loaded:
-                        self._timer.call(
-                            _SETUP_SECONDS, timer.begin_batch, graph, self.threads, scratch_bytes
-                        )
+                        timer.begin_batch(graph, self.threads, scratch_bytes)
                     if number not in loaded:
                         loaded.add(number)
-                        error = self._timer.call(timeout, timer.check, graph, compiled)
+                        error = timer.check(timeout, graph, compiled)
                         if error > TOLERANCE:
                             result = Measurement(
                                 error=MeasureErrorNo.WRONG_ANSWER_ERROR,
                                 message=f"its output is off by {error:.1e}",
                             )
                     if rounds and not result.error:
-                        samples[number] += self._timer.call(
-                            self._run_timeout,
-                            timer.time_runs,
-                            compiled.kernel.symbol,
-                            _ROUND_SECONDS,
-                            cycle_bytes,
+                        samples[number] += timer.time_runs(
+                            self._run_timeout, compiled.kernel.symbol, _ROUND_SECONDS, cycle_bytes
                         )
                         result = replace(result, latency_seconds=_typical(samples[number]))
                         best_seconds = min(best_seconds, result.latency_seconds)

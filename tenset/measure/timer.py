@@ -12,14 +12,14 @@ import numpy as np
 
 from tenset.backend.compiled import CompiledKernel
 from tenset.backend.storage import aligned
-from tenset.measure.example import Example, placed
+from tenset.measure.example import Examples, placed
 from tenset.program.graph import ComputeGraph
 from tenset.runtime.jit import load_kernel
 from tenset.runtime.memory import allocate
 from tenset.runtime.threads import configure_threads
 
-_CACHE_BYTES = 384 << 20
-_MAX_RUNS = 30
+MAX_RUNS = 30
+POOL_VALUE = 0.01
 
 
 class _Loaded(NamedTuple):
@@ -29,7 +29,7 @@ class _Loaded(NamedTuple):
     inputs: list[np.ndarray]  # those that do not come from the pool must stay alive
 
 
-_examples: dict[str, Example] = {}  # the most recently used last
+_examples = Examples()
 _loaded: dict[str, _Loaded] = {}
 _memory = {"pool": np.zeros(0, np.uint8), "scratch": np.zeros(0, np.uint8)}
 _cursor = 0
@@ -38,17 +38,14 @@ _cursor = 0
 def begin_batch(graph: ComputeGraph, threads: int, scratch_bytes: int) -> None:
     configure_threads(threads)
     _loaded.clear()
-    is_known = graph.digest in _examples
-    _examples[graph.digest] = _examples.pop(graph.digest) if is_known else Example(graph)
-    while len(_examples) > 1 and sum(each.nbytes for each in _examples.values()) > _CACHE_BYTES:
-        del _examples[next(iter(_examples))]
+    _examples.of(graph)
     if len(_memory["scratch"]) <= scratch_bytes:
         _memory["scratch"] = allocate(scratch_bytes + 1)
 
 
 def check(graph: ComputeGraph, compiled: CompiledKernel) -> float:
     """Load the kernel, and return its error against the unscheduled `graph`."""
-    example, function = _examples[graph.digest], load_kernel(compiled.kernel)
+    example, function = _examples.of(graph), load_kernel(compiled.kernel)
     inputs = list(example.inputs)
     for position, stage in enumerate(graph.inputs):
         if stage.is_weight:
@@ -80,10 +77,10 @@ def time_runs(symbol: str, seconds: float, network_weight_bytes: int) -> list[fl
     cycle = max(network_weight_bytes, needed)
     if len(_memory["pool"]) < cycle + needed:
         _memory["pool"] = allocate(cycle + needed)
-        _memory["pool"].view(np.float32).fill(0.01)
+        _memory["pool"].view(np.float32).fill(POOL_VALUE)
     samples: list[float] = []
     spent = 0.0
-    while len(samples) < 2 or (spent < seconds and len(samples) <= _MAX_RUNS):
+    while len(samples) < 2 or (spent < seconds and len(samples) <= MAX_RUNS):
         _cursor *= _cursor < cycle
         for position, nbytes in weight_bytes.items():
             addresses[position] = _memory["pool"].ctypes.data + _cursor

@@ -39,7 +39,7 @@ class Worker:
     def __init__(self, module: str) -> None:
         """Imports `module` at once, so that no call's time limit pays for it."""
         self._module = module
-        self.deadline = 0.0
+        self.deadline, self._is_closed = 0.0, False
         self._start()
 
     def _start(self) -> None:
@@ -105,10 +105,16 @@ class Worker:
         return value
 
     def _restart(self) -> None:
-        self.close()
+        self._stop()
+        if self._is_closed:  # by another thread, during a call
+            raise CallFailed("it was closed")
         self._start()
 
     def close(self) -> None:
+        self._is_closed = True
+        self._stop()
+
+    def _stop(self) -> None:
         self._process.kill()
         # A Ctrl-C inside Popen.poll can leave its lock held, and a plain wait would never return.
         with contextlib.suppress(subprocess.TimeoutExpired):

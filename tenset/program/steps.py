@@ -66,6 +66,10 @@ THREADS: dict[int, str] = {
 BINDINGS = BLOCKS | THREADS
 
 
+def binds_threads(steps: Steps) -> bool:
+    return any(step[0] == "AN" and step[3] in BINDINGS for step in steps)
+
+
 class Scope(StrEnum):
     """Where a GPU keeps a stage: one copy for the device, for each block or for each thread."""
 

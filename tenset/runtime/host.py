@@ -8,7 +8,7 @@ import functools
 import os
 import platform
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -37,21 +37,33 @@ def default_threads() -> int:
 def host_target() -> Target:
     import llvmlite.binding as llvm
 
+    features = {name for name, is_there in _host_features().items() if is_there}
+    # LLVM does not report all that a name implies.
+    features |= INSTRUCTION_SETS.get(platform.machine(), {}).keys() - _host_features().keys()
+    target = target_for(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    return target.with_options(model=_host_model())
+
+
+def target_for(triple: str, cpu: str, features: Set[str]) -> Target:
+    """For a machine on which LLVM finds that CPU, and which has those instruction sets."""
     target = Target("llvm")
-    if platform.machine() != "x86_64":
-        target = target.with_options(mtriple=llvm.get_process_triple())
-    if _codegen().llvm_is_valid_cpu(llvm.get_host_cpu_name(), llvm.get_process_triple()):
-        target = target.with_options(mcpu=llvm.get_host_cpu_name())
+    if not (triple.startswith("x86_64") and platform.machine() == "x86_64"):
+        target = target.with_options(mtriple=triple)
+    if cpu and _codegen().llvm_is_valid_cpu(cpu, triple):
+        target = target.with_options(mcpu=cpu)
     # A virtual machine may hide what the name implies, or be newer than every name.
     implied = required_features(target)
-    wide = [name for name in ("avx2", "fma", "avx512f") if _host_features().get(name)]
+    wide = [name for name in ("avx2", "fma", "avx512f") if name in features]
     target = _with_attributes(target, [f"+{name}" for name in wide if name not in implied])
-    target = _with_attributes(target, [f"-{name}" for name in missing_features(target)])
-    return _with_visible_lanes(target).with_options(model=_host_model())
+    missing = [name for name in required_features(target) if name not in features]
+    return _with_visible_lanes(_with_attributes(target, [f"-{name}" for name in missing]))
 
 
-def resolve_target(text: str | None) -> Target:
-    """The target that a user typed, checked. None and "native" mean this host."""
+def resolve_target(text: str | None, model: str | None = None) -> Target:
+    """The target that a user typed, checked. None and "native" mean this host.
+
+    Where it names no -model, it gets `model`, or else this host's.
+    """
     if text is None or text.strip() == "native":
         return host_target()
     target = parse_target(text)
@@ -64,7 +76,8 @@ def resolve_target(text: str | None) -> Target:
         target = _with_attributes(host.with_options(**rest), _attributes(target))
     if problem := _problem_with_names(target):
         raise TensetError(f"target {text!r}: {problem}")
-    return _with_visible_lanes(target).with_options(model=target.option("model") or _host_model())
+    model = target.option("model") or (_host_model() if model is None else model)
+    return _with_visible_lanes(target).with_options(model=model)
 
 
 def tvm_target(target: Target) -> dict[str, Any]:
@@ -155,8 +168,12 @@ def _with_visible_lanes(target: Target) -> Target:
 def _host_model() -> str:
     import llvmlite.binding as llvm
 
-    found = re.search(r"^model name\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return _model_name(found[1] if found else "", llvm.get_host_cpu_name())
+    return model_name(Path("/proc/cpuinfo").read_text(), llvm.get_host_cpu_name())
+
+
+def model_name(cpuinfo: str, generation: str) -> str:
+    found = re.search(r"^model name\s*:(.*)", cpuinfo, re.MULTILINE)
+    return _model_name(found[1] if found else "", generation)
 
 
 def _model_name(brand: str, generation: str) -> str:

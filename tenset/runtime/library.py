@@ -6,7 +6,8 @@ import numbers
 import os
 import platform
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -71,30 +72,44 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Library:
 
     `threads` defaults to the least of physical cores, affinity and cgroup quota.
     """
-    return load_with_manifest(Path(path), threads)[0]
-
-
-def load_with_manifest(path: Path, threads: int | None) -> tuple[Library, Manifest]:
+    path = Path(path)
     if threads is None:
         threads = min(default_threads(), MOST_THREADS)
     if not isinstance(threads, numbers.Integral) or not 1 <= threads <= MOST_THREADS:
         raise TensetError(f"cannot run on {threads!r} threads; ask for 1 to {MOST_THREADS}")
-    try:
-        with path.open("rb") as file:
-            manifest = _read_manifest(file)
-            code = _open_code(file)
-    except OSError as error:
-        raise TensetError(f"{path}: cannot be read ({error.strerror}); check the path") from error
-    except TensetError as error:
-        raise TensetError(f"{path}: {error}") from None
+    with _opened(path) as file:
+        manifest, architecture = _read_manifest(file)
+        if architecture != platform.machine():
+            raise TensetError(
+                f"is built for {architecture}, and this CPU is {platform.machine()}; "
+                "export it again with this CPU's --target"
+            )
+        code = _open_code(file)
     library = Library(manifest, code, int(threads))
     code.tenset_check_cpu.restype = ctypes.c_char_p
     if problem := code.tenset_check_cpu():
         raise TensetError(f"{path}: {problem.decode()}")
-    return library, manifest
+    return library
 
 
-def _read_manifest(file: BinaryIO) -> Manifest:
+def manifest_of(path: Path) -> Manifest:
+    """Of a library for any CPU."""
+    with _opened(path) as file:
+        return _read_manifest(file)[0]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise TensetError(f"{path}: cannot be read ({error.strerror}); check the path") from error
+    except TensetError as error:
+        raise TensetError(f"{path}: {error}") from None
+
+
+def _read_manifest(file: BinaryIO) -> tuple[Manifest, str]:
     """Before any of the file's code runs. The system's loader crashes on a file cut short."""
     try:
         elf = read_elf(file)
@@ -105,13 +120,7 @@ def _read_manifest(file: BinaryIO) -> Manifest:
         raise TensetError(
             "is not a library that tenset exported; make one with 'tenset tune --output model.so'"
         ) from error
-    manifest = parse_manifest(text.rstrip(b"\0"))
-    if elf.architecture != platform.machine():
-        raise TensetError(
-            f"is built for {elf.architecture}, and this CPU is {platform.machine()}; "
-            "export it again with this CPU's --target"
-        )
-    return manifest
+    return parse_manifest(text.rstrip(b"\0")), elf.architecture
 
 
 def _open_code(file: BinaryIO) -> ctypes.CDLL:

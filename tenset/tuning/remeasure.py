@@ -4,29 +4,28 @@ import math
 import re
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import orjson
 
 from tenset.errors import ProgramError, TensetError
-from tenset.measure.measurer import Measurement, Measurer
-from tenset.measure.peak import Peak
-from tenset.measure.steady import SteadyTimer
+from tenset.measure.fleet import as_finished
+from tenset.measure.station import Stations, Timed
 from tenset.program.graph import ComputeGraph
 from tenset.records.catalog import Catalog
 from tenset.records.compression import uncompressed_name
 from tenset.records.folders import MEASURE_RECORDS
 from tenset.records.record import FAILED_COST, Record, append_records, own_record, read_records
 
-_COLD_WEIGHT_BYTES = 1 << 30  # a task belongs to no one network, so its weights are always cold
-
 
 @dataclass
 class Tally:
     records: int = 0
     failed: int = 0
+    repeated: int = 0  # timings, because the machine's speed was off
+    corrected: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
     disagreements: list[float] = field(default_factory=list)  # of programs measured twice
 
@@ -35,16 +34,24 @@ def _identity(record: Record) -> bytes:
     return orjson.dumps([record.key, record.steps])
 
 
-class Remeasurer:
-    def __init__(self, measurer: Measurer, catalog: Catalog, batch_size: int) -> None:
-        self._measurer, self._catalog, self._batch_size = measurer, catalog, batch_size
-        self.folder = folder_of_machine(measurer.target.option("model"))
-        self.timer, self.tally = SteadyTimer(Peak(measurer).gflops), Tally()
+@dataclass(frozen=True)
+class Job:
+    log: Path
+    graph: ComputeGraph
+    programs: list[tuple[Record, ComputeGraph]]
 
-    def measure_file(self, source: Path) -> Iterator[int]:
-        """Measure what this machine's log lacks. Yields each batch's size once it is logged."""
+
+class Remeasurer:
+    def __init__(self, stations: Stations, catalog: Catalog, batch_size: int) -> None:
+        self._stations, self._catalog, self._batch_size = stations, catalog, batch_size
+        self.folder, self.tally = folder_of_machine(stations.target.option("model")), Tally()
+        self._in_flight: set[tuple[Path, bytes]] = set()
+
+    def jobs_of(self, source: Path) -> Iterator[Job]:
+        """What this machine's log lacks, and no station has in hand."""
         log = self.folder / uncompressed_name(source).name
         done = {_identity(record) for record in read_records(log)} if log.exists() else set()
+        done |= {identity for other, identity in self._in_flight if other == log}
         groups: dict[str, tuple[ComputeGraph, list[tuple[Record, ComputeGraph]]]] = {}
         for identity, record in {_identity(each): each for each in read_records(source)}.items():
             if identity in done:
@@ -61,46 +68,47 @@ class Remeasurer:
                     self.tally.skipped["unsupported computation"] += 1
         for graph, programs in groups.values():
             for start in range(0, len(programs), self._batch_size):
-                records = self._measure(graph, programs[start : start + self._batch_size])
-                self.folder.mkdir(parents=True, exist_ok=True)
-                append_records(log, records)
-                self.tally.records += len(records)
-                self.tally.failed += sum(bool(record.error) for record in records)
-                yield len(records)
+                batch = programs[start : start + self._batch_size]
+                self._in_flight |= {(log, _identity(record)) for record, _ in batch}
+                yield Job(log, graph, batch)
 
-    def _measure(
-        self, graph: ComputeGraph, programs: Sequence[tuple[Record, ComputeGraph]]
-    ) -> list[Record]:
-        measurer = self._measurer
-        built = measurer.build([(variant, record.steps) for record, variant in programs])
+    def measure(self, jobs: Iterable[Job]) -> Iterator[int]:
+        """Yields each batch's size once it is logged. Only this thread writes, so a batch that had
+        to start again is logged once."""
+        stations, tally = self._stations, self.tally
 
-        def run() -> list[Measurement]:
-            # Kept, so that a failure is not tried again.
-            built[:] = measurer.run(graph, built, _COLD_WEIGHT_BYTES)
-            return built
+        def work(job: Job) -> Timed:
+            return stations.measure(
+                job.graph, [(graph, each.steps) for each, graph in job.programs]
+            )
 
-        results = self.timer.time(run)
-        working = sorted(
-            (each for each in results if not each.error), key=lambda each: each.latency_seconds
-        )
-        if working:  # the middle one: the fastest is likely to have been lucky
-            first = working[len(working) // 2]
-            (second,) = self.timer.time(lambda: measurer.run(graph, [first], _COLD_WEIGHT_BYTES))
-            if not second.error:
-                pair = sorted((first.latency_seconds, second.latency_seconds))
-                self.tally.disagreements.append(pair[1] / pair[0] - 1)
+        # With several machines, one more batch is built while they all time.
+        for job, timed in as_finished(work, jobs, stations.size + (stations.size > 1)):
+            records = self._records(job, timed)
+            self.folder.mkdir(parents=True, exist_ok=True)
+            append_records(job.log, records)
+            self._in_flight -= {(job.log, _identity(record)) for record in records}
+            tally.records += len(records)
+            tally.failed += sum(bool(record.error) for record in records)
+            tally.repeated += timed.repeated
+            tally.corrected += timed.corrected
+            if timed.disagreement is not None:
+                tally.disagreements.append(timed.disagreement)
+            yield len(records)
+
+    def _records(self, job: Job, timed: Timed) -> list[Record]:
         return [
             own_record(
                 record.key,
-                measurer.target,
-                measurer.threads,
+                self._stations.target,
+                self._stations.threads,
                 record.steps,
                 [each.latency_seconds if math.isfinite(each.latency_seconds) else FAILED_COST],
                 int(each.error),
                 round(each.seconds, 3),
                 round(time.time(), 1),
             )
-            for (record, _), each in zip(programs, results, strict=True)
+            for (record, _), each in zip(job.programs, timed.results, strict=True)
         ]
 
 

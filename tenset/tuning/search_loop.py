@@ -71,8 +71,10 @@ class SearchLoop:
         share = int(expected / len(searches) / 2)
         share = max(share, measurer.builders)  # `_affordable` still leaves each task one trial
         share -= share % measurer.builders
-        self._first_batch = min(share, budget.largest_batch, 32)
-        self._later_batch = min(max(share, 4), budget.largest_batch, 32)
+        machines = measurer.timers.size
+        largest = min(budget.largest_batch, max(32, machines))
+        self._first_batch = min(share, largest)
+        self._later_batch = min(math.ceil(max(share, 4) / machines) * machines, largest)
 
     def run(self, seed: int) -> None:
         # The first round goes in order, so the largest tasks come first in case trials run out.

@@ -8,16 +8,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
-from tenset.backend.compiled import CompiledKernel
-from tenset.backend.export import check_exportable, export
+from tenset.backend.export import check_exportable
 from tenset.errors import TensetError
 from tenset.files import check_writable
 from tenset.machine.hardware import Machine, machine_of
 from tenset.machine.target import Target
 from tenset.measure.measurer import Measurer
 from tenset.measure.peak import Peak
+from tenset.measure.remote.servers import Servers
 from tenset.models.cost_model import CostModel
 from tenset.operators.blocked import is_relaid
 from tenset.records.autotvm import target_text
@@ -30,12 +28,10 @@ from tenset.records.tuning_log import (
     write_task_file,
 )
 from tenset.runtime.host import host_target, missing_features
-from tenset.runtime.jit import run_in_process
-from tenset.runtime.library import load
 from tenset.runtime.threads import configure_threads
-from tenset.runtime.timing import time_in_turns
 from tenset.search.templates.built_in import template_for
 from tenset.search.templates.table import TUNERS
+from tenset.tuning.finish import Finished, finish_foreign, finish_here, finish_on_server
 from tenset.tuning.history import newest_log, read_history, start_log
 from tenset.tuning.kernel_log import append_configs, recall_configs
 from tenset.tuning.layouts import Layouts, choose_layouts
@@ -46,7 +42,6 @@ from tenset.tuning.subject import Shapes, Subject, open_subject
 from tenset.tuning.task_search import TaskSearch
 from tenset.tuning.template_search import TemplateSearch
 from tenset.tuning.winners import (
-    executable_of,
     finalists,
     latency_of,
     line_up_count,
@@ -56,7 +51,6 @@ from tenset.tuning.winners import (
     try_mixes,
 )
 
-_TIMING_SECONDS = 1.5
 _PEAK_EVERY_SECONDS = 4
 _GRAPH_TASK_SECONDS = 0.5  # of a time budget, kept for the graph tuner
 
@@ -83,6 +77,7 @@ class Options:
     eval_only: bool
     resumes: bool
     output: Path | None
+    servers: Servers | None  # that time in place of this machine
 
 
 @dataclass(frozen=True)
@@ -91,9 +86,7 @@ class Outcome:
     generic_tasks: list[str]  # those that no sketch rule fits
     loaded_tasks: int  # for which the loaded logs had a program
     search_seconds: float
-    error: float
-    samples: list[float]  # seconds; empty where this host cannot run the target
-    reference_samples: list[float]
+    finished: Finished
     log: Path | None
     layouts: Layouts
 
@@ -106,8 +99,10 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
         newest_log(options.log, options.eval_only) if options.eval_only or options.resumes else None
     )
     loaded = LoadedLogs(options.loaded_logs) if options.loaded_logs else None
-    configure_threads(options.threads)
-    with Measurer(host, options.threads, options.build_timeout, options.run_timeout) as measurer:
+    servers, timeouts = options.servers, (options.build_timeout, options.run_timeout)
+    if not servers:
+        configure_threads(options.threads)
+    with Measurer(host, options.threads, *timeouts, servers) as measurer:
         subject = open_subject(
             options.network,
             options.batch_size,
@@ -148,7 +143,7 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
         has_layouts = bool(options.graph_tuner) or any(
             is_relaid(each.compiled.graph) for rivals in choices for each in rivals
         )
-        can_race = not has_layouts and line_up_count(subject, choices) > 1
+        can_race = not (has_layouts or servers) and line_up_count(subject, choices) > 1
         if has_new_trials and not can_race:
             choices = retimed_alone(subject, choices, measurer)
         winners = [rivals[0] for rivals in choices]
@@ -178,15 +173,20 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
         foreign = (
             rebuilt_for(options.target, subject.tasks, winners, measurer) if is_foreign else []
         )
-    error, samples = _finish(options, subject, host, [each.compiled for each in winners], foreign)
+    kernels, threads, output = [each.compiled for each in winners], options.threads, options.output
+    if servers:
+        finished = finish_on_server(subject, kernels, servers, threads, output)
+    elif is_foreign:
+        both = {host: kernels, options.target: foreign}
+        finished = finish_foreign(subject, both, threads, output, progress)
+    else:
+        finished = finish_here(subject, kernels, host, threads, output)
     rows = [
         row._replace(latency_seconds=seconds)
         for row, seconds in zip(rows_of(searches), layouts.task_seconds, strict=True)
     ]
     generic = [each.task.name for each in searches if each.space.is_generic]
-    return Outcome(
-        rows, generic, loaded_tasks, search_seconds, error, samples[0], samples[1], log, layouts
-    )
+    return Outcome(rows, generic, loaded_tasks, search_seconds, finished, log, layouts)
 
 
 def _searches(
@@ -213,11 +213,12 @@ def _searches(
 
 def _check_before_work(options: Options, measures: bool) -> bool:
     """Returns whether the target is one that this host cannot run."""
-    missing = missing_features(options.target)
+    missing = [] if options.servers else missing_features(options.target)
     if missing and measures:
         raise TensetError(
             f"this CPU lacks {', '.join(missing)}, so it cannot time programs for that --target; "
-            "tune on such a machine, or add --n-trials 0 to compile without measuring"
+            "name such a machine with --rpc-tracker, "
+            "or add --n-trials 0 to compile without measuring"
         )
     if options.output:
         check_exportable(options.output, options.target)
@@ -299,31 +300,3 @@ def _finishing_seconds(subject: Subject) -> float:
     return (
         10 + 40 * run_seconds + min(subject.weight_bytes / 40e6, 5 + subject.weight_bytes / 100e6)
     )
-
-
-def _finish(
-    options: Options,
-    subject: Subject,
-    host: Target,
-    kernels: Sequence[CompiledKernel],
-    foreign: Sequence[CompiledKernel],
-) -> tuple[float, list[list[float]]]:
-    """Check, export and time. `foreign` are the same programs for a target that cannot run here."""
-    executable = executable_of(subject, kernels, host)
-    run: Callable[[], Sequence[np.ndarray]] = partial(run_in_process(executable), subject.inputs)
-    error = subject.check(run(), "the compiled network")
-    if foreign:
-        del run, executable
-        if options.output:
-            export(executable_of(subject, foreign, options.target), options.output)
-        return error, [[], []]
-    if options.output:
-        del run
-        export(executable, options.output)
-        del executable
-        run = partial(load(options.output, options.threads), *subject.inputs)
-        outputs = run()
-        error = subject.check(
-            [outputs] if isinstance(outputs, np.ndarray) else outputs, "the library"
-        )
-    return error, time_in_turns([run, partial(subject.reference, subject.inputs)], _TIMING_SECONDS)

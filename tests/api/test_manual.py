@@ -10,7 +10,7 @@ from tenset.cli import main
 
 ROOT = Path(__file__).parents[2]
 MANUAL = "".join(
-    (ROOT / "docs" / f"{name}.md").read_text() for name in ("python", "models", "templates")
+    (ROOT / "docs" / f"{name}.md").read_text() for name in ("python", "models", "templates", "cuda")
 )
 
 
@@ -35,6 +35,12 @@ def test_the_template_tutorials_run_and_print_what_they_say(tmp_path, monkeypatc
     assert "conv2d(28, 64, 64)" in capsys.readouterr().out
     errors = {trial.error for name in ("tuner", "small", "large") for trial in names[name].trials}
     assert errors - {"instantiation_error"} == {""}
+
+
+def test_the_cuda_tutorial_runs_and_prints_what_it_says(gpu, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    trials = run_examples("cuda.md", capsys)["tuner"].trials
+    assert {trial.error for trial in trials} - {"instantiation_error"} == {""}
 
 
 def test_the_examples_run_and_print_what_the_manual_says(tmp_path, monkeypatch, capsys):

@@ -116,14 +116,14 @@ def test_a_function_keeps_its_own_weights_and_checks_its_inputs():
         tenset.Program(TASK).compile({"W": b})
 
 
-def test_a_copy_goes_its_own_way_and_a_gpu_program_does_not_run():
+def test_a_copy_goes_its_own_way_and_a_gpu_program_has_no_assembly():
     program = tenset.Program(TASK)
     program(*ARRAYS)
     branch = copy.copy(program)
     branch.bind(D, "i", "blockIdx.x")
     assert (program.steps, branch.steps) == ((), (("AN", 4, 0, 5),))
     with pytest.raises(tenset.TensetError, match="GPU threads"):
-        branch(*ARRAYS)
+        branch.assembly()
     np.testing.assert_allclose(pickle.loads(pickle.dumps(program))(*ARRAYS), EXPECTED, rtol=1e-5)
 
 

@@ -1,6 +1,5 @@
 import json
 import math
-import tarfile
 
 import numpy as np
 import pytest
@@ -132,12 +131,12 @@ def test_steps_in_unusual_orders_replay_in_both(steps):
     assert not agreed_features(GRAPH, steps)["gpu.threads"]
 
 
-def test_public_cuda_programs_featurize(shared, tmp_path):
-    with tarfile.open(shared / "public" / "tenset_gpu.tar.xz") as archive:
-        archive.extractall(tmp_path)
-    tasks = {task.key: task for path in tmp_path.rglob("*.pkl") for task in read_tenset_tasks(path)}
+def test_public_cuda_programs_featurize(public_gpu):
+    tasks = {
+        task.key: task for path in public_gpu.rglob("*.pkl") for task in read_tenset_tasks(path)
+    }
     count = 0
-    for log in tmp_path.rglob("*.json"):
+    for log in public_gpu.rglob("*.json"):
         inputs = [json.loads(line)["i"] for line in log.read_text().splitlines()]
         graph, programs = tasks[inputs[0][0][0]].graph, [each[1][1] for each in inputs]
         count += featurize(graph, T4, programs).errors.count("")

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from tenset.measure import timer
 from tenset.measure.measurer import Measurer
 from tenset.measure.peak import Peak
+from tenset.measure.timers import LocalTimer
 from tenset.measure.worker import CallFailed, CallTimedOut, Worker
 from tenset.program.graph import ComputeGraph, compute, placeholder
 from tenset.program.task import DIRECT, Program, Task
@@ -97,14 +97,9 @@ def test_a_worker_closes_after_an_interrupt_inside_poll():
 
 
 def test_a_slow_start_of_the_gauge_does_not_shrink_its_batch(measurer, monkeypatch):
-    task, call = Task("double", {DIRECT: DOUBLE}, 1), measurer._timer.call
+    task = Task("double", {DIRECT: DOUBLE}, 1)
     rounds = iter([[3.0]])  # the gauge is timed first
-
-    def timed(timeout, function, *arguments):
-        is_timing = function is timer.time_runs
-        return next(rounds, [1.0]) if is_timing else call(timeout, function, *arguments)
-
-    monkeypatch.setattr(measurer._timer, "call", timed)
+    monkeypatch.setattr(LocalTimer, "time_runs", lambda *_: next(rounds, [1.0]))
     gauge = replace(measurer.build([(DOUBLE, [])])[0], latency_seconds=1.0)
     (result,) = measurer.measure(task, [Program(DIRECT, [["AN", 1, 0, 2]])], 0, gauge)
     assert result.latency_seconds == 1

@@ -56,6 +56,9 @@ const char *tenset_check_cpu(void);
 const char *tenset_run(void *const *ports, int threads, double *seconds);
 /* The same, on a foreign pool of threads if `pool` is not NULL. */
 const char *tenset_run_on(void *const *ports, Launcher pool, int threads, double *seconds);
+
+/* machine.c */
 double tenset_clock_seconds(void);
+int tenset_cpu_has(const Feature *feature);
 
 #endif

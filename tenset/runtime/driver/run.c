@@ -7,45 +7,18 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <time.h>
 #include <ucontext.h>
-
-#if defined(__x86_64__)
-#include <cpuid.h>
-#else
-#include <sys/auxv.h>
-#endif
 
 enum { HUGE_PAGE_BYTES = 2 << 20, GUARD_BYTES = 2 << 20 };
 
-double tenset_clock_seconds(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec + now.tv_nsec * 1e-9;
-}
-
 /* The CPU */
-
-static int cpu_has(const Feature *feature) {
-#if defined(__x86_64__)
-  unsigned value[4], saved_state = 0;
-  __cpuid(1, value[0], value[1], value[2], value[3]);
-  if (value[2] & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(saved_state) : "c"(0) : "edx");
-  return (saved_state & feature->saved_state) == feature->saved_state &&
-         __get_cpuid_count(feature->leaf, feature->subleaf, &value[0], &value[1], &value[2],
-                           &value[3]) &&
-         value[feature->register_number] >> feature->bit & 1;
-#else
-  return getauxval(feature->leaf) >> feature->bit & 1;
-#endif
-}
 
 static char cpu_problem[1024];
 
 static void find_cpu_problem(void) {
   char names[768] = ""; /* all that there are fit twice */
   for (int i = 0; i < tenset_network.feature_count; i++)
-    if (!cpu_has(&tenset_network.features[i]))
+    if (!tenset_cpu_has(&tenset_network.features[i]))
       strcat(strcat(names, *names ? ", " : ""), tenset_network.features[i].name);
   if (*names)
     snprintf(cpu_problem, sizeof cpu_problem,

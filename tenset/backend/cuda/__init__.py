@@ -1,0 +1,1 @@
+"""Programs that bind GPU threads, as CUDA C++. Nothing here needs TVM."""

@@ -1,0 +1,83 @@
+"""The system's C compiler, for this machine or another architecture."""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import tvm_ffi
+
+import tenset.runtime
+from tenset.errors import TensetError
+
+DRIVER = Path(tenset.runtime.__file__).parent / "driver"
+
+
+def find_compiler(architecture: str, purpose: str) -> list[str]:
+    """The command, with the options for our own sources. `purpose` starts a message."""
+    if chosen := os.environ.get("CC", "").strip():
+        try:
+            candidates = [shlex.split(chosen)]
+        except ValueError:
+            candidates = []
+        advice = f"CC={chosen!r} is not a program; correct it or unset it"
+    elif architecture == platform.machine():
+        candidates = [["cc"], ["gcc"], ["clang"]]
+        advice = "none is installed; install gcc or clang, or name one in CC"
+    else:
+        candidates = [[f"{architecture}-linux-gnu-gcc"]]
+        advice = f"none for {architecture} is installed; install {candidates[0][0]} or set CC"
+    headers = (
+        DRIVER,
+        tvm_ffi.libinfo.find_include_path(),
+        tvm_ffi.libinfo.find_dlpack_include_path(),
+    )
+    for name, *options in candidates:
+        if program := shutil.which(name):
+            options += [
+                "-std=gnu11",
+                "-O1",
+                "-fPIC",
+                "-pthread",
+                *(f"-I{each}" for each in headers),
+            ]
+            return [str(Path(program).absolute()), *options]
+    raise TensetError(f"{purpose} needs a C compiler, and {advice}")
+
+
+def run_compiler(command: Sequence[str | Path], folder: Path) -> str:
+    """Its first complaint, if it fails."""
+    try:
+        result = subprocess.run(command, cwd=folder, capture_output=True, check=False)
+    except OSError as error:
+        return str(error.strerror)
+    if not result.returncode:
+        return ""
+    lines = os.fsdecode(result.stderr).splitlines() or [f"exit status {result.returncode}"]
+    telling = (line for line in lines if "error" in line or "undefined" in line)
+    return next(telling, lines[0]).strip()
+
+
+def linked(architecture: str, purpose: str, arguments: Sequence[str | Path]) -> bytes:
+    """A small program or library."""
+    compiler = find_compiler(architecture, purpose)
+    with tempfile.TemporaryDirectory(prefix="tenset-") as folder:
+        if problem := run_compiler(
+            [*compiler, "-Wl,-z,noexecstack", "-o", "out", *arguments], Path(folder)
+        ):
+            raise TensetError(
+                f"{purpose}: {compiler[0]} failed ({problem}); "
+                f"set CC to a C compiler for {architecture} Linux, with the C library's headers"
+            )
+        return Path(folder, "out").read_bytes()
+
+
+def system_root(architecture: str, purpose: str) -> Path:
+    """The folder whose `lib` has the C library that the compiler links against."""
+    command = [*find_compiler(architecture, purpose), "-print-file-name=libc.so.6"]
+    answer = subprocess.run(command, capture_output=True, check=False).stdout
+    return Path(os.fsdecode(answer).strip()).resolve().parent.parent

@@ -1,0 +1,183 @@
+/* A program that holds arrays and libraries in numbered slots, and times calls on them. It needs
+ * neither Python nor tenset. agent.py is the other end of its standard input and output.
+ *
+ * A request is a Header, its words, and its bytes. A reply is a Header and its bytes. */
+#include "driver.h"
+
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { STORE, FETCH, OPEN, TIME_KERNEL, TIME_NETWORK, READ_FILE, HAS_FEATURE };
+enum { SLOTS = 4096, MOST_ARGUMENTS = 128, HUGE_PAGE_BYTES = 2 << 20, POOL = 0 };
+
+typedef struct {
+  int64_t kind, words, bytes; /* a reply's kind is 1 if its bytes are a complaint */
+} Header;
+
+static struct Slot {
+  char *data; /* an array, or a library's function */
+  size_t bytes;
+  void *library;
+  int file;
+} slots[SLOTS];
+static int threads;
+static Team team;
+
+static void reply(int64_t has_failed, const void *data, size_t bytes) {
+  fwrite(&(Header){has_failed, 0, bytes}, sizeof(Header), 1, stdout);
+  fwrite(data, 1, bytes, stdout);
+  fflush(stdout);
+}
+
+static void complain(const char *problem) {
+  reply(1, problem, strlen(problem));
+  exit(1);
+}
+
+static void receive(void *data, size_t bytes) {
+  if (fread(data, 1, bytes, stdin) != bytes) exit(0);
+}
+
+static struct Slot *emptied(int64_t number) {
+  if (number >= SLOTS) complain("a batch is too large; use a smaller one");
+  struct Slot *slot = &slots[number];
+  if (slot->library) {
+    dlclose(slot->library);
+    close(slot->file);
+  } else {
+    free(slot->data);
+  }
+  *slot = (struct Slot){0};
+  return slot;
+}
+
+/* Without bytes to receive, each int32 becomes `fill`. */
+static void store(int64_t number, size_t bytes, int32_t fill, size_t sent) {
+  struct Slot *slot = &slots[number % SLOTS];
+  if (number >= SLOTS || slot->library || !slot->data || slot->bytes < bytes) {
+    size_t page = bytes < HUGE_PAGE_BYTES / 8 ? 4096 : HUGE_PAGE_BYTES;
+    slot = emptied(number);
+    slot->bytes = (bytes / page + 1) * page;
+    if (!(slot->data = aligned_alloc(page, slot->bytes))) complain("there is too little memory");
+    madvise(slot->data, slot->bytes, MADV_HUGEPAGE);
+  }
+  receive(slot->data, sent);
+  for (size_t i = 0; !sent && 4 * i < bytes; i++) ((int32_t *)slot->data)[i] = fill;
+  reply(0, "", 0);
+}
+
+static int launch(LoopBody body, void *closure, int task_count) {
+  return tenset_team_launch(&team, threads, body, closure);
+}
+
+static void *allocate_workspace(int device, int id, uint64_t bytes, int type_code, int type_bits) {
+  return aligned_alloc(64, (bytes + 63) / 64 * 64);
+}
+
+static int free_workspace(int device, int id, void *workspace) {
+  free(workspace);
+  return 0;
+}
+
+static void provide(void *library, const char *name, void *function) {
+  void **pointer = dlsym(library, name);
+  if (pointer) *pointer = function;
+}
+
+/* The bytes are a function's name, and then its library. */
+static void open_library(int64_t number, size_t name_bytes, size_t sent) {
+  struct Slot *slot = emptied(number);
+  char name[name_bytes + 1], path[32], chunk[1 << 16];
+  receive(name, name_bytes);
+  name[name_bytes] = 0;
+  slot->file = memfd_create("library", 0); /* stays open, so that no other takes its path */
+  for (size_t left = sent - name_bytes, bytes; left; left -= bytes) {
+    receive(chunk, bytes = left < sizeof chunk ? left : sizeof chunk);
+    if (write(slot->file, chunk, bytes) != bytes) complain("there is too little memory");
+  }
+  sprintf(path, "/proc/self/fd/%d", slot->file);
+  if (!(slot->library = dlopen(path, RTLD_NOW)) || !(slot->data = dlsym(slot->library, name)))
+    complain(dlerror());
+  provide(slot->library, "__TVMBackendParallelLaunch", launch);
+  provide(slot->library, "__TVMBackendAllocWorkspace", allocate_workspace);
+  provide(slot->library, "__TVMBackendFreeWorkspace", free_workspace);
+  reply(0, "", 0);
+}
+
+/* A function ignores the arguments that it does not take. */
+#define FOUR(a, i) a[i], a[i + 1], a[i + 2], a[i + 3]
+#define SIXTEEN(a, i) FOUR(a, i), FOUR(a, i + 4), FOUR(a, i + 8), FOUR(a, i + 12)
+#define SIXTY_FOUR(a, i) SIXTEEN(a, i), SIXTEEN(a, i + 16), SIXTEEN(a, i + 32), SIXTEEN(a, i + 48)
+
+/* As timer.py does it. Each argument is a slot, or minus the bytes that it takes from the pool. */
+static void time_kernel(const int64_t *words, int count) {
+  static size_t cursor;
+  int (*kernel)(void *, ...) = (void *)slots[words[0]].data;
+  int64_t most_runs = words[2], cycle = words[4], runs = 0;
+  double budget = words[3] * 1e-6, spent = 0, seconds[most_runs];
+  void *a[MOST_ARGUMENTS] = {0};
+  threads = words[1];
+  if (count - 5 > MOST_ARGUMENTS) complain("the kernel has too many arguments");
+  while (runs < most_runs && (spent < budget || !runs || (runs == 1 && spent < 10 * budget))) {
+    cursor *= cursor < cycle;
+    for (int i = 5; i < count; i++) {
+      a[i - 5] = words[i] < 0 ? slots[POOL].data + cursor : slots[words[i]].data;
+      cursor -= words[i] < 0 ? words[i] : 0;
+    }
+    double start = tenset_clock_seconds();
+    if (kernel(SIXTY_FOUR(a, 0), SIXTY_FOUR(a, 64))) complain("the kernel reported a failure");
+    spent += seconds[runs++] = tenset_clock_seconds() - start;
+  }
+  reply(0, seconds, runs * sizeof(double));
+}
+
+/* The words are the library, threads, runs, the calls to profile, and the ports. A row of the
+ * reply has a run's seconds, and then those of each call. */
+static void time_network(const int64_t *words, int count) {
+  const char *(*run)(void *const *, int, double *) = (void *)slots[words[0]].data;
+  int64_t runs = words[2], width = 1 + words[3];
+  double *seconds = calloc(runs * width, sizeof(double));
+  void *ports[count];
+  for (int i = 4; i < count; i++) ports[i - 4] = slots[words[i]].data;
+  tenset_team_dismiss(&team);
+  for (double *row = seconds; row < seconds + runs * width; row += width) {
+    double start = tenset_clock_seconds();
+    const char *problem = run(ports, words[1], width > 1 ? row + 1 : NULL);
+    if (problem) complain(problem);
+    row[0] = tenset_clock_seconds() - start;
+  }
+  reply(0, seconds, runs * width * sizeof(double));
+  free(seconds);
+}
+
+/* The start of a file that describes the machine; nothing if there is none. */
+static void read_file(size_t sent) {
+  char path[sent + 1], text[1 << 14];
+  receive(path, sent);
+  path[sent] = 0;
+  FILE *file = fopen(path, "r");
+  reply(0, text, file ? fread(text, 1, sizeof text, file) : 0);
+  if (file) fclose(file);
+}
+
+int main(void) {
+  for (Header header;;) {
+    receive(&header, sizeof header);
+    int64_t words[header.words + 1];
+    receive(words, header.words * sizeof(int64_t));
+    switch (header.kind) {
+      case STORE: store(words[0], words[1], words[2], header.bytes); break;
+      case FETCH: reply(0, slots[words[0]].data, words[1]); break;
+      case OPEN: open_library(words[0], words[1], header.bytes); break;
+      case TIME_KERNEL: time_kernel(words, header.words); break;
+      case TIME_NETWORK: time_network(words, header.words); break;
+      case READ_FILE: read_file(header.bytes); break;
+      case HAS_FEATURE:
+        reply(0, "y", tenset_cpu_has(&(Feature){"", words[0], words[1], words[2], words[3], words[4]}));
+    }
+  }
+}

@@ -1,0 +1,92 @@
+"""Build agent.c for a target, and talk to it."""
+
+import signal
+import struct
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tenset.backend.linker import DRIVER, linked
+from tenset.measure.worker import CallFailed, CallTimedOut
+from tenset.runtime.instructions import Flag
+
+HEADER = struct.Struct("<3q")
+POOL = 0  # the slot that cold weights come from
+_FOLDER = Path(__file__).parent
+_LATE = 2
+_TRANSFER_SECONDS = 600
+
+Exchange = Callable[[bytes, float], bytes]  # a request and its time limit, to the reply
+
+
+class Request(IntEnum):
+    STORE = 0
+    FETCH = 1
+    OPEN = 2
+    TIME_KERNEL = 3
+    TIME_NETWORK = 4
+    READ_FILE = 5
+    HAS_FEATURE = 6
+
+
+class Programs(NamedTuple):
+    agent: bytes
+    relay: bytes
+
+
+def build_agent(architecture: str, purpose: str) -> bytes:
+    sources = _FOLDER / "agent.c", DRIVER / "team.c", DRIVER / "machine.c"
+    # Kernels find the mathematical functions in the agent.
+    return linked(architecture, purpose, [*sources, "-Wl,--no-as-needed", "-lm", "-ldl"])
+
+
+def build_programs(architecture: str, purpose: str) -> Programs:
+    relay = linked(architecture, purpose, ["-shared", _FOLDER / "relay.c", "-ldl"])
+    return Programs(build_agent(architecture, purpose), relay)
+
+
+class Agent:
+    """A request that fails raises CallFailed, and all slots are then empty."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+
+    def ask(
+        self,
+        kind: Request,
+        words: Sequence[int],
+        *data: bytes | memoryview,
+        seconds: float = _TRANSFER_SECONDS,
+    ) -> bytes:
+        header = HEADER.pack(kind, len(words), sum(map(len, data)))
+        reply = self._exchange(b"".join([header, np.array(words, "<i8").data, *data]), seconds)
+        (status, ended_by, _), text = HEADER.unpack_from(reply), reply[HEADER.size :]
+        if status == _LATE:
+            raise CallTimedOut("it took too long")
+        if status:
+            raise CallFailed(text.decode(errors="replace") or signal.strsignal(ended_by or 9))
+        return text
+
+    def store(self, slot: int, array: np.ndarray) -> None:
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        self.ask(Request.STORE, [slot, array.nbytes, 0], data)
+
+    def fill(self, slot: int, nbytes: int, value: float = np.nan) -> None:
+        word = -1 if np.isnan(value) else np.float32(value).view(np.int32)
+        self.ask(Request.STORE, [slot, nbytes, int(word)])
+
+    def fetch(self, slot: int, like: np.ndarray) -> np.ndarray:
+        data = self.ask(Request.FETCH, [slot, like.nbytes])
+        return np.frombuffer(data, like.dtype).reshape(like.shape)
+
+    def open(self, slot: int, function: str, library: bytes) -> None:
+        self.ask(Request.OPEN, [slot, len(function)], function.encode(), library)
+
+    def read(self, path: str) -> str:
+        return self.ask(Request.READ_FILE, [], path.encode()).decode(errors="replace")
+
+    def has(self, feature: Flag) -> bool:
+        return bool(self.ask(Request.HAS_FEATURE, feature))

@@ -1,0 +1,44 @@
+"""The parent's side of a timing worker on this machine."""
+
+import importlib
+from typing import Protocol
+
+from tenset.backend.compiled import CompiledKernel
+from tenset.measure.worker import Worker
+from tenset.program.graph import ComputeGraph
+
+SETUP_SECONDS = 600
+
+
+class Timer(Protocol):
+    """Each may raise CallFailed, and the batch must then begin again."""
+
+    def begin_batch(self, graph: ComputeGraph, threads: int, scratch_bytes: int) -> None: ...
+
+    def check(self, timeout: float, graph: ComputeGraph, compiled: CompiledKernel) -> float: ...
+
+    def time_runs(
+        self, timeout: float, symbol: str, seconds: float, weight_bytes: int
+    ) -> list[float]: ...
+
+    def close(self) -> None: ...
+
+
+class LocalTimer:
+    def __init__(self, is_gpu: bool) -> None:
+        name = "tenset.measure.gpu_timer" if is_gpu else "tenset.measure.timer"
+        self._worker, self._module = Worker(name), importlib.import_module(name)
+
+    def begin_batch(self, graph: ComputeGraph, threads: int, scratch_bytes: int) -> None:
+        self._worker.call(SETUP_SECONDS, self._module.begin_batch, graph, threads, scratch_bytes)
+
+    def check(self, timeout: float, graph: ComputeGraph, compiled: CompiledKernel) -> float:
+        return self._worker.call(timeout, self._module.check, graph, compiled)
+
+    def time_runs(
+        self, timeout: float, symbol: str, seconds: float, weight_bytes: int
+    ) -> list[float]:
+        return self._worker.call(timeout, self._module.time_runs, symbol, seconds, weight_bytes)
+
+    def close(self) -> None:
+        self._worker.close()

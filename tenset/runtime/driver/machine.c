@@ -1,0 +1,30 @@
+/* The clock, and the instruction sets of this CPU. */
+#include "driver.h"
+
+#include <time.h>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#else
+#include <sys/auxv.h>
+#endif
+
+double tenset_clock_seconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec + now.tv_nsec * 1e-9;
+}
+
+int tenset_cpu_has(const Feature *feature) {
+#if defined(__x86_64__)
+  unsigned value[4], saved_state = 0;
+  __cpuid(1, value[0], value[1], value[2], value[3]);
+  if (value[2] & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(saved_state) : "c"(0) : "edx");
+  return (saved_state & feature->saved_state) == feature->saved_state &&
+         __get_cpuid_count(feature->leaf, feature->subleaf, &value[0], &value[1], &value[2],
+                           &value[3]) &&
+         value[feature->register_number] >> feature->bit & 1;
+#else
+  return getauxval(feature->leaf) >> feature->bit & 1;
+#endif
+}

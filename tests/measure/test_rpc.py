@@ -1,0 +1,127 @@
+import json
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import onnx
+import pytest
+
+from benchmarks.loopback import HOST, KEY, Tracker, free_port, stop
+from tenset.cli import main
+from tenset.measure.measurer import Measurer
+from tenset.measure.remote.servers import Servers
+from tenset.program.graph import ComputeGraph, compute, placeholder
+from tenset.records.record import MeasureErrorNo
+from tenset.records.tuning_log import read_tuning_log
+from tenset.runtime.executable import Kernel
+from tenset.runtime.host import default_threads, host_target
+from tests.measure.small_dataset import dump_small_tasks, measured, unmeasured
+from tests.models_for_tests import small_cnn
+
+
+@pytest.fixture(scope="module")
+def tracker():
+    with Tracker() as tracker:
+        yield tracker
+
+
+def test_a_network_is_tuned_checked_and_timed_on_servers(tracker, run_tenset, tmp_path):
+    tracker.serve(2)
+    onnx.save(small_cnn(), tmp_path / "cnn.onnx")
+
+    def run(*words):
+        result = run_tenset(*words, *tracker.flags, "--json", cwd=tmp_path)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    tuned = run(
+        "tune", "--network", "cnn.onnx", "--n-trials", 12, "--output", "cnn.so", "--threads", 3
+    )
+    assert tuned["latency_ms"] > 0 and tuned["max_relative_error"] < 1e-4
+    assert tuned["onnxruntime_latency_ms"] is None
+    log = read_tuning_log(tmp_path / tuned["log_file"])
+    assert [trial.error for trial in log.trials] == [0] * 12
+    assert (log.task_file.target.option("model"), log.task_file.cores) == (
+        host_target().option("model"),
+        3,
+    )
+    timed = run("bench", "cnn.so", "--against", "cnn.onnx", "--profile")
+    assert timed["threads"] == default_threads() and timed["max_relative_error"] < 1e-4
+    assert sum(kernel["calls"] for kernel in timed["kernels"]) == 4
+
+
+def test_a_kernel_that_crashes_hangs_or_is_wrong_costs_one_trial_and_no_server(tracker, tmp_path):
+    tracker.serve(2)
+    x = placeholder("x", (64,))
+    graph = ComputeGraph.of([x, compute("y", (64,), lambda i: x(i) * 2.0)], ["x", "y"])
+    notes = []
+
+    def kernel_of(body):
+        command = ["cc", "-xc", "-c", "-fPIC", "-o", tmp_path / "k.o", "-"]
+        subprocess.run(command, input=f"int bad(void) {{ {body} }}".encode(), check=True)
+        return Kernel("bad", (tmp_path / "k.o").read_bytes(), 0)
+
+    with (
+        Servers(f"{HOST}:{tracker.port}", KEY, None, notes.append) as servers,
+        Measurer(servers.target, 2, 60, 1, servers) as measurer,
+    ):
+        (good,) = measurer.build([(graph, [])])
+        bodies = "return *(volatile int *)0;", "for (;;);", "return 0;"
+        bad = [
+            replace(good, compiled=replace(good.compiled, kernel=kernel_of(each)))
+            for each in bodies
+        ]
+        results = measurer.run(graph, [good, *bad], 0)
+    assert [each.error for each in results] == [
+        MeasureErrorNo.NO_ERROR,
+        MeasureErrorNo.RUNTIME_DEVICE_ERROR,
+        MeasureErrorNo.RUN_TIMEOUT_ERROR,
+        MeasureErrorNo.WRONG_ANSWER_ERROR,
+    ]
+    assert results[1].message == "Segmentation fault" and 0 < results[0].latency_seconds < 1
+    assert not any("lost" in note for note in notes)
+
+
+def test_servers_that_die_and_come_back_lose_and_repeat_no_record(tracker, tmp_path, monkeypatch):
+    tracker.serve(2)
+    monkeypatch.chdir(tmp_path)
+    dump_small_tasks(40)
+    command = [
+        sys.executable,
+        "-m",
+        "tenset",
+        "measure-programs",
+        "--batch-size",
+        "2",
+        *tracker.flags,
+    ]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as run:
+        while not measured() and run.poll() is None:
+            time.sleep(0.05)
+        for server in tracker.servers:
+            stop(server)
+        tracker.serve(1)
+        output = run.communicate(timeout=300)[0]
+    assert run.returncode == 0 and "a machine was lost" in output and "0 failed" in output, output
+    assert measured() == unmeasured()
+
+
+def test_what_cannot_be_reached_is_named(tracker, capsys):
+    tracker.serve(max(len(tracker.servers), 1))
+    with socket.create_server((HOST, 0)) as silent:
+        for address, key, message in [
+            (f"{HOST}:{free_port()}", KEY, "cannot be reached"),
+            (f"{HOST}:{silent.getsockname()[1]}", KEY, "is not TVM's tracker"),
+            (f"{HOST}:{tracker.port}", "other", f"no such server (its keys: {KEY})"),
+            (HOST, KEY, "write it as HOST:PORT"),
+            (f"{HOST}:{tracker.port}", "", "give both"),
+        ]:
+            assert (
+                main(["tune", "--network", "resnet_18", "--rpc-tracker", address, "--rpc-key", key])
+                == 1
+            )
+            assert message in capsys.readouterr().err
