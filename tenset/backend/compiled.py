@@ -20,16 +20,20 @@ class CompiledKernel:
 
     def prepare(self, position: int, values: np.ndarray, original: Stage) -> np.ndarray:
         """An input of the task's own graph, there called `original`, as this kernel reads it."""
-        stage, packing = self.graph.inputs[position], self.packings[position]
+        values, packing = self.derived(position, values, original), self.packings[position]
+        if packing is None:
+            return values
+        packed = tabulate(packing.load, packing.axes, {packing.load.tensor: values})
+        return np.ascontiguousarray(np.broadcast_to(packed, [a.extent for a in packing.axes]))
+
+    def derived(self, position: int, values: np.ndarray, original: Stage) -> np.ndarray:
+        """The same as the variant has it, before any packing."""
+        stage = self.graph.inputs[position]
         if layout := layout_of(stage):
             values = to_blocks(values, layout)
         elif stage.recipe:
             values = transform_weights(stage.recipe, values.reshape(original.shape))
-        values = np.ascontiguousarray(values).reshape(stage.shape)
-        if packing is None:
-            return values
-        packed = tabulate(packing.load, packing.axes, {stage.name: values})
-        return np.ascontiguousarray(np.broadcast_to(packed, [a.extent for a in packing.axes]))
+        return np.ascontiguousarray(values).reshape(stage.shape)
 
     def restore(self, output: np.ndarray) -> None:
         """Puts what this kernel wrote into the layout of the task's own graph."""

@@ -3,9 +3,10 @@
 import argparse
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
+from tenset.cluster import reachable
 from tenset.errors import TensetError
 
 if TYPE_CHECKING:
@@ -38,7 +39,11 @@ def rpc_servers(
         return
     if not (address and key):
         raise TensetError("--rpc-tracker and --rpc-key go together; give both")
-    from tenset.measure.remote.servers import Servers
+    from tenset.measure.worker import Worker
 
-    with Servers(address, key, target, note) as servers:
-        yield servers
+    where = reachable(address, "--rpc-tracker", "python -m tvm.exec.rpc_tracker")
+    with closing(Worker("tenset.measure.remote.session")) as worker:  # it imports TVM while we do
+        from tenset.measure.remote.servers import Servers
+
+        with Servers(*where, key, target, note, worker) as servers:
+            yield servers

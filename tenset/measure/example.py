@@ -26,10 +26,10 @@ class Example:
         self._graph, self._generator = graph, np.random.default_rng(0)
         for lowest in (-1.0, 0.25):
             self.inputs = [placed(self._random(stage, lowest)) for stage in graph.inputs]
-            self._expected = evaluate(graph, self.inputs)
-            if np.isfinite(self._expected).all():
+            self.expected = evaluate(graph, self.inputs)
+            if np.isfinite(self.expected).all():
                 break
-        self.output = placed(self._expected)
+        self.output = placed(self.expected)
 
     @property
     def nbytes(self) -> int:
@@ -46,12 +46,10 @@ class Example:
 
     def error(self) -> float:
         """Of what is in `output`."""
-        error = relative_error([self.output], [self._expected])
+        error = relative_error([self.output], [self.expected])
         if error > TOLERANCE:
-            excused = np.abs(self.output.astype(np.float64) - self._expected) <= self._slack
-            error = relative_error(
-                [np.where(excused, self._expected, self.output)], [self._expected]
-            )
+            excused = np.abs(self.output.astype(np.float64) - self.expected) <= self._slack
+            error = relative_error([np.where(excused, self.expected, self.output)], [self.expected])
         return error
 
     @cached_property
@@ -60,7 +58,7 @@ class Example:
 
         Next to a threshold or a pole, a right kernel that adds in another order moves as far.
         """
-        slack = np.zeros(self._expected.shape)
+        slack = np.zeros(self.expected.shape)
         for _ in range(2):
             nudges = [
                 self._generator.uniform(-_NUDGE, _NUDGE, each.shape).astype(np.float32)
@@ -71,7 +69,7 @@ class Example:
                     values * (1 + sign * nudge) if values.dtype == np.float32 else values
                     for values, nudge in zip(self.inputs, nudges, strict=True)
                 ]
-                moved = evaluate(self._graph, nudged).astype(np.float64) - self._expected
+                moved = evaluate(self._graph, nudged).astype(np.float64) - self.expected
                 slack = np.fmax(slack, np.abs(moved))
         return slack * 1.01
 

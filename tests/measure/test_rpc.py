@@ -12,6 +12,7 @@ from benchmarks.loopback import HOST, KEY, Tracker, free_port, stop
 from tenset.cli import main
 from tenset.measure.measurer import Measurer
 from tenset.measure.remote.servers import Servers
+from tenset.measure.worker import Worker
 from tenset.program.graph import ComputeGraph, compute, placeholder
 from tenset.records.record import MeasureErrorNo
 from tenset.records.tuning_log import read_tuning_log
@@ -47,6 +48,18 @@ def test_a_network_is_tuned_checked_and_timed_on_servers(tracker, run_tenset, tm
         host_target().option("model"),
         3,
     )
+    blocked = run(
+        "tune",
+        "--network",
+        "cnn.onnx",
+        "--n-trials",
+        12,
+        "--tuner",
+        "random",
+        "--graph-tuner",
+        "dp",
+    )
+    assert not any(trial.error for trial in read_tuning_log(tmp_path / blocked["log_file"]).trials)
     timed = run("bench", "cnn.so", "--against", "cnn.onnx", "--profile")
     assert timed["threads"] == default_threads() and timed["max_relative_error"] < 1e-4
     assert sum(kernel["calls"] for kernel in timed["kernels"]) == 4
@@ -64,7 +77,7 @@ def test_a_kernel_that_crashes_hangs_or_is_wrong_costs_one_trial_and_no_server(t
         return Kernel("bad", (tmp_path / "k.o").read_bytes(), 0)
 
     with (
-        Servers(f"{HOST}:{tracker.port}", KEY, None, notes.append) as servers,
+        Servers(HOST, tracker.port, KEY, None, notes.append, Worker("tvm.rpc")) as servers,
         Measurer(servers.target, 2, 60, 1, servers) as measurer,
     ):
         (good,) = measurer.build([(graph, [])])

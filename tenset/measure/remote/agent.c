@@ -5,13 +5,14 @@
 #include "driver.h"
 
 #include <dlfcn.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { STORE, FETCH, OPEN, TIME_KERNEL, TIME_NETWORK, READ_FILE, HAS_FEATURE };
+enum { STORE, FETCH, OPEN, TIME_KERNEL, TIME_NETWORK, READ_FILE, HAS_FEATURE, GATHER, COMPARE };
 enum { SLOTS = 4096, MOST_ARGUMENTS = 128, HUGE_PAGE_BYTES = 2 << 20, POOL = 0 };
 
 typedef struct {
@@ -55,19 +56,56 @@ static struct Slot *emptied(int64_t number) {
   return slot;
 }
 
-/* Without bytes to receive, each int32 becomes `fill`. */
-static void store(int64_t number, size_t bytes, int32_t fill, size_t sent) {
+static void *with_room(int64_t number, size_t bytes) {
   struct Slot *slot = &slots[number % SLOTS];
-  if (number >= SLOTS || slot->library || !slot->data || slot->bytes < bytes) {
+  if (number >= SLOTS || slot->library || slot->bytes < bytes || !bytes) {
     size_t page = bytes < HUGE_PAGE_BYTES / 8 ? 4096 : HUGE_PAGE_BYTES;
     slot = emptied(number);
     slot->bytes = (bytes / page + 1) * page;
     if (!(slot->data = aligned_alloc(page, slot->bytes))) complain("there is too little memory");
     madvise(slot->data, slot->bytes, MADV_HUGEPAGE);
   }
-  receive(slot->data, sent);
-  for (size_t i = 0; !sent && 4 * i < bytes; i++) ((int32_t *)slot->data)[i] = fill;
+  return slot->data;
+}
+
+/* Without bytes to receive, each int32 becomes `fill`. */
+static void store(int64_t number, size_t bytes, int32_t fill, size_t sent) {
+  int32_t *data = with_room(number, bytes);
+  receive(data, sent);
+  for (size_t i = 0; !sent && 4 * i < bytes; i++) data[i] = fill;
   reply(0, "", 0);
+}
+
+/* Copies floats into a new order. An element's place in the source is the sum of an entry of each
+ * table. The words are the target, the source, the numbers of elements, axes and tables, each
+ * table's start, and for each axis its extent and its step in each table. */
+static void gather(const int64_t *words, size_t sent) {
+  int32_t *entries = malloc(sent);
+  receive(entries, sent);
+  float *target = with_room(words[0], 4 * words[2]), *source = (float *)slots[words[1]].data;
+  int64_t axes = words[3], tables = words[4], at[tables], counts[axes];
+  const int64_t(*axis)[1 + tables] = (void *)(words + 5 + tables);
+  memcpy(at, words + 5, sizeof at);
+  memset(counts, 0, sizeof counts);
+  for (int64_t i = 0; i < words[2]; i++) {
+    int64_t offset = 0;
+    for (int t = 0; t < tables; t++) offset += entries[at[t]];
+    target[i] = source[offset];
+    for (int a = axes - 1; a >= 0; counts[a--] = 0) {
+      int64_t steps = ++counts[a] < axis[a][0] ? 1 : 1 - axis[a][0];
+      for (int t = 0; t < tables; t++) at[t] += steps * axis[a][1 + t];
+      if (steps == 1) break;
+    }
+  }
+  free(entries);
+  reply(0, "", 0);
+}
+
+static void largest_difference(const float *a, const float *b, size_t count) {
+  float largest = 0;
+  for (size_t i = 0; i < count && !isnan(largest); i++)
+    if (!(fabsf(a[i] - b[i]) <= largest)) largest = fabsf(a[i] - b[i]);
+  reply(0, &largest, sizeof largest);
 }
 
 static int launch(LoopBody body, void *closure, int task_count) {
@@ -176,8 +214,14 @@ int main(void) {
       case TIME_KERNEL: time_kernel(words, header.words); break;
       case TIME_NETWORK: time_network(words, header.words); break;
       case READ_FILE: read_file(header.bytes); break;
-      case HAS_FEATURE:
-        reply(0, "y", tenset_cpu_has(&(Feature){"", words[0], words[1], words[2], words[3], words[4]}));
+      case GATHER: gather(words, header.bytes); break;
+      case COMPARE:
+        largest_difference((float *)slots[words[0]].data, (float *)slots[words[1]].data, words[2]);
+        break;
+      case HAS_FEATURE: {
+        Feature feature = {"", words[0], words[1], words[2], words[3], words[4]};
+        reply(0, "y", tenset_cpu_has(&feature));
+      }
     }
   }
 }

@@ -1,5 +1,6 @@
 """Build agent.c for a target, and talk to it."""
 
+import math
 import signal
 import struct
 from collections.abc import Callable, Sequence
@@ -30,6 +31,8 @@ class Request(IntEnum):
     TIME_NETWORK = 4
     READ_FILE = 5
     HAS_FEATURE = 6
+    GATHER = 7
+    COMPARE = 8
 
 
 class Programs(NamedTuple):
@@ -40,7 +43,7 @@ class Programs(NamedTuple):
 def build_agent(architecture: str, purpose: str) -> bytes:
     sources = _FOLDER / "agent.c", DRIVER / "team.c", DRIVER / "machine.c"
     # Kernels find the mathematical functions in the agent.
-    return linked(architecture, purpose, [*sources, "-Wl,--no-as-needed", "-lm", "-ldl"])
+    return linked(architecture, purpose, ["-O2", *sources, "-Wl,--no-as-needed", "-lm", "-ldl"])
 
 
 def build_programs(architecture: str, purpose: str) -> Programs:
@@ -81,6 +84,20 @@ class Agent:
     def fetch(self, slot: int, like: np.ndarray) -> np.ndarray:
         data = self.ask(Request.FETCH, [slot, like.nbytes])
         return np.frombuffer(data, like.dtype).reshape(like.shape)
+
+    def gather(
+        self, slot: int, source: int, shape: Sequence[int], tables: Sequence[np.ndarray]
+    ) -> None:
+        """`source[sum(tables)]`, where each table broadcasts to `shape`. It is for floats."""
+        tables = [np.ascontiguousarray(each, "<i4") for each in tables]
+        starts = np.cumsum([0, *(each.size for each in tables[:-1])])
+        steps = np.array([np.broadcast_to(each, shape).strides for each in tables]).T // 4
+        head = [slot, source, math.prod(shape), len(shape), len(tables)]
+        words = [*head, *starts, *np.column_stack([shape, steps]).ravel()]
+        self.ask(Request.GATHER, words, *(each.tobytes() for each in tables))
+
+    def largest_difference(self, slot: int, other: int, floats: int) -> float:
+        return float(np.frombuffer(self.ask(Request.COMPARE, [slot, other, floats]), "<f4")[0])
 
     def open(self, slot: int, function: str, library: bytes) -> None:
         self.ask(Request.OPEN, [slot, len(function)], function.encode(), library)

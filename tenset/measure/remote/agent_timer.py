@@ -1,6 +1,12 @@
-"""What timer.py does in a worker, done by an agent. The answers are still checked here."""
+"""What timer.py does in a worker, done by an agent.
 
+TVM's RPC moves about 50 MB a second, even on loopback. So a task's arrays are sent once and stay,
+and the agent packs each kernel's weights and compares its output.
+"""
+
+import math
 import tempfile
+from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 
@@ -8,13 +14,17 @@ import numpy as np
 
 from tenset.backend.compiled import CompiledKernel
 from tenset.backend.linker import linked
-from tenset.backend.storage import aligned
-from tenset.measure.example import Examples
+from tenset.backend.storage import Packing, aligned
+from tenset.measure.example import TOLERANCE, Examples
 from tenset.measure.remote.agent import POOL, Agent, Request
 from tenset.measure.timer import MAX_RUNS, POOL_VALUE
-from tenset.program.graph import ComputeGraph
+from tenset.operators.blocked import Layout, layout_of
+from tenset.program.evaluate import tabulate
+from tenset.program.graph import ComputeGraph, Stage
 
-_OUTPUT, _SCRATCH, _FIRST_INPUT = 1, 2, 3
+_OUTPUT, _SCRATCH, _EXPECTED, _FIRST_WEIGHT = 1, 2, 3, 4
+_FIRST_KEPT, _FIRST_OF_BATCH = 256, 1024
+_KEPT_BYTES, _KEPT_ARRAYS = 256 << 20, 256
 
 
 class AgentTimer:
@@ -25,46 +35,98 @@ class AgentTimer:
     def forget(self) -> None:
         """The agent is a new one."""
         self._pool_bytes = 0
-        self._held: dict[int, np.ndarray] = {}  # the weights last sent, by position
+        self._kept: dict[tuple[str, str], tuple[int, int]] = {}  # slot and bytes; the latest last
 
     def begin_batch(self, graph: ComputeGraph, threads: int, scratch_bytes: int) -> None:
-        self._example, self._threads = self._examples.of(graph), threads
-        self._slots = count(_FIRST_INPUT + len(graph.inputs))
+        self._example, self._digest, self._threads = self._examples.of(graph), graph.digest, threads
+        self._slots = count(_FIRST_OF_BATCH)
         self._calls: dict[str, list[int]] = {}  # a kernel's slot, and then its arguments
-        self._held.clear()
+        for key in [key for key in self._kept if key[0] != graph.digest]:
+            nbytes = sum(nbytes for _, nbytes in self._kept.values())
+            if nbytes > _KEPT_BYTES or len(self._kept) > _KEPT_ARRAYS:
+                self.agent.fill(self._kept.pop(key)[0], 0)
         self.agent.fill(_SCRATCH, scratch_bytes)
-        for position, stage in enumerate(graph.inputs):
-            if not _is_pooled(stage.is_weight, stage.dtype):
-                self.agent.store(_FIRST_INPUT + position, self._example.inputs[position])
+
+    def _sent(self, name: str, make: Callable[[], np.ndarray]) -> int:
+        """The slot of one of the task's arrays."""
+        key = self._digest, name
+        if key not in self._kept:
+            taken = {slot for slot, _ in self._kept.values()}
+            slot, array = next(n for n in count(_FIRST_KEPT) if n not in taken), make()
+            self.agent.store(slot, array)
+            self._kept[key] = slot, array.nbytes
+        self._kept[key] = self._kept.pop(key)
+        return self._kept[key][0]
+
+    def _input(self, position: int, original: Stage, compiled: CompiledKernel) -> tuple[int, int]:
+        """Its slot, and the bytes that a timed run takes from the pool in its place, if any."""
+        values, stage = self._example.inputs[position], compiled.graph.inputs[position]
+        packing, layout = compiled.packings[position], layout_of(stage)
+        if stage.dtype != "float32" and (packing or layout):
+            self.agent.store(
+                slot := next(self._slots), compiled.prepare(position, values, original)
+            )
+            return slot, 0
+        if layout:
+            plain = self._sent(f"{position} ", lambda: values)
+            self._block(slot := next(self._slots), plain, stage.size, layout)
+            return slot, 0
+        slot = self._sent(
+            f"{position} {stage.recipe}", lambda: compiled.derived(position, values, original)
+        )
+        size = stage.size
+        if packing:
+            size = self._pack(_FIRST_WEIGHT + position, slot, stage, packing)
+            slot = _FIRST_WEIGHT + position
+        return slot, aligned(4 * size) if stage.is_weight and stage.dtype == "float32" else 0
+
+    def _pack(self, slot: int, source: int, stage: Stage, packing: Packing) -> int:
+        tables = [
+            np.clip(tabulate(index, packing.axes, {}), 0, size - 1)[None]
+            * math.prod(stage.shape[at + 1 :])
+            for at, (index, size) in enumerate(zip(packing.load.indices, stage.shape, strict=True))
+        ]
+        shape = [1, *(axis.extent for axis in packing.axes)]
+        self.agent.gather(slot, source, shape, tables or [np.zeros(1)])
+        return math.prod(shape)
+
+    def _block(self, slot: int, source: int, size: int, layout: Layout) -> None:
+        batch, pixels, blocks, block = layout.plain_shape(size)
+        shape, strides = (batch, blocks, pixels, block), (size // batch, block, blocks * block, 1)
+        tables = [*map(np.multiply, np.indices(shape, sparse=True), strides)]
+        self.agent.gather(slot, source, shape, tables)
 
     def check(self, graph: ComputeGraph, compiled: CompiledKernel, timeout: float) -> float:
-        agent, example, kernel = self.agent, self._example, next(self._slots)
+        agent, kernel = self.agent, next(self._slots)
         with tempfile.TemporaryDirectory(prefix="tenset-") as folder:
             (code := Path(folder, "kernel.o")).write_bytes(compiled.kernel.object_code)
             library = linked(self._architecture, "a kernel", ["-shared", "-nostdlib", code])
         agent.open(kernel, compiled.kernel.symbol, library)
-        checked, timed = [], []
-        for position, stage in enumerate(graph.inputs):
-            slot = argument = _FIRST_INPUT + position
-            if stage.is_weight or compiled.graph.inputs[position].recipe:
-                values = compiled.prepare(position, example.inputs[position], stage)
-                if not _is_pooled(stage.is_weight, stage.dtype):
-                    agent.store(slot := next(self._slots), values)
-                    argument = slot
-                else:
-                    if not np.array_equal(self._held.get(position, ()), values.ravel()):
-                        agent.store(slot, values)
-                    self._held[position], argument = values.ravel(), -aligned(values.nbytes)
-            checked.append(slot)
-            timed.append(argument)
+        inputs = [self._input(at, stage, compiled) for at, stage in enumerate(graph.inputs)]
         # An element that the kernel skips, or reads before writing, must not pass on an old value.
-        agent.fill(_OUTPUT, example.output.nbytes)
-        agent.fill(_SCRATCH, compiled.kernel.scratch_bytes)
-        words = [kernel, self._threads, 1, 0, 0, *checked, _OUTPUT, _SCRATCH]
+        agent.fill(_OUTPUT, self._example.output.nbytes)
+        if compiled.kernel.scratch_bytes:
+            agent.fill(_SCRATCH, compiled.kernel.scratch_bytes)
+        words = [kernel, self._threads, 1, 0, 0, *(slot for slot, _ in inputs), _OUTPUT, _SCRATCH]
         agent.ask(Request.TIME_KERNEL, words, seconds=timeout)
-        example.output[...] = agent.fetch(_OUTPUT, example.output)
-        compiled.restore(example.output)
+        timed = (-pooled or slot for slot, pooled in inputs)
         self._calls[compiled.kernel.symbol] = [kernel, *timed, _OUTPUT, _SCRATCH]
+        return self._error(compiled)
+
+    def _error(self, compiled: CompiledKernel) -> float:
+        """The output is fetched only where a plain comparison does not clear it."""
+        example, expected = self._example, self._example.expected
+        if expected.dtype == np.float32:
+            slot = self._sent("expected", lambda: expected)
+            if layout := layout_of(compiled.graph.output):
+                self._block(_EXPECTED, slot, expected.size, layout)
+            difference = self.agent.largest_difference(
+                _OUTPUT, _EXPECTED if layout else slot, expected.size
+            )
+            if (error := difference / (float(np.abs(expected).max()) or 1)) <= TOLERANCE:
+                return error
+        example.output[...] = self.agent.fetch(_OUTPUT, example.output)
+        compiled.restore(example.output)
         return example.error()
 
     def time_runs(
@@ -81,7 +143,3 @@ class AgentTimer:
             self.agent.ask(Request.TIME_KERNEL, words, seconds=timeout)
         ).tolist()
         return samples[1:] or samples  # the first run woke the threads and warmed the inputs
-
-
-def _is_pooled(is_weight: bool, dtype: str) -> bool:
-    return is_weight and dtype == "float32"

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from tenset.backend.compiled import CompiledKernel
-from tenset.cluster import reachable
 from tenset.errors import TensetError
 from tenset.machine.target import Target
 from tenset.measure.fleet import Fleet, MachineLost
@@ -68,20 +67,21 @@ class Servers(Fleet[Server]):
     """`target` and `cores` are the first server's. The others must be of its kind."""
 
     def __init__(
-        self, address: str, key: str, target: str | None, note: Callable[[str], None]
+        self,
+        host: str,
+        port: int,
+        key: str,
+        target: str | None,
+        note: Callable[[str], None],
+        worker: Worker,
     ) -> None:
-        self._name = f"--rpc-key {key}"
-        self._where = *reachable(address, "--rpc-tracker", "python -m tvm.exec.rpc_tracker"), key
+        """`worker` takes the first server."""
+        self._name, self._where = f"--rpc-key {key}", (host, port, key)
         named = None if target in (None, "native") else resolve_target(target, model="")
-        worker = Worker(session.__name__)
-        try:
-            count = self._count(address, key, worker)
-            note(f"RPC servers with the key {key}: {count}; asking the tracker for them")
-            self._identity = self._call(worker, _FOREVER, session.connect, *self._where)
-            self.target = self._settle(named, worker)
-        except BaseException:
-            worker.close()
-            raise
+        count = self._count(f"{host}:{port}", key, worker)
+        note(f"RPC servers with the key {key}: {count}; waiting for a free one")
+        self._identity = self._call(worker, _FOREVER, session.connect, *self._where)
+        self.target = self._settle(named, worker)
         super().__init__(self._name, min(count, _MOST_SERVERS), note, Server(worker))
 
     def _count(self, address: str, key: str, worker: Worker) -> int:
