@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """TLCBench's AutoTVM script, as `tenset tune --tuner xgb --graph-tuner dp`.
 
-It goes on from the logs that are there. Any other flag goes to `tenset tune`.
+It goes on from the logs that are there. Any other flag goes to `tenset tune`, such as
+--trials-per-task, which is 1000 here.
 """
 
 import argparse
@@ -15,9 +16,11 @@ NETWORKS = ("resnet-50", "mobilenet_v2", "bert")
 
 def tune_all() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--network", choices=(*NETWORKS, "all"), default="all")
+    parser.add_argument("--network", choices=(*NETWORKS, "all"), default="all", help="default: all")
     parser.add_argument("--target", help='such as "llvm -mcpu=core-avx2" (default: this CPU)')
-    parser.add_argument("--logdir", type=Path, default=Path("tuning_logs"))
+    parser.add_argument(
+        "--logdir", type=Path, default=Path("tuning_logs"), help="default: %(default)s"
+    )
     parser.add_argument("--thread", default="1", help="the threads to tune for (default: 1)")
     parser.add_argument("--inputname", default="data", help="unused: each network has one input")
     arguments, others = parser.parse_known_args()

@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +14,10 @@ _CONNECT_SECONDS = 4
 
 
 def reachable(address: str, flag: str, starter: str) -> tuple[str, int]:
-    """The host and the port. TVM's and Ray's own clients would try for minutes."""
+    """The host and the port. TVM's and Ray's own clients would try for minutes.
+
+    `starter` is the command that listens there, with {port} in it.
+    """
     host, _, port = address.rpartition(":")
     host = host.strip("[]")
     if not host or not port.isdecimal() or int(port) > 65535:
@@ -24,7 +28,7 @@ def reachable(address: str, flag: str, starter: str) -> tuple[str, int]:
         cause = getattr(error, "strerror", None) or error
         raise TensetError(
             f"{flag} {address}: cannot be reached ({cause}); "
-            f"check the address, or run '{starter}' there"
+            f"check the address, or run '{starter.format(port=port)}' there and let it start"
         ) from None
     return host, int(port)
 
@@ -38,7 +42,7 @@ def ray_cluster(address: str) -> Iterator[Any]:
     except ImportError:
         raise TensetError("--ray needs Ray; install it with pip install 'tenset[ray]'") from None
     if address != "auto":
-        reachable(address, "--ray", "ray start --head")
+        reachable(address, "--ray", "ray start --head --port {port} --disable-usage-stats")
     try:
         ray.init(address=address, logging_level=logging.CRITICAL, log_to_driver=False)
     except Exception as error:  # they share no narrower base
@@ -69,4 +73,5 @@ def working_nodes(ray: Any) -> dict[str, int]:
 
 
 def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+    line = str(error).strip().partition("\n")[0].rstrip(".")
+    return textwrap.shorten(line, 160) or type(error).__name__

@@ -1,6 +1,7 @@
 """The config that a template is handed: it defines the knobs, and gives this config's values."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import orjson
 
 from tenset.api.arguments import whole_number
-from tenset.api.schedule import LoopName, Schedule, StageName
+from tenset.api.schedule import LoopName, Schedule, StageName, named
 from tenset.errors import TensetError
 from tenset.program.steps import MAX_EXTENT
 from tenset.search.templates import knobs
@@ -35,15 +36,13 @@ class Split:
 class Order:
     perm: tuple[int, ...]
 
-    def apply(self, program: Schedule, stage: StageName, loops: Sequence[str]) -> list[str]:
+    def apply(self, program: Schedule, stage: StageName, loops: Sequence[LoopName]) -> list[str]:
         """The loops swap places among themselves, and others stay. Returns them in their order."""
-        ordered = [_counted(loops, self.perm)[position] for position in self.perm]
-        if missing := set(loops) - set(program.loops(stage)):
-            raise TensetError(f"there is no loop {missing.pop()!r} among {program.loops(stage)}")
+        names = program.loops(stage)
+        loops = [names[program._find(stage, each)[1]] for each in _counted(loops, self.perm)]
+        ordered = [loops[position] for position in self.perm]
         following = iter(ordered)
-        program.reorder(
-            stage, [next(following) if each in loops else each for each in program.loops(stage)]
-        )
+        program.reorder(stage, [next(following) if each in loops else each for each in names])
         return ordered
 
 
@@ -59,7 +58,7 @@ class Annotations:
 
 def _counted(loops: Sequence[Any], values: Sequence[Any]) -> Sequence[Any]:
     if len(loops) != len(values):
-        raise TensetError(f"the knob was defined for {len(values)} loops; apply it to as many")
+        raise TensetError(f"a knob of {len(values)} loops was applied to {list(loops)}; match them")
     return loops
 
 
@@ -131,17 +130,13 @@ class Config:
         """A split of `axis`, which is an extent or a te axis, into `num_outputs` loops."""
 
         def knob() -> Knob:
+            if isinstance(axis, str):
+                raise TensetError(f"needs an extent or a te axis, not the name {axis!r}")
             extent = int(axis.dom.extent) if hasattr(axis, "dom") else axis
             extent = whole_number("its extent", extent, most=MAX_EXTENT)
             parts = whole_number("num_outputs", num_outputs, 2, _MAX_LOOPS)
-            if _checked(policy, SPLIT_POLICIES) == "candidate":
-                options = [
-                    (-1, *(whole_number("a length", n) for n in each[1:])) for each in candidate
-                ]
-                if any(len(each) != parts for each in options):
-                    raise TensetError(
-                        f"has a candidate that is not {parts} lengths; set num_outputs"
-                    )
+            if _checked(policy, SPLIT_POLICIES, candidate) == "candidate":
+                options = [_split_of(each, extent, parts) for each in candidate]
             else:
                 most = math.inf if max_factor is None else whole_number("max_factor", max_factor)
                 options = list(knobs.splits_of(extent, parts, policy, most, no_tail))
@@ -153,23 +148,21 @@ class Config:
     def define_reorder(
         self,
         name: str,
-        loops: Sequence[str],
+        loops: Sequence[LoopName],
         policy: str = "all",
         *,
-        candidate: Sequence[Sequence[str]] = (),
+        candidate: Sequence[Sequence[LoopName]] = (),
     ) -> Order:
         """An order of `loops`: any, the one given ("identity"), or one of `candidate`."""
 
         def knob() -> Knob:
-            count = _count_of(loops)
-            if _checked(policy, ("all", "identity", "candidate")) == "all":
+            count, names = _count_of(loops), [*map(named, loops)]
+            if _checked(policy, ("all", "identity", "candidate"), candidate) == "all":
                 return knobs.AllOrders(count)
-            orders = [loops] if policy == "identity" else candidate
-            if any(sorted(order) != sorted(loops) for order in orders):
-                raise TensetError(f"has a candidate that is no order of {list(loops)}")
-            return knobs.Orders(
-                [*dict.fromkeys(tuple(map(list(loops).index, each)) for each in orders)]
-            )
+            orders = [names] if policy == "identity" else [[*map(named, o)] for o in candidate]
+            if any(Counter(order) != Counter(names) for order in orders):
+                raise TensetError(f"has a candidate that is no order of {names}")
+            return knobs.Orders([*dict.fromkeys(tuple(map(names.index, o)) for o in orders)])
 
         return self._define(name, knob)
 
@@ -183,8 +176,10 @@ class Config:
 
     def _define(self, name: str, make: Callable[[], Knob]) -> Any:
         """The options are worked out once for a task, however many configs follow."""
-        if not isinstance(name, str) or name in self._seen:
-            raise TensetError(f"knob {name!r} needs a string of its own for a name")
+        if not isinstance(name, str):
+            raise TensetError(f"a knob's name comes first, and is a string, not {name!r}")
+        if name in self._seen:
+            raise TensetError(f"knob {name!r} is defined twice; config[{name!r}] gives it again")
         self._seen.add(name)
         if name not in self._knobs:
             if not self._choose:
@@ -216,10 +211,23 @@ def json_text(value: Any) -> bytes:
     raise TensetError(f"{value!r} cannot go in a log; use numbers, strings, None and lists of them")
 
 
-def _checked(policy: str, policies: Sequence[str]) -> str:
+def _checked(policy: str, policies: Sequence[str], candidate: Sequence[Any] = ()) -> str:
     if policy not in policies:
         raise TensetError(f"there is no policy {policy!r}; use {', '.join(policies)}")
+    if len(candidate) and policy != "candidate":
+        raise TensetError('has candidates; add policy="candidate"')
+    if not all(hasattr(each, "__len__") for each in candidate):
+        raise TensetError("needs a list of lists for its candidates")
     return policy
+
+
+def _split_of(lengths: Sequence[int], extent: int, parts: int) -> tuple[int, ...]:
+    if len(lengths) != parts:
+        raise TensetError(f"has a candidate that is not {parts} lengths; set num_outputs")
+    inner = [whole_number("a length", length) for length in lengths[1:]]
+    if lengths[0] not in (-1, -(-extent // math.prod(inner))):
+        raise TensetError(f"{list(lengths)} is no split of {extent}; start it with -1")
+    return (-1, *inner)
 
 
 def _count_of(loops: Sequence[Any]) -> int:

@@ -1,7 +1,8 @@
 """The verbs of Ansor's State. Each checks its arguments and writes one step.
 
 A stage is its name, or the te tensor that the task was registered with. A loop is its name, as the
-loop nest prints it, or its position in the stage. A verb that fails changes nothing.
+loop nest prints it, its position in the stage, or a te axis that is still whole. A verb that fails
+changes nothing.
 """
 
 from collections.abc import Sequence
@@ -24,7 +25,7 @@ from tenset.program.steps import (
 )
 
 StageName = Any  # a string or a te tensor
-LoopName = str | int
+LoopName = Any  # a string, a position or a te axis
 _GPU_THREADS = {  # Ansor's numbers
     "vthread": 4,
     "blockIdx.x": 5,
@@ -34,6 +35,10 @@ _GPU_THREADS = {  # Ansor's numbers
     "blockIdx.z": 9,
     "threadIdx.z": 10,
 }
+
+
+def named(loop: LoopName) -> str | int:
+    return str(loop.var.name) if hasattr(loop, "dom") else loop
 
 
 def _listed(values: Any) -> list[Any]:
@@ -257,7 +262,7 @@ class Schedule:
 
     def _find(self, stage: StageName, loop: LoopName) -> tuple[int, int]:
         """The positions of the stage and of its loop."""
-        number, names = self._computed(stage), self.loops(stage)
+        number, names, loop = self._computed(stage), self.loops(stage), named(loop)
         if not isinstance(loop, str):
             return number, whole_number("a loop that is not a name", loop, 0, len(names) - 1)
         if names.count(loop) != 1:

@@ -1,6 +1,7 @@
 """Templates: functions that build a computation, and schedule it as a config says."""
 
 import functools
+import inspect
 import math
 import operator
 import random
@@ -8,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import orjson
@@ -37,9 +38,19 @@ class TemplateFunction:
         self.__module__, self.__doc__ = function.__module__, function.__doc__
         self._function, self.name = function, name
 
-    def task(self, *args: Any) -> "TemplateTask":
-        """`args` follow the config. Logs name the task by them, so they must be JSON values."""
-        return TemplateTask(self, args)
+    def task(self, /, *args: Any, **kwargs: Any) -> "TemplateTask":
+        """They follow the config. Logs name the task by all of them, defaults too, in order."""
+        try:
+            bound = inspect.signature(self._function).bind(None, *args, **kwargs)
+        except TypeError as error:
+            raise TensetError(f"{self}: {error}; give task() all but the config") from None
+        bound.apply_defaults()
+        if only_by_name := kwargs.keys() & bound.kwargs:
+            raise TensetError(f"{self}: a log cannot name {min(only_by_name)}; make it positional")
+        return TemplateTask(self, bound.args[1:])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TensetError(f"{self} needs a config; use .task(...).apply_best(log) or .instantiate")
 
     def __reduce__(self) -> str:
         """Pickles find it by its name in its module, as they do a function."""
@@ -68,7 +79,9 @@ class Space:
         return self._space.size
 
     def __getitem__(self, index: int) -> Config:
-        number = range(len(self))[operator.index(index)]
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"there is no config {index:,} in a space of {len(self):,}")
+        number = operator.index(index) % len(self)
         return Config(self._space.knobs, self._space.values(number), number)
 
     def __iter__(self) -> Iterator[Config]:
@@ -115,9 +128,12 @@ class TemplateTask:
                     return self.instantiate(number)
                 except InstantiationError:  # the template has changed since
                     continue
-        cause = (
-            "has no working config" if path.exists() else "does not exist, so there is no config"
-        )
+        if records:
+            cause = "is from before the template changed, so it has no config"
+        elif path.exists():
+            cause = "has no working config"
+        else:
+            cause = "does not exist, so there is no config"
         warnings.warn(
             f"{path}: {cause} for {short_name(self._key)}; using a fallback, which may be slow",
             stacklevel=2,

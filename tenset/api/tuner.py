@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,7 +22,7 @@ from tenset.files import check_writable
 from tenset.machine.hardware import machine_of
 from tenset.program.task import DIRECT, Task
 from tenset.records.autotvm import ConfigRecord, config_line, read_configs, target_text
-from tenset.records.record import MeasureErrorNo, append_lines, error_name
+from tenset.records.record import MeasureErrorNo, append_lines, error_name, first_line
 from tenset.search.templates.table import TUNERS
 
 if TYPE_CHECKING:
@@ -76,7 +77,11 @@ class Tuner:
         self._gauge: Measurement | None = None
         self._planned = 0
         for log in [history] if isinstance(history, str | PathLike) else history:
-            self._learn(log)
+            if not self._learn(log):
+                warnings.warn(
+                    f"{log}: has no config that fits {task._function}, so it teaches nothing",
+                    stacklevel=2,
+                )
 
     @property
     def trials(self) -> list[Trial]:
@@ -104,9 +109,8 @@ class Tuner:
         template, start = self._task._template, len(self._trials)
         left = template.space.size - len(self._inner.measured)
         self._planned = start + min(whole_number("trials", trials, 0), left)
-        patience = (
-            math.inf if early_stopping is None else whole_number("early_stopping", early_stopping)
-        )
+        never = early_stopping in (None, -1)
+        patience = math.inf if never else whole_number("early_stopping", early_stopping)
         self._check(self._task._target(), callbacks, build_timeout, run_timeout)
         machine = machine_of(self._target, self._threads)
         described = partial(describe, template, machine, self._scorer())
@@ -129,7 +133,9 @@ class Tuner:
             )
         if self._inner.space.sizes != self._task._template.space.sizes:
             raise TensetError("the template's knobs have changed; make a new Tuner with a history")
-        if not isinstance(callbacks, list | tuple) or not all(map(callable, callbacks)):
+        if not isinstance(callbacks, list | tuple) or not all(
+            callable(each) and each not in (log_to_file, progress_bar) for each in callbacks
+        ):
             raise TensetError("callbacks must be a list, such as [tenset.progress_bar()]")
         if not all(isinstance(each, int | float) and 0 < each < 1e6 for each in timeouts):
             raise TensetError("a timeout must be a number of seconds above 0, and below a million")
@@ -144,9 +150,9 @@ class Tuner:
         with file_errors():
             return load_model(shipped_model_path() if self._model is None else path_of(self._model))
 
-    def _learn(self, log: FileName) -> None:
+    def _learn(self, log: FileName) -> bool:
         """From the records of this template, whatever their arguments. The configs of this very
-        task on this machine become trials, so none is measured again."""
+        task on this machine become trials, so none is measured again. Returns whether any fit."""
         from tenset.tuning.template_search import describe, teach
 
         groups: dict[tuple[str, str], list[ConfigRecord]] = {}
@@ -154,12 +160,13 @@ class Tuner:
             for record in read_configs(path_of(log)):
                 if record.template == self._task._template.name:
                     groups.setdefault((record.key, record.target), []).append(record)
-        machine, own = machine_of(self._target, self._threads), self._task
+        machine, own, fits = machine_of(self._target, self._threads), self._task, False
         for (key, target), records in groups.items():
             with suppress(TensetError, TypeError):  # the template took other arguments then
                 task = own if key == own._key else own._function.task(*orjson.loads(key)[1])
                 numbers = map(task._template.space.find, (record.knobs for record in records))
                 known = {n: each for n, each in zip(numbers, records, strict=True) if n is not None}
+                fits |= bool(known)
                 if task is own and target == target_text(self._target, self._threads):
                     for number in [each for each in known if each not in self._inner.measured]:
                         self._add(known[number]._replace(number=number), "")
@@ -170,6 +177,7 @@ class Tuner:
                         latencies,
                         partial(describe, task._template, machine, self._scorer()),
                     )
+        return fits
 
     def _measure(self, numbers: Sequence[int], measurer: "Measurer") -> list[Trial]:
         from tenset.measure.measurer import Measurement
@@ -220,6 +228,9 @@ def log_to_file(path: FileName) -> Callback:
     """A callback that appends each trial to a log in AutoTVM's format."""
     log = path_of(path).absolute()
     check_writable(log)
+    # A crash may have cut the first record anywhere.
+    if not b'{"i'.startswith(first_line(log)[:3]):
+        raise TensetError(f"{log}: exists, and is not a log; name another file")
     append_lines(log, [])
 
     def append(tuner: Tuner, trials: Sequence[Trial]) -> None:
@@ -234,7 +245,7 @@ def progress_bar(prefix: str = "") -> Callback:
 
     def show(tuner: Tuner, trials: Sequence[Trial]) -> None:
         done, failed = len(tuner._trials), sum(bool(each.error) for each in tuner._trials)
-        text = f"{prefix}trial {done} of {tuner._planned}, {failed} failed"
+        text = f"{prefix.rstrip()} trial {done} of {tuner._planned}, {failed} failed".lstrip()
         if best := tuner.best:
             gflops = tuner._task._graph.flops / best.latency_seconds / 1e9
             text += f", best {best.latency_seconds * 1e3:.4f} ms ({gflops:.1f} GFLOPS)"

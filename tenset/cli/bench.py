@@ -102,12 +102,19 @@ def _here(
 def _on_server(
     arguments: argparse.Namespace, manifest: "Manifest", inputs: "list[np.ndarray]"
 ) -> _Timings:
+    from tenset.runtime.elf import read_elf
+
     library, seconds = arguments.library.absolute(), (_LEAST_SECONDS, _MOST_SECONDS)
     expected = (
         None if arguments.against is None else _open_peer(arguments.against, manifest, 0, inputs)()
     )
-    with rpc_servers(arguments, None) as servers:
+    with rpc_servers(arguments, None) as servers, library.open("rb") as file:
         assert servers
+        if (architecture := read_elf(file).architecture) != servers.architecture:
+            raise TensetError(
+                f"{arguments.library}: is built for {architecture}, and the server is "
+                f"{servers.architecture}; name another --rpc-key, or export it for that server"
+            )
         threads = arguments.threads or servers.cores
         run = servers.use(lambda server: server.run_network(library, inputs, threads, seconds))
     error = None if expected is None else _compare(arguments, run.outputs, expected)

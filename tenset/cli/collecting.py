@@ -109,7 +109,7 @@ def follow(remeasurer: "Remeasurer", jobs: "Iterable[Job]") -> dict[str, Any]:
         median, p90 = np.percentile(tally.disagreements, [50, 90]).tolist()
         print(
             f"Two measurements of one program differ by {median:.1%} (median) and {p90:.1%} "
-            f"(p90), over {len(tally.disagreements)} programs"
+            f"(p90), over {counted(len(tally.disagreements), 'program')}"
         )
     return {
         "records": tally.records,

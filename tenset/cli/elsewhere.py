@@ -41,7 +41,8 @@ def rpc_servers(
         raise TensetError("--rpc-tracker and --rpc-key go together; give both")
     from tenset.measure.worker import Worker
 
-    where = reachable(address, "--rpc-tracker", "python -m tvm.exec.rpc_tracker")
+    starter = "python -m tvm.exec.rpc_tracker --host 127.0.0.1 --port {port}"
+    where = reachable(address, "--rpc-tracker", starter)
     with closing(Worker("tenset.measure.remote.session")) as worker:  # it imports TVM while we do
         from tenset.measure.remote.servers import Servers
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _DEFAULT_TRIALS = 200
 _FROZEN = "-no-update"
+_RESULT_COLUMNS = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -232,7 +233,15 @@ def _check_flags(arguments: argparse.Namespace, names: list[str]) -> None:
     if twice := [path for path in paths if paths.count(path) > 1]:
         raise TensetError(f"{twice[0]}: is named by two flags; give each a file of its own")
     if not arguments.result_file.is_char_device():
-        check_writable(arguments.result_file)
+        _check_result_file(arguments.result_file)
+
+
+def _check_result_file(path: Path) -> None:
+    from tenset.records.record import first_line
+
+    check_writable(path)
+    if (line := first_line(path)) and line.count(b"\t") != _RESULT_COLUMNS - 1:
+        raise TensetError(f"{path}: exists, and is no table of results; name another --result-file")
 
 
 def _batch_size(arguments: argparse.Namespace) -> int:

@@ -108,7 +108,9 @@ class Fleet(Generic[Machine]):
                 with self._lock:
                     self._live -= 1
                 if not self._closed.is_set():
-                    self._note(f"{self._name}: a machine was lost; its batch starts again")
+                    waiting = f"once one is back, within {_REBOOT_SECONDS // 60} minutes"
+                    when = "on another" if self._live else waiting
+                    self._note(f"{self._name}: a machine was lost; its batch starts again {when}")
                     self._find_one()
             finally:
                 if self._held.machine:

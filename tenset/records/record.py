@@ -229,6 +229,12 @@ def json_line(value: object) -> bytes:
     return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE)
 
 
+def first_line(path: Path) -> bytes:
+    """The first that is no comment. It is empty where there is none, or no file."""
+    lines = log_lines(path) if path.is_file() else ()
+    return next((line for _, line in lines if not line.startswith(b"#")), b"")
+
+
 def append_lines(log: Path, lines: Sequence[bytes]) -> None:
     if log.suffix in OPENERS:
         raise TensetError(f"{log}: a compressed log cannot grow; decompress it, or name another")

@@ -22,6 +22,7 @@ from tenset.records.record import (
     RecordError,
     append_lines,
     canonical_key,
+    first_line,
     json_line,
     log_lines,
     own_record,
@@ -114,10 +115,12 @@ def append_winners(log: Path, task_file: TaskFile, winners: Sequence[Trial]) -> 
 
 def _refuse_other_tuners(log: Path) -> None:
     try:
-        parse_record(next((line for _, line in log_lines(log) if line[:1] != b"#"), b""))
+        parse_record(first_line(log))
     except RecordError as error:
         if str(error) in (AUTOTVM, METASCHEDULE):
-            raise TensetError(f"{log}: is {error}; name a log that tune wrote") from None
+            raise TensetError(
+                f"{log}: is {error}; name the .json log that tune wrote, with .tasks beside it"
+            ) from None
 
 
 def read_tuning_log(log: Path, n_lines: int | None = None) -> TuningLog:

@@ -132,6 +132,9 @@ def _problem_with_names(target: Target) -> str:
     bare = Target("llvm", (("mtriple", f"{architecture}-linux-gnu"),))
     cpu = target.option("mcpu")
     if cpu and not _codegen().llvm_is_valid_cpu(cpu, bare.option("mtriple")):
+        for triple in (f"{other}-linux-gnu" for other in INSTRUCTION_SETS):
+            if _codegen().llvm_is_valid_cpu(cpu, triple):
+                return f"{cpu} is no {architecture} CPU; give -mtriple={triple} with it"
         known = map(str, _codegen().llvm_get_cpu_archlist(_as_tvm(bare)))
         close = difflib.get_close_matches(cpu, list(known), 1, 0.7)
         advice = f"did you mean {close[0]}?" if close else "leave --target out for this CPU"

@@ -82,7 +82,7 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Library:
         if architecture != platform.machine():
             raise TensetError(
                 f"is built for {architecture}, and this CPU is {platform.machine()}; "
-                "export it again with this CPU's --target"
+                "run it on such a machine, or export it again with this CPU's --target"
             )
         code = _open_code(file)
     library = Library(manifest, code, int(threads))

@@ -33,7 +33,7 @@ from tenset.search.templates.built_in import template_for
 from tenset.search.templates.table import TUNERS
 from tenset.tuning.finish import Finished, finish_foreign, finish_here, finish_on_server
 from tenset.tuning.history import newest_log, read_history, start_log
-from tenset.tuning.kernel_log import append_configs, recall_configs
+from tenset.tuning.kernel_log import append_configs, kernel_log_of, recall_configs
 from tenset.tuning.layouts import Layouts, choose_layouts
 from tenset.tuning.loaded import LoadedLogs
 from tenset.tuning.progress import Progress, TaskRow
@@ -248,6 +248,11 @@ def _history(options: Options, log: Path | None, subject: Subject, progress: Pro
             raise TensetError(f"{difference}; give the same --target and --threads, or tune afresh")
         progress.note(f"{difference}; its programs may not be the best here")
     progress.note(f"Read {len(history.trials)} trials from {log}")
+    if options.resumes and not options.tuner and kernel_log_of(log).exists():
+        progress.note(
+            f"{log}: was tuned with templates, but this run searches sketches; "
+            "give --tuner and --graph-tuner again to go on as before"
+        )
     return history
 
 

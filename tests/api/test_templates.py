@@ -100,7 +100,11 @@ def test_without_a_config_there_is_a_warning_and_a_program_that_works(tmp_path):
     [
         (lambda config: config.define_knob("k", []), "has no options"),
         (lambda config: config.define_knob("k", [object()]), "cannot go in a log"),
-        (lambda config: [config.define_knob("k", [1]) for _ in "ab"], "string of its own"),
+        (lambda config: [config.define_knob("k", [1]) for _ in "ab"], "defined twice"),
+        (lambda config: config.define_split("k", "i"), "an extent or a te axis"),
+        (lambda config: config.define_split("k", 8, candidate=[[-1, 4]]), "add policy="),
+        (lambda config: config.define_split("k", 8, 2, "candidate", candidate=[2, 4]), "of lists"),
+        (lambda config: config.define_split("k", 9, 2, "candidate", candidate=[[2, 4]]), "of 9"),
         (lambda config: config["k"], "there is no knob"),
         (lambda config: config.define_split("k", 8, policy="odd"), "there is no policy"),
         (lambda config: config.define_split("k", 8, filter=lambda _: False), "loosen its filter"),
@@ -111,3 +115,36 @@ def test_without_a_config_there_is_a_warning_and_a_program_that_works(tmp_path):
 def test_a_mistake_in_a_template_is_named(define, message):
     with pytest.raises(tenset.TensetError, match=message):
         tenset.template(lambda config: [define(config), scaled(8)][1]).task()
+
+
+@tenset.template
+def transposing(config, rows, columns=6):
+    x = te.placeholder((columns, rows), name="x")
+    y = te.compute((rows, columns), lambda i, j: x[j, i], name="y")
+    program, (i, j) = tenset.Program(tenset.register([x, y])), y.op.axis
+    config.define_reorder("order", [i, j], "candidate", candidate=[[j, i]]).apply(
+        program, y, [i, j]
+    )
+    config.define_split("tile", i, 2, "candidate", candidate=[[2, 2]]).apply(program, y, i)
+    return program
+
+
+def test_te_axes_name_loops():
+    assert transposing.task(4).instantiate(0).loops("y") == ["j", "i.0", "i.1"]
+
+
+def test_a_task_is_the_same_however_its_arguments_are_spelt():
+    tasks = transposing.task(4), transposing.task(4, 6), transposing.task(columns=6, rows=4)
+    assert {repr(task) for task in tasks} == {"<TemplateTask transposing(4, 6)>"}
+    for call, message in ((transposing.task, "missing .* 'rows'"), (transposing, "needs a config")):
+        with pytest.raises(tenset.TensetError, match=message):
+            call()
+
+
+def test_a_file_that_is_no_log_is_not_appended_to_and_teaches_nothing(tmp_path):
+    (path := tmp_path / "train.py").write_text("# Trains it.\nimport torch\n")
+    with pytest.raises(tenset.TensetError, match="is not a log"):
+        tenset.log_to_file(path)
+    assert path.read_text() == "# Trains it.\nimport torch\n"
+    with pytest.warns(UserWarning, match="no config that fits <template doubling>"):
+        tenset.Tuner(doubling.task(8), history=path)

@@ -60,7 +60,8 @@ def test_the_graph_tuner_lays_out_branches_and_the_logs_serve_every_command(
     again, _ = tune(model, "--eval-only", "--graph-tuner", "pbqp")
     assert (again["graph_tuner"], again["trials"]) == ("pbqp", 30)
     assert (tmp_path / "net-B1-llvm_graph.1.log").read_bytes() == first
-    assert tune(model, "--eval-only")[0]["max_relative_error"] < 1e-4
+    own_best, messages = tune(model, "--continue-tuning", "--n-trials", 30)
+    assert own_best["max_relative_error"] < 1e-4 and "give --tuner and --graph-tuner" in messages
 
     monkeypatch.chdir(tmp_path)
     log = result["log_file"]

@@ -179,6 +179,8 @@ def test_skylake_code_fills_zmm_registers_without_spilling(tune, folder):
         (["--network", "absent.onnx"], "absent.onnx"),
         (["--target", "llvm -mcpu=skylak"], "skylak"),
         (["--target", "llvm -mtriple=aarch64-linux-gnu"], "--n-trials 0"),
+        (["--target", "llvm -mcpu=cortex-a72"], "give -mtriple=aarch64-linux-gnu"),
+        (["--result-file", __file__], "is no table of results"),
         (["--load-model", "cnn.onnx"], "named by two flags"),
         (["--eval-only"], "no such log"),
         (["--load-log", "absent.json"], "absent.json: no such file"),

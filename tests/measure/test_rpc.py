@@ -28,7 +28,7 @@ def tracker():
         yield tracker
 
 
-def test_a_network_is_tuned_checked_and_timed_on_servers(tracker, run_tenset, tmp_path):
+def test_a_network_is_tuned_checked_and_timed_on_servers(tracker, run_tenset, tmp_path, capsys):
     tracker.serve(2)
     onnx.save(small_cnn(), tmp_path / "cnn.onnx")
 
@@ -63,6 +63,12 @@ def test_a_network_is_tuned_checked_and_timed_on_servers(tracker, run_tenset, tm
     timed = run("bench", "cnn.so", "--against", "cnn.onnx", "--profile")
     assert timed["threads"] == default_threads() and timed["max_relative_error"] < 1e-4
     assert sum(kernel["calls"] for kernel in timed["kernels"]) == 4
+
+    content = bytearray((tmp_path / "cnn.so").read_bytes())
+    content[18] ^= 62 ^ 183  # ELF's numbers for x86_64 and aarch64
+    (tmp_path / "other.so").write_bytes(content)
+    assert main(["bench", str(tmp_path / "other.so"), *tracker.flags]) == 1
+    assert ", and the server is " in capsys.readouterr().err
 
 
 def test_a_kernel_that_crashes_hangs_or_is_wrong_costs_one_trial_and_no_server(tracker, tmp_path):

@@ -64,7 +64,7 @@ class Server:
 
 
 class Servers(Fleet[Server]):
-    """`target` and `cores` are the first server's. The others must be of its kind."""
+    """`architecture`, `target` and `cores` are the first server's. The others must match."""
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class Servers(Fleet[Server]):
         self._name, self._where = f"--rpc-key {key}", (host, port, key)
         named = None if target in (None, "native") else resolve_target(target, model="")
         count = self._count(f"{host}:{port}", key, worker)
-        note(f"RPC servers with the key {key}: {count}; waiting for a free one")
+        note(f"RPC servers with the key {key}: {count}; taking each once it is free")
         self._identity = self._call(worker, _FOREVER, session.connect, *self._where)
         self.target = self._settle(named, worker)
         super().__init__(self._name, min(count, _MOST_SERVERS), note, Server(worker))
@@ -96,7 +96,7 @@ class Servers(Fleet[Server]):
             raise TensetError(
                 f"{self._name}: the tracker has no such server (its keys: "
                 f"{', '.join(sorted(set(keys))) or 'none'}); start one with 'python -m "
-                f"tvm.exec.rpc_server --tracker {address} --key {key}'"
+                f"tvm.exec.rpc_server --host 127.0.0.1 --tracker {address} --key {key}'"
             )
         return keys.count(key)
 
@@ -112,20 +112,18 @@ class Servers(Fleet[Server]):
 
     def _settle(self, named: Target | None, worker: Worker) -> Target:
         triple, cpu = self._identity
-        self._architecture = triple.partition("-")[0] or (
+        self.architecture = triple.partition("-")[0] or (
             architecture_of(named) if named else platform.machine()
         )
-        if named and architecture_of(named) != self._architecture:
+        if named and architecture_of(named) != self.architecture:
             raise TensetError(
-                f"{self._name}: the server is {self._architecture}, and --target is not; "
-                "leave --target out"
+                f"{self._name}: the server is {self.architecture}, and --target is for "
+                f"{architecture_of(named)}; leave --target out"
             )
-        self._programs = build_programs(self._architecture, "measuring over RPC")
+        self._programs = build_programs(self.architecture, "measuring over RPC")
         self._hardware = self._install(worker, cpu)
         self.cores = self._hardware.cores
-        target = named or target_for(
-            f"{self._architecture}-linux-gnu", cpu, self._hardware.features
-        )
+        target = named or target_for(f"{self.architecture}-linux-gnu", cpu, self._hardware.features)
         if missing := sorted(set(required_features(target)) - self._hardware.features):
             raise TensetError(
                 f"{self._name}: the server's CPU lacks {', '.join(missing)}; leave --target out"
@@ -133,7 +131,7 @@ class Servers(Fleet[Server]):
         return target.with_options(model=target.option("model") or self._hardware.model)
 
     def _install(self, worker: Worker, cpu: str) -> session.Hardware:
-        arguments = self._programs, self._architecture, cpu or self._where[2]
+        arguments = self._programs, self.architecture, cpu or self._where[2]
         return self._call(worker, _GRACE_SECONDS, session.install, *arguments)
 
     def _connect(self) -> Server | None:
