@@ -10,6 +10,7 @@ from tenset.cli.progress import shown_progress
 from tenset.cli.values import at_least, counted
 from tenset.cluster import ray_cluster
 from tenset.errors import TensetError
+from tenset.runtime.imports import import_without_torch
 
 if TYPE_CHECKING:
     from tenset.machine.target import Target
@@ -44,6 +45,7 @@ def in_range(tasks: Sequence[T], arguments: argparse.Namespace) -> Sequence[T]:
 
 
 def machine_named(arguments: argparse.Namespace) -> "tuple[Target, int]":
+    import_without_torch("tvm")
     from tenset.runtime.host import default_threads, resolve_target
 
     return resolve_target(arguments.target), arguments.threads or default_threads()
@@ -52,6 +54,7 @@ def machine_named(arguments: argparse.Namespace) -> "tuple[Target, int]":
 @contextmanager
 def stations_named(arguments: argparse.Namespace, build_timeout: float) -> "Iterator[Stations]":
     """This machine, RPC servers or Ray's nodes."""
+    import_without_torch("tvm")
     from tenset.measure.measurer import Measurer
     from tenset.measure.station import Station
     from tenset.runtime.host import missing_features

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from tenset.cluster import reachable
 from tenset.errors import TensetError
+from tenset.runtime.imports import import_without_torch
 
 if TYPE_CHECKING:
     from tenset.measure.remote.servers import Servers
@@ -44,6 +45,7 @@ def rpc_servers(
     starter = "python -m tvm.exec.rpc_tracker --host 127.0.0.1 --port {port}"
     where = reachable(address, "--rpc-tracker", starter)
     with closing(Worker("tenset.measure.remote.session")) as worker:  # it imports TVM while we do
+        import_without_torch("tvm")
         from tenset.measure.remote.servers import Servers
 
         with Servers(*where, key, target, note, worker) as servers:

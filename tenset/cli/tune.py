@@ -13,6 +13,7 @@ from tenset.cli.values import at_least, named_shape, seconds
 from tenset.errors import TensetError
 from tenset.files import check_writable
 from tenset.networks import zoo
+from tenset.runtime.imports import import_without_torch
 
 if TYPE_CHECKING:
     from tenset.cli.tune_display import Display
@@ -252,6 +253,8 @@ def _options(
     arguments: argparse.Namespace, name: str, started: float, servers: "Servers | None"
 ) -> "Options":
     from tenset.records.folders import find_logs
+
+    import_without_torch("tvm")
     from tenset.runtime.host import architecture_of, default_threads, resolve_target
     from tenset.tuning.search_loop import Budget, Learning
     from tenset.tuning.tune import Options

@@ -4,7 +4,6 @@ outlives the parent."""
 import contextlib
 import ctypes
 import gc
-import importlib
 import os
 import signal
 import subprocess
@@ -15,6 +14,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from tenset.errors import TensetError
+from tenset.runtime.imports import import_without_torch
 
 _PR_SET_PDEATHSIG = 1
 _START_SECONDS, _EXIT_SECONDS = 300, 2
@@ -138,5 +138,5 @@ def serve(descriptor: int, parent: int, module: str) -> None:
 
 
 def _load(module: str) -> None:
-    importlib.import_module(module)
+    import_without_torch("tvm_ffi", module)
     gc.freeze()  # or every full collection walks all of TVM

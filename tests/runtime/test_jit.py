@@ -91,3 +91,13 @@ def test_the_runtime_loads_alone_and_tvm_can_follow():
         "print('tvm' in sys.modules); import tvm; print(tvm.runtime.num_threads())"
     )
     assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"False", b"3"]
+
+
+def test_tvm_loads_without_pytorch_which_can_follow():
+    script = """import sys
+from tenset.runtime.imports import import_without_torch
+import_without_torch("tvm")
+import tenset.tuning.tune
+assert "tvm" in sys.modules and "torch" not in sys.modules
+import torch"""
+    subprocess.run([sys.executable, "-c", script], check=True)
