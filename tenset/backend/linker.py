@@ -1,5 +1,6 @@
 """The system's C compiler, for this machine or another architecture."""
 
+import functools
 import os
 import platform
 import shlex
@@ -64,13 +65,22 @@ def run_compiler(command: Sequence[str | Path], folder: Path) -> str:
 
 def linked(architecture: str, purpose: str, arguments: Sequence[str | Path]) -> bytes:
     """A small program or library."""
-    compiler = find_compiler(architecture, purpose)
+    return _output_of([*find_compiler(architecture, purpose), *arguments], architecture, purpose)
+
+
+def kernel_library(architecture: str, object_code: bytes) -> bytes:
+    """By the linker itself, which takes a fraction of the compiler driver's time."""
+    with tempfile.NamedTemporaryFile(prefix="tenset-", buffering=0) as file:
+        file.write(object_code)
+        linker = _answer(architecture, "a kernel", "-print-prog-name=ld")
+        return _output_of([linker, "-shared", file.name], architecture, "a kernel")
+
+
+def _output_of(command: Sequence[str | Path], architecture: str, purpose: str) -> bytes:
     with tempfile.TemporaryDirectory(prefix="tenset-") as folder:
-        if problem := run_compiler(
-            [*compiler, "-Wl,-z,noexecstack", "-o", "out", *arguments], Path(folder)
-        ):
+        if problem := run_compiler([*command, "-z", "noexecstack", "-o", "out"], Path(folder)):
             raise TensetError(
-                f"{purpose}: {compiler[0]} failed ({problem}); "
+                f"{purpose}: {command[0]} failed ({problem}); "
                 f"set CC to a C compiler for {architecture} Linux, with the C library's headers"
             )
         return Path(folder, "out").read_bytes()
@@ -78,6 +88,10 @@ def linked(architecture: str, purpose: str, arguments: Sequence[str | Path]) -> 
 
 def system_root(architecture: str, purpose: str) -> Path:
     """The folder whose `lib` has the C library that the compiler links against."""
-    command = [*find_compiler(architecture, purpose), "-print-file-name=libc.so.6"]
-    answer = subprocess.run(command, capture_output=True, check=False).stdout
-    return Path(os.fsdecode(answer).strip()).resolve().parent.parent
+    return Path(_answer(architecture, purpose, "-print-file-name=libc.so.6")).resolve().parents[1]
+
+
+@functools.cache
+def _answer(architecture: str, purpose: str, question: str) -> str:
+    command = [*find_compiler(architecture, purpose), question]
+    return os.fsdecode(subprocess.run(command, capture_output=True, check=False).stdout).strip()

@@ -10,6 +10,9 @@ from tenset.runtime.memory import allocate
 from tenset.runtime.reference import relative_error
 
 TOLERANCE = 2e-4  # of a kernel's output, over its largest value; Winograd's F(4x4) needs 5e-5
+# Inputs repeat after this many elements, so that little has to reach a server. It is a prime, so
+# no wrong stride or offset is likely to meet the same values.
+PERIOD = 8191
 _NUDGE = 2e-5
 _CACHE_BYTES = 384 << 20
 
@@ -38,11 +41,11 @@ class Example:
     def _random(self, stage: Stage, lowest: float) -> np.ndarray:
         if stage.dtype != "float32":
             return np.asarray(self._generator.integers(0, 2, stage.shape), stage.dtype)
-        values = self._generator.random(stage.shape, np.float32) * (1 - lowest) + lowest
+        values = self._generator.random(min(stage.size, PERIOD), np.float32) * (1 - lowest) + lowest
         main = self._graph.main_stage
         if stage.is_weight and stage.name in main.producers:  # as in a trained network
             values /= np.float32((main.iterations / main.size) ** 0.5)
-        return np.asarray(values, np.float32)
+        return np.resize(values.astype(np.float32), stage.shape)
 
     def error(self) -> float:
         """Of what is in `output`."""

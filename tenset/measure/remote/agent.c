@@ -68,11 +68,14 @@ static void *with_room(int64_t number, size_t bytes) {
   return slot->data;
 }
 
-/* Without bytes to receive, each int32 becomes `fill`. */
-static void store(int64_t number, size_t bytes, int32_t fill, size_t sent) {
-  int32_t *data = with_room(number, bytes);
-  receive(data, sent);
-  for (size_t i = 0; !sent && 4 * i < bytes; i++) data[i] = fill;
+/* What is sent has the start of each row, which repeats until the row is full. */
+static void store(int64_t number, size_t rows, size_t row_bytes, size_t sent) {
+  char *row = with_room(number, rows * row_bytes);
+  for (size_t i = 0; i < rows; i++, row += row_bytes) {
+    receive(row, sent / rows);
+    for (size_t done = sent / rows; done < row_bytes; done *= 2)
+      memcpy(row + done, row, done < row_bytes - done ? done : row_bytes - done);
+  }
   reply(0, "", 0);
 }
 
@@ -87,16 +90,27 @@ static void gather(const int64_t *words, size_t sent) {
   const int64_t(*axis)[1 + tables] = (void *)(words + 5 + tables);
   memcpy(at, words + 5, sizeof at);
   memset(counts, 0, sizeof counts);
-  for (int64_t i = 0; i < words[2]; i++) {
-    int64_t offset = 0;
-    for (int t = 0; t < tables; t++) offset += entries[at[t]];
-    target[i] = source[offset];
-    for (int a = axes - 1; a >= 0; counts[a--] = 0) {
+  /* The last axis is a loop of its own, over the tables that change along it. */
+  const int64_t *last = axis[axes - 1];
+  int64_t length = last[0], *offsets = calloc(length, sizeof(int64_t)), known[tables];
+  memset(known, -1, sizeof known);
+  for (int64_t i = 0; i < words[2]; i += length) {
+    const float *row = source;
+    for (int t = 0; t < tables; t++) {
+      if (!last[1 + t]) row += entries[at[t]];
+      for (int64_t j = 0; last[1 + t] && known[t] != at[t] && j < length; j++)
+        offsets[j] += entries[at[t] + j * last[1 + t]] -
+                      (known[t] < 0 ? 0 : entries[known[t] + j * last[1 + t]]);
+      known[t] = at[t];
+    }
+    for (int64_t j = 0; j < length; j++) target[i + j] = row[offsets[j]];
+    for (int a = axes - 2; a >= 0; counts[a--] = 0) {
       int64_t steps = ++counts[a] < axis[a][0] ? 1 : 1 - axis[a][0];
       for (int t = 0; t < tables; t++) at[t] += steps * axis[a][1 + t];
       if (steps == 1) break;
     }
   }
+  free(offsets);
   free(entries);
   reply(0, "", 0);
 }

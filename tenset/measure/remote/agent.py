@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tenset.backend.linker import DRIVER, linked
+from tenset.measure.example import PERIOD
 from tenset.measure.worker import CallFailed, CallTimedOut
 from tenset.runtime.instructions import Flag
 
@@ -51,6 +52,18 @@ def build_programs(architecture: str, purpose: str) -> Programs:
     return Programs(build_agent(architecture, purpose), relay)
 
 
+def periodic_rows(array: np.ndarray) -> np.ndarray | None:
+    """An example's input repeats as a whole, and Winograd's weights in each of their rows."""
+    for axis in range(array.ndim):
+        if (length := math.prod(array.shape[axis:])) > PERIOD:
+            rows = array.reshape(-1, length)
+            if rows[0, 0] == rows[0, PERIOD] and np.array_equal(
+                rows[:, PERIOD:], rows[:, :-PERIOD]
+            ):
+                return rows
+    return None
+
+
 class Agent:
     """A request that fails raises CallFailed, and all slots are then empty."""
 
@@ -74,12 +87,14 @@ class Agent:
         return text
 
     def store(self, slot: int, array: np.ndarray) -> None:
-        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-        self.ask(Request.STORE, [slot, array.nbytes, 0], data)
+        rows = periodic_rows(array)
+        start = array if rows is None else rows[:, :PERIOD]
+        count = 1 if rows is None else len(rows)
+        data = np.ascontiguousarray(start).reshape(-1).view(np.uint8).data
+        self.ask(Request.STORE, [slot, count, array.nbytes // count], data)
 
     def fill(self, slot: int, nbytes: int, value: float = np.nan) -> None:
-        word = -1 if np.isnan(value) else np.float32(value).view(np.int32)
-        self.ask(Request.STORE, [slot, nbytes, int(word)])
+        self.ask(Request.STORE, [slot, 1, nbytes], np.float32(value).tobytes()[:nbytes])
 
     def fetch(self, slot: int, like: np.ndarray) -> np.ndarray:
         data = self.ask(Request.FETCH, [slot, like.nbytes])

@@ -1,28 +1,26 @@
 """What timer.py does in a worker, done by an agent.
 
-TVM's RPC moves about 50 MB a second, even on loopback. So a task's arrays are sent once and stay,
+TVM's RPC copies byte by byte, which is slow even on loopback. So a task's arrays are sent once,
 and the agent packs each kernel's weights and compares its output.
 """
 
 import math
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import count
-from pathlib import Path
 
 import numpy as np
 
 from tenset.backend.compiled import CompiledKernel
-from tenset.backend.linker import linked
+from tenset.backend.linker import kernel_library
 from tenset.backend.storage import Packing, aligned
 from tenset.measure.example import TOLERANCE, Examples
-from tenset.measure.remote.agent import POOL, Agent, Request
+from tenset.measure.remote.agent import POOL, Agent, Request, periodic_rows
 from tenset.measure.timer import MAX_RUNS, POOL_VALUE
 from tenset.operators.blocked import Layout, layout_of
 from tenset.program.evaluate import tabulate
 from tenset.program.graph import ComputeGraph, Stage
 
-_OUTPUT, _SCRATCH, _EXPECTED, _FIRST_WEIGHT = 1, 2, 3, 4
+_OUTPUT, _SCRATCH, _EXPECTED, _TRANSPOSED, _FIRST_WEIGHT = 1, 2, 3, 4, 5
 _FIRST_KEPT, _FIRST_OF_BATCH = 256, 1024
 _KEPT_BYTES, _KEPT_ARRAYS = 256 << 20, 256
 
@@ -47,16 +45,26 @@ class AgentTimer:
                 self.agent.fill(self._kept.pop(key)[0], 0)
         self.agent.fill(_SCRATCH, scratch_bytes)
 
-    def _sent(self, name: str, make: Callable[[], np.ndarray]) -> int:
+    def _sent(self, name: str, make: Callable[[], np.ndarray], is_derived: bool = False) -> int:
         """The slot of one of the task's arrays."""
         key = self._digest, name
         if key not in self._kept:
             taken = {slot for slot, _ in self._kept.values()}
             slot, array = next(n for n in count(_FIRST_KEPT) if n not in taken), make()
-            self.agent.store(slot, array)
+            (self._store_derived if is_derived else self.agent.store)(slot, array)
             self._kept[key] = slot, array.nbytes
         self._kept[key] = self._kept.pop(key)
         return self._kept[key][0]
+
+    def _store_derived(self, slot: int, weights: np.ndarray) -> None:
+        """Winograd's weights repeat only with channels and filters in the original's order."""
+        if periodic_rows(weights) is not None:
+            self.agent.store(slot, weights)
+            return
+        self.agent.store(_TRANSPOSED, np.ascontiguousarray(weights.swapaxes(-1, -2)))
+        *rows, channels, filters = weights.shape
+        shape = math.prod(rows), channels, filters
+        self._gather(slot, _TRANSPOSED, shape, (channels * filters, 1, channels))
 
     def _input(self, position: int, original: Stage, compiled: CompiledKernel) -> tuple[int, int]:
         """Its slot, and the bytes that a timed run takes from the pool in its place, if any."""
@@ -72,7 +80,9 @@ class AgentTimer:
             self._block(slot := next(self._slots), plain, stage.size, layout)
             return slot, 0
         slot = self._sent(
-            f"{position} {stage.recipe}", lambda: compiled.derived(position, values, original)
+            f"{position} {stage.recipe}",
+            lambda: compiled.derived(position, values, original),
+            bool(stage.recipe),
         )
         size = stage.size
         if packing:
@@ -93,14 +103,15 @@ class AgentTimer:
     def _block(self, slot: int, source: int, size: int, layout: Layout) -> None:
         batch, pixels, blocks, block = layout.plain_shape(size)
         shape, strides = (batch, blocks, pixels, block), (size // batch, block, blocks * block, 1)
+        self._gather(slot, source, shape, strides)
+
+    def _gather(self, slot: int, source: int, shape: Sequence[int], strides: Sequence[int]) -> None:
         tables = [*map(np.multiply, np.indices(shape, sparse=True), strides)]
         self.agent.gather(slot, source, shape, tables)
 
     def check(self, graph: ComputeGraph, compiled: CompiledKernel, timeout: float) -> float:
         agent, kernel = self.agent, next(self._slots)
-        with tempfile.TemporaryDirectory(prefix="tenset-") as folder:
-            (code := Path(folder, "kernel.o")).write_bytes(compiled.kernel.object_code)
-            library = linked(self._architecture, "a kernel", ["-shared", "-nostdlib", code])
+        library = kernel_library(self._architecture, compiled.kernel.object_code)
         agent.open(kernel, compiled.kernel.symbol, library)
         inputs = [self._input(at, stage, compiled) for at, stage in enumerate(graph.inputs)]
         # An element that the kernel skips, or reads before writing, must not pass on an old value.
