@@ -18,6 +18,7 @@ from tenset.records.folders import find_logs
 from tenset.records.record import read_records
 
 _PROGRAMS_OF_A_SERVER, _BATCH = 48, 8
+_SLOWDOWNS = 1, 4  # at the recorded pace, two cores cannot build for eight servers
 
 
 def tuned_both_ways(network: str, seed: int, folder: Path) -> dict:
@@ -68,13 +69,17 @@ def main() -> None:
     )
 
     costs = [next(read_records(log)).seconds for log in find_logs([arguments.logs])]
-    (recorded := folder / "recorded.json").write_text(json.dumps(costs))
-    rows = [results.get(f"{n} servers", partial(replayed, n, recorded, folder)) for n in (1, 8)]
-    one, eight = (row["records"] / row["seconds"] for row in rows)
-    print(
-        f"At {statistics.fmean(costs):.1f} s a recorded program, one server measures {one:.2f} a "
-        f"second and eight {eight:.2f}: {eight / one:.1f} times as many"
-    )
+    for slowdown in _SLOWDOWNS:
+        (recorded := folder / "recorded.json").write_text(json.dumps([slowdown * c for c in costs]))
+        rows = [
+            results.get(f"{n} servers, {slowdown}x", partial(replayed, n, recorded, folder))
+            for n in (1, 8)
+        ]
+        one, eight = (row["records"] / row["seconds"] for row in rows)
+        print(
+            f"At {slowdown * statistics.fmean(costs):.1f} s a program, one server measures "
+            f"{one:.2f} a second and eight {eight:.2f}: {eight / one:.1f} times as many"
+        )
 
 
 if __name__ == "__main__":

@@ -10,6 +10,8 @@ import pytest
 
 from benchmarks.loopback import HOST, KEY, Tracker, free_port, stop
 from tenset.cli import main
+from tenset.machine.hardware import machine_of
+from tenset.measure.example import PERIOD
 from tenset.measure.measurer import Measurer
 from tenset.measure.remote.servers import Servers
 from tenset.measure.worker import Worker
@@ -18,8 +20,9 @@ from tenset.records.record import MeasureErrorNo
 from tenset.records.tuning_log import read_tuning_log
 from tenset.runtime.executable import Kernel
 from tenset.runtime.host import default_threads, host_target
+from tenset.search.space import Space
 from tests.measure.small_dataset import dump_small_tasks, measured, unmeasured
-from tests.models_for_tests import small_cnn
+from tests.models_for_tests import main_task, small_cnn
 
 
 @pytest.fixture(scope="module")
@@ -101,6 +104,21 @@ def test_a_kernel_that_crashes_hangs_or_is_wrong_costs_one_trial_and_no_server(t
     ]
     assert results[1].message == "Segmentation fault" and 0 < results[0].latency_seconds < 1
     assert not any("lost" in note for note in notes)
+
+
+def test_arrays_of_several_periods_arrive_whole_for_every_variant(tracker):
+    tracker.serve(max(len(tracker.servers), 1))
+    task = main_task("float[1,96,10,10] x", "y = Conv<pads=[1,1,1,1]>(x, w)", w=(112, 96, 3, 3))
+    assert min(task.graph.inputs[0].size, 96 * 112) > PERIOD
+    with (
+        Servers(HOST, tracker.port, KEY, None, print, Worker("tvm.rpc")) as servers,
+        Measurer(servers.target, 2, 60, 25, servers) as measurer,
+    ):
+        space = Space(task, machine_of(servers.target, 2), 0)
+        programs = {each.variant: each for each in (space.sample().program for _ in range(60))}
+        assert {"direct", "winograd2"} <= programs.keys()
+        results = measurer.measure(task, list(programs.values()), 0)
+    assert [each.message for each in results] == [""] * len(programs)
 
 
 def test_servers_that_die_and_come_back_lose_and_repeat_no_record(tracker, tmp_path, monkeypatch):
