@@ -22,28 +22,30 @@ def shared():
 
 
 @pytest.fixture(scope="session")
-def public_cpu(shared, tmp_path_factory):
+def unpack_public(shared, tmp_path_factory):
+    def unpack(name):
+        folder = tmp_path_factory.mktemp(name)
+        with tarfile.open(shared / "public" / f"{name}.tar.xz") as archive:
+            archive.extractall(folder)
+        return folder
+
+    return unpack
+
+
+@pytest.fixture(scope="session")
+def public_cpu(unpack_public):
     """TenSet's `dataset` folder."""
-    folder = tmp_path_factory.mktemp("public")
-    with tarfile.open(shared / "public" / "tenset_cpu.tar.xz") as archive:
-        archive.extractall(folder)
-    return folder / "dataset"
+    return unpack_public("tenset_cpu") / "dataset"
 
 
 @pytest.fixture(scope="session")
-def public_logs(shared, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("public_logs")
-    with tarfile.open(shared / "public" / "logs.tar.xz") as archive:
-        archive.extractall(folder)
-    return folder / "logs"
+def public_logs(unpack_public):
+    return unpack_public("logs") / "logs"
 
 
 @pytest.fixture(scope="session")
-def public_gpu(shared, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("public_gpu")
-    with tarfile.open(shared / "public" / "tenset_gpu.tar.xz") as archive:
-        archive.extractall(folder)
-    return folder / "dataset"
+def public_gpu(unpack_public):
+    return unpack_public("tenset_gpu") / "dataset"
 
 
 @pytest.fixture

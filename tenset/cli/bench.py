@@ -13,6 +13,7 @@ from tenset.cli.elsewhere import add_rpc_arguments, rpc_servers
 from tenset.cli.values import at_least
 from tenset.errors import TensetError
 from tenset.networks import zoo
+from tenset.runtime.timing import PROFILED_RUNS, WANTED_RUNS, time_in_turns
 
 if TYPE_CHECKING:
     import numpy as np
@@ -20,9 +21,7 @@ if TYPE_CHECKING:
 
     from tenset.runtime.manifest import Manifest
 
-_WANTED_RUNS = 200  # enough for a p99
 _LEAST_SECONDS, _MOST_SECONDS = 1.0, 10.0
-_PROFILED_RUNS = 9
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -85,7 +84,6 @@ def _here(
     arguments: argparse.Namespace, manifest: "Manifest", inputs: "list[np.ndarray]"
 ) -> _Timings:
     from tenset.runtime.library import load
-    from tenset.runtime.timing import time_in_turns
 
     library, error = load(arguments.library, arguments.threads), None
     ours = functools.partial(library, *inputs)
@@ -95,7 +93,7 @@ def _here(
         rivals.append(_open_peer(arguments.against, manifest, library.threads, inputs))
         error = _compare(arguments, outputs, rivals[1]())
     samples = time_in_turns(rivals, _seconds_to_spend(ours))
-    runs = (library.profile(*inputs) for _ in range(_PROFILED_RUNS * arguments.profile))
+    runs = (library.profile(*inputs) for _ in range(PROFILED_RUNS * arguments.profile))
     return _Timings(library.threads, samples, error, [[each for _, each in run] for run in runs])
 
 
@@ -166,7 +164,7 @@ def _find_model(against: str, library: "Manifest") -> "Path | onnx.ModelProto":
 def _seconds_to_spend(function: Callable[[], Any]) -> float:
     start = time.perf_counter()
     function()
-    return min(max((time.perf_counter() - start) * _WANTED_RUNS, _LEAST_SECONDS), _MOST_SECONDS)
+    return min(max((time.perf_counter() - start) * WANTED_RUNS, _LEAST_SECONDS), _MOST_SECONDS)
 
 
 def _report_latency(name: str, seconds: list[float]) -> dict[str, Any]:

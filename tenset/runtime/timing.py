@@ -4,6 +4,8 @@ import math
 import time
 from collections.abc import Callable, Sequence
 
+WANTED_RUNS = 200  # of a library, here or on a server; enough for a p99
+PROFILED_RUNS = 9
 _BLOCK_SECONDS = 0.25
 _LEAST_BLOCK_RUNS = 3
 _LEAST_TURNS = 2

@@ -43,9 +43,8 @@ class Body:
     def _declarations(self) -> Iterator[str]:
         for name, each in self._launch.statements.items():
             kind, scope = TYPES[each.stage.dtype], self._launch.scope(each)
-            copies = math.prod(part.extent for part in self._launch.copies(each))
             if scope != Scope.GLOBAL:
-                size = self._buffers[name].size * copies
+                size = self._launch.elements(each, self._buffers[name])
                 yield (
                     "__shared__ " * (scope == Scope.SHARED) + f"{kind} {self._names[name]}[{size}];"
                 )

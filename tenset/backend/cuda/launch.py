@@ -57,13 +57,16 @@ class Launch:
         loops = self.own_loops(statement)
         return virtual_threads(loops[: len(loops) - len(statement.loops)])
 
+    def elements(self, statement: Statement, buffer: Buffer) -> int:
+        """Of all its copies."""
+        return buffer.size * math.prod(part.extent for part in self.copies(statement))
+
     def check(self, buffers: Mapping[str, Buffer]) -> None:
         """Raises InstantiationError, naming the limit."""
         used = dict.fromkeys(Scope, 0)
         for name, each in self.statements.items():
-            copies = math.prod(part.extent for part in self.copies(each))
             item_bytes = ITEM_BYTES[each.stage.dtype]
-            used[self.scope(each)] += buffers[name].size * copies * item_bytes
+            used[self.scope(each)] += self.elements(each, buffers[name]) * item_bytes
             used[Scope.SHARED] += self.threads * item_bytes * bool(reduction_threads(each))
             self._check_bindings(each)
         needs = [

@@ -9,10 +9,11 @@ import numpy as np
 from tenset.measure.remote.agent import Agent, Request
 from tenset.runtime.library import manifest_of
 from tenset.runtime.ports import bind, conform
+from tenset.runtime.timing import PROFILED_RUNS, WANTED_RUNS
 
 _LIBRARY, _FIRST_PORT = 1, 2
 _RUN_SECONDS = 3600
-_LEAST_RUNS, _PROFILED_RUNS, _WANTED_RUNS = 6, 9, 200
+_LEAST_RUNS = 6
 _WARM_UP_SECONDS = 0.05
 
 
@@ -49,7 +50,7 @@ def run_network(
         return NetworkRun(outputs, [], [])
     once = run(2).min()
     warm_up = int(_WARM_UP_SECONDS / once) + 1
-    runs = max(np.clip(_WANTED_RUNS * once, *seconds) / once, _LEAST_RUNS)
+    runs = max(np.clip(WANTED_RUNS * once, *seconds) / once, _LEAST_RUNS)
     samples = run(warm_up + runs)[warm_up:, 0]
-    profiles = run(min(_PROFILED_RUNS, runs), len(manifest.calls))[:, 1:]
+    profiles = run(min(PROFILED_RUNS, runs), len(manifest.calls))[:, 1:]
     return NetworkRun(outputs, samples.tolist(), profiles.tolist())
