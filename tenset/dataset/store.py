@@ -180,29 +180,49 @@ def _checked(content: bytes, checksum: int) -> bytes:
     return content
 
 
-def _chunks_in(file: IO[bytes]) -> Iterator[Chunk]:
+def _located_entries(file: IO[bytes]) -> Iterator[tuple[int, Entry]]:
+    """Of the chunks that count, with their offsets."""
     parts, dropped = read_index(file)
     for part in parts:
-        for entry, pickled in pickled_chunks(file, part):
+        offset = part.offset
+        for entry in part.entries:
             if entry.owner not in dropped:
-                chunk = Chunk(**plain_pickle.loads(pickled))
-                if chunk.feature_list not in FEATURE_LISTS or not (chunk.latency_seconds > 0).all():
-                    raise ValueError("a damaged chunk")
-                yield chunk
+                yield offset, entry
+            offset += entry.size_bytes
+
+
+def _chunk_at(file: IO[bytes], offset: int, entry: Entry) -> Chunk:
+    file.seek(offset)
+    chunk = Chunk(**plain_pickle.loads(_checked(file.read(entry.size_bytes), entry.checksum)))
+    if len(chunk.latency_seconds) != entry.records or not (chunk.latency_seconds > 0).all():
+        raise ValueError("a damaged chunk")
+    if chunk.feature_list not in FEATURE_LISTS:
+        raise ValueError("an unknown feature list")
+    return chunk
+
+
+def chunk_sizes(path: Path) -> list[int]:
+    """In records."""
+    with opened(path) as (_, file):
+        return [entry.records for _, entry in _located_entries(file)]
 
 
 def read_chunks(path: Path) -> Iterator[Chunk]:
     with opened(path) as (_, file):
-        yield from _chunks_in(file)
+        for offset, entry in _located_entries(file):
+            yield _chunk_at(file, offset, entry)
 
 
-def read_programs(path: Path) -> Iterator[Programs]:
-    """Those of each chunk."""
+def read_programs(path: Path, taken: np.ndarray) -> Iterator[Programs]:
+    """Those of each chunk that a mask of the file's records takes. The others are not read."""
     with opened(path) as (_, file):
-        for chunk in _chunks_in(file):
-            if not np.isfinite((programs := chunk.programs).features).all():
-                raise ValueError("a damaged chunk")
-            yield programs
+        for offset, entry in _located_entries(file):
+            own, taken = taken[: entry.records], taken[entry.records :]
+            if own.any():
+                programs = _chunk_at(file, offset, entry).programs.take(own)
+                if not np.isfinite(programs.features).all():
+                    raise ValueError("a damaged chunk")
+                yield programs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -251,7 +271,7 @@ def load_datasets(paths: Sequence[Path]) -> Dataset:
     """With all features in memory."""
     features, measurements = bytearray(), load_measurements(paths)
     for path in paths:
-        for programs in read_programs(path):
+        for programs in read_programs(path, np.ones(sum(chunk_sizes(path)), bool)):
             features += programs.features.tobytes()
     return Dataset(
         **vars(measurements),

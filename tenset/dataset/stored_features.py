@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from tenset.dataset.programs import Programs
-from tenset.dataset.store import read_programs
+from tenset.dataset.store import chunk_sizes, read_programs
 from tenset.errors import TensetError
 from tenset.features.lists import LOOP_NEST, FeatureList
 
@@ -59,11 +59,27 @@ class StoredFeatures:
 
     def pieces(self) -> Iterator[Programs]:
         """Those of each chunk that has some."""
-        start = 0
-        for path, state in self._states.items():
-            if state_of(path) != state:
-                raise TensetError(f"{path}: changed while it was in use; run the command again")
-            for programs in read_programs(path):
-                if (taken := self._taken[start : start + len(programs)]).any():
-                    yield programs.take(taken)
-                start += len(programs)
+        left = self._taken
+        for path in self._states:
+            own, left = np.split(left, [sum(self._chunk_sizes(path))])
+            yield from read_programs(path, own)
+
+    def take(self, positions: np.ndarray) -> "StoredFeatures":
+        """The positions are sorted."""
+        taken = np.zeros_like(self._taken)
+        taken[np.flatnonzero(self._taken)[positions]] = True
+        return StoredFeatures(self._states, taken, self.feature_list)
+
+    def dealt(self, count: int) -> list[np.ndarray]:
+        """The positions of the rows, in at most `count` shares. Chunks are dealt in turn like
+        cards, so each share is of all machines and tasks, and is read without the others."""
+        sizes = [size for path in self._states for size in self._chunk_sizes(path)]
+        rows = np.array(list(map(np.count_nonzero, np.split(self._taken, np.cumsum(sizes)))))
+        rows = rows[rows > 0]
+        owners = (np.arange(len(rows), dtype=np.int32) % count).repeat(rows)
+        return [np.flatnonzero(owners == share) for share in range(min(count, len(rows)))]
+
+    def _chunk_sizes(self, path: Path) -> list[int]:
+        if state_of(path) != self._states[path]:
+            raise TensetError(f"{path}: changed while it was in use; run the command again")
+        return chunk_sizes(path)

@@ -1,11 +1,13 @@
 """Gradient-boosted trees by XGBoost. It can learn from more records than the memory holds."""
 
+import math
 import shutil
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import xgboost
@@ -19,6 +21,9 @@ from tenset.models.trees import BATCH_ROWS, FIT_SCALE, Growth, TreeModel, target
 
 _IN_MEMORY_ROWS = 1_000_000  # with more, the binned features stay on disk
 _PAGE_ROWS = 1 << 18
+# XGBoost's own subsampling saves no time, so more rows are dealt into shares of this size.
+_TREE_ROWS = 4_000_000
+_SEEDS = 1 << 63
 _GRADIENT_STEPS = np.float32(1 << 18)  # in 1
 _RANKING = {
     "objective": "rank:ndcg",
@@ -30,6 +35,13 @@ _RANKING = {
 }
 
 Rows = Callable[[], Iterator[np.ndarray]]  # each call starts again at the first batch
+
+
+class _Share(NamedTuple):
+    """The rows on which some of the trees grow."""
+
+    rows: Rows
+    positions: np.ndarray  # among all rows
 
 
 class _Forest:
@@ -56,9 +68,13 @@ class XgbModel(TreeModel):
             super()._fit_stored(features, labels, groups)
             return
 
+        def pages(positions: np.ndarray) -> Iterator[np.ndarray]:
+            return features.take(positions).batches(_PAGE_ROWS)
+
         def fit(cache: Path | None) -> None:
-            rows = partial(features.batches, _PAGE_ROWS)
-            forest = self._regress_rows(rows, *targets_of(labels), trees.FIT, cache)
+            count = min(math.ceil(len(labels) / _TREE_ROWS), trees.FIT.rounds)
+            shares = [_Share(partial(pages, each), each) for each in features.dealt(count)]
+            forest = self._regress_shares(shares, *targets_of(labels), trees.FIT, cache)
             forest.scale = FIT_SCALE
             self._start_from([forest])
 
@@ -82,29 +98,38 @@ class XgbModel(TreeModel):
     def _regress(
         self, features: np.ndarray, targets: np.ndarray, weights: np.ndarray, growth: Growth
     ) -> _Forest:
-        return self._regress_rows(lambda: _slices(features), targets, weights, growth)
+        whole = _Share(partial(_slices, features), np.arange(len(features)))
+        return self._regress_shares([whole], targets, weights, growth)
 
-    def _regress_rows(
+    def _regress_shares(
         self,
-        rows: Rows,
+        shares: Sequence[_Share],
         targets: np.ndarray,
         weights: np.ndarray,
         growth: Growth,
         cache: Path | None = None,
     ) -> _Forest:
+        """Each share in turn grows its part of the trees, on what the earlier ones get wrong."""
         targets, weights = np.asarray(targets, np.float32), _rounded(weights.astype(np.float32))
         settings = self._settings_for(growth, len(targets))
         settings["base_score"] = float(np.average(targets.astype(float), weights=weights))
-
-        def gradients(scores: np.ndarray, _: object) -> tuple[np.ndarray, np.ndarray]:
-            return _rounded((scores - targets) * weights), weights
-
-        width = _used_width(rows)
-        if cache:
-            _check_room(cache, len(targets), width)
-        batches = _Batches(rows, targets, weights, width, cache)
-        matrix = batches.matrix(growth.bins, settings.get("nthread"))
-        return _Forest(xgboost.train(settings, matrix, growth.rounds, obj=gradients).save_raw())
+        width = max(_used_width(share.rows) for share in shares)
+        if cache:  # it holds the first share and one other
+            _check_room(cache, sum(len(share.positions) for share in shares[:2]), width)
+        booster = first = None
+        for number, (rows, positions) in enumerate(shares):
+            batches = _Batches(rows, targets[positions], weights[positions], width, cache)
+            # All have the first one's bins, or earlier trees would misplace their rows.
+            matrix = batches.matrix(growth.bins, settings.get("nthread"), first)
+            first = first or matrix
+            settings["seed"] = (self.seed + number) % _SEEDS
+            rounds = len(range(number, growth.rounds, len(shares)))
+            booster = xgboost.train(
+                settings, matrix, rounds, obj=batches.gradients, xgb_model=booster
+            )
+            del matrix
+        assert booster
+        return _Forest(booster.save_raw())
 
     def _rank(
         self, features: np.ndarray, labels: np.ndarray, groups: np.ndarray, growth: Growth
@@ -125,7 +150,7 @@ class XgbModel(TreeModel):
             "colsample_bytree": growth.column_share,
             "max_bin": growth.bins,
             "device": "cuda" if self.use_gpu else "cpu",
-            "seed": self.seed % (1 << 63),
+            "seed": self.seed % _SEEDS,
         } | ({"nthread": 1} if records < trees.PARALLEL_ROWS else {})
 
     def _forest_from(self, part: bytes) -> _Forest:
@@ -165,13 +190,18 @@ class _Batches(xgboost.DataIter):
         )
         return True
 
-    def matrix(self, max_bin: int, threads: int | None) -> xgboost.DMatrix:
+    def gradients(self, scores: np.ndarray, _: object) -> tuple[np.ndarray, np.ndarray]:
+        return _rounded((scores - self._targets) * self._weights), self._weights
+
+    def matrix(
+        self, max_bin: int, threads: int | None, bins_of: xgboost.DMatrix | None
+    ) -> xgboost.DMatrix:
         if not self.cache_prefix:
-            return xgboost.QuantileDMatrix(self, max_bin=max_bin, nthread=threads)
+            return xgboost.QuantileDMatrix(self, max_bin=max_bin, nthread=threads, ref=bins_of)
         # In a thread, as a Ctrl-C that lands in a callback from C would be lost.
         with ThreadPoolExecutor(1) as pool:
             future = pool.submit(
-                xgboost.ExtMemQuantileDMatrix, self, max_bin=max_bin, nthread=threads
+                xgboost.ExtMemQuantileDMatrix, self, max_bin=max_bin, nthread=threads, ref=bins_of
             )
             try:
                 return future.result()

@@ -16,6 +16,7 @@ import xgboost
 from tenset.cli import main
 from tenset.dataset import batches, reuse
 from tenset.dataset.store import load_datasets
+from tenset.dataset.stored_features import StoredFeatures, state_of
 from tenset.models import trees, xgb
 from tenset.records.record import canonical_key
 from tenset.records.tenset_tasks import read_tenset_tasks
@@ -295,6 +296,30 @@ def test_external_memory_gives_the_same_model_and_leaves_no_cache(tenset, make, 
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     assert "XGBoost's cache needs" in tenset("train")[1]
     assert sorted(path.name for path in Path().iterdir()) == ["dataset.pkl", "logs", "xgb.pkl"]
+
+
+def test_shares_of_the_records_grow_one_forest_in_turn(tenset, make, monkeypatch):
+    make("--n-task", 40)
+    monkeypatch.setattr(trees, "FIT", trees.FIT._replace(rounds=61))
+    whole = tenset("train", "--train-ratio", 1)[0]
+    monkeypatch.setattr(xgb, "_IN_MEMORY_ROWS", 10)
+    monkeypatch.setattr(xgb, "_TREE_ROWS", whole["train_records"] // 3 + 1)
+    train, seen = xgboost.train, []
+
+    def watched(settings, matrix, rounds, xgb_model, **options):
+        seen.append((matrix.num_row(), rounds))
+        if xgb_model:  # what the earlier trees make of the bins is what they make of the features
+            share = load_datasets([Path("dataset.pkl")]).features[shares[len(seen) - 1]]
+            exact = xgb_model.inplace_predict(share[:, : matrix.num_col()].astype(np.float32))
+            np.testing.assert_array_equal(xgb_model.predict(matrix), exact)
+        return train(settings, matrix, rounds, xgb_model=xgb_model, **options)
+
+    path, everything = Path("dataset.pkl"), np.ones(whole["train_records"], bool)
+    shares = StoredFeatures({path: state_of(path)}, everything).dealt(3)
+    monkeypatch.setattr(xgboost, "train", watched)
+    dealt = tenset("train", "--train-ratio", 1)[0]
+    assert seen == list(zip(map(len, shares), (21, 20, 20), strict=True))
+    assert dealt["models"]["xgb"]["pairwise_accuracy"] > 0.7
 
 
 def test_eval_model_takes_tensets_flags(tenset, make):

@@ -87,6 +87,18 @@ def test_stored_features_come_in_even_batches_until_their_file_changes(tmp_path)
         stored.whole()
 
 
+@pytest.mark.parametrize("count", [1, 2, 3, 100])
+def test_every_row_is_dealt_to_one_share_and_none_is_empty(tmp_path, count):
+    paths = [write(tmp_path / name, read_chunks(SAMPLE)) for name in ("a.pkl", "b.pkl")]
+    taken = (np.arange(38) % 3 > 0) & (np.arange(38) > 6)
+    stored = StoredFeatures({path: state_of(path) for path in paths}, taken)
+    shares, features = stored.dealt(count), load_datasets(paths).features[taken]
+    assert len(shares) == min(count, len(list(stored.pieces())))
+    assert sorted(np.concatenate(shares)) == list(range(len(stored)))
+    for share in shares:
+        np.testing.assert_array_equal(stored.take(share).whole().features, features[share])
+
+
 def test_splits_keep_their_units_whole_and_follow_the_seed():
     tasks = [TaskOnMachine(f"t{task}", machine) for task in range(10) for machine in "ab"]
     dataset = Measurements(tasks, np.ones(400), np.repeat(np.arange(20), 20))
