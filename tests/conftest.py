@@ -1,3 +1,4 @@
+import contextlib
 import json
 import lzma
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tenset.backend.cuda.device import gpu_target
+from tenset.cli import main
 from tenset.errors import TensetError
 from tenset.records.tenset_tasks import read_tenset_tasks
 
@@ -64,6 +66,30 @@ def run_tenset():
         return subprocess.run(command, capture_output=True, text=True, check=False, **options)
 
     return run
+
+
+@pytest.fixture
+def one_builder(monkeypatch):
+    """Each takes seconds to import TVM, and the other core is busy with other tests."""
+    monkeypatch.setattr("tenset.measure.measurer._MAX_BUILDERS", 1)
+
+
+@pytest.fixture
+def call_tenset(capfd, monkeypatch, one_builder):
+    """`run_tenset` for half the time: in this process, and with short last timings."""
+    monkeypatch.setattr("tenset.tuning.finish._TIMING_SECONDS", 0.05)
+    monkeypatch.setattr("tenset.tuning.winners._RETIMING_SECONDS", 0.1)
+
+    def call(*arguments, cwd="."):
+        capfd.readouterr()
+        with contextlib.chdir(cwd):
+            try:
+                status = main(list(map(str, arguments)))
+            except SystemExit as stop:
+                status = stop.code
+        return subprocess.CompletedProcess(arguments, status, *capfd.readouterr())
+
+    return call
 
 
 @pytest.fixture(scope="session")

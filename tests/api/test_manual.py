@@ -5,9 +5,12 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+import pytest
+
 import tenset
 from tenset.cli import main
 
+pytestmark = pytest.mark.usefixtures("one_builder")
 ROOT = Path(__file__).parents[2]
 MANUAL = "".join(
     (ROOT / "docs" / f"{name}.md").read_text() for name in ("python", "models", "templates", "cuda")

@@ -7,6 +7,8 @@ from tvm import te
 import tenset
 from tenset.records.autotvm import read_configs
 
+pytestmark = pytest.mark.usefixtures("one_builder")
+
 
 def scaled(size, factor=2):
     x = te.placeholder((size,), name="x")

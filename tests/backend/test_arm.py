@@ -35,7 +35,7 @@ def test_a_register_tile_fills_neons_registers_and_seldom_spills():
     or not all(map(shutil.which, ("qemu-aarch64", "aarch64-linux-gnu-gcc"))),
     reason="needs qemu-user and gcc-aarch64-linux-gnu",
 )
-def test_a_cross_linked_library_is_checked_under_qemu_and_no_time_is_kept(run_tenset, tmp_path):
+def test_a_cross_linked_library_is_checked_under_qemu_and_no_time_is_kept(call_tenset, tmp_path):
     body = """
         a = Conv<pads=[1,1,1,1]>(x, w1, b1)
         b = Conv<group=16, pads=[1,1,1,1], strides=[2,2]>(a, w2)
@@ -48,7 +48,7 @@ def test_a_cross_linked_library_is_checked_under_qemu_and_no_time_is_kept(run_te
     weights = {"w1": (16, 8, 3, 3), "b1": (16,), "w2": (16, 1, 3, 3), "w3": (10, 256)}
     onnx.save(model_of("float[1,8,16,16] x", body, **weights), tmp_path / "net.onnx")
     flags = "--target", NEON, "--n-trials", 0, "--output", "arm.so", "--json"
-    run = run_tenset("tune", "--network", "net.onnx", *flags, cwd=tmp_path)
+    run = call_tenset("tune", "--network", "net.onnx", *flags, cwd=tmp_path)
     assert run.returncode == 0 and "the library, under QEMU" in run.stderr, run.stderr
     result = json.loads(run.stdout)
     assert result["max_relative_error"] < 1e-4 and result["latency_ms"] is None

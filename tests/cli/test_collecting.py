@@ -3,16 +3,14 @@ import shutil
 
 import pytest
 
-from tenset.machine.target import parse_target
 from tenset.networks import zoo
-from tenset.records.task_file import TaskFile, write_task_file
-from tests.models_for_tests import main_task
+from tests.measure.small_dataset import write_task_of_few_programs
 
 
 @pytest.fixture
-def tenset_json(run_tenset, tmp_path):
+def tenset_json(call_tenset, tmp_path):
     def run(*words):
-        result = run_tenset(*words, "--json", cwd=tmp_path)
+        result = call_tenset(*words, "--json", cwd=tmp_path)
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout)
 
@@ -46,12 +44,11 @@ def test_ansors_winograd_programs_are_measured(tenset_json, tmp_path, public_cpu
 
 
 def test_collect_keeps_to_its_budget_and_goes_on_until_programs_run_out(
-    run_tenset, tenset_json, tmp_path
+    call_tenset, tenset_json, tmp_path, monkeypatch
 ):
-    (folder := tmp_path / "dataset/network_info").mkdir(parents=True)
-    relu = TaskFile("relu", parse_target("llvm"), 1, (main_task("float[4,8] x", "y = Relu(x)"),))
-    write_task_file(folder / "relu", relu)
-    short = run_tenset("collect", "--time-budget", "0.01s", cwd=tmp_path)
+    monkeypatch.chdir(tmp_path)
+    write_task_of_few_programs()
+    short = call_tenset("collect", "--time-budget", "0.01s", cwd=tmp_path)
     assert short.returncode == 1 and "ran out before the first measurement" in short.stderr
     assert not (tmp_path / "dataset/measure_records").exists()
     result = tenset_json("collect")

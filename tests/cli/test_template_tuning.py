@@ -33,10 +33,10 @@ def branching_cnn():
 
 
 @pytest.fixture
-def tune(run_tenset, tmp_path):
+def tune(call_tenset, tmp_path):
     def run(model, *flags):
         onnx.save(model, tmp_path / "net.onnx")
-        result = run_tenset("tune", "--network", "net.onnx", "--json", *flags, cwd=tmp_path)
+        result = call_tenset("tune", "--network", "net.onnx", "--json", *flags, cwd=tmp_path)
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout), result.stderr
 
@@ -44,7 +44,7 @@ def tune(run_tenset, tmp_path):
 
 
 def test_the_graph_tuner_lays_out_branches_and_the_logs_serve_every_command(
-    tune, tmp_path, capsys, monkeypatch
+    tune, call_tenset, tmp_path
 ):
     model = branching_cnn()
     flags = "--tuner", "xgb-rank", "--graph-tuner", "dp", "--output", "net.so"
@@ -63,12 +63,13 @@ def test_the_graph_tuner_lays_out_branches_and_the_logs_serve_every_command(
     own_best, messages = tune(model, "--continue-tuning", "--n-trials", 30)
     assert own_best["max_relative_error"] < 1e-4 and "give --tuner and --graph-tuner" in messages
 
-    monkeypatch.chdir(tmp_path)
-    log = result["log_file"]
-    assert main(["report", log]) == main(["print-programs", "--filename", log]) == 0
-    capsys.readouterr()
-    assert main(["make-dataset", "--logs", log, "--min-sample-size", "1", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out).items() >= {"records": 30, "skipped": {}}.items()
+    log = tmp_path / result["log_file"]
+    for words in (["report", log], ["print-programs", "--filename", log]):
+        assert call_tenset(*words, cwd=tmp_path).returncode == 0
+    made = call_tenset(
+        "make-dataset", "--logs", log, "--min-sample-size", 1, "--json", cwd=tmp_path
+    )
+    assert json.loads(made.stdout).items() >= {"records": 30, "skipped": {}}.items()
 
 
 def test_a_run_goes_on_with_new_configs_and_its_log_seeds_another(tune, tmp_path):

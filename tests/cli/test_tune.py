@@ -32,9 +32,9 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def tune(run_tenset, folder):
-    def run(*flags, network="cnn.onnx", **options):
-        result = run_tenset("tune", "--network", network, "--json", *flags, cwd=folder, **options)
+def tune(call_tenset, folder):
+    def run(*flags, command=call_tenset, **options):
+        result = command("tune", "--network", "cnn.onnx", "--json", *flags, cwd=folder, **options)
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout), result.stderr
 
@@ -49,9 +49,8 @@ def test_the_three_commands_run_in_an_empty_folder_without_a_c_compiler(run_tens
     trained, shipped = (load_model(path) for path in (folder / "xgb.pkl", shipped_model_path()))
     # Not bytes: another release of XGBoost may grow slightly different trees.
     assert np.corrcoef(trained.predict(features), shipped.predict(features))[0, 1] > 0.995
-    result, text = tune(
-        "--n-trials", 14, "--cost-model", "xgb-no-update", env=os.environ | {"PATH": ""}
-    )
+    flags = "--n-trials", 14, "--cost-model", "xgb-no-update"
+    result, text = tune(*flags, command=run_tenset, env=os.environ | {"PATH": ""})
     assert "Cost model: xgb.pkl\n" in text and "conv 3x3 20x20x16->16" in text
     assert (result["tasks"], result["tuned_tasks"], result["trials"]) == (4, 4, 14)
     assert result["latency_ms"] > 0 and result["max_relative_error"] < 1e-4
@@ -189,8 +188,8 @@ def test_skylake_code_fills_zmm_registers_without_spilling(tune, folder):
         (["--n-trials", "-1"], "at least 0"),
     ],
 )
-def test_bad_input_gets_one_line_before_any_trial(run_tenset, folder, flags, advice):
-    result = run_tenset("tune", "--network", "cnn.onnx", *flags, cwd=folder)
+def test_bad_input_gets_one_line_before_any_trial(call_tenset, folder, flags, advice):
+    result = call_tenset("tune", "--network", "cnn.onnx", *flags, cwd=folder)
     assert result.returncode and advice in result.stderr and len(result.stderr.splitlines()) == 1
     assert [path.name for path in folder.iterdir()] == ["cnn.onnx"]
 

@@ -103,7 +103,7 @@ def shell(downloaded, monkeypatch, capfd):
     return run
 
 
-def test_the_first_tutorial_makes_a_dataset_trains_and_tunes(shell, run_tenset):
+def test_the_first_tutorial_makes_a_dataset_trains_and_tunes(shell, call_tenset):
     made = shell(
         "make_dataset.py --logs dataset/measure_records/platinum-8272/*.json "
         "--preset batch-size-1 --sample-in-files 500"
@@ -116,9 +116,7 @@ def test_the_first_tutorial_makes_a_dataset_trains_and_tunes(shell, run_tenset):
     target = host_target() if missing_features(resolve_target(target)) else target
     for flags in ("--cost-model xgb-no-update --load-model xgb.pkl", "--cost-model xgb"):
         line = f'--network cnn.onnx --n-trials 8 {flags} --target "{target}" --json'
-        result = run_tenset(
-            "tune_network", *shlex.split(line)
-        )  # it configures its process's threads
+        result = call_tenset("tune_network", *shlex.split(line))
         assert json.loads(result.stdout)["tuned_tasks"] == 4, result.stderr
 
 

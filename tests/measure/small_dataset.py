@@ -8,10 +8,18 @@ from tenset.records.task_file import TaskFile, write_task_file
 from tests.models_for_tests import main_task
 
 
+def _write_task(name, task):
+    NETWORK_INFO.mkdir(parents=True, exist_ok=True)
+    write_task_file(NETWORK_INFO / name, TaskFile(name, parse_target("llvm"), 1, (task,)))
+
+
+def write_task_of_few_programs():
+    """`collect` runs out of them, and so ends whatever the host's speed."""
+    _write_task("relu", main_task("float[4,8] x", "y = Relu(x)"))
+
+
 def dump_small_tasks(size):
-    NETWORK_INFO.mkdir(parents=True)
-    task = main_task("float[24,32] x", "y = MatMul(x, w)", w=(32, 48))
-    write_task_file(NETWORK_INFO / "small", TaskFile("small", parse_target("llvm"), 1, (task,)))
+    _write_task("small", main_task("float[24,32] x", "y = MatMul(x, w)", w=(32, 48)))
     assert main(["dump-programs", "--size", str(size)]) == 0
 
 

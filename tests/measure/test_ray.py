@@ -14,7 +14,13 @@ import pytest
 
 from benchmarks.loopback import HOST, free_port, start, stop, wait_for_port
 from tenset.cli import main
-from tests.measure.small_dataset import dump_small_tasks, measured, unmeasured
+from tenset.records.folders import NETWORK_INFO
+from tests.measure.small_dataset import (
+    dump_small_tasks,
+    measured,
+    unmeasured,
+    write_task_of_few_programs,
+)
 
 # Ray's switch for loopback forbids a second node, so `ray start` alone is told that it is off.
 ON_LOOPBACK = f"""from ray._private import ray_constants, services
@@ -120,7 +126,10 @@ def test_killing_a_node_loses_and_repeats_nothing_and_the_dataset_is_the_local_o
     assert (result["records"], result["failed"]) == (48, 0) and "a machine was lost" in messages
     assert measured() == unmeasured()
 
-    assert result_of(cluster.run("collect", "--time-budget", "20s"))[0]["records"] > 0
+    aside = (small := NETWORK_INFO / "small.tasks").rename("small.tasks")
+    write_task_of_few_programs()
+    assert result_of(cluster.run("collect"))[0]["records"] > 0
+    aside.rename(small)
     assert len(set(measured())) == len(measured()) > 48
 
     # Its tasks have to be inferred, from a file that the nodes do not see.

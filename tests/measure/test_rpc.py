@@ -31,12 +31,12 @@ def tracker():
         yield tracker
 
 
-def test_a_network_is_tuned_checked_and_timed_on_servers(tracker, run_tenset, tmp_path, capsys):
+def test_a_network_is_tuned_checked_and_timed_on_servers(tracker, call_tenset, tmp_path):
     tracker.serve(2)
     onnx.save(small_cnn(), tmp_path / "cnn.onnx")
 
     def run(*words):
-        result = run_tenset(*words, *tracker.flags, "--json", cwd=tmp_path)
+        result = call_tenset(*words, *tracker.flags, "--json", cwd=tmp_path)
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout)
 
@@ -70,8 +70,8 @@ def test_a_network_is_tuned_checked_and_timed_on_servers(tracker, run_tenset, tm
     content = bytearray((tmp_path / "cnn.so").read_bytes())
     content[18] ^= 62 ^ 183  # ELF's numbers for x86_64 and aarch64
     (tmp_path / "other.so").write_bytes(content)
-    assert main(["bench", str(tmp_path / "other.so"), *tracker.flags]) == 1
-    assert ", and the server is " in capsys.readouterr().err
+    refused = call_tenset("bench", tmp_path / "other.so", *tracker.flags)
+    assert refused.returncode == 1 and ", and the server is " in refused.stderr
 
 
 def test_a_kernel_that_crashes_hangs_or_is_wrong_costs_one_trial_and_no_server(tracker, tmp_path):
