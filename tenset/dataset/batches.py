@@ -14,7 +14,8 @@ import orjson
 from tenset.dataset.selection import Selection
 from tenset.dataset.store import Chunk, TaskOnMachine, pack
 from tenset.errors import ProgramError, TensetError
-from tenset.features.featurize import featurize
+from tenset.features.encode import Encoded, encode
+from tenset.features.featurize import featurize, featurize_encoded
 from tenset.machine.hardware import Machine, machine_of
 from tenset.machine.target import Target, parse_target
 from tenset.operators.recognise import describe
@@ -28,7 +29,7 @@ from tenset.records.scan import Skip
 TARGET_KINDS = ("llvm", "cuda")
 NO_TASK = "no task file has its key"
 OTHER_TARGET = "target is neither llvm nor cuda"
-_BATCH_BYTES = 1 << 18  # parsed, its records stay in the caches
+_BATCH_BYTES = 1 << 21  # most logs fit in one, so that one worker alone builds their graph
 
 
 class Batch(NamedTuple):
@@ -58,12 +59,16 @@ class RecordContext(NamedTuple):
     machine: Machine
 
 
-class _Entry(NamedTuple):
-    position: int
-    number: int
-    line: bytes
-    record: Record
-    latency_seconds: float
+@dataclass
+class _Group:
+    """A batch's records that share a context. Each list has an item for each."""
+
+    first: Record
+    context: RecordContext | None = None
+    cause: str = ""  # why they cannot be used
+    positions: list[int] = field(default_factory=list)  # in the batch
+    latency_seconds: list[float] = field(default_factory=list)
+    programs: list[Encoded] = field(default_factory=list)
 
 
 def record_lines(log: Path) -> Iterator[tuple[int, bytes]]:
@@ -104,33 +109,34 @@ class BatchReader:
     def survey(self, batch: Batch) -> Outcome:
         """Which lines each task has, without the cost of features."""
         outcome = Outcome()
-        for context, entries in self._grouped(batch, outcome):
-            outcome.usable.setdefault(context.owner, []).extend(each.position for each in entries)
+        for context, group in self._grouped(batch, outcome, encodes=False):
+            usable = outcome.usable.setdefault(context.owner, [])
+            usable += [batch.start + position for position in group.positions]
         return outcome
 
     def featurize(self, batch: Batch) -> Outcome:
         outcome = Outcome()
-        for (owner, workload, machine), entries in self._grouped(batch, outcome):
-            packs_weights = entries[0].record.layout_rewrite != 0
-            values, errors = featurize(
-                workload.graph, machine, [entry.record.steps for entry in entries], packs_weights
+        for (owner, workload, machine), group in self._grouped(batch, outcome, encodes=True):
+            packs_weights = group.first.layout_rewrite != 0
+            values, errors = featurize_encoded(
+                workload.graph, machine, group.programs, packs_weights
             )
-            for entry, error in compress(zip(entries, errors, strict=True), errors):
-                outcome.skip(error, Skip(1, batch.log, entry.number))
+            for position, error in compress(zip(group.positions, errors, strict=True), errors):
+                outcome.skip(error, Skip(1, batch.log, batch.lines[position][0]))
             fits = [not error for error in errors]
-            if entries := list(compress(entries, fits)):
+            if lines := [batch.lines[position][1] for position in compress(group.positions, fits)]:
                 if workload.is_inferred:
-                    outcome.inferred[entries[0].record.key] = owner.task
+                    outcome.inferred[group.first.key] = owner.task
                 outcome.chunks.append(
                     Chunk(
                         *owner,
                         describe(workload.task.graph),
-                        np.array([entry.latency_seconds for entry in entries], "<f8").tobytes(),
+                        np.array(group.latency_seconds, "<f8")[fits].tobytes(),
                         pack(values[fits].astype("<f2", copy=False).tobytes()),
                         pack(orjson.dumps(graph_to_json(workload.graph))),
                         dataclasses.astuple(machine),
                         packs_weights,
-                        pack(b"\n".join(entry.line for entry in entries)),
+                        pack(b"\n".join(lines)),
                     )
                 )
         return outcome
@@ -149,10 +155,12 @@ class BatchReader:
         return False
 
     def _grouped(
-        self, batch: Batch, outcome: Outcome
-    ) -> Iterator[tuple[RecordContext, list[_Entry]]]:
-        groups: dict[tuple, list[_Entry]] = {}
-        for position, (number, line) in enumerate(batch.lines, batch.start):
+        self, batch: Batch, outcome: Outcome, encodes: bool
+    ) -> Iterator[tuple[RecordContext, _Group]]:
+        """Steps are encoded at once and let go, so that the next line's reuse their memory while
+        it is in the cache."""
+        groups: dict[tuple, _Group] = {}
+        for position, (number, line) in enumerate(batch.lines):
             try:
                 record = parse_record(line)
             except RecordError as error:
@@ -165,16 +173,23 @@ class BatchReader:
                 record.layout_rewrite != 0,
                 (latency_seconds := record.latency_seconds) > 0,
             )
-            groups.setdefault(task_part, []).append(
-                _Entry(position, number, line, record, latency_seconds)
-            )
-        for entries in groups.values():
-            outcome.keys.append(entries[0].record.key)
-            try:
-                if context := self._context(batch.log, entries[0].record, batch.machine_folder):
-                    yield context, entries
-            except RecordError as error:
-                outcome.skip(str(error), Skip(len(entries), batch.log, entries[0].number))
+            if not (group := groups.get(task_part)):
+                group = groups[task_part] = _Group(record)
+                outcome.keys.append(record.key)
+                try:
+                    group.context = self._context(batch.log, record, batch.machine_folder)
+                except RecordError as error:
+                    group.cause = str(error)
+            group.positions.append(position)
+            if encodes and group.context:
+                group.latency_seconds.append(latency_seconds)
+                group.programs.append(encode(record.steps))
+        for group in groups.values():
+            if group.context:
+                yield group.context, group
+            elif group.cause:
+                first_line = batch.lines[group.positions[0]][0]
+                outcome.skip(group.cause, Skip(len(group.positions), batch.log, first_line))
 
     def _context(self, log: Path, record: Record, folder: str) -> RecordContext | None:
         context = context_of(self.catalog, self.selection, log, record, folder)

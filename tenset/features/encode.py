@@ -1,14 +1,16 @@
 """Steps as the integers that `loops.py` replays. This runs in Python for every step of a dataset.
 
-A step may hold any JSON value. Each number goes through an `array`, which takes only integers.
+A step may hold any JSON value. `struct` and `array` take only integers, so all go through them.
 """
 
 import math
+import struct
 from array import array
 
 from tenset.program.steps import (
     AUTO_UNROLL,
     MAX_ITERATORS,
+    MAX_STEPS,
     PREFETCH,
     SHIFT_TAIL,
     Step,
@@ -19,10 +21,21 @@ from tenset.program.steps import (
 SPLIT, REORDER, FUSE, ANNOTATE, UNROLL_LIMIT, SHIFT, FETCH, ATTACH, ROOT, INSERT = range(10)
 ADDING_STEPS = ("CHW", "CHR", "RF")
 _PRAGMAS = {AUTO_UNROLL: UNROLL_LIMIT, SHIFT_TAIL: SHIFT, PREFETCH: FETCH}
+MALFORMED = "malformed step"
+TOO_LONG = f"over {MAX_STEPS} steps"
+
+# (kind, stage, count, operands...) for each step as int32, and the structural steps; or why not.
+Encoded = tuple[bytes, tuple] | str
 
 
-def encode(steps: Steps, code: array) -> tuple:
-    """Append (kind, stage, count, operands...) for each step. Return the structural ones."""
+def encode(steps: Steps) -> Encoded:
+    try:
+        return TOO_LONG if len(steps) > MAX_STEPS else _encode(steps)
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, struct.error):
+        return MALFORMED
+
+
+def _encode(steps: Steps) -> Encoded:
     words: list[int] = []
     structure: list[tuple] = []
     inlined: list[int] = []
@@ -78,8 +91,7 @@ def encode(steps: Steps, code: array) -> tuple:
             inlined = [each + (each >= stage + is_after) for each in inlined]
         elif kind != "SA":
             raise ValueError("there is no such step")
-    code.fromlist(words)
-    return tuple(structure)
+    return struct.pack(f"{len(words)}i", *words), tuple(structure)
 
 
 def _followed(steps: Steps, number: int) -> tuple[list[int], int]:

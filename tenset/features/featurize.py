@@ -5,7 +5,6 @@ arrays), `loops.py` and `bounds.py` (steps to loops), and then to numbers: `stat
 `layout.py` and `gpu.py`.
 """
 
-from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ import numpy as np
 
 from tenset.errors import ProgramError
 from tenset.features.bounds import infer_bounds, is_for_gpu
-from tenset.features.encode import encode
+from tenset.features.encode import Encoded, encode
 from tenset.features.gpu import add_global_traffic, describe_kernel
 from tenset.features.layout import describe_layout
 from tenset.features.loops import MAX_DEPTH, State, compiled, new_state, replay
@@ -36,11 +35,9 @@ from tenset.features.statement import (
 from tenset.features.tables import Tables, tables_of
 from tenset.machine.hardware import Machine
 from tenset.program.graph import ComputeGraph
-from tenset.program.steps import MAX_EXTENT, MAX_STEPS, Steps
+from tenset.program.steps import MAX_EXTENT, Steps
 
-MALFORMED = "malformed step"
 MISFIT = "steps do not fit the task"
-TOO_LONG = f"over {MAX_STEPS} steps"
 TOO_LARGE = "a stage of over 2**48 iterations"
 
 _LAST_FEATURES = GPU_FEATURES + LAYOUT_FEATURES
@@ -58,21 +55,25 @@ class Featurized(NamedTuple):
 def featurize(
     graph: ComputeGraph, machine: Machine, programs: Sequence[Steps], packs_weights: bool = True
 ) -> Featurized:
+    return featurize_encoded(graph, machine, list(map(encode, programs)), packs_weights)
+
+
+def featurize_encoded(
+    graph: ComputeGraph, machine: Machine, programs: Sequence[Encoded], packs_weights: bool
+) -> Featurized:
     values = np.zeros((len(programs), len(FEATURE_NAMES)), np.float32)
     if any(stage.iterations > MAX_EXTENT for stage in graph.stages):
         return Featurized(values.astype(np.float16), [TOO_LARGE] * len(programs))
     errors = [""] * len(programs)
-    code = array("i")
+    code = bytearray()
     groups: dict[tuple, list[tuple[int, int, int]]] = {}
-    for row, steps in enumerate(programs):
-        start = len(code)
-        try:
-            if len(steps) > MAX_STEPS:
-                errors[row] = TOO_LONG
-                continue
-            groups.setdefault(encode(steps, code), []).append((row, start, len(code)))
-        except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
-            errors[row] = MALFORMED
+    for row, program in enumerate(programs):
+        if isinstance(program, str):
+            errors[row] = program
+        else:
+            start = len(code)
+            code += program[0]
+            groups.setdefault(program[1], []).append((row, start // 4, len(code) // 4))
     flops = max(graph.flops, graph.output.size)
     context = Context(
         float(machine.lanes),
@@ -84,7 +85,7 @@ def featurize(
         flops / (4 * machine.lanes * machine.cores),
         bool(packs_weights),
     )
-    words = np.array(code, np.int64)
+    words = np.frombuffer(code, np.int32).astype(np.int64)
     for structure, members in groups.items():
         spans = np.array(members, np.int64)
         try:
@@ -94,8 +95,9 @@ def featurize(
         for row in spans[~fits, 0]:
             errors[row] = MISFIT
     # Datasets store float16. Rounding here too keeps a candidate on the same side of every split.
-    finite = np.fmin(np.fmax(values, 0), np.finfo(np.float32).max)
-    return Featurized(np.log2(1 + finite).astype(np.float16), errors)
+    np.fmin(np.fmax(values, 0, out=values), np.finfo(np.float32).max, out=values)
+    values += 1
+    return Featurized(np.log2(values, out=values).astype(np.float16), errors)
 
 
 def _run(

@@ -100,6 +100,21 @@ def test_neither_cut_lines_nor_workers_change_the_order_of_rows(make, monkeypatc
     np.testing.assert_array_equal(*features)
 
 
+@pytest.mark.parametrize("flags", [(), ("--n-measurement", 4)])
+def test_the_size_of_batches_changes_neither_the_records_nor_the_lines_named(
+    make, monkeypatch, flags
+):
+    write_log("x.json", b"\n".join([*RECORDS, RECORDS[0].replace(b"direct", b"other"), *RECORDS]))
+    records = []
+    for size in (2000, 1 << 20):
+        monkeypatch.setattr(batches, "_BATCH_BYTES", size)
+        text = make("--logs", "x.json", "--out-file", f"{size}.pkl", *flags)[1]
+        assert f"first at x.json:{len(RECORDS) + 1})" in text
+        dataset = load_datasets([Path(f"{size}.pkl")])
+        records.append(sorted(np.column_stack([dataset.labels, dataset.features]).tolist()))
+    assert records[0] == records[1] and len(records[0]) == (8 if flags else 2 * len(RECORDS))
+
+
 def test_a_cut_archive_keeps_the_lines_before_the_cut(make):
     write_log("x.json.gz", gzip.compress(SAMPLE.read_bytes())[:-4])
     assert make("--logs", ".")[0] == {

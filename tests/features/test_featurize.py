@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tenset.errors import ProgramError
-from tenset.features.featurize import MALFORMED, MISFIT, featurize
+from tenset.features.encode import MALFORMED
+from tenset.features.featurize import MISFIT, featurize
 from tenset.features.names import FEATURE_NAMES
 from tenset.machine.hardware import Machine
 from tenset.program.graph import ComputeGraph, compute, count_flops, placeholder

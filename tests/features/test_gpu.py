@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tenset.errors import ProgramError
-from tenset.features.featurize import MALFORMED, MISFIT, TOO_LARGE, TOO_LONG, featurize
+from tenset.features.encode import MALFORMED, TOO_LONG
+from tenset.features.featurize import MISFIT, TOO_LARGE, featurize
 from tenset.features.names import FEATURE_NAMES
 from tenset.machine.hardware import machine_of
 from tenset.machine.target import parse_target
