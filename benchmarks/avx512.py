@@ -2,6 +2,7 @@
 
 A product loop is an innermost loop with FMAs that no padding, transform or epilogue shares: it
 stores nothing outside the stack. It spills if a vector goes to or comes from the stack inside it.
+An indexed read does not count: it walks an operand's scratch buffer, whereas a spill slot is fixed.
 """
 
 import argparse
@@ -18,6 +19,11 @@ class Disassembly(NamedTuple):
     zmm_fmas: int
     product_loops: int
     spilling_loops: int
+
+
+def _is_spill(instruction: str) -> bool:
+    is_indexed_read = "(%rsp," in instruction and not instruction.endswith(")")
+    return "mm" in instruction and "%rsp" in instruction and not is_indexed_read
 
 
 def read_disassembly(library: Path) -> Disassembly:
@@ -42,7 +48,7 @@ def read_disassembly(library: Path) -> Disassembly:
             re.match(r"j|ret|vmov\w+ +%[xyz]mm\d+,(?!.*%rsp).*\)$", t) for t in body
         ):
             loops.append(body)
-    spilling = [body for body in loops if any("mm" in text and "%rsp" in text for text in body)]
+    spilling = [body for body in loops if any(map(_is_spill, body))]
     return Disassembly(len(fmas), sum("zmm" in text for text in fmas), len(loops), len(spilling))
 
 

@@ -149,6 +149,24 @@ def test_a_time_budget_ends_the_search_and_still_exports(tune, folder):
     assert tenset.load(folder / "cnn.so").outputs[0].shape == (1, 10)
 
 
+@pytest.mark.parametrize(
+    ("instruction", "spills"),
+    [
+        ("vmovups %zmm3, 64(%rsp)", True),
+        ("vmovups 64(%rsp), %zmm3", True),
+        ("vfmadd231ps 64(%rsp), %zmm1, %zmm3", True),
+        ("vmovups %zmm3, 64(%rsp,%rax,1)", True),
+        ("vbroadcastss 64(%rsp,%rax,1), %zmm3", False),
+        ("vmovups 64(%rdi), %zmm3", False),
+    ],
+)
+def test_a_spill_is_told_from_reading_a_scratch_buffer(tmp_path, instruction, spills):
+    loop = f"top: {instruction}; vfmadd231ps %zmm0, %zmm1, %zmm2; dec %rax; jne top; ret\n"
+    subprocess.run(["as", "-o", tmp_path / "loop.o"], input=loop, text=True, check=True)
+    found = read_disassembly(tmp_path / "loop.o")
+    assert (found.product_loops, found.spilling_loops) == (1, spills)
+
+
 def test_skylake_code_fills_zmm_registers_without_spilling(tune, folder):
     onnx.save(
         model_of(
