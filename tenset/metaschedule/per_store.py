@@ -17,6 +17,11 @@ from tenset.machine.target import Target
 from tenset.records.record import FAILED_COST
 
 _ARITHMETIC = slice(0, 7)  # the logarithms of a store's counts of float operations
+# A store's row has a block of columns for each buffer that it touches, from this column on.
+_FIRST_BUFFER, _BUFFER_WIDTH = 57, 18
+_BYTES, _CACHE_LINES = 3, 5  # within a block
+# TVM is asked for more buffers than are kept, so that its order does not decide which those are.
+_BUFFERS_ASKED, _BUFFERS_KEPT = 64, 5
 
 
 def _target_of(context: Any) -> tuple[Target, int]:
@@ -45,15 +50,30 @@ def latency_of(run_seconds: Sequence[Any] | None) -> float:
     return seconds if 0 < seconds < FAILED_COST else math.inf
 
 
+def _with_busiest_buffers(stores: np.ndarray) -> np.ndarray:
+    """In TVM's order, but with ties broken by the other features.
+
+    TVM breaks them by name and then by address, which gives one program several rows.
+    """
+    end = _FIRST_BUFFER + _BUFFERS_ASKED * _BUFFER_WIDTH
+    buffers = stores[:, _FIRST_BUFFER:end].reshape(len(stores), _BUFFERS_ASKED, _BUFFER_WIDTH)
+    keys = -np.moveaxis(buffers, 2, 0)
+    order = np.lexsort([*keys, keys[_BYTES], keys[_CACHE_LINES]])[:, :_BUFFERS_KEPT]
+    kept = np.take_along_axis(buffers, order[:, :, None], axis=1).reshape(len(stores), -1)
+    return np.hstack([stores[:, :_FIRST_BUFFER], kept, stores[:, end:]])
+
+
 def programs_of(context: Any, candidates: Sequence[Any]) -> Programs:
     """The stores with the most arithmetic come first, and those past the last slot are left out."""
     candidates, machine = list(candidates), machine_in(context)
     rows = np.zeros((len(candidates), STORE_SLOTS, STORE_WIDTH), np.float16)
-    extracted = ms.feature_extractor.PerStoreFeature().extract_from(context, candidates)
+    extracted = ms.feature_extractor.PerStoreFeature(_BUFFERS_ASKED).extract_from(
+        context, candidates
+    )
     for row, tensor in zip(rows, extracted, strict=True):
         if len(stores := np.nan_to_num(tensor.numpy(), posinf=0, neginf=0)):
             order = np.argsort(-stores[:, _ARITHMETIC].max(axis=1), kind="stable")[:STORE_SLOTS]
-            row[: len(order)] = stores[order]
+            row[: len(order)] = _with_busiest_buffers(stores[order])
     traces = [each.sch.trace for each in candidates]
     return Programs(
         rows.reshape(len(candidates), len(PER_STORE.names)),

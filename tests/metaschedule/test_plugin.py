@@ -82,9 +82,7 @@ def test_a_model_learns_in_tune_tir_and_its_database_pretrains_another(
     assert (result["records"], result["tasks"]) == (len(records), 1)
     assert result["skipped"] == {"not a MetaSchedule record": 1}
     stored, live = tenset.load_dataset(tmp_path / "dataset.pkl"), programs_of(context, candidates)
-    # TVM lists a store's buffers in no fixed order where they tie, so only the sums must agree.
-    sums = (np.sort(each.features.sum(axis=1, dtype=float)) for each in (stored, live))
-    np.testing.assert_allclose(*sums)
+    assert sorted(stored.features.tolist()) == sorted(live.features.tolist())
     assert [step[0] for step in live.steps[0]].count("SamplePerfectTile") == 2
 
     assert run_tenset("train", "--models", "lgbm", cwd=tmp_path).returncode == 0
