@@ -22,6 +22,13 @@ def model_of(inputs, body, **weights):
     return model
 
 
+def with_constants(model, **values):
+    model.graph.initializer.extend(
+        numpy_helper.from_array(np.asarray(value), name) for name, value in values.items()
+    )
+    return model
+
+
 def main_task(inputs, body, **weights):
     tasks = tasks_of(import_network(model_of(inputs, body, **weights), "test"))
     return max(tasks, key=lambda task: task.graph.main_stage.iterations)

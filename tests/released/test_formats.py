@@ -1,0 +1,75 @@
+"""The files in samples/ were written by the release, commit 12d068b. Never write them again."""
+
+import json
+import platform
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+
+import tenset
+from tenset.runtime.reference import open_reference, relative_error
+from tests.released.contents import MODELS, SAMPLES, contents, scores
+from tests.released.networks import NETWORKS
+
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the samples are for x86")
+
+
+@pytest.fixture
+def tune(call_tenset, tmp_path):
+    shutil.copytree(SAMPLES, tmp_path, dirs_exist_ok=True)
+
+    def run(name, *flags):
+        onnx.save(NETWORKS[name](), tmp_path / f"{name}.onnx")
+        result = call_tenset(
+            *("tune", "--network", f"{name}.onnx", "--log-file", f"{name}.json", "--json"),
+            *("--target", "llvm -mcpu=x86-64 -model=sample", "--threads", 1, *flags),
+            cwd=tmp_path,
+        )
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    return run
+
+
+def test_every_sample_opens_whole():
+    assert list(contents()) == (SAMPLES / "contents.txt").read_text().splitlines()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_gives_the_scores_that_it_gave(name):
+    expected = np.load(SAMPLES / "scores.npz")[name]
+    assert np.ptp(expected) > 0
+    np.testing.assert_allclose(scores(name), expected, rtol=1e-4, atol=1e-5)
+
+
+@on_x86
+def test_a_library_runs():
+    library = tenset.load(SAMPLES / "cnn.so", threads=2)
+    (port,) = library.inputs
+    assert (port.name, library.outputs[0].dtype, library.threads) == ("x", "float32", 2)
+    image = np.random.default_rng(0).standard_normal(port.shape, np.float32)
+    expected = open_reference(NETWORKS["cnn"](), 1, "cnn")([image])
+    assert relative_error([library(image)], expected) < 1e-5
+
+
+@on_x86
+@pytest.mark.parametrize(
+    ("name", "trials", "flags"),
+    [("mixed", 48, []), ("cnn", 20, ["--tuner", "random", "--graph-tuner", "dp"])],
+)
+def test_a_log_replays_and_goes_on_with_every_trial(tune, tmp_path, name, trials, flags):
+    log = tmp_path / f"{name}.json"
+    before = log.read_bytes()
+    replayed = tune(name, "--eval-only")
+    assert replayed["trials"] == trials and replayed["tuned_tasks"] == replayed["tasks"]
+    assert log.read_bytes() == before
+    assert tune(name, "--continue-tuning", "--n-trials", trials + 4, *flags)["trials"] == trials + 4
+    assert log.read_bytes().startswith(before)
+    records = tenset.load_records(log)
+    released = tenset.load_records(SAMPLES / log.name)
+    assert len(records) == trials + 4
+    assert [str(each.program()) for each in records[:trials]] == [
+        str(each.program()) for each in released
+    ]
