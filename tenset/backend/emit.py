@@ -3,18 +3,29 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import tvm
 from tvm import tirx
 
+from tenset.backend.long_sums import LongSum, long_sum_of
 from tenset.backend.prefetch import prefetches
+from tenset.backend.routines import routine
 from tenset.backend.storage import (
     Buffer,
     assign_scratch,
     plan_buffers,
 )
-from tenset.backend.values import NeedsScalars, Values, as_address, flat_buffer, integer, view
+from tenset.backend.values import (
+    NeedsScalars,
+    Values,
+    as_address,
+    flat_buffer,
+    integer,
+    sequence,
+    view,
+)
 from tenset.backend.work import Work, work_inside
 from tenset.errors import ProgramError
 from tenset.program.expression import (
@@ -49,6 +60,7 @@ class Emitter:
         self._values = Values(self.buffers)
         self._is_parallel = False
         self._stores = 0
+        self._long_sums: dict[str, LongSum] = {}  # by tensor
 
     def function(self, symbol: str) -> Any:
         """`int32 symbol(void *argument, ..., void *scratch)`"""
@@ -66,12 +78,12 @@ class Emitter:
         for part in (*fills, *(self._statement(work, {}) for work in self._roots)):
             # LLVM takes a padded row for a tensor of its own, and could read it before it is
             # written. It moves nothing between functions.
-            outlined = tirx.AttrStmt(0, "compute_scope", f"{symbol}_{len(body)}", _sequence(part))
+            outlined = tirx.AttrStmt(0, "compute_scope", f"{symbol}_{len(body)}", sequence(part))
             body += [outlined] if fills else part
         attributes = {"global_symbol": symbol, "tirx.noalias": True}
         return tirx.PrimFunc(
             list(pointers.values()),
-            _sequence(body),
+            sequence(body),
             tvm.ir.PrimType("int32"),
             tvm.ir.make_node("ir.DictAttrs", **attributes),
         )
@@ -83,8 +95,17 @@ class Emitter:
         )
 
     def _statement(self, work: Work, fixed: Fixed) -> list[Any]:
-        name, body = work.tensor, []
-        buffer = self.buffers[name]
+        stage = work.statement.stage
+        if stage.routine:
+            source = self._nest.graph.inputs[0]
+            if stage.producers != (source.name,) or stage is not self._nest.graph.output:
+                raise ProgramError(f"{stage.name} is a fixed algorithm, and takes no caches")
+            is_parallel = any(loop.annotation == Annotation.PARALLEL for loop in work.loops)
+            return [routine(stage, source, self._values.tensors, is_parallel)]
+        return self._allocated(work.tensor) + self._loops(work, 0, fixed)
+
+    def _allocated(self, name: str) -> list[Any]:
+        buffer, body = self.buffers[name], []
         if buffer.home == "stack":
             is_small = buffer.nbytes <= _SMALL_BYTES
             tensor = flat_buffer(
@@ -102,7 +123,13 @@ class Emitter:
             self._values.tensors[name] = view(
                 "heap", buffer.dtype, buffer.size, as_address(block), body
             )
-        return body + self._loops(work, 0, fixed)
+        return body
+
+    def _freed(self, name: str) -> list[Any]:
+        if self.buffers[name].home != "heap":
+            return []
+        block = self._values.tensors[name].data
+        return [tirx.Evaluate(tirx.call_extern("int32", "TVMBackendFreeWorkspace", *_CPU, block))]
 
     def _loops(self, work: Work, depth: int, fixed: Fixed) -> list[Any]:
         """Everything from the loop at `depth` inwards, under the guards known by then."""
@@ -126,7 +153,7 @@ class Emitter:
             return body()
         then, other = body(), otherwise()
         return [
-            tirx.IfThenElse(tirx.all(*tests), _sequence(then), _sequence(other) if other else None)
+            tirx.IfThenElse(tirx.all(*tests), sequence(then), sequence(other) if other else None)
         ]
 
     def _level(self, work: Work, depth: int, fixed: Fixed) -> list[Any]:
@@ -136,33 +163,48 @@ class Emitter:
         inside = work.inside[depth - 1] if depth else ()
         for inner in inside:
             body += self._statement(inner, fixed)
-        body += self._loop(work, depth, fixed)
-        for inner in inside:
-            if self.buffers[inner.tensor].home == "heap":
-                block = self._values.tensors[inner.tensor].data
-                body.append(
-                    tirx.Evaluate(
-                        tirx.call_extern("int32", "TVMBackendFreeWorkspace", *_CPU, block)
-                    )
-                )
-        return body
+        long_sum = self._long_sums.get(work.tensor)
+        if long_sum and depth and work.loops[depth - 1] is long_sum.loop:
+            transfer = partial(self._beside, work, fixed, *long_sum.transfer)
+            body += self._guarded([long_sum.is_due], fixed, transfer)
+        if work.start and work.loops[depth].reduces:
+            body += self._reduction(work, work.start, depth, fixed)
+        else:
+            body += self._loop(work, depth, fixed)
+        return body + [each for inner in inside for each in self._freed(inner.tensor)]
+
+    def _reduction(self, work: Work, start: Work, depth: int, fixed: Fixed) -> list[Any]:
+        """From its first reduction loop inwards."""
+        body, rest = self._beside(work, fixed, start), replace(work, start=None)
+        if not (long_sum := long_sum_of(work)):
+            return body + self._loop(rest, depth, fixed)
+        totals = long_sum.start.tensor
+        self.buffers[totals], self._long_sums[work.tensor] = long_sum.totals, long_sum
+        body += self._allocated(totals) + self._beside(work, fixed, long_sum.start)
+        body += self._loop(rest, depth, fixed) + self._beside(work, fixed, long_sum.finish)
+        return body + self._freed(totals)
+
+    def _beside(self, work: Work, fixed: Fixed, *others: Work) -> list[Any]:
+        """Other stores to the elements that a reduction is working on."""
+        summed = {part for each in work.loops if each.reduces for part in each.parts}
+        guards = tuple(guard for guard in work.guards if guard[0].variables.isdisjoint(summed))
+        return [
+            statement
+            for other in others
+            for statement in self._loops(replace(other, guards=guards), 0, fixed)
+        ]
 
     def _loop(self, work: Work, depth: int, fixed: Fixed) -> list[Any]:
-        body: list[Any] = []
         if depth == len(work.loops):
             return self._store(work, fixed, None)
         loop = work.loops[depth]
-        if work.start and loop.reduces:
-            summed = {part for each in work.loops if each.reduces for part in each.parts}
-            guards = tuple(guard for guard in work.guards if guard[0].variables.isdisjoint(summed))
-            body += self._loops(replace(work.start, guards=guards), 0, fixed)
-            work = replace(work, start=None)
         parts = [part for part in loop.parts if part.extent > 1]
         if not parts:
-            return body + self._loops(work, depth + 1, fixed)
+            return self._loops(work, depth + 1, fixed)
         if work.is_vector(depth):
-            return body + self._vectorized(work, loop, fixed)
+            return self._vectorized(work, loop, fixed)
         if work.unrolled_size(depth):
+            body = []
             for count in range(loop.extent):
                 values = unflatten(Index(count), (part.extent for part in parts))
                 body += self._loops(
@@ -170,8 +212,8 @@ class Emitter:
                 )
             return body
         if loop.annotation == Annotation.PARALLEL and not loop.reduces and not self._is_parallel:
-            return body + self._parallel(parts, lambda: self._loops(work, depth + 1, fixed))
-        return body + self._serial(parts, lambda: self._loops(work, depth + 1, fixed))
+            return self._parallel(parts, lambda: self._loops(work, depth + 1, fixed))
+        return self._serial(parts, lambda: self._loops(work, depth + 1, fixed))
 
     def _prefetches(self, work: Work, loop: Loop, fixed: Fixed) -> Iterator[Any]:
         for tensor, offset in prefetches(work.statement, loop, self.buffers):
@@ -190,7 +232,7 @@ class Emitter:
                 integer(0),
                 integer(parts[0].extent),
                 tirx.ForKind.SERIAL,
-                _sequence(self._serial(parts[1:], body)),
+                sequence(self._serial(parts[1:], body)),
             )
         ]
 
@@ -204,7 +246,7 @@ class Emitter:
             bindings.append(tirx.Bind(variable, self._values.index(position)))
             self._values.bind(part, variable)
         self._is_parallel = True
-        inside = _sequence(bindings + body())
+        inside = sequence(bindings + body())
         self._is_parallel = False
         return [tirx.For(counter, integer(0), integer(job.extent), tirx.ForKind.PARALLEL, inside)]
 
@@ -247,7 +289,7 @@ class Emitter:
                 self._values.take_declarations()
                 return one_by_one()
             agree = self._values.value(all_of(*agreements))
-            return [tirx.IfThenElse(agree, _sequence(vector), _sequence(one_by_one()))]
+            return [tirx.IfThenElse(agree, sequence(vector), sequence(one_by_one()))]
 
         guards = [(index.substitute(fixed), limit) for index, limit in work.guards]
         if any(index.stride(lane) is None for index, _ in guards):
@@ -287,9 +329,3 @@ def _rejoined(load: Load) -> Load:
     if not isinstance(offset, Index):
         return load
     return replace(load, indices=(flatten([offset], [1]), *rest))
-
-
-def _sequence(statements: list[Any]) -> Any:
-    if len(statements) == 1:
-        return statements[0]
-    return tirx.SeqStmt(statements) if statements else tirx.Evaluate(0)

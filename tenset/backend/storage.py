@@ -20,7 +20,7 @@ from tenset.program.nest import LoopNest, Statement
 from tenset.runtime.executable import ALIGNMENT
 
 STACK_LIMIT_BYTES = 2 << 20
-ITEM_BYTES = {"float32": 4, "int32": 4, "int64": 8, "bool": 1}
+ITEM_BYTES = {"float32": 4, "float64": 8, "int32": 4, "int64": 8, "bool": 1}
 
 
 class Packing(NamedTuple):

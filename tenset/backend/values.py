@@ -1,13 +1,14 @@
 """Expressions to TIR, as scalars or as vectors."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from tvm import tirx
 
 from tenset.backend.storage import Buffer, fill_name
-from tenset.backend.vector_math import VECTOR_MATH
+from tenset.backend.vector_math import VECTOR_MATH, like
 from tenset.program.expression import (
     COMPARISONS,
     Constant,
@@ -15,6 +16,9 @@ from tenset.program.expression import (
     Load,
     Operation,
     apply,
+    is_float,
+    ordered_operands,
+    range_of,
     variables,
 )
 from tenset.program.index import Atom, Index, Variable
@@ -23,6 +27,7 @@ _NODES = {
     "add": tirx.Add,
     "sub": tirx.Sub,
     "mul": tirx.Mul,
+    "product": tirx.Mul,  # which may skip its rounding; see work.py
     "div": tirx.Div,
     "mod": tirx.Mod,
     "floordiv": tirx.FloorDiv,
@@ -32,7 +37,7 @@ _NODES = {
     "lt": tirx.LT,
     "le": tirx.LE,
     "eq": tirx.EQ,
-    "ne": tirx.NE,
+    "ne": lambda a, b: tirx.Not(tirx.EQ(a, b)),  # TVM's own is false for a NaN
     "and": tirx.And,
     "or": tirx.Or,
     "not": tirx.Not,
@@ -57,6 +62,12 @@ class NeedsScalars(Exception):
 
 def integer(value: int) -> Any:
     return tirx.IntImm("int64", value)
+
+
+def sequence(statements: list[Any]) -> Any:
+    if len(statements) == 1:
+        return statements[0]
+    return tirx.SeqStmt(statements) if statements else tirx.Evaluate(0)
 
 
 def flat_buffer(name: str, dtype: str, size: int) -> Any:
@@ -96,6 +107,29 @@ class Values:
         taken, self.declarations = self.declarations, []
         self._rows.clear()
         return taken
+
+    def keep(self, value: Any) -> Any:
+        """In a register, in the end. TVM takes exponential time over nested `Let`s."""
+        temporary = self._temporary(value)
+        self.declarations.append(temporary(value))
+        return temporary()
+
+    def _temporary(self, like_this: Any) -> Callable[..., Any]:
+        """A function that stores its argument, or with none loads."""
+        dtype, lanes = str(like_this.ty.dtype).partition("x")[0], like_this.ty.dtype.lanes
+        buffer = flat_buffer("kept", dtype, lanes)
+        self.declarations.append(tirx.AllocBuffer(buffer))
+        at = [tirx.Ramp(integer(0), integer(1), lanes) if lanes > 1 else integer(0)]
+
+        def access(value: Any = None) -> Any:
+            if value is None:
+                loaded = tirx.BufferLoad(buffer, at)
+                return _convert(loaded, "bool") if dtype == "bool" else loaded
+            return tirx.BufferStore(
+                buffer, _convert(value, "int8") if dtype == "bool" else value, at
+            )
+
+        return access
 
     def index(self, index: Index, lane: Variable | None = None) -> Any:
         """An int64; a vector of them if it depends on `lane`."""
@@ -204,32 +238,70 @@ class Values:
                 coarse = (a - b - (name == "le")) // lane.extent
                 if lane not in coarse.variables:
                     return tirx.LT(self.index(coarse), integer(0))
+            case "if", (condition, *sides):
+                return self._one_side(self.value(condition, lane), sides, lane)
+        operands = ordered_operands(operation)
         parts = [self.value(operand, lane) for operand in operands]
         is_vector = any(map(_is_vector, parts))
         if name == "cast":
-            return _convert(parts[0], operation.dtype)
-        if name == "if":
-            if _is_vector(parts[0]):
-                raise NeedsScalars
-            sides = (_spread(part, lane) if lane and is_vector else part for part in parts[1:])
-            return tirx.if_then_else(parts[0], *sides)
+            return self._cast(parts[0], operands[0].dtype, operation.dtype)
         if lane and is_vector:
             parts = [_spread(part, lane) for part in parts]
         if name in COMPARISONS and operands[0].dtype == "bool":  # TVM compares those as floats
             parts = [_convert(part, "int32") for part in parts]
         if name in ("min", "max") and operation.dtype == "bool":
             name = "and" if name == "min" else "or"
+        if name in ("min", "max") and is_float(operation.dtype):
+            return self._extreme(_NODES[name], operands[0], *parts)
+        if name == "mul" and is_float(operation.dtype):
+            return _rounded(tirx.Mul(*parts))
         if name in _NODES:
             return _NODES[name](*parts)
-        if name in VECTOR_MATH:
-            return VECTOR_MATH[name](*parts)
-        if operation.dtype != "float32":
+        if name in VECTOR_MATH and operation.dtype == "float32":
+            return _rounded(VECTOR_MATH[name](self.keep, self.keep(parts[0])))
+        if not is_float(operation.dtype):
             return _integer_math(name, parts, operation.dtype)
         if is_vector and name not in _VECTOR_INTRINSICS:
             raise NeedsScalars
         if name in _VECTOR_INTRINSICS:
             return _VECTOR_INTRINSICS[name](*parts)
-        return tirx.call_pure_extern("float32", f"{name}f", *parts)
+        suffix = "f" * (operation.dtype == "float32")
+        return tirx.call_pure_extern(operation.dtype, name + suffix, *parts)
+
+    def _extreme(self, node: Any, first: Expression, a: Any, b: Any) -> Any:
+        """TVM's is `b` where either is a NaN, so only `a` needs a test, and a number needs none."""
+        if isinstance(first, Constant) and not math.isnan(first.value):
+            return node(a, b)
+        a = self.keep(a)
+        return tirx.Select(tirx.EQ(a, a), node(a, b), a)
+
+    def _cast(self, value: Any, source: str, target: str) -> Any:
+        if not is_float(source) or is_float(target):
+            return _convert(value, target)
+        if target == "bool":
+            return _NODES["ne"](value, like(value, 0))
+        value, (lowest, _) = self.keep(value), range_of(target)
+        fits = tirx.LT(tirx.abs(value), like(value, -float(lowest)))  # LLVM leaves the rest open
+        return tirx.Select(fits, _convert(value, target), like(value, lowest, target))
+
+    def _one_side(self, condition: Any, sides: Sequence[Expression], lane: Variable | None) -> Any:
+        """What a side declares runs only with it, as it may read past the end of a tensor."""
+        if _is_vector(condition):
+            raise NeedsScalars
+        outer, rows, values, blocks = self.declarations, self._rows, [], []
+        for side in sides:
+            self.declarations, self._rows = [], dict(rows)
+            values.append(self.value(side, lane))
+            blocks.append(self.declarations)
+        self.declarations, self._rows = outer, rows
+        if lane and any(map(_is_vector, values)):
+            values = [_spread(value, lane) for value in values]
+        if not any(blocks):
+            return tirx.if_then_else(condition, *values)
+        result = self._temporary(values[0])
+        branches = ([*block, result(value)] for block, value in zip(blocks, values, strict=True))
+        outer.append(tirx.IfThenElse(condition, *map(sequence, branches)))
+        return result()
 
     def store(self, tensor: str, offset: Index, value: Expression, lane: Variable | None) -> Any:
         stored = self.value(value, lane)
@@ -249,6 +321,11 @@ def _integer_math(name: str, parts: list[Any], dtype: str) -> Any:
         return parts[0]  # floor, ceil and round
     doubles = [_convert(part, "float64") for part in parts]
     return _convert(tirx.pow(*doubles), dtype)
+
+
+def _rounded(value: Any) -> Any:
+    """TVM has LLVM fuse any product with the sum that reads it, unless this stands between them."""
+    return tirx.call_llvm_pure_intrin(value.ty, "llvm.arithmetic.fence", value)
 
 
 def _is_vector(value: Any) -> bool:

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 from tenset.backend.storage import Buffer, flat_value, store_offset
 from tenset.errors import ProgramError
-from tenset.program.expression import Expression, Load, apply
-from tenset.program.graph import REDUCERS
+from tenset.program.expression import Expression, Load, Operation, apply
+from tenset.program.graph import REDUCERS, Stage, uses
 from tenset.program.index import Index
 from tenset.program.nest import Loop, LoopNest, Statement
 from tenset.program.replay import identity_of
@@ -66,6 +66,7 @@ def _work_of(nest: LoopNest, statement: Statement, buffers: dict[str, Buffer], l
     stage, loops = statement.stage, statement.loops
     assert statement.value
     offset, value = store_offset(statement, buffers), flat_value(statement.value, buffers)
+    value = _with_products(value, stage)
     inside = tuple(work_inside(nest, (stage.name, at), buffers, limit) for at in range(len(loops)))
     work = Work(stage.name, statement, loops, inside, offset, value, statement.guards, limit)
     if not stage.reduce_axes:
@@ -76,4 +77,31 @@ def _work_of(nest: LoopNest, statement: Statement, buffers: dict[str, Buffer], l
     spatial = tuple(loop for loop in loops[first:] if not loop.reduces)
     start = replace(work, loops=spatial, inside=((),) * len(spatial), value=identity_of(stage))
     total = Load(stage.name, (offset,), stage.dtype)
-    return replace(work, value=apply(REDUCERS[stage.reducer], total, value), start=start)
+    # The first operand of `min` or `max` is tested for a NaN, which must not wait for the total.
+    operands = (value, total) if stage.reducer in ("min", "max") else (total, value)
+    return replace(work, value=apply(REDUCERS[stage.reducer], *operands), start=start)
+
+
+def _with_products(value: Expression, stage: Stage) -> Expression:
+    """Renames to "product" each `mul` that may be fused with the sum that reads it.
+
+    Those are a contraction's own, whose order of adding is open anyway, and Winograd's, the only
+    stages that `pick`. Elsewhere `a * b - a * b` must be 0.
+    """
+    assert stage.body
+    if uses(stage.body, "pick"):
+        return _all_products(value)
+    if stage.reducer == "sum" and isinstance(value, Operation):
+        if value.name == "if":  # the tail of an rfactor
+            condition, inside, outside = value.operands
+            return replace(value, operands=(condition, _with_products(inside, stage), outside))
+        if value.name == "mul" and uses(stage.body, "mul"):
+            return replace(value, name="product")
+    return value
+
+
+def _all_products(value: Expression) -> Expression:
+    if not isinstance(value, Operation):
+        return value
+    name = "product" if value.name == "mul" else value.name
+    return Operation(name, tuple(map(_all_products, value.operands)), value.dtype)

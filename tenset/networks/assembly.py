@@ -7,7 +7,7 @@ from dataclasses import replace
 from tenset.networks.fusion import Group, exact_indices, reshaped
 from tenset.networks.network import Node
 from tenset.networks.tensor import Shape, Window, is_affine
-from tenset.program.expression import Expression, Load, rewrite, walk
+from tenset.program.expression import Expression, Load, Operation, rewrite, walk
 from tenset.program.graph import ComputeGraph, Stage, placeholder, unique_name
 from tenset.program.index import Index, flatten, unflatten
 
@@ -45,6 +45,7 @@ def assemble(group: Group, constants: Collection[str], renamed: Mapping[str, str
         ComputeGraph.of((*inputs.values(), *named.values()), arguments),
         tuple(renamed.get(buffer, buffer) for buffer in buffers),
         result.error,
+        tuple(dict.fromkeys(draft.origin for draft in group.members)),
     )
 
 
@@ -71,6 +72,11 @@ def _reshape(group: Group) -> dict[str, Stage]:
     return dict(reversed(stages.items()))
 
 
+def _may_cancel(term: Expression) -> bool:
+    """A sum's own product goes unrounded. So one from the file stays a stage, unless a square."""
+    return isinstance(term, Operation) and term.name == "mul" and len(set(term.operands)) > 1
+
+
 def _inline(group: Group, stages: dict[str, Stage]) -> dict[str, Stage]:
     """Write each map that is read once into its reader, if that is a map or reduces a row."""
     reads = Counter(buffer for draft in group.members for buffer, _ in draft.reads)
@@ -89,6 +95,8 @@ def _inline(group: Group, stages: dict[str, Stage]) -> dict[str, Stage]:
             nodes = list(walk(producer.body))
             per_row = group.followers >= {buffer} and producer.size < reader.iterations
             divides = not is_affine(*(node for node in nodes if isinstance(node, Index)))
+            if reader.reducer == "sum" and _may_cancel(producer.body):
+                return load
             if per_row or len(nodes) > _MAX_INLINED_NODES or (divides and reader.reduce_axes):
                 return load
             del stages[buffer]

@@ -9,16 +9,19 @@ from typing import Literal
 
 import numpy as np
 
-from tenset.networks.tensor import Shape, Tensor, Window, broadcast_shape, is_affine
-from tenset.program.evaluate import tabulate
-from tenset.program.expression import DTYPES, Expression, Load, walk
+from tenset.networks.tensor import Shape, Tensor, Window, broadcast_shape, is_affine, put
+from tenset.program.evaluate import evaluate_stage
+from tenset.program.expression import STAGE_DTYPES, Expression, Load, walk
 from tenset.program.graph import Stage, compute
-from tenset.program.index import Index
+from tenset.program.index import Index, nonlinear_count
+from tenset.program.replay import identity_of
+from tenset.program.routines import routine_stage
 
 # "map" has no reduction. "pad" feeds one "window": a convolution, a pool, or another reduction
-# that keeps the last axis. "row" reduces the axes that are last in memory.
-Kind = Literal["map", "pad", "window", "matmul", "row"]
+# that keeps the last axis. "row" reduces the axes that are last in memory. A "routine" is alone.
+Kind = Literal["map", "pad", "window", "matmul", "row", "routine"]
 Element = Callable[..., Expression]
+_MAX_VIEW_DIVISIONS = 32  # each reshape of a transposed view multiplies them
 
 
 class UnsupportedTypeError(Exception):
@@ -33,6 +36,7 @@ class Draft:
     stage: Stage
     kind: Kind
     error: str = ""
+    origin: str = ""  # the ONNX node that it is part of
 
     @cached_property
     def reads(self) -> list[tuple[str, Load]]:
@@ -50,7 +54,9 @@ class Builder:
         self.drafts: dict[str, Draft] = {}  # by buffer, producers first
         self.constants: dict[str, np.ndarray] = {}
         self.index_limits: dict[str, int] = {}
+        self.origin = ""  # the ONNX node in hand
         self._taken = set(port_names)
+        self._inputs_behind: dict[str, frozenset[str]] = {}
         self._numbers = count()
         self._ages: dict[str, int] = {}
         self._results: dict[Stage, Tensor] = {}
@@ -67,21 +73,19 @@ class Builder:
         return tensor
 
     def add(self, stage: Stage, kind: Kind, fold: bool = True) -> Tensor:
-        """The stage's result. Folding computes maps of constants now, and repeated stages once."""
+        """Its result. Folding computes stages of constants now, and repeated stages once."""
         assert stage.body
         result = Tensor.of(self._new_buffer(stage.name), stage.shape, stage.dtype)
-        draft = Draft(result.window.buffer, stage, kind)
+        draft = Draft(result.window.buffer, stage, kind, origin=self.origin)
         for dtype in (stage.dtype, *(load.dtype for load in stage.loads)):
-            if dtype not in DTYPES:
+            if dtype not in STAGE_DTYPES:
                 raise UnsupportedTypeError(dtype)
-        if fold and not stage.reduce_axes and all(b in self.constants for b, _ in draft.reads):
+        if fold and all(b in self.constants for b, _ in draft.reads):
             arrays = {
                 load.tensor: self.constants[buffer].reshape(Window.of(load).shape)
                 for buffer, load in draft.reads
             }
-            with np.errstate(all="ignore"):
-                values = tabulate(stage.body, stage.axes, arrays)
-            return self.constant(np.broadcast_to(values, stage.shape), stage.dtype)
+            return self.constant(evaluate_stage(stage, arrays))
         shared = fold and kind in ("map", "row")
         if shared and self._results.setdefault(stage, result) is not result:
             return self._results[stage]
@@ -101,8 +105,6 @@ class Builder:
         fold: bool = True,
     ) -> Tensor:
         """A tensor from a function of its ONNX indices, stored in `order` without unit axes."""
-        if 0 in over:
-            raise ValueError("it reduces an empty tensor")
         stored = [axis for axis in order or range(len(shape)) if shape[axis] != 1]
         sizes = [shape[axis] for axis in stored] or [1]
 
@@ -113,6 +115,8 @@ class Builder:
         stage = compute(name, sizes, stored_element, over=over, reducer=reducer)
         if 0 in shape:
             return self.constant(np.zeros(shape, stage.dtype))
+        if 0 in over:
+            return self.constant(identity_of(stage).value, stage.dtype).broadcast(shape)
         return self.add(stage, kind, fold=fold).view(
             shape, lambda *at: [at[axis] for axis in stored] or [Index()]
         )
@@ -149,18 +153,43 @@ class Builder:
         """`x`, copied if its loads would divide."""
         return x if is_affine(*x.indices) else self.copy(x, order)
 
-    def reduce(self, name: str, x: Tensor, axes: Iterable[int], reducer: str = "sum") -> Tensor:
-        """The reduced axes stay, with length 1."""
+    def simple(self, x: Tensor) -> Tensor:
+        """`x`, copied if views upon views have made its indices long."""
+        return x if sum(map(nonlinear_count, x.indices)) <= _MAX_VIEW_DIVISIONS else self.copy(x)
+
+    def routine(self, name: str, x: Tensor, axis: int, count: int) -> Tensor:
+        """The first `count` results along `axis` of an algorithm in program/routines.py."""
+        x = self.dense(x)
+        stored, position = x.transpose(x.order), x.order.index(axis)
+        outer, inner = math.prod(stored.shape[:position]), math.prod(stored.shape[position + 1 :])
+        source = Window(x.window.buffer, (outer, x.shape[axis], inner))
+        stage = routine_stage(name, source.name, x.dtype, (outer, count, inner))
+        result = (
+            self.add(stage, "routine") if stage.size else self.constant(np.zeros(0, stage.dtype))
+        )
+        result = result.reshape(put(stored.shape, position, count))
+        return result.transpose([x.order.index(each) for each in range(x.rank)])
+
+    def reduce(
+        self,
+        name: str,
+        x: Tensor,
+        axes: Iterable[int],
+        reducer: str = "sum",
+        term: Element | None = None,
+    ) -> Tensor:
+        """Of `term` of each element. The reduced axes stay, with length 1."""
         chosen = {axis for axis in axes if x.shape[axis] != 1}
         if not chosen:
-            return x
+            return self.map("term", term, x) if term else x
         x = self.affine(x, x.order)
         stored = [axis for axis in x.order if x.shape[axis] != 1]
         reduced = [axis for axis in stored if axis in chosen]
 
         def element(*at: Index) -> Expression:
             inner = dict(zip(reduced, at[x.rank :], strict=True))
-            return x(*(inner.get(axis, at[axis]) for axis in range(x.rank)))
+            value = x(*(inner.get(axis, at[axis]) for axis in range(x.rank)))
+            return term(value) if term else value
 
         return self.compute(
             name,
@@ -184,6 +213,9 @@ class Builder:
         while stack:
             if (buffer := stack.pop()) not in seen:
                 seen.add(buffer)
-                if buffer in self.drafts:
+                if buffer in self._inputs_behind:
+                    seen |= self._inputs_behind[buffer]
+                elif buffer in self.drafts:
                     stack.extend(source for source, _ in self.drafts[buffer].reads)
-        return sorted(seen & self._taken)
+        found = self._inputs_behind[x.window.buffer] = frozenset(seen & self._taken)
+        return sorted(found)

@@ -1,7 +1,8 @@
 """Decide which stages share a kernel.
 
 Each reduction first takes the longest run of its consumers that leaves a single result. Then each
-stage that is left joins its readers, if they are all in one group and it suits them.
+stage that is left joins its readers, if they are all in one group and it suits them. A group that
+is too large to build quickly is cut, and the rest is grouped again.
 """
 
 import heapq
@@ -9,10 +10,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from tenset.networks.builder import Draft
+from tenset.networks.kernel_limits import cuts_of
 from tenset.networks.tensor import Shape, Window, position, simplest
-from tenset.program.expression import Expression, Load, rewrite, walk
+from tenset.program.expression import Constant, Expression, Load, Operation, rewrite, walk
 from tenset.program.graph import Stage, placeholder, uses
 from tenset.program.index import Index, Variable, flatten, unflatten
+
+_LONGEST_RUN = 256  # that a reduction looks at, or each could look at the whole network
 
 
 @dataclass(eq=False)
@@ -91,6 +95,13 @@ def _in_step(reader: Stage, load: Load, sizes: Collection[int]) -> bool:
     return flatten(indices, window.shape) - here == Index()
 
 
+def _is_scaling(stage: Stage) -> bool:
+    match stage.body:
+        case Operation("mul" | "div", (Load(), Constant())):
+            return True
+    return False
+
+
 def _sizes(reduction: Draft) -> tuple[int, ...]:
     stage = reduction.stage
     return (stage.size, stage.iterations) if reduction.kind == "row" else (stage.size,)
@@ -136,7 +147,7 @@ class _Partition:
             run[draft.buffer] = None
             if not waiting:
                 length = len(run)
-            if draft.buffer in self.results:
+            if draft.buffer in self.results or len(run) == _LONGEST_RUN:
                 break
             for number in {self.numbers[r.buffer] for r, _ in self.readers[draft.buffer]}:
                 if number not in waiting:
@@ -168,6 +179,8 @@ class _Partition:
         if draft.buffer in self.results:
             return None
         reader, load = reads[0]
+        if any(each.kind == "routine" for each in (draft, *(other for other, _ in reads))):
+            return None
         group = self.group_of[reader.buffer]
         if any(self.group_of[other.buffer] is not group for other, _ in reads):
             return None
@@ -194,11 +207,18 @@ class _Partition:
             )
         elif reader.kind == "map":  # unless it is broadcast, and would be computed many times
             fits = reader.stage.size <= stage.size or reader.stage.name == "concat"
+        elif reader.kind == "matmul":  # as attention scales its queries and keys
+            fits = reader.stage.name == "batch_matmul" and _is_scaling(stage)
         else:
-            fits = reader.kind != "matmul" and load is reader.reads[0][1]
+            fits = load is reader.reads[0][1]
         return group if fits else None
 
 
 def partition(drafts: Mapping[str, Draft], results: Collection[str]) -> list[Group]:
     """The groups that compute the buffers in `results`, in an order in which they can run."""
-    return _Partition(drafts, results).groups()
+    stored = set(results)
+    while True:
+        groups = _Partition(drafts, stored).groups()
+        if not (cuts := {buffer for group in groups for buffer in cuts_of(group.members)}):
+            return groups
+        stored |= cuts

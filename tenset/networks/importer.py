@@ -40,9 +40,10 @@ def import_network(
         for port in inputs
     }
     results = translate_model(model, source, builder, values)
-    outputs = []
+    outputs: dict[str, Port] = {}
     renamed: dict[str, str] = {}
-    for value, result in zip(model.graph.output, results, strict=True):
+    for value in model.graph.output:
+        result = results.get(value.name)
         if not isinstance(result, Tensor) or not result.size:
             raise TensetError(
                 f"{source}: output {value.name!r} is empty or is not a tensor; "
@@ -50,9 +51,9 @@ def import_network(
             )
         if result.dtype not in DTYPES:
             raise type_error(f"{source}: output {value.name!r} is", result.dtype)
-        outputs.append(Port(value.name, result.shape, result.dtype))
-        if value.name in renamed.values():
+        if value.name in outputs:
             raise TensetError(f"{source}: lists output {value.name!r} twice; list it once")
+        outputs[value.name] = Port(value.name, result.shape, result.dtype)
         buffer = result.window.buffer
         if buffer not in builder.drafts or buffer in renamed or not result.is_contiguous:
             buffer = builder.compute("copy", result.shape, result, fold=False).window.buffer
@@ -68,7 +69,7 @@ def import_network(
         for buffer in node.buffers
         if buffer in builder.constants
     }
-    return Network(inputs, tuple(outputs), nodes, constants, builder.index_limits)
+    return Network(inputs, tuple(outputs.values()), nodes, constants, builder.index_limits)
 
 
 def _refuse_quantized(model: onnx.ModelProto, source: str) -> None:

@@ -16,6 +16,7 @@ class Node:
     graph: ComputeGraph  # has one output
     buffers: tuple[str, ...]  # one for each of the graph's arguments
     error: str = ""  # if set, the output is one int32, and any value but 0 ends the run with this
+    origins: tuple[str, ...] = ()  # the ONNX nodes that it computes, in order
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import onnx
 
 from tenset.errors import TensetError
+from tenset.networks.nodes import initializers_of
 from tenset.networks.tensor import MAX_ELEMENTS, Shape
 from tenset.program.expression import DTYPES
 from tenset.runtime.executable import Port
@@ -25,7 +26,7 @@ def dtype_name(element_type: int) -> str:
 def input_ports(
     graph: onnx.GraphProto, source: str, input_shapes: Mapping[str, Shape], batch_size: int | None
 ) -> tuple[Port, ...]:
-    constants = {tensor.name for tensor in graph.initializer}
+    constants = initializers_of(graph)
     inputs = {value.name: value for value in graph.input if value.name not in constants}
     for value in inputs.values():
         is_tensor = value.type.HasField("tensor_type")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tenset.program.evaluate import tabulate
-from tenset.program.expression import Constant, Expression, Load
+from tenset.program.expression import Constant, Expression, Load, is_float
 from tenset.program.index import Index, Nonlinear, Variable, flatten, unflatten
 
 Shape = tuple[int, ...]
@@ -39,7 +39,7 @@ class Window(NamedTuple):
 
 
 class Linear(NamedTuple):
-    """How a convolution or matmul was made, so that a scale can be folded into its weights."""
+    """How a convolution or matmul was made, so that a batch norm can be folded into it."""
 
     build: Callable[[Tensor, Tensor | None], Tensor]
     weight: Tensor
@@ -86,7 +86,6 @@ class Tensor:
     indices: tuple[Index, ...]  # into the window, in terms of `axes_of(shape)`
     data: np.ndarray | None = None  # the buffer's contents, if it is a constant
     linear: Linear | None = None
-    scaled: tuple[Tensor, float] | None = None  # if this is another tensor times a number
 
     @staticmethod
     def of(buffer: str, shape: Sequence[int], dtype: str, data: np.ndarray | None = None) -> Tensor:
@@ -147,7 +146,8 @@ class Tensor:
         """One element. Only a dense tensor takes indices that depend on data."""
         if self.data is not None and self.data.size == 1:
             number = self.data.item()
-            return Constant(number if self.dtype == "float32" else int(number), self.dtype)
+            if is_float(self.dtype) or float(number) == number:  # a digest has it as a float
+                return Constant(number if is_float(self.dtype) else int(number), self.dtype)
         given = dict(zip(axes_of(self.shape), indices, strict=True))
         exact = {axis: index for axis, index in given.items() if isinstance(index, Index)}
         loaded = {

@@ -1,24 +1,35 @@
 """Visit a model's nodes in order: fold the constant ones, inline functions, translate the rest."""
 
-import warnings
-from collections import ChainMap, defaultdict
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, NodeProto, helper, numpy_helper
+from onnx import AttributeProto, NodeProto, helper
 
 from tenset.errors import TensetError
 from tenset.networks.builder import Builder, UnsupportedTypeError
+from tenset.networks.node_by_node import NodeRunner, NoReference
+from tenset.networks.nodes import (
+    domain_of,
+    initializers_of,
+    label_of,
+    names_read,
+    needed_nodes,
+    opsets_of,
+)
 from tenset.networks.ports import type_error
+from tenset.networks.stored_tensors import array_of
 from tenset.networks.tensor import Tensor
-from tenset.networks.translate import FOLD_THEMSELVES, TRANSLATORS
+from tenset.networks.translate import KEEP_VIEWS, TRANSLATORS
 from tenset.networks.translate.site import Site, Value
+from tenset.program.expression import DTYPES
 
 OLDEST_OPSET = 7
-_MAX_DEPTH = 50
+_MAX_DEPTH = 50  # of functions and branches inside each other
+_MAX_NODES = 1_000_000  # with functions written out, which a few lines can double fifty times
 _REASONS = {
     **dict.fromkeys(("Loop", "Scan", "SequenceMap"), "control flow"),
     **dict.fromkeys(
@@ -48,8 +59,9 @@ class _Scope:
 
 def translate_model(
     model: onnx.ModelProto, source: str, builder: Builder, inputs: Mapping[str, Tensor]
-) -> list[Value | None]:
-    opsets = _opsets(model)
+) -> Mapping[str, Value | None]:
+    """The main graph's values, by name."""
+    opsets = opsets_of(model)
     newest = onnx.defs.onnx_opset_version()
     if not OLDEST_OPSET <= opsets.get("", newest) <= newest:
         raise TensetError(
@@ -57,7 +69,12 @@ def translate_model(
             f"{OLDEST_OPSET} to {newest}"
         )
     traversal = _Traversal(model, source, builder)
-    results = traversal.graph(model.graph, _Scope(dict(inputs), opsets))
+    if traversal.count_of(model.graph.node) > _MAX_NODES:
+        raise TensetError(
+            f"{source}: has over {_MAX_NODES:,} nodes once its functions are written out; "
+            "export it in parts"
+        )
+    traversal.graph(model.graph, scope := _Scope(dict(inputs), opsets))
     if traversal.refused:
         listed = ", ".join(
             f"{name} ({reason})" if reason else name
@@ -67,24 +84,7 @@ def translate_model(
             f"{source}: cannot import {listed}; check the input shapes, or export "
             "the model without these operators"
         )
-    return results
-
-
-def _opsets(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
-    return {_domain(entry.domain): entry.version for entry in owner.opset_import}
-
-
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
-
-
-def _names_read(node: NodeProto) -> Iterator[str]:
-    yield from filter(None, node.input)
-    for attribute in node.attribute:
-        if attribute.type == AttributeProto.GRAPH:
-            yield from (output.name for output in attribute.g.output)
-            for inner in attribute.g.node:
-                yield from _names_read(inner)
+    return scope.values
 
 
 class _Traversal:
@@ -92,16 +92,27 @@ class _Traversal:
         self.source, self.builder = source, builder
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.refused: dict[str, str] = {}  # each operator's first reason
+        self._counts: dict[tuple[str, str, str], int] = {}
+
+    def count_of(self, nodes: Iterable[NodeProto], depth: int = 0) -> int:
+        """With functions written out, as far as `_call` would."""
+        count = 0
+        for node in nodes if depth <= _MAX_DEPTH else ():
+            key = node.domain, node.op_type, node.overload
+            if key in self.functions and key not in self._counts:
+                self._counts[key] = 1  # for one that calls itself
+                self._counts[key] = self.count_of(self.functions[key].node, depth + 1)
+            count += self._counts.get(key, 1)
+            count += sum(self.count_of(each.g.node, depth + 1) for each in node.attribute)
+        return count
 
     def graph(self, graph: onnx.GraphProto, scope: _Scope) -> list[Value | None]:
-        for tensor in graph.initializer:
+        for name, tensor in initializers_of(graph).items():
             try:
-                if tensor.data_location == tensor.EXTERNAL:
-                    raise ValueError("its external data is not loaded")
-                scope.values[tensor.name] = self.builder.constant(numpy_helper.to_array(tensor))
-            except (ValueError, TypeError, KeyError) as error:
+                scope.values[name] = self.builder.constant(array_of(tensor))
+            except (ValueError, TypeError, LookupError) as error:
                 raise TensetError(
-                    f"{self.source}: weight {tensor.name!r} cannot be read "
+                    f"{self.source}: weight {name!r} cannot be read "
                     f"({error}); export the model again"
                 ) from error
         return self._nodes(graph.node, [output.name for output in graph.output], scope)
@@ -109,12 +120,18 @@ class _Traversal:
     def _nodes(
         self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope
     ) -> list[Value | None]:
-        readers: dict[str, list[NodeProto]] = defaultdict(list)
-        needed = _needed(nodes, outputs, readers)
+        if scope.depth > _MAX_DEPTH:
+            raise TensetError(
+                f"{self.source}: its functions and branches are nested over {_MAX_DEPTH} deep; "
+                "export it with its functions inlined"
+            )
+        needed, readers = needed_nodes(nodes, outputs)
         for name in filter(None, outputs):
             readers[name].append(NodeProto())
         used = {name for node in needed for name in node.input if name} | set(readers)
         for node in needed:
+            if not scope.depth:
+                self.builder.origin = label_of(node)
             results = self._node(node, scope, readers[node.output[0]])
             for number, name in enumerate(node.output):
                 result = results[number] if number < len(results) else None
@@ -134,7 +151,7 @@ class _Traversal:
         self, node: NodeProto, scope: _Scope, readers: list[NodeProto]
     ) -> Sequence[Value | None]:
         """The node's results, or none if it or one of its producers is refused."""
-        node, domain = _bound(node, scope.attributes), _domain(node.domain)
+        node, domain = _bound(node, scope.attributes), domain_of(node)
         inputs = [self._look_up(name, scope) for name in node.input]
         opset = scope.opsets.get(domain, 1)
         name = f"{domain}.{node.op_type}" if domain else node.op_type
@@ -150,21 +167,47 @@ class _Traversal:
                 return self._call(function, node, inputs, scope, {})
             if name == "If":
                 branch = "then_branch" if site.value(0, "condition").item() else "else_branch"
-                inner = replace(scope, values=ChainMap({}, scope.values))
+                inner = replace(scope, values=ChainMap({}, scope.values), depth=scope.depth + 1)
                 return self.graph(site.attribute(branch), inner)
-            if name not in FOLD_THEMSELVES and (folded := self._fold(site, scope)):
-                return folded
-            if translator := TRANSLATORS.get(name):
-                result = translator(site)
-                return [result] if isinstance(result, Tensor) else result
-            if name not in _REASONS and _is_function(node, opset):
-                return self._expand(site, scope)
+            if (results := self._standard(name, site, scope)) is not None:
+                return results
             self.refused.setdefault(name, _REASONS.get(name, ""))
         except UnsupportedTypeError as error:
             raise type_error(f"{self.source}: {name} {where} uses", str(error)) from error
         except (ValueError, LookupError, TypeError, ArithmeticError) as error:
             self.refused.setdefault(name, f"{where}: {' '.join(str(error).split())}")
         return []
+
+    def _standard(self, name: str, site: Site, scope: _Scope) -> Sequence[Value | None] | None:
+        """Constants take the same translator as inputs, so that an operator has one meaning."""
+        read = [scope.values[each] for each in names_read(site.node) if each in scope.values]
+        if name in KEEP_VIEWS or None in read or not all(x.is_constant for x in _tensors(read)):
+            return self._translated(name, site, scope)
+        if any(tensor.dtype not in DTYPES for tensor in _tensors(read)):
+            return self._fold(site, scope) or self._translated(name, site, scope)
+        refused = dict(self.refused)
+        try:
+            results = self._translated(name, site, scope)
+        except (UnsupportedTypeError, TensetError, ValueError):
+            if folded := self._fold(site, scope):
+                return folded
+            raise
+        if results and None not in results and len(results) >= len(site.node.output):
+            return [self._constant(_array(value)) for value in results]
+        if folded := self._fold(site, scope):
+            self.refused = refused  # of the nodes in its definition
+        return folded or results
+
+    def _translated(self, name: str, site: Site, scope: _Scope) -> Sequence[Value | None] | None:
+        if not (translator := TRANSLATORS.get(name)):
+            is_defined = name not in _REASONS and _is_function(site.node, site.opset)
+            return self._expand(site, scope) if is_defined else None
+        result = translator(site)
+        results = [result] if isinstance(result, Tensor) else result
+        for tensor in _tensors(results):
+            if not tensor.is_constant and tensor.dtype not in DTYPES:
+                raise UnsupportedTypeError(tensor.dtype)
+        return [self.builder.simple(x) if isinstance(x, Tensor) else x for x in results]
 
     def _call(
         self,
@@ -174,8 +217,6 @@ class _Traversal:
         scope: _Scope,
         defaults: Mapping[str, AttributeProto],
     ) -> list[Value | None]:
-        if scope.depth > _MAX_DEPTH:
-            raise ValueError(f"functions call each other more than {_MAX_DEPTH} deep")
         values: dict[str, Value | None] = {
             name: replace(value, linear=None) if isinstance(value, Tensor) else value
             for name, value in zip(function.input, inputs, strict=False)
@@ -199,13 +240,13 @@ class _Traversal:
             name if used else "" for name, used in zip(function.output, node.output, strict=False)
         ]
         inner_scope = _Scope(
-            values, {**scope.opsets, **_opsets(function)}, {**defaults, **given}, scope.depth + 1
+            values, {**scope.opsets, **opsets_of(function)}, {**defaults, **given}, scope.depth + 1
         )
         return self._nodes(nodes, outputs, inner_scope)
 
     def _expand(self, site: Site, scope: _Scope) -> list[Value | None]:
         """Inline the function by which ONNX defines the operator."""
-        schema: Any = onnx.defs.get_schema(site.node.op_type, site.opset, _domain(site.node.domain))
+        schema: Any = onnx.defs.get_schema(site.node.op_type, site.opset, domain_of(site.node))
         if schema.has_function:
             body = schema.get_function_with_opset_version(
                 _version(schema.function_opset_versions, site.opset)
@@ -236,65 +277,36 @@ class _Traversal:
         )
 
     def _fold(self, site: Site, scope: _Scope) -> list[Value] | None:
+        """For a node on constants that no translator takes."""
         node = site.node
         if _REASONS.get(node.op_type) == "random" or not onnx.defs.has(
-            node.op_type, _domain(node.domain)
+            node.op_type, domain_of(node)
         ):
             return None
-        arrays = {}
-        for name in _names_read(node):
-            if name in scope.values:
-                value = scope.values[name]
-                if not isinstance(value, Tensor) or not value.is_constant:
-                    return None
-                arrays[name] = value.value
-        from onnx.reference import ReferenceEvaluator  # slow to import, and often not needed
-
-        graph = helper.make_graph(
-            [node],
-            "fold",
-            [onnx.ValueInfoProto(name=name) for name in arrays],
-            [onnx.ValueInfoProto(name=name) for name in node.output if name],
-        )
+        arrays = {
+            name: _array(scope.values[name]) for name in names_read(node) if name in scope.values
+        }
         try:
-            with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-                results = iter(ReferenceEvaluator(graph, dict(scope.opsets)).run(None, arrays))
-        except Exception:  # it lacks some old operators; our own translation runs or says why not
+            results = iter(NodeRunner(scope.opsets, [*self.functions.values()])(node, arrays))
+        except NoReference:
             return None
-        values = [next(results) if name else () for name in node.output]
-        return [
-            tuple(map(self.builder.constant, value))
-            if isinstance(value, list)
-            else self.builder.constant(value)
-            for value in values
-        ]
+        return [self._constant(next(results) if name else []) for name in node.output]
+
+    def _constant(self, array: np.ndarray | list[np.ndarray]) -> Value:
+        if isinstance(array, list):
+            return tuple(map(self.builder.constant, array))
+        return self.builder.constant(array)
 
 
-def _needed(
-    nodes: Sequence[NodeProto], outputs: Sequence[str], readers: dict[str, list[NodeProto]]
-) -> list[NodeProto]:
-    """The nodes behind `outputs`, producers first even if the file is not. Fills `readers`."""
-    producers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
-    sources: dict[int, list[int]] = {}
-    stack = [producers[name] for name in outputs if name in producers]
-    while stack:
-        if (number := stack.pop()) not in sources:
-            names = list(_names_read(nodes[number]))
-            if nodes[number].op_type not in ("Shape", "Size"):  # these read no elements
-                for name in names:
-                    readers[name].append(nodes[number])
-            sources[number] = [producers[name] for name in names if name in producers]
-            stack.extend(sources[number])
-    order: dict[int, None] = {}
-    entered = set()
-    stack = sorted(sources, reverse=True)
-    while stack:
-        if stack[-1] in entered:
-            order[stack.pop()] = None
-        else:
-            entered.add(stack[-1])
-            stack.extend([number for number in sources[stack[-1]] if number not in entered])
-    return [nodes[number] for number in order]
+def _tensors(values: Iterable[Value | None]) -> list[Tensor]:
+    return [
+        x for value in values if value for x in (value if isinstance(value, tuple) else [value])
+    ]
+
+
+def _array(value: Value | None) -> np.ndarray | list[np.ndarray]:
+    arrays = [np.asarray(tensor.value, order="C") for tensor in _tensors([value])]
+    return arrays[0] if isinstance(value, Tensor) else arrays
 
 
 def _bound(node: NodeProto, attributes: Mapping[str, AttributeProto]) -> NodeProto:
@@ -313,9 +325,9 @@ def _bound(node: NodeProto, attributes: Mapping[str, AttributeProto]) -> NodePro
 
 
 def _is_function(node: NodeProto, opset: int) -> bool:
-    if not onnx.defs.has(node.op_type, opset, _domain(node.domain)):
+    if not onnx.defs.has(node.op_type, opset, domain_of(node)):
         return False
-    schema: Any = onnx.defs.get_schema(node.op_type, opset, _domain(node.domain))
+    schema: Any = onnx.defs.get_schema(node.op_type, opset, domain_of(node))
     return bool(schema.has_function or schema.has_context_dependent_function)
 
 

@@ -53,7 +53,7 @@ def from_blocks(values: np.ndarray, layout: Layout) -> np.ndarray:
 def can_block(graph: ComputeGraph, stage: Stage, block: int) -> bool:
     reads = [load for each in graph.stages for load in each.loads if load.tensor == stage.name]
     return (
-        not stage.is_weight
+        not (stage.is_weight or graph.output.routine)
         and bool(stage.axes)
         and stage.shape[-1] % block == 0
         and all(isinstance(index, Index) for load in reads for index in load.indices)

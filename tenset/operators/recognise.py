@@ -15,6 +15,15 @@ from tenset.program.expression import (
 )
 from tenset.program.graph import ComputeGraph, Stage, count_flops, uses
 from tenset.program.index import Index, Variable
+from tenset.program.routines import RANKINGS
+
+_ACTIVATIONS = {
+    "min": "clip",
+    "erf": "gelu",
+    "normal_cdf": "gelu",
+    "tanh": "tanh",
+    "sigmoid": "sigmoid",
+}
 
 
 class _Core(NamedTuple):
@@ -36,6 +45,11 @@ def signature(graph: ComputeGraph) -> Hashable:
 
 def _core(graph: ComputeGraph) -> _Core:
     stage = graph.main_stage
+    if stage.routine:
+        sizes = stage.shape[1], graph.inputs[0].shape[1], stage.size // stage.shape[1]
+        name = f"{sizes[0]} {stage.routine}" if stage.routine in RANKINGS else stage.routine
+        text = f"{name.replace('_', ' ')} of {sizes[1]}" + f" in {sizes[2]} lines" * (sizes[2] > 1)
+        return _Core(text, (stage.routine, *sizes), stage)
     if not stage.reduce_axes:
         return _Core(
             f"{_movement(graph)} {_sizes(stage.shape)}", ("elementwise", stage.size), stage
@@ -240,4 +254,4 @@ def _word(graph: ComputeGraph, node: Expression, derived: set[str], size: int) -
         return "mul"
     if node.name == "max" and Constant(0) in node.operands:
         return "relu"
-    return {"min": "clip", "erf": "gelu", "tanh": "tanh", "sigmoid": "sigmoid"}.get(node.name, "")
+    return _ACTIVATIONS.get(node.name, "")

@@ -2,22 +2,45 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import scipy.special
 
-from tenset.program.expression import Constant, Expression, Load, Operation, rewrite, variables
-from tenset.program.graph import REDUCERS, ComputeGraph, Stage
+from tenset.program.expression import (
+    Constant,
+    Expression,
+    Load,
+    Operation,
+    is_float,
+    ordered_operands,
+    rewrite,
+    variables,
+)
+from tenset.program.graph import LONG_SUM, ComputeGraph, Stage
 from tenset.program.index import Index, Variable, flatten
+from tenset.program.routines import ROUTINES
 
 _CHUNK_ELEMENTS = 1 << 22
 Tensors = Mapping[str, np.ndarray]
 
 
 def _divide(a: Any, b: Any) -> Any:
-    return a / b if np.result_type(a).kind == "f" else (a - np.fmod(a, b)) // b
+    return a / b if is_float(a.dtype.name) else (a - np.fmod(a, b)) // b
+
+
+def _cast(values: np.ndarray, dtype: str) -> np.ndarray:
+    if is_float(values.dtype.name) and dtype in ("int32", "int64"):
+        lowest = float(np.iinfo(dtype).min)
+        values = np.where(np.abs(values) < np.float64(-lowest), values, np.float64(lowest))
+    return values.astype(dtype)
+
+
+def _extreme(beats: np.ufunc, a: Any, b: Any) -> Any:
+    """Of 0 and -0, the second, as in kernels."""
+    return np.where(beats(a, b) | (a != a), a, b)
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -27,8 +50,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "mod": np.fmod,
     "floordiv": np.floor_divide,
     "floormod": np.mod,
-    "min": np.minimum,
-    "max": np.maximum,
+    "min": partial(_extreme, np.less),
+    "max": partial(_extreme, np.greater),
     "and": np.logical_and,
     "or": np.logical_or,
     "not": np.logical_not,
@@ -37,10 +60,18 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "eq": np.equal,
     "ne": np.not_equal,
     "erf": scipy.special.erf,
-    "sigmoid": scipy.special.expit,
+    "sigmoid": lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))),
+    "normal_cdf": scipy.special.ndtr,
     "select": np.where,
     "if": np.where,
     "pick": lambda position, *choices: np.choose(position, choices, mode="clip"),
+}
+
+_REDUCERS: dict[str, Any] = {
+    "sum": np.add,
+    "prod": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
 }
 
 
@@ -49,17 +80,22 @@ def evaluate(graph: ComputeGraph, inputs: Sequence[np.ndarray]) -> np.ndarray:
         stage.name: np.ascontiguousarray(array).reshape(stage.shape)
         for stage, array in zip(graph.inputs, inputs, strict=True)
     }
-    with np.errstate(all="ignore"):  # both sides of an `if` are evaluated here
-        for stage in graph.stages:
-            if stage.body:
-                values = (
-                    _reduce(stage, stage.body, tensors)
-                    if stage.reduce_axes
-                    else tabulate(stage.body, stage.axes, tensors)
-                )
-                values = np.broadcast_to(values, stage.shape)
-                tensors[stage.name] = np.array(values, stage.dtype, order="C")
+    for stage in graph.stages:
+        if stage.body:
+            tensors[stage.name] = evaluate_stage(stage, tensors)
     return tensors[graph.output.name]
+
+
+def evaluate_stage(stage: Stage, tensors: Tensors) -> np.ndarray:
+    assert stage.body
+    with np.errstate(all="ignore"):  # both sides of an `if` are evaluated here
+        if stage.routine:
+            values = ROUTINES[stage.routine](tensors[stage.producers[0]])[:, : stage.shape[1]]
+        elif stage.reduce_axes:
+            values = _reduce(stage, stage.body, tensors)
+        else:
+            values = tabulate(stage.body, stage.axes, tensors)
+        return np.array(np.broadcast_to(values, stage.shape), stage.dtype, order="C")
 
 
 def tabulate(expression: Expression, axes: Sequence[Variable], tensors: Tensors) -> np.ndarray:
@@ -74,9 +110,10 @@ def tabulate(expression: Expression, axes: Sequence[Variable], tensors: Tensors)
         case Load():
             return _load(expression, axes, tensors)
         case Operation("cast", (operand,), dtype):
-            return tabulate(operand, axes, tensors).astype(dtype)
+            return _cast(tabulate(operand, axes, tensors), dtype)
     function = _FUNCTIONS.get(expression.name) or getattr(np, expression.name)
-    return np.asarray(function(*(tabulate(part, axes, tensors) for part in expression.operands)))
+    operands = (tabulate(part, axes, tensors) for part in ordered_operands(expression))
+    return np.asarray(function(*operands), expression.dtype)
 
 
 def _load(load: Load, axes: Sequence[Variable], tensors: Tensors) -> np.ndarray:
@@ -112,20 +149,32 @@ def _reduce(stage: Stage, body: Expression, tensors: Tensors) -> np.ndarray:
     ):
         looped.append(kept.pop(kept.index(min(kept, key=lambda axis: axis.extent))))
     axes = [*stage.axes, *kept]
-    combine: Any = _FUNCTIONS.get(REDUCERS[stage.reducer], np.add)
-    total = None
+    combine, total = _REDUCERS[stage.reducer], None
+    wide = "float64" if stage.reducer == "sum" and is_float(stage.dtype) else stage.dtype
     for point in itertools.product(*(range(axis.extent) for axis in looped)):
         values = {axis: Index(value) for axis, value in zip(looped, point, strict=True)}
         arrays = [tabulate(rewrite(factor, values), axes, tensors) for factor in factors]
         arrays[0] = np.broadcast_to(
             arrays[0], (*arrays[0].shape[: len(stage.axes)], *(axis.extent for axis in kept))
         )
+        parts: Iterable[np.ndarray]
         if len(arrays) == 2:
-            part = _contract(arrays[0], arrays[1], len(stage.axes))
+            parts = (_contract(a, b, len(stage.axes)) for a, b in _pieces(arrays, len(stage.axes)))
         else:
-            part = combine.reduce(arrays[0], tuple(range(len(stage.axes), len(axes))))
-        total = part if total is None else combine(total, part)
+            parts = [combine.reduce(arrays[0], tuple(range(len(stage.axes), len(axes))), wide)]
+        for part in parts:
+            total = part if total is None else combine(total, part, dtype=wide)
     return np.asarray(total)
+
+
+def _pieces(factors: list[np.ndarray], kept_axes: int) -> Iterator[list[np.ndarray]]:
+    """Cut along their longest summed axis, into sums that are short enough not to drift."""
+    sizes = factors[0].shape[kept_axes:]
+    axis, length = kept_axes + int(np.argmax(sizes)), max(sizes)
+    step = length if math.prod(sizes) <= LONG_SUM else max(length * 1024 // math.prod(sizes), 1)
+    for start in range(0, length, step):
+        piece = (slice(None),) * axis + (slice(start, start + step),)
+        yield [each[piece] if each.shape[axis] > 1 else each for each in factors]
 
 
 def _contract(left: np.ndarray, right: np.ndarray, kept_axes: int) -> np.ndarray:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from tenset.program.index import Index, Variable
 
-DTYPES = ("float32", "int32", "int64", "bool")
+DTYPES = ("float32", "int32", "int64", "bool")  # of a network's or a user's tensors
+STAGE_DTYPES = (*DTYPES, "float64")  # means and integer powers pass through the last
 COMPARISONS = ("lt", "le", "eq", "ne")
 MATH = (
     "exp",
@@ -31,8 +35,13 @@ MATH = (
     "asinh",
     "acosh",
     "atanh",
+    "expm1",
+    "log1p",
+    "normal_cdf",
 )
 # Operands of each operation. `div` and `mod` truncate on integers, and `round` goes to even.
+# Each rounds its result, but for the products that backend/work.py names. `min` and `max` are NaN
+# if either operand is. A float that an integer type cannot hold is cast to that type's lowest.
 # `select` may evaluate both sides. `if` evaluates one, so it can guard a load. `pick(i, a, b, ...)`
 # is the i-th of the rest, and costs nothing once the loop of i is unrolled.
 ARITY: dict[str, int | None] = {
@@ -91,6 +100,10 @@ class _Arithmetic:
 class Constant(_Arithmetic):
     value: float
     dtype: str = "float32"
+    _sign: float = field(init=False, repr=False)  # keeps -0.0 unequal to 0.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_sign", math.copysign(1, self.value))
 
     def __str__(self) -> str:
         return f"{self.value:g}"
@@ -136,6 +149,17 @@ Operand = Expression | _Arithmetic | float
 TRUE, FALSE = Constant(1, "bool"), Constant(0, "bool")
 
 
+def is_float(dtype: str) -> bool:
+    """Constants are folded in any type that NumPy has."""
+    return "float" in dtype
+
+
+def range_of(dtype: str) -> tuple[float, float]:
+    if is_float(dtype):
+        return -math.inf, math.inf
+    return (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
 def apply(name: str, *operands: Operand) -> Expression:
     """The operation, folded where indices decide it. A number takes its neighbours' type."""
     first_value = int(name in ("select", "if", "pick"))
@@ -167,7 +191,7 @@ def _typed(operand: Operand, dtype: str) -> Expression:
     assert not isinstance(operand, _Arithmetic)
     if dtype == "int32":
         return Index(int(operand))
-    return Constant(float(operand) if dtype == "float32" else int(operand), dtype)
+    return Constant(float(operand) if is_float(dtype) else int(operand), dtype)
 
 
 def _fold(name: str, operands: list[Expression]) -> Expression | None:
@@ -209,6 +233,14 @@ def _fold_indices(name: str, a: Index, b: Index) -> Expression | None:
         if name in ("floormod", "mod"):
             return a % b.constant
     return None
+
+
+def ordered_operands(operation: Operation) -> tuple[Expression, ...]:
+    """A constant goes first in `min` and `max`. A CPU then returns the other operand for a NaN, and
+    for zeros of either sign."""
+    if operation.name in ("min", "max") and isinstance(operation.operands[1], Constant):
+        return operation.operands[::-1]
+    return operation.operands
 
 
 def all_of(*conditions: Expression) -> Expression:

@@ -13,6 +13,8 @@ from tenset.program.expression import Expression, Load, Operation, loads, rewrit
 from tenset.program.index import Index, Variable
 
 REDUCERS = {"sum": "add", "max": "max", "min": "min", "prod": "mul"}
+# A float32 sum of more terms, one after another, would drift: by 1e-4 here, if they are all equal.
+LONG_SUM = 8192
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Stage:
     reducer: str = ""  # a key of REDUCERS, where there are axes to reduce
     is_weight: bool = False  # a placeholder known at compile time, whose layout is ours to choose
     recipe: str = ""  # how a variant derives this argument from the one in the task's own graph
+    routine: str = ""  # an algorithm of routines.py, which stands in for the body
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -174,7 +177,7 @@ class ComputeGraph:
             )
             lines.append(
                 f"{[axis.extent for axis in axes]} {len(stage.axes)} {stage.dtype} "
-                f"{stage.reducer} {stage.is_weight} {stage.recipe} {_exact(body)}"
+                f"{stage.reducer} {stage.is_weight} {stage.recipe} {stage.routine}{_exact(body)}"
             )
         return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:32]
 
@@ -197,6 +200,8 @@ def _describe(stage: Stage) -> str:
     if stage.body is None:
         return f"{stage.name} = {'weight' if stage.is_weight else 'input'} {list(stage.shape)}"
     head = f"{stage.name}[{', '.join(f'{a.name}<{a.extent}' for a in stage.axes)}]"
+    if stage.routine:
+        return f"{head} = {stage.routine} along {stage.axes[1].name} of {stage.producers[0]}"
     if not stage.reduce_axes:
         return f"{head} = {stage.body}"
     over = ", ".join(f"{axis.name}<{axis.extent}" for axis in stage.reduce_axes)

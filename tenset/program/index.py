@@ -239,16 +239,16 @@ def flatten(indices: Iterable[Index], shape: Iterable[int]) -> Index:
             if isinstance(atom, Nonlinear) and atom.kind == "%":
                 expanded = atom.operand - atom.operand // atom.constant * atom.constant
                 candidate = offset + (expanded - Index.of(atom)) * factor
-                if _nonlinear_count(candidate) < _nonlinear_count(offset):
+                if nonlinear_count(candidate) < nonlinear_count(offset):
                     offset = candidate
                     break
         else:
             return offset
 
 
-def _nonlinear_count(index: Index) -> int:
+def nonlinear_count(index: Index) -> int:
     return sum(
-        1 + _nonlinear_count(atom.operand) for atom, _ in index.terms if isinstance(atom, Nonlinear)
+        1 + nonlinear_count(atom.operand) for atom, _ in index.terms if isinstance(atom, Nonlinear)
     )
 
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from operator import index
 
 from tenset.errors import ProgramError
-from tenset.program.expression import Constant, Load, apply, rewrite
+from tenset.program.expression import Constant, Load, apply, range_of, rewrite
 from tenset.program.graph import ComputeGraph, Stage, label, unique_name
 from tenset.program.index import Index, Variable, unflatten
 from tenset.program.plan import Fuse, Iterator, Plan, Split
@@ -218,9 +218,10 @@ def _cache_write(plans: list[Plan], position: int, scope: str) -> None:
 
 def identity_of(stage: Stage) -> Constant:
     """Where a reduction starts."""
-    limit = {"float32": math.inf, "int32": 2**31 - 1, "int64": 2**63 - 1, "bool": 1}[stage.dtype]
-    lowest = {"float32": -math.inf, "bool": 0}.get(stage.dtype, -limit - 1)
-    return Constant({"sum": 0, "prod": 1, "max": lowest, "min": limit}[stage.reducer], stage.dtype)
+    lowest, highest = range_of(stage.dtype)
+    return Constant(
+        {"sum": 0, "prod": 1, "max": lowest, "min": highest}[stage.reducer], stage.dtype
+    )
 
 
 def _rfactor(plans: list[Plan], position: int, factored: Iterator, axis: int) -> None:

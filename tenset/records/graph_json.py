@@ -11,9 +11,18 @@ Reading raises ValueError, TypeError or LookupError for what is not such a graph
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from tenset.program.expression import ARITY, DTYPES, Constant, Expression, Load, Operation
+from tenset.program.expression import (
+    ARITY,
+    STAGE_DTYPES,
+    Constant,
+    Expression,
+    Load,
+    Operation,
+    is_float,
+)
 from tenset.program.graph import REDUCERS, ComputeGraph, Stage
 from tenset.program.index import Atom, Index, Nonlinear, Variable
+from tenset.program.routines import is_routine
 
 T = TypeVar("T")
 _MAX_DEPTH = 200  # of an expression; all that walks one recurses
@@ -42,6 +51,7 @@ def graph_to_json(graph: ComputeGraph) -> dict[str, Any]:
             "is_weight": stage.is_weight,
             "recipe": stage.recipe,
         }
+        | ({"routine": stage.routine} if stage.routine else {})
         for stage in graph.stages
     ]
     return {"stages": stages, "arguments": graph.arguments, "task_flops": graph.task_flops}
@@ -52,7 +62,7 @@ def _expression_to_json(expression: Expression) -> list[Any]:
         case Index(constant, terms):
             return ["index", constant, [[_atom_to_json(atom), factor] for atom, factor in terms]]
         case Constant(value, dtype):
-            return ["constant", dtype, repr(float(value) if dtype == "float32" else int(value))]
+            return ["constant", dtype, repr(float(value) if is_float(dtype) else int(value))]
         case Load(tensor, indices):
             return ["load", tensor, *map(_expression_to_json, indices)]
     return [expression.name, expression.dtype, *map(_expression_to_json, expression.operands)]
@@ -82,11 +92,13 @@ def graph_from_json(value: Any) -> ComputeGraph:
             fields["reducer"],
             typed(fields["is_weight"], bool),
             typed(fields["recipe"], str),
+            fields.get("routine", ""),
         )
         _require(
             stage.name not in stages
-            and stage.dtype in DTYPES
+            and stage.dtype in STAGE_DTYPES
             and stage.reducer in (REDUCERS if reduce_axes else ("",))
+            and (not stage.routine or is_routine(stage, stages))
             and all(0 < axis.extent < 1 << 31 for axis in axes + reduce_axes)
         )
         stages[stage.name] = stage
@@ -103,14 +115,14 @@ def _expression(
     if kind == "index":
         return _index(value, axes, depth)
     if kind == "constant":
-        _require(head in DTYPES)
-        _require(head == "float32" or abs(int(rest[0])) <= 1 << 63)
-        return Constant(float(rest[0]) if head == "float32" else int(rest[0]), head)
+        _require(head in STAGE_DTYPES)
+        _require(is_float(head) or abs(int(rest[0])) <= 1 << 63)
+        return Constant(float(rest[0]) if is_float(head) else int(rest[0]), head)
     operands = tuple(_expression(operand, axes, stages, depth + 1) for operand in rest)
     if kind == "load":
         _require(len(operands) == len(stages[head].axes))
         return stages[head](*operands)
-    _require(head in DTYPES and len(operands) == (ARITY[kind] or max(len(operands), 2)))
+    _require(head in STAGE_DTYPES and len(operands) == (ARITY[kind] or max(len(operands), 2)))
     return Operation(kind, operands, head)
 
 

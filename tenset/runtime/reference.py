@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,27 +23,33 @@ _FATAL_ONLY = 4
 _SHARE_OF_ONES = 0.8
 
 
+def open_session(model: "Path | onnx.ModelProto", threads: int, is_optimized: bool = True) -> Any:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # the call below comes too late for its start-up
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    onnxruntime.set_default_logger_severity(_FATAL_ONLY)
+    options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
+    options.graph_optimization_level = (
+        levels.ORT_ENABLE_ALL if is_optimized else levels.ORT_DISABLE_ALL
+    )
+    options.intra_op_num_threads = threads
+    options.log_severity_level = _FATAL_ONLY
+    return onnxruntime.InferenceSession(
+        model if isinstance(model, Path) else model.SerializeToString(),
+        options,
+        providers=["CPUExecutionProvider"],
+        enable_fallback=False,
+    )
+
+
 class Reference:
     """Takes the inputs, in the file's order or by name, and returns a list of the outputs."""
 
     def __init__(self, model: "Path | onnx.ModelProto", threads: int, source: str) -> None:
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # the call below comes too late for its start-up
-        import onnxruntime
-
-        onnxruntime.disable_telemetry_events()
-        onnxruntime.set_default_logger_severity(_FATAL_ONLY)
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-        options.intra_op_num_threads = threads
-        options.log_severity_level = _FATAL_ONLY
         self._source = source
         with _as_one_line(f"{source}: ONNX Runtime cannot load it"):
-            self._session = onnxruntime.InferenceSession(
-                model if isinstance(model, Path) else model.SerializeToString(),
-                options,
-                providers=["CPUExecutionProvider"],
-                enable_fallback=False,
-            )
+            self._session = open_session(model, threads)
         self.input_names: list[str] = [port.name for port in self._session.get_inputs()]
         self.output_names: list[str] = [port.name for port in self._session.get_outputs()]
 

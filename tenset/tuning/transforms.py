@@ -163,7 +163,9 @@ def lay_out(subject: Subject, choices: Sequence[Choice], transforms: Transforms)
         inputs = zip(node.buffers, map(layout_of, graph.inputs), strict=False)
         buffers = [homes.get(each, each[0]) for each in inputs]
         buffers.append(new_home(node.buffers[-1], layout_of(graph.output)))
-        relaid = Node(graph if is_relaid(graph) else node.graph, tuple(buffers), node.error)
+        relaid = replace(
+            node, graph=graph if is_relaid(graph) else node.graph, buffers=tuple(buffers)
+        )
         steps.append((relaid, names[node.graph.digest], choices[number]))
     for read, each in wanted.items():
         if read.reader is None:

@@ -96,7 +96,7 @@ def test_a_decomposed_layer_norm_is_one_kernel(parse_onnx, import_checked):
     (node,) = network.nodes
     computed = [stage for stage in node.graph.stages if stage.body]
     assert {stage.shape for stage in computed} == {(2, 5), (2, 5, 12)}
-    assert "pow" not in str(node.graph) and "/" not in str(node.graph.output.body)
+    assert "pow" not in str(node.graph) and "/" in str(node.graph.output.body)
 
 
 def test_a_transposed_convolution_multiplies_no_zeros(parse_onnx, import_checked):

@@ -8,10 +8,16 @@ import numpy as np
 from tenset.program.expression import Constant, Expression, Load, Operation
 from tenset.program.index import Atom, Index, Variable
 
-TYPES = {"float32": "float", "int32": "int", "int64": "long long", "bool": "bool"}
+TYPES = {
+    "float32": "float",
+    "float64": "double",
+    "int32": "int",
+    "int64": "long long",
+    "bool": "bool",
+}
 HELPERS = """\
-template <class T> __device__ inline T least(T a, T b) { return a < b ? a : b; }
-template <class T> __device__ inline T most(T a, T b) { return a > b ? a : b; }
+template <class T> __device__ inline T least(T a, T b) { return a < b || a != a ? a : b; }
+template <class T> __device__ inline T most(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> __device__ inline T floordiv(T a, T b) {
   return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }
@@ -20,7 +26,7 @@ template <> __device__ inline float floordiv(float a, float b) { return floorf(a
 """
 _INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%", "lt": "<", "le": "<=", "eq": "==",
-    "ne": "!=", "and": "&&", "or": "||",
+    "product": "*", "ne": "!=", "and": "&&", "or": "||",
 }  # fmt: skip
 _HELPER_OF = {"min": "least", "max": "most", "floordiv": "floordiv", "floormod": "floormod"}
 _FLOAT_FUNCTIONS = {"abs": "fabs", "round": "nearbyint", "mod": "fmod"}
@@ -43,10 +49,10 @@ class Printer:
                 ]
                 parts += [str(constant)] * bool(constant or not terms)
                 return f"({' + '.join(parts)})" if len(parts) > 1 or " " in parts[0] else parts[0]
-            case Constant(value, "float32"):
-                number = float(np.float32(value))
+            case Constant(value, "float32" | "float64" as dtype):
+                number = np.array(value, dtype).item()
                 if math.isfinite(number):
-                    return f"{number!r}f"
+                    return repr(number) + "f" * (dtype == "float32")
                 return "NAN" if math.isnan(number) else "-" * (number < 0) + "INFINITY"
             case Constant(value, dtype):
                 return (
@@ -87,6 +93,8 @@ def _operation(operation: Operation, parts: list[str]) -> str:
             return f"(!{parts[0]})"
         case "cast":
             return f"({kind})({parts[0]})"
+        case "normal_cdf":
+            return f"(0.5f * erfcf(-0.70710678f * ({parts[0]})))"
         case "sigmoid":
             return f"(1.0f / (1.0f + expf(-({parts[0]}))))"
     function = _FLOAT_FUNCTIONS.get(name, name)

@@ -17,8 +17,8 @@ TRANSLATORS: dict[str, Translator] = {
     for module in (convolution, elementwise, gather, matmul, movement, recurrent, reduction, resize)
     for name, translator in module.TRANSLATORS.items()
 }
-# These fold constants without copying them, or check their size first.
-FOLD_THEMSELVES = frozenset(
+# Of a constant of any type, these give a view and no copy, or check the size first.
+KEEP_VIEWS = frozenset(
     {
         "Constant",
         "ConstantOfShape",

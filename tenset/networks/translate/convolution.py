@@ -9,7 +9,7 @@ import numpy as np
 
 from tenset.networks.builder import Builder
 from tenset.networks.tensor import Linear, Tensor
-from tenset.networks.translate.elementwise import absolute, add, mul
+from tenset.networks.translate.elementwise import absolute, add, div, mul
 from tenset.networks.translate.site import Site, Translator
 from tenset.program.expression import Expression, all_of, apply
 from tenset.program.graph import compute
@@ -272,8 +272,7 @@ def _conv_transpose(site: Site) -> Tensor:
 
 
 def _pool(builder: Builder, x: Tensor, slides: Sequence[_Slide], reducer: str) -> Tensor:
-    lowest = float(np.finfo(np.float32).min)
-    padded = _padded(builder, x, slides, lowest if reducer == "max" else 0)
+    padded = _padded(builder, x, slides, -math.inf if reducer == "max" else 0)
     rank = len(slides)
     stage = compute(
         f"{reducer}_pool",
@@ -301,9 +300,9 @@ def _average_pool(site: Site) -> Tensor:
             else (at >= 0) & (at < slide.size)
         )
         counts.append(inside.sum(1))
-    scales = 1 / np.maximum(math.prod(np.ix_(*counts)), 1)
-    scale = site.builder.constant(scales if np.ptp(scales) else scales.flat[0], "float32")
-    return site.builder.map("average", mul, _pool(site.builder, site[0], slides, "sum"), scale)
+    sizes = np.maximum(math.prod(np.ix_(*counts)), 1)
+    size = site.builder.constant(sizes if np.ptp(sizes) else sizes.flat[0], "float32")
+    return site.builder.map("average", div, _pool(site.builder, site[0], slides, "sum"), size)
 
 
 def _lp_pool(site: Site, kernel: Sequence[int]) -> Tensor:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial, reduce
 
 import numpy as np
@@ -11,21 +10,8 @@ from tenset.networks.builder import Builder, Element
 from tenset.networks.ports import dtype_name
 from tenset.networks.tensor import Tensor, put
 from tenset.networks.translate.site import Site, Translator
-from tenset.program.expression import MATH, Constant, Expression, Operand, apply, cast
+from tenset.program.expression import MATH, Constant, Expression, Operand, apply, cast, is_float
 
-# What reads a quotient exactly, so that multiplying by a reciprocal would change the result.
-_EXACT_READERS = {
-    "Floor",
-    "Ceil",
-    "Round",
-    "Cast",
-    "CastLike",
-    "Equal",
-    "Less",
-    "LessOrEqual",
-    "Greater",
-    "GreaterOrEqual",
-}
 _MAX_FLOAT = float(np.finfo(np.float32).max)
 
 add, sub, mul, div = (partial(apply, name) for name in ("add", "sub", "mul", "div"))
@@ -37,26 +23,39 @@ def clamp(x: Operand, low: Operand, high: Operand) -> Expression:
     return minimum(maximum(x, low), high)
 
 
+def _is_per_channel(x: Tensor, *factors: Tensor) -> bool:
+    """Whether they are constants along the channels of the convolution or matmul that made `x`."""
+    if not x.linear or not x.linear.weight.is_constant:
+        return False
+    channels = put((1,) * x.rank, x.linear.output_axis, x.shape[x.linear.output_axis])
+    return all(t.is_constant and (1,) * (x.rank - t.rank) + t.shape == channels for t in factors)
+
+
 def scale_and_shift(
     builder: Builder, x: Tensor, scale: Tensor | None, shift: Tensor | None
 ) -> Tensor:
-    """x * scale + shift, folded into the weights and bias that made `x` where possible."""
-    given = [tensor for tensor in (scale, shift) if tensor]
-    linear = x.linear
-    if linear and linear.weight.is_constant and (not linear.bias or linear.bias.is_constant):
-        channels = put((1,) * x.rank, linear.output_axis, x.shape[linear.output_axis])
-        if all(t.is_constant and (1,) * (x.rank - t.rank) + t.shape == channels for t in given):
-            weight, bias = linear.weight, linear.bias
-            if scale:
-                factors = scale.along(linear.weight_axis, weight.rank)
-                weight = builder.map("scale", mul, weight, factors)
-                bias = bias and builder.map("scale", mul, bias, scale.along(0, 1))
-            if shift:
-                shift = shift.along(0, 1)
-                bias = builder.map("add", add, bias, shift) if bias else shift
-            return linear.build(weight, bias)
+    """x * scale + shift, rounded twice. A shift alone may be the bias that `x` lacks."""
+    if x.linear and not (x.linear.bias or scale) and shift and _is_per_channel(x, shift):
+        return x.linear.build(x.linear.weight, shift.along(0, 1))
     x = builder.map("multiply", mul, x, scale) if scale else x
     return builder.map("add", add, x, shift) if shift else x
+
+
+def folded_scale_and_shift(builder: Builder, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """The same, in the weights and bias that made `x` where possible. That rounds differently."""
+    linear = x.linear
+    if not (
+        linear
+        and (not linear.bias or linear.bias.is_constant)
+        and _is_per_channel(x, scale, shift)
+        and np.isfinite(scale.value).all()
+    ):
+        return scale_and_shift(builder, x, scale, shift)
+    factors = scale.along(linear.weight_axis, linear.weight.rank)
+    bias = shift.along(0, 1)
+    if linear.bias:
+        bias = builder.map("add", lambda b, s, t: b * s + t, linear.bias, scale.along(0, 1), bias)
+    return linear.build(builder.map("scale", mul, linear.weight, factors), bias)
 
 
 def _same_type(*operands: Tensor) -> tuple[Tensor, ...]:
@@ -92,10 +91,7 @@ def _add(site: Site) -> Tensor:
 
 def _mul(site: Site) -> Tensor:
     x, other = sorted(_same_type(site[0], site[1]), key=lambda tensor: tensor.is_constant)
-    product = scale_and_shift(site.builder, x, other, None)
-    if other.is_constant and other.size == 1 and product.shape == x.shape:
-        return replace(product, scaled=(x, other.value.item()))
-    return product
+    return site.builder.map("multiply", mul, x, other)
 
 
 def _divide_integers(name: str, a: Expression, b: Expression) -> Expression:
@@ -107,19 +103,19 @@ def _divide_integers(name: str, a: Expression, b: Expression) -> Expression:
 
 
 def _div(site: Site) -> Tensor:
-    builder, (a, b) = site.builder, _same_type(site[0], site[1])
-    if a.dtype.startswith("int"):
-        return builder.map("divide", partial(_divide_integers, "div"), a, b)
-    if b.size >= a.size or any(reader.op_type in _EXACT_READERS for reader in site.readers):
-        return builder.map("divide", div, a, b)
-    return scale_and_shift(builder, a, builder.map("reciprocal", partial(div, 1), b), None)
+    function = div if is_float(site[0].dtype) else partial(_divide_integers, "div")
+    return site.builder.map("divide", function, *_same_type(site[0], site[1]))
 
 
 def _float_remainder(name: str, a: Expression, b: Expression) -> Expression:
     rest = apply("mod", a, b)
     if name == "mod":
         return rest
-    return select(select(less(b, 0), less(0, rest), less(rest, 0)), add(rest, b), rest)
+    return select(
+        less(b, 0),
+        select(less(0, rest), add(rest, b), mul(absolute(rest), -1)),
+        select(less(rest, 0), add(rest, b), absolute(rest)),
+    )
 
 
 def _mod(site: Site) -> Tensor:
@@ -128,17 +124,21 @@ def _mod(site: Site) -> Tensor:
     return site.builder.map("mod", partial(function, name), *_same_type(site[0], site[1]))
 
 
+def _root(x: Expression) -> Expression:
+    """x ** 0.5, which differs from the square root at -0 and at minus infinity."""
+    return select(less(x, -_MAX_FLOAT), math.inf, apply("sqrt", add(x, 0)))
+
+
 def _power(x: Expression, exponent: Expression) -> Expression:
+    """An integer on either side takes float64, as in ONNX Runtime. That is exact up to 2**53."""
     if isinstance(exponent, Constant):
         if exponent.value in (1, 2, 3, 4):
             return reduce(mul, [x] * int(exponent.value))
         if x.dtype == "float32" and exponent.value in (0.5, -0.5, -1):
-            root = x if exponent.value == -1 else apply("sqrt", x)
+            root = x if exponent.value == -1 else _root(x)
             return root if exponent.value > 0 else div(1, root)
-    result = apply("pow", cast(x, "float32"), cast(exponent, "float32"))
-    if x.dtype != "float32" and exponent.dtype != "float32":
-        result = select(less(exponent, 0), result, apply("round", result))
-    return cast(result, x.dtype)
+    dtype = "float32" if x.dtype == exponent.dtype == "float32" else "float64"
+    return cast(apply("pow", cast(x, dtype), cast(exponent, dtype)), x.dtype)
 
 
 def _equal(a: Expression, b: Expression) -> Expression:
@@ -155,13 +155,22 @@ def _convert(builder: Builder, x: Tensor, dtype: str) -> Tensor:
 
 
 def _clip(site: Site) -> Tensor:
+    """A float's missing bound is the largest finite number."""
     x = site[0]
-    for number, name, function in ((1, "min", maximum), (2, "max", minimum)):
-        if (limit := site.attribute(name, None)) is not None:
+    for number, name, function, sign in ((1, "min", maximum, -1), (2, "max", minimum, 1)):
+        limit = site.attribute(name, sign * _MAX_FLOAT if is_float(x.dtype) else None)
+        if bound := site.optional(number):
+            x = site.builder.map("clip", _clipping(function), *_same_type(x, bound.reshape(())))
+        elif limit is not None:
             x = site.builder.map("clip", function, x, site.builder.constant(limit, x.dtype))
-        elif bound := site.optional(number):
-            x = site.builder.map("clip", function, *_same_type(x, bound.reshape(())))
     return x
+
+
+def _clipping(function: Element) -> Element:
+    """A zero keeps its sign, which the second operand's does."""
+    return lambda x, bound: (
+        function(x, bound) if isinstance(bound, Constant) else function(bound, x)
+    )
 
 
 def _dropout(site: Site) -> list[Tensor]:
@@ -172,19 +181,30 @@ def _dropout(site: Site) -> list[Tensor]:
 
 
 def _gelu(x: Expression, approximate: str) -> Expression:
-    if approximate == "tanh":
-        inner = tanh(mul(mul(x, math.sqrt(2 / math.pi)), add(mul(mul(x, x), 0.044715), 1)))
-    else:
-        inner = apply("erf", mul(x, math.sqrt(0.5)))
-    return mul(mul(x, 0.5), add(inner, 1))
+    """Neither form adds 1 to nearly -1, which would lose all of the lower tail."""
+    if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
+        cubic = mul(x, add(mul(mul(x, x), 0.044715), 1))
+        return mul(x, apply("sigmoid", mul(cubic, math.sqrt(8 / math.pi))))
+    return mul(x, apply("normal_cdf", x))
 
 
 def _softplus(x: Expression) -> Expression:
-    return add(maximum(x, 0), apply("log", add(exp(mul(apply("abs", x), -1)), 1)))
+    return add(maximum(x, 0), apply("log1p", exp(mul(apply("abs", x), -1))))
 
 
 def _elu(x: Expression, alpha: float) -> Expression:
-    return select(less(x, 0), mul(sub(exp(x), 1), alpha), x)
+    return select(less(x, 0), mul(apply("expm1", x), alpha), x)
+
+
+def _celu(x: Expression, alpha: float) -> Expression:
+    return select(less(x, 0), mul(apply("expm1", div(x, alpha)), alpha), x)
+
+
+def _sign(x: Expression) -> Expression:
+    """The absolute value is 0 for either zero, and NaN for a NaN."""
+    if is_float(x.dtype):
+        return select(less(0, x), 1, select(less(x, 0), -1, absolute(x)))
+    return sub(cast(less(0, x), x.dtype), cast(less(x, 0), x.dtype))
 
 
 def _is_infinite(x: Expression, detect_negative: int, detect_positive: int) -> Expression:
@@ -196,11 +216,11 @@ def _is_infinite(x: Expression, detect_negative: int, detect_positive: int) -> E
 
 
 def absolute(x: Expression) -> Expression:
-    return apply("abs", x) if x.dtype == "float32" else maximum(x, sub(0, x))
+    return apply("abs", x) if is_float(x.dtype) else maximum(x, sub(0, x))
 
 
 TRANSLATORS: dict[str, Translator] = {
-    **{name.capitalize(): _mapping(partial(apply, name)) for name in MATH},
+    **{name.capitalize(): _mapping(partial(apply, name)) for name in MATH if name != "normal_cdf"},
     **{
         operator: _mapping(partial(apply, name))
         for operator, name in (
@@ -221,17 +241,12 @@ TRANSLATORS: dict[str, Translator] = {
         else _convert(site.builder, site[0], site[1].dtype)
     ),
     "Ceil": _mapping(lambda x: mul(apply("floor", x * -1), -1)),
-    "Celu": _activation(
-        lambda x, alpha: select(less(x, 0), _elu(div(x, alpha), alpha), x), alpha=1.0
-    ),
+    "Celu": _activation(_celu, alpha=1.0),
     "Clip": _clip,
     "Div": _div,
     "Dropout": _dropout,
     "Elu": _activation(_elu, alpha=1.0),
     "Equal": _mapping(_equal),
-    "Expm1": _mapping(
-        lambda x: select(less(absolute(x), 0.01), x + x * x * (x / 6 + 0.5), sub(exp(x), 1))
-    ),
     "Gelu": _activation(_gelu, approximate="none"),
     "Greater": _mapping(lambda a, b: less(b, a)),
     "GreaterOrEqual": _mapping(lambda a, b: apply("le", b, a)),
@@ -243,12 +258,9 @@ TRANSLATORS: dict[str, Translator] = {
     "IsInf": _activation(_is_infinite, detect_negative=1, detect_positive=1),
     "IsNaN": _mapping(lambda x: apply("not", apply("eq", x, x))),
     "LeakyRelu": _activation(lambda x, alpha: select(less(x, 0), x * alpha, x), alpha=0.01),
-    "Log1p": _mapping(
-        lambda x: select(less(absolute(x), 0.01), x + x * x * (x / 3 - 0.5), apply("log", x + 1))
-    ),
     "Max": _variadic(maximum),
     "Mean": lambda site: site.builder.map(
-        "mean", lambda x: x * (1 / len(site.inputs)), _variadic(add)(site)
+        "mean", lambda x: x / len(site.inputs), _variadic(add)(site)
     ),
     "Min": _variadic(minimum),
     "Mish": _mapping(lambda x: x * tanh(_softplus(x))),
@@ -271,7 +283,7 @@ TRANSLATORS: dict[str, Translator] = {
         bias=0.0,
         lambd=0.5,
     ),
-    "Sign": _mapping(lambda x: sub(cast(less(0, x), x.dtype), cast(less(x, 0), x.dtype))),
+    "Sign": _mapping(_sign),
     "Softplus": _mapping(_softplus),
     "Softsign": _mapping(lambda x: x / add(absolute(x), 1)),
     "Sum": _variadic(add),

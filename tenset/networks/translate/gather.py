@@ -11,8 +11,6 @@ from tenset.networks.translate.site import Site, Translator, from_front
 from tenset.program.expression import Expression, apply, cast
 from tenset.program.index import Index, weighted_sum
 
-MAX_RANKED = 32768
-
 
 def _wrapped(indices: np.ndarray, size: int) -> np.ndarray:
     if (outside := indices[(indices < -size) | (indices >= size)]).size:
@@ -154,29 +152,14 @@ def _one_hot(site: Site) -> Tensor:
 
 
 def _top_k(site: Site) -> list[Tensor]:
-    """Counts the elements that come before each one, since a kernel cannot sort."""
     builder, x, axis = site.builder, site.builder.dense(site[0]), site.axis(-1)
     (count,), length = np.ravel(site.numbers(1, "k")).tolist(), x.shape[axis]
-    if not count <= length <= MAX_RANKED:
-        raise ValueError(f"it takes {count} of {length}, and at most {MAX_RANKED} can be ranked")
-
-    def precedes(*at: Index) -> Expression:
-        mine, other = x(*at[:-1]), x(*put(at[:-1], axis, at[-1]))
-        better = less(mine, other) if site.attribute("largest", 1) else less(other, mine)
-        tied = apply("and", apply("eq", mine, other), less(at[-1], at[axis]))
-        return cast(apply("or", better, tied), "int32")
-
-    ranks = builder.compute("rank", x.shape, precedes, x.order, (length,), kind="window")
-    shape = put(x.shape, axis, count)
-    places = builder.compute(
-        "place",
-        shape,
-        lambda *at: select(apply("eq", ranks(*put(at[:-1], axis, at[-1])), at[axis]), at[-1], 0),
-        x.order,
-        (length,),
-        "max",
-        "window",
+    if not 0 <= count <= length:
+        raise ValueError(f"it takes {count} of {length}")
+    places = builder.routine(
+        "largest" if site.attribute("largest", 1) else "smallest", x, axis, count
     )
+    shape = places.shape
     return [
         builder.compute("top", shape, lambda *at: x(*put(at, axis, places(*at))), x.order),
         builder.map("cast", lambda place: cast(place, "int64"), places),

@@ -26,9 +26,6 @@ def matmul(builder: Builder, a: Tensor, b: Tensor, order: Sequence[int] = ()) ->
         return builder.constant(0, a.dtype).broadcast(shape)
     if math.prod(b.shape[:-2]) == 1:
         return _dense(builder, a, b.reshape(b.shape[-2:]), shape)
-    if a.scaled or b.scaled:  # attention scales its queries and keys, which would take two kernels
-        (a, first), (b, second) = a.scaled or (a, 1), b.scaled or (b, 1)
-        return builder.map("scale", lambda x: x * (first * second), matmul(builder, a, b, order))
     a, b = (builder.affine(x).broadcast(batch + x.shape[-2:]) for x in (a, b))
     stored = [axis for axis in order or range(len(shape)) if shape[axis] > 1 or axis >= len(batch)]
     names = [*(f"b{axis}" for axis in range(len(batch))), "i", "j"]

@@ -5,28 +5,28 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
-from onnx import numpy_helper
 
 from tenset.networks.builder import Builder
 from tenset.networks.ports import dtype_name
+from tenset.networks.stored_tensors import array_of
 from tenset.networks.tensor import MAX_ELEMENTS, Tensor, broadcast_shape, put
 from tenset.networks.translate.site import Site, Translator, from_front
 from tenset.program.expression import Expression, all_of, apply
 from tenset.program.index import Index
 
+_MAX_PARTS = 32  # of one stage, so that no kernel has hundreds of arguments
+
 
 def _constant(site: Site) -> Tensor:
     name = site.node.attribute[0].name
-    if name == "sparse_value":
-        raise ValueError("it is sparse")
-    if name == "value":
-        return site.builder.constant(numpy_helper.to_array(site.attribute(name)))
+    if name in ("value", "sparse_value"):
+        return site.builder.constant(array_of(site.attribute(name)))
     return site.builder.constant(site.attribute(name), "float32" if "float" in name else None)
 
 
 def _constant_of_shape(site: Site) -> Tensor:
     value = site.attribute("value", None)
-    fill = numpy_helper.to_array(value).reshape(()) if value else np.float32(0)
+    fill = array_of(value).reshape(()) if value else np.float32(0)
     return site.builder.constant(fill).broadcast(tuple(site.numbers(0, "shape")))
 
 
@@ -105,6 +105,11 @@ def concatenate(builder: Builder, tensors: Sequence[Tensor], axis: int) -> Tenso
         raise ValueError(f"{listed} cannot be joined along axis {axis}")
     if len(parts) == 1:
         return parts[0]
+    if all(part.is_constant for part in parts):
+        return builder.constant(np.concatenate([part.value for part in parts], axis))
+    if len(parts) > _MAX_PARTS:
+        runs = (parts[first : first + _MAX_PARTS] for first in range(0, len(parts), _MAX_PARTS))
+        return concatenate(builder, [concatenate(builder, run, axis) for run in runs], axis)
     starts = list(accumulate((part.shape[axis] for part in parts), initial=0))
 
     def choose(at: Sequence[Index], first: int, end: int) -> Expression:

@@ -4,22 +4,25 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
+
 from tenset.networks.builder import Builder, Element
 from tenset.networks.tensor import Tensor, put
 from tenset.networks.translate.elementwise import (
     absolute,
     add,
+    clamp,
     div,
     exp,
-    maximum,
-    minimum,
+    folded_scale_and_shift,
+    less,
     mul,
     scale_and_shift,
     select,
     sub,
 )
 from tenset.networks.translate.site import Site, Translator, from_front
-from tenset.program.expression import Constant, Expression, all_of, apply, cast
+from tenset.program.expression import Expression, all_of, apply, cast, is_float
 from tenset.program.index import Index
 
 Axes = Sequence[int]
@@ -30,8 +33,12 @@ def _square(x: Expression) -> Expression:
     return mul(x, x)
 
 
+def _float_for(dtype: str) -> str:
+    return dtype if is_float(dtype) else "float64"
+
+
 def _in_float(name: str) -> Element:
-    return lambda x: cast(apply(name, cast(x, "float32")), x.dtype)
+    return lambda x: cast(apply(name, cast(x, _float_for(x.dtype))), x.dtype)
 
 
 def _reduction(
@@ -40,7 +47,7 @@ def _reduction(
     def reduce(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
         if x.dtype == "bool":
             counts = reduce(builder, builder.map("cast", lambda v: cast(v, "int32"), x), axes)
-            return builder.map("cast", lambda v: apply("ne", v, 0), counts)
+            return builder.map("cast", lambda v: less(0, v), counts)
         x = builder.reduce(reducer, builder.map("term", before, x) if before else x, axes, reducer)
         return builder.map("result", after, x) if after else x
 
@@ -48,20 +55,28 @@ def _reduction(
 
 
 def _mean(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
-    count = math.prod(x.shape[axis] for axis in axes)
-    return builder.map(
-        "mean",
-        lambda v: v * (1 / count) if x.dtype == "float32" else v / count,
-        builder.reduce("sum", x, axes),
+    """In 64 bits, so that the mean of equal numbers is that number, however many they are."""
+    count, wide = (
+        math.prod(x.shape[axis] for axis in axes),
+        "float64" if is_float(x.dtype) else "int64",
     )
+    total = builder.reduce("sum", x, axes, term=lambda v: cast(v, wide))
+    return builder.map("mean", lambda v: cast(v / max(count, 1), x.dtype), total)
+
+
+def _mean_square(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
+    """Its terms cannot cancel, so 32 bits do."""
+    count = math.prod(x.shape[axis] for axis in axes)
+    return builder.map("mean", lambda v: v / count, _REDUCTIONS["SumSquare"](builder, x, axes))
 
 
 def _log_sum_exp(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
-    peak = builder.map(
-        "finite", lambda v: minimum(maximum(v, -3e38), 3e38), builder.reduce("max", x, axes, "max")
-    )
-    total = builder.reduce("sum", builder.map("exp", lambda v, m: exp(v - m), x, peak), axes)
-    return builder.map("log", lambda v, m: add(apply("log", v), m), total, peak)
+    dtype, real, limit = x.dtype, _float_for(x.dtype), float(np.finfo(np.float32).max)
+    peak = builder.reduce("max", x, axes, "max")
+    peak = builder.map("finite", lambda v: clamp(cast(v, real), -limit, limit), peak)
+    powers = builder.map("exp", lambda v, m: exp(sub(cast(v, real), m)), x, peak)
+    total = builder.reduce("sum", powers, axes)
+    return builder.map("log", lambda v, m: cast(add(apply("log", v), m), dtype), total, peak)
 
 
 def _without(site: Site, x: Tensor, axes: Axes) -> Tensor:
@@ -83,22 +98,40 @@ def _global_pool(reduction: Reduction, site: Site) -> Tensor:
 
 
 def _position_of(builder: Builder, x: Tensor, axis: int, reducer: str, last: bool) -> Tensor:
-    """Of the first or last element that equals the extreme, as int32."""
-    best = builder.reduce(reducer, x, [axis], reducer).broadcast(x.shape)
-    miss = 0 if last else x.shape[axis] - 1
-    places = builder.compute(
-        "place",
-        x.shape,
-        lambda *at: select(apply("eq", x(*at), best(*at)), at[axis], miss),
-        x.order,
-    )
+    """Of the first or last element that equals the extreme, as int32.
+
+    As in ONNX Runtime, a NaN is passed over unless it comes first. The result is then off the axis:
+    its length, or else -1.
+    """
+    length, worst = x.shape[axis], -math.inf if reducer == "max" else math.inf
+    if not length:
+        raise ValueError("it searches an empty axis")
+
+    def number(v: Expression) -> Expression:
+        return select(apply("eq", v, v), v, worst) if is_float(x.dtype) else v
+
+    def place(*at: Index) -> Expression:
+        value = x(*at)
+        found = select(apply("eq", value, best(*at)), at[axis], 0 if last else length - 1)
+        if not is_float(x.dtype):
+            return found
+        starts_with_nan = apply("and", less(at[axis], 1), apply("ne", value, value))
+        return select(starts_with_nan, length if last else -1, found)
+
+    best = builder.reduce(reducer, x, [axis], reducer, number).broadcast(x.shape)
+    places = builder.compute("place", x.shape, place, x.order)
     return builder.reduce("position", places, [axis], "max" if last else "min")
 
 
 def _arg(reducer: str, site: Site) -> Tensor:
     axis, last = site.axis(0), site.attribute("select_last_index", 0)
+
+    def position(v: Expression) -> Expression:
+        is_off = apply("eq", v, site[0].shape[axis] if last else -1)
+        return cast(select(is_off, 0, v), "int64")
+
     found = _position_of(site.builder, site[0], axis, reducer, last)
-    return _without(site, site.builder.map("cast", lambda v: cast(v, "int64"), found), [axis])
+    return _without(site, site.builder.map("cast", position, found), [axis])
 
 
 def _softmax_axes(site: Site) -> Axes:
@@ -108,6 +141,7 @@ def _softmax_axes(site: Site) -> Axes:
 def _softmax(site: Site) -> Tensor:
     builder, x, axes = site.builder, site[0], _softmax_axes(site)
     powers = builder.map("exp", lambda v, m: exp(v - m), x, builder.reduce("max", x, axes, "max"))
+    # The only powers that are exact are 0 and 1, and for those this gives the quotient itself.
     scale = builder.map("reciprocal", partial(div, 1), builder.reduce("sum", powers, axes))
     return builder.map("softmax", mul, powers, scale)
 
@@ -130,30 +164,30 @@ def _hardmax(site: Site) -> Tensor:
     ).reshape(shape)
 
 
-def _inverse_root(site: Site, variance: Tensor) -> Tensor:
+def _deviation(site: Site, variance: Tensor) -> Tensor:
     epsilon = site.attribute("epsilon", 1e-5)
-    return site.builder.map("inverse_root", lambda v: div(1, apply("sqrt", v + epsilon)), variance)
+    return site.builder.map("deviation", lambda v: apply("sqrt", v + epsilon), variance)
 
 
 def _standardize(site: Site, x: Tensor, axes: Axes) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, the mean and the reciprocal of the deviation."""
+    """The result, the mean and the deviation."""
     builder = site.builder
     mean = _mean(builder, x, axes)
     centered = builder.map("centered", sub, x, mean)
-    scale = _inverse_root(site, _mean(builder, builder.map("square", _square, centered), axes))
-    return builder.map("normalized", mul, centered, scale), mean, scale
+    deviation = _deviation(site, _mean_square(builder, centered, axes))
+    return builder.map("normalized", div, centered, deviation), mean, deviation
 
 
 def _layer_norm(site: Site) -> list[Tensor]:
-    x, mean, scale = _standardize(site, site[0], range(site.axis(-1), site[0].rank))
-    return [scale_and_shift(site.builder, x, site[1], site.optional(2)), mean, scale]
+    x, mean, deviation = _standardize(site, site[0], range(site.axis(-1), site[0].rank))
+    inverse = site.builder.map("reciprocal", partial(div, 1), deviation)
+    return [scale_and_shift(site.builder, x, site[1], site.optional(2)), mean, inverse]
 
 
 def _rms_norm(site: Site) -> Tensor:
     builder, x = site.builder, site[0]
-    power = _mean(builder, builder.map("square", _square, x), range(site.axis(-1), x.rank))
-    scale = _inverse_root(site, power)
-    return builder.map("normalized", lambda v, r, s: v * r * s, x, scale, site[1])
+    root = _deviation(site, _mean_square(builder, x, range(site.axis(-1), x.rank)))
+    return builder.map("normalized", lambda v, r, s: v / r * s, x, root, site[1])
 
 
 def _group_norm(site: Site) -> Tensor:
@@ -175,15 +209,16 @@ def _batch_norm(site: Site) -> Tensor:
     gamma, beta, mean, variance = (
         site[n].reshape(site[n].shape + (1,) * (x.rank - 1 - site[n].rank)) for n in (1, 2, 3, 4)
     )
-    scale = builder.map("scale", mul, gamma, _inverse_root(site, variance))
+    scale = builder.map("scale", lambda g, d: g * (1 / d), gamma, _deviation(site, variance))
     shift = builder.map("shift", lambda b, m, s: b - m * s, beta, mean, scale)
-    return scale_and_shift(builder, x, scale, shift)
+    return folded_scale_and_shift(builder, x, scale, shift)
 
 
 def _lp_norm(site: Site) -> Tensor:
     norm = _REDUCTIONS[f"L{site.attribute('p', 2)}"](site.builder, site[0], [site.axis(-1)])
-    scale = site.builder.map("reciprocal", lambda v: select(apply("eq", v, 0), 0, 1 / v), norm)
-    return site.builder.map("normalized", mul, site[0], scale)
+    return site.builder.map(
+        "normalized", lambda v, n: select(apply("eq", n, 0), 0, v / n), site[0], norm
+    )
 
 
 def _local_response_norm(site: Site) -> Tensor:
@@ -200,26 +235,24 @@ def _local_response_norm(site: Site) -> Tensor:
 
     total = site.builder.compute("sum", x.shape, neighbour, x.order, (size,), kind="window")
     return site.builder.map(
-        "lrn", lambda v, s: v * exp(mul(apply("log", s * (alpha / size) + bias), -beta)), x, total
+        "lrn", lambda v, s: v / apply("pow", s * (alpha / size) + bias, beta), x, total
     )
 
 
 def _cumulative(reducer: str, site: Site) -> Tensor:
-    x = site.builder.affine(site[0], site[0].order)
+    builder, x = site.builder, site[0]
     axis = from_front(site.value(1, "axis").item(), x.rank)
-    test = "lt" if site.attribute("exclusive", 0) else "le"
+    length = x.shape[axis]
+    direction = range(length)[:: -1 if site.attribute("reverse", 0) else 1]
+    x = terms = x.slice(axis, direction)
+    if site.attribute("exclusive", 0):
 
-    def term(*at: Index) -> Expression:
-        pair = (at[axis], at[-1]) if site.attribute("reverse", 0) else (at[-1], at[axis])
-        return select(
-            apply(test, *pair),
-            x(*put(at[:-1], axis, at[-1])),
-            Constant(int(reducer == "prod"), x.dtype),
-        )
+        def earlier(*at: Index) -> Expression:
+            before = terms(*put(at, axis, at[axis] - 1))
+            return apply("if", less(0, at[axis]), before, int(reducer == "prod"))
 
-    return site.builder.compute(
-        f"cumulative_{reducer}", x.shape, term, x.order, (x.shape[axis],), reducer, "window"
-    )
+        x = builder.compute("shifted", x.shape, earlier, x.order)
+    return builder.routine(f"running_{reducer}", x, axis, length).slice(axis, direction)
 
 
 _REDUCTIONS: dict[str, Reduction] = {

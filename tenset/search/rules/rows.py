@@ -29,7 +29,7 @@ _SMALL = 1 << 16  # iterations; so little work needs no rows to share out
 def rows_rule(graph: ComputeGraph, machine: Machine) -> Sketch | None:
     main = graph.main_stage
     is_narrow = main.shape[-1:] < (machine.lanes,)  # then its dot products vectorize better
-    if is_winograd(graph) or (not is_narrow and register_tile_rule(graph, machine)):
+    if main.routine or is_winograd(graph) or (not is_narrow and register_tile_rule(graph, machine)):
         return None
     return _sketch(graph, machine, needs_rows=main.iterations > _SMALL)
 

@@ -1,0 +1,122 @@
+"""The algorithms of program/routines.py as TIR."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tvm import tirx
+
+from tenset.backend.values import flat_buffer, integer, sequence
+from tenset.program.expression import is_float
+from tenset.program.graph import Stage
+from tenset.program.routines import RANKINGS
+
+Statements = list[Any]
+
+
+def routine(stage: Stage, source: Stage, tensors: dict[str, Any], is_parallel: bool) -> Any:
+    outer, length, inner = source.shape
+
+    def lines(o: Any) -> Statements:
+        def line(tensor: Stage, i: Any) -> _Line:
+            return _Line(tensors[tensor.name], o * (tensor.shape[1] * inner) + i, inner)
+
+        if stage.routine in RANKINGS:
+            return _loop(
+                0, inner, lambda i: _ranked(stage, source, line(source, i), line(stage, i))
+            )
+        combine = tirx.Add if stage.routine == "running_sum" else tirx.Mul
+
+        def step(k: Any, i: Any) -> Statements:
+            x, y = line(source, i), line(stage, i)
+            return [y.store(k, combine(y[k - 1], x[k]))]
+
+        first = _loop(0, inner, lambda i: [line(stage, i).store(0, line(source, i)[0])])
+        return first + _loop(1, length, lambda k: _loop(0, inner, lambda i: step(k, i)))
+
+    kind = tirx.ForKind.PARALLEL if is_parallel else tirx.ForKind.SERIAL
+    return sequence(_loop(0, outer, lines, kind))
+
+
+class _Line:
+    def __init__(self, buffer: Any, start: Any, stride: int) -> None:
+        self._buffer, self._start, self._stride = buffer, start, stride
+
+    def __getitem__(self, at: Any) -> Any:
+        return tirx.BufferLoad(self._buffer, self._offset(at))
+
+    def store(self, at: Any, value: Any) -> Any:
+        stored = tirx.Cast(str(self._buffer.dtype), value)
+        return tirx.BufferStore(self._buffer, stored, self._offset(at))
+
+    def _offset(self, at: Any) -> list[Any]:
+        return [self._start + integer(self._stride) * at]
+
+
+def _loop(
+    start: int, end: int, body: Callable[[Any], Statements], kind: Any = tirx.ForKind.SERIAL
+) -> Statements:
+    counter = tirx.Var("n", "int64")
+    loop = tirx.For(
+        counter, integer(0), integer(end - start), kind, sequence(body(counter + start))
+    )
+    return [loop] if end > start else []
+
+
+def _when(condition: Any, then: Statements, otherwise: Statements | None = None) -> Any:
+    return tirx.IfThenElse(condition, sequence(then), sequence(otherwise) if otherwise else None)
+
+
+def _ranked(stage: Stage, source: Stage, x: _Line, heap: _Line) -> Statements:
+    """The best k of n in n log k steps. The result is a heap of positions with the worst on top,
+    until a heap sort puts them in order."""
+    count, variables = stage.shape[1], flat_buffer("variables", "int64", 3)
+    state = _Line(variables, integer(0), 1)
+    hole, child, held = range(3)
+
+    def is_above(a: Any, b: Any) -> Any:
+        if is_float(source.dtype):  # a NaN is above all numbers, and level with another
+            return tirx.And(tirx.Not(tirx.LE(a, b)), tirx.EQ(b, b))
+        return tirx.LT(b, a)
+
+    def is_better(p: Any, q: Any) -> Any:
+        a, b = (x[tirx.Cast("int64", each)] for each in (p, q))
+        a, b = (a, b) if stage.routine == "largest" else (b, a)
+        return tirx.Or(is_above(a, b), tirx.And(tirx.Not(is_above(b, a)), p < q))
+
+    def sink(start: Any, size: Any) -> Statements:
+        """Puts `held` in the hole at `start`, or as far below it as it belongs."""
+        left = state[hole] * 2 + 1
+        right = tirx.Min(left + 1, size - 1)
+        step = [
+            state.store(child, tirx.Select(is_better(heap[left], heap[right]), right, left)),
+            _when(
+                is_better(state[held], heap[state[child]]),
+                [heap.store(state[hole], heap[state[child]]), state.store(hole, state[child])],
+                [state.store(child, integer(-1))],
+            ),
+        ]
+        return [
+            state.store(hole, start),
+            state.store(child, integer(0)),
+            tirx.While(tirx.And(left < size, state[child] >= 0), sequence(step)),
+            heap.store(state[hole], state[held]),
+        ]
+
+    def add_first(n: Any) -> Statements:
+        return [state.store(held, count - 1 - n), *sink(count - 1 - n, integer(count))]
+
+    def challenge(p: Any) -> Statements:
+        return [
+            _when(is_better(p, heap[0]), [state.store(held, p), *sink(integer(0), integer(count))])
+        ]
+
+    def take_worst(n: Any) -> Statements:
+        last = count - n
+        return [state.store(held, heap[last]), heap.store(last, heap[0]), *sink(integer(0), last)]
+
+    return [
+        tirx.AllocBuffer(variables),
+        *_loop(0, count, add_first),
+        *_loop(count, source.shape[1], challenge),
+        *_loop(1, count, take_worst),
+    ]

@@ -1,0 +1,61 @@
+"""What an ONNX graph's nodes read, and the order in which they can run."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import onnx
+from onnx import AttributeProto, NodeProto
+
+
+def domain_of(owner: NodeProto | onnx.OperatorSetIdProto) -> str:
+    return "" if owner.domain == "ai.onnx" else owner.domain
+
+
+def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {domain_of(entry): entry.version for entry in owner.opset_import}
+
+
+def label_of(node: NodeProto) -> str:
+    return f"{node.name or next(filter(None, node.output), '')!r} ({node.op_type})"
+
+
+def initializers_of(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:
+    sparse = {tensor.values.name: tensor for tensor in graph.sparse_initializer}
+    return {**sparse, **{tensor.name: tensor for tensor in graph.initializer}}
+
+
+def names_read(node: NodeProto) -> Iterator[str]:
+    yield from filter(None, node.input)
+    for attribute in node.attribute:
+        if attribute.type == AttributeProto.GRAPH:
+            yield from (output.name for output in attribute.g.output)
+            for inner in attribute.g.node:
+                yield from names_read(inner)
+
+
+def needed_nodes(
+    nodes: Sequence[NodeProto], outputs: Sequence[str]
+) -> tuple[list[NodeProto], dict[str, list[NodeProto]]]:
+    """The nodes behind `outputs`, producers first even if the file is not; each value's readers."""
+    readers: dict[str, list[NodeProto]] = defaultdict(list)
+    producers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
+    sources: dict[int, list[int]] = {}
+    stack = [producers[name] for name in outputs if name in producers]
+    while stack:
+        if (number := stack.pop()) not in sources:
+            names = list(names_read(nodes[number]))
+            if nodes[number].op_type not in ("Shape", "Size"):  # these read no elements
+                for name in names:
+                    readers[name].append(nodes[number])
+            sources[number] = [producers[name] for name in names if name in producers]
+            stack.extend(sources[number])
+    order: dict[int, None] = {}
+    entered = set()
+    stack = sorted(sources, reverse=True)
+    while stack:
+        if stack[-1] in entered:
+            order[stack.pop()] = None
+        else:
+            entered.add(stack[-1])
+            stack.extend([number for number in sources[stack[-1]] if number not in entered])
+    return [nodes[number] for number in order], readers
