@@ -1,8 +1,9 @@
 """This host's threads and target, and whether it can run another target's code.
 
-Only `default_threads`, `architecture_of` and `tvm_target` work without importing TVM's compiler.
+Only the counts of threads and `architecture_of` work without importing TVM's compiler.
 """
 
+import ctypes
 import difflib
 import functools
 import os
@@ -17,7 +18,7 @@ from tenset.errors import TensetError
 from tenset.machine.hardware import machine_of
 from tenset.machine.target import Target, parse_target
 from tenset.runtime.cores import usable_cores
-from tenset.runtime.instructions import INSTRUCTION_SETS
+from tenset.runtime.instructions import INSTRUCTION_SETS, SPARE_SETS
 
 _CODE_OPTIONS = ("mcpu", "mattr", "mtriple", "mfloat-abi", "mabi")
 # Old TVM's strings carry these, and they change nothing in our code.
@@ -52,10 +53,10 @@ def target_for(triple: str, cpu: str, features: Set[str]) -> Target:
     if cpu and _codegen().llvm_is_valid_cpu(cpu, triple):
         target = target.with_options(mcpu=cpu)
     # A virtual machine may hide what the name implies, or be newer than every name.
-    implied = required_features(target)
+    implied = _implied_sets(target)
     wide = [name for name in ("avx2", "fma", "avx512f") if name in features]
     target = _with_attributes(target, [f"+{name}" for name in wide if name not in implied])
-    missing = [name for name in required_features(target) if name not in features]
+    missing = [name for name in _implied_sets(target) if name not in features]
     return _with_visible_lanes(_with_attributes(target, [f"-{name}" for name in missing]))
 
 
@@ -81,13 +82,8 @@ def resolve_target(text: str | None, model: str | None = None) -> Target:
 
 
 def tvm_target(target: Target) -> dict[str, Any]:
-    """The argument of `tvm.target.Target`."""
-    options: dict[str, Any] = {
-        name: value for name, value in target.options if name in _CODE_OPTIONS and value
-    }
-    if "mattr" in options:
-        options["mattr"] = _attributes(target)
-    return {"kind": target.kind, **options}
+    """The argument of `tvm.target.Target`. Its code needs no more than `required_features`."""
+    return _tvm_options(_without_spare_sets(target))
 
 
 def architecture_of(target: Target) -> str:
@@ -97,8 +93,7 @@ def architecture_of(target: Target) -> str:
 
 def required_features(target: Target) -> list[str]:
     """The optional instruction sets that a kernel for this target may use."""
-    features = _llvm_features(target)
-    return [name for name in INSTRUCTION_SETS.get(architecture_of(target), {}) if name in features]
+    return _implied_sets(_without_spare_sets(target))
 
 
 def missing_features(target: Target) -> list[str]:
@@ -106,6 +101,26 @@ def missing_features(target: Target) -> list[str]:
     if architecture_of(target) != platform.machine():
         return [architecture_of(target)]
     return [name for name in required_features(target) if not _host_features().get(name, True)]
+
+
+def _implied_sets(target: Target) -> list[str]:
+    features = _llvm_features(target)
+    return [name for name in INSTRUCTION_SETS.get(architecture_of(target), {}) if name in features]
+
+
+@functools.cache
+def _without_spare_sets(target: Target) -> Target:
+    """For LLVM alone: logs and manifests keep the target as it was given."""
+    architecture, implied = architecture_of(target), _implied_sets(target)
+    spare = SPARE_SETS.get(architecture, ())
+    wanted = [name for name in implied if name not in spare or f"+{name}" in _attributes(target)]
+    if "fma4" in implied and "fma" not in implied:  # Bulldozer has no other fused multiply-add
+        wanted.append("fma4")
+    # To switch a set off is to lose all that build on it, as SVE does on fullfp16.
+    bare = Target("llvm", (("mtriple", f"{architecture}-linux-gnu"),))
+    needed = _llvm_features(_with_attributes(bare, [f"+{name}" for name in wanted]))
+    unneeded = _llvm_features(target) - needed
+    return _with_attributes(target, [f"-{name}" for name in spare if name in unneeded])
 
 
 def _problem_with_words(target: Target) -> str:
@@ -191,7 +206,12 @@ def _model_name(brand: str, generation: str) -> str:
 def _host_features() -> dict[str, bool]:
     import llvmlite.binding as llvm
 
-    return dict(llvm.get_host_cpu_features())
+    features = dict(llvm.get_host_cpu_features())
+    if platform.machine() == "aarch64":  # LLVM does not ask, and Linux before 6.3 hides it
+        flag, getauxval = INSTRUCTION_SETS["aarch64"]["cssc"], ctypes.CDLL(None).getauxval
+        getauxval.restype = ctypes.c_ulong
+        features["cssc"] = bool(getauxval(ctypes.c_ulong(flag.leaf)) >> flag.bit & 1)
+    return features
 
 
 def _codegen() -> Any:
@@ -200,10 +220,19 @@ def _codegen() -> Any:
     return codegen
 
 
+def _tvm_options(target: Target) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        name: value for name, value in target.options if name in _CODE_OPTIONS and value
+    }
+    if "mattr" in options:
+        options["mattr"] = _attributes(target)
+    return {"kind": target.kind, **options}
+
+
 def _as_tvm(target: Target) -> Any:
     import tvm
 
-    return tvm.target.Target(tvm_target(target))
+    return tvm.target.Target(_tvm_options(target))
 
 
 @functools.cache

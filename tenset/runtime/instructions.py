@@ -1,7 +1,9 @@
 """The optional instruction sets that LLVM may use in a kernel, and where a CPU reports each.
 
-A CPU name implies many more (AES, AMX, RDRAND), which only intrinsics reach. Virtual machines often
-hide those, so asking for them would refuse hosts that run our kernels well.
+Every set that LLVM 22 can select for plain arithmetic is in `INSTRUCTION_SETS`, which a library
+checks, or in `SPARE_SETS`, which are switched off, or in both. A CPU name implies many more (AMX,
+RDRAND, LSE), which only intrinsics and atomics reach. Virtual machines often hide those, so asking
+for them would refuse hosts that run our kernels well.
 """
 
 from typing import NamedTuple
@@ -71,5 +73,23 @@ INSTRUCTION_SETS: dict[str, dict[str, Flag]] = {  # by architecture, then by LLV
         "dotprod": Flag(_HWCAP, 0, 0, 20),
         "sve": Flag(_HWCAP, 0, 0, 22),
         "sve2": Flag(_HWCAP2, 0, 0, 1),
+        "cssc": Flag(_HWCAP2, 0, 0, 34),
     },
 }
+
+# These make no float32 kernel faster, and would only keep a library off other CPUs.
+SPARE_SETS: dict[str, tuple[str, ...]] = {
+    "x86_64": (
+        "sse4a", "fma4", "xop", "tbm", "movbe", "gfni", "adx", "prfchw", "pclmul", "vpclmulqdq",
+        "avxvnni", "avxifma", "avxvnniint8", "avxvnniint16", "avxneconvert", "avx512cd",
+        "avx512ifma", "avx512vbmi", "avx512vbmi2", "avx512vnni", "avx512bitalg", "avx512vpopcntdq",
+        "avx512vp2intersect", "avx512fp16", "avx512bf16", "avx10.1", "avx10.2", "movrs",
+    ),
+    "aarch64": (
+        "fullfp16", "fp16fml", "bf16", "fp8", "dotprod", "i8mm", "rdm", "complxnum", "jsconv",
+        "fptoint", "fprcvt", "faminmax", "lut", "flagm", "altnzcv", "aes", "sha2", "sha3", "sm4",
+        "crc", "mops", "hbc", "cmpbr", "cpa", "lscp", "f16mm", "f16f32dot", "f16f32mm", "f32mm",
+        "f64mm", "sme", "sve2p1", "sve-aes", "sve-aes2", "sve-b16b16", "sve-b16mm", "sve-bfscale",
+        "sve-bitperm", "sve-f16f32mm", "sve-sha3", "sve-sm4",
+    ),
+}  # fmt: skip

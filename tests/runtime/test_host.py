@@ -1,12 +1,15 @@
 import os
 import platform
+import re
 
 import pytest
 
 from tenset.errors import TensetError
 from tenset.machine.hardware import machine_of
+from tenset.machine.target import Target
 from tenset.runtime import host
 from tenset.runtime.cores import usable_cores
+from tenset.runtime.instructions import INSTRUCTION_SETS, SPARE_SETS
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 host")
 
@@ -124,3 +127,63 @@ def test_only_what_kernels_can_use_is_missed(monkeypatch):
     monkeypatch.setattr(host, "_host_features", lambda: {"aes": False, "avx512vl": False})
     assert host.missing_features(host.resolve_target("llvm -mcpu=skx")) == ["avx512vl"]
     assert host.missing_features(host.resolve_target("llvm -mtriple=aarch64-linux")) == ["aarch64"]
+
+
+ARM = "llvm -mtriple=aarch64-linux-gnu"
+
+
+def sets_of(text):
+    return set(host.required_features(host.resolve_target(text)))
+
+
+@on_x86
+@pytest.mark.parametrize(
+    ("text", "older"),
+    [
+        ("llvm -mcpu=znver5", "llvm -mcpu=skylake-avx512"),
+        ("llvm -mcpu=graniterapids", "llvm -mcpu=znver4"),
+        ("llvm -mcpu=znver3", "llvm -mcpu=haswell"),
+        ("llvm -mcpu=alderlake", "llvm -mcpu=znver1"),
+        ("llvm -mcpu=bdver4", "llvm -mcpu=haswell"),
+        ("llvm -mcpu=btver2", "llvm -mcpu=haswell -mattr=-avx2,-fma,-bmi2"),
+        (f"{ARM} -mcpu=neoverse-n1", f"{ARM} -mcpu=cortex-a53"),
+    ],
+)
+def test_code_needs_no_more_than_another_cpu_of_its_width_has(text, older):
+    assert sets_of(text) == sets_of(older)
+
+
+@on_x86
+def test_what_kernels_gain_from_or_the_user_names_stays_and_is_listed():
+    assert "fma4" in sets_of("llvm -mcpu=bdver1")
+    assert "avx512vnni" in sets_of("llvm -mcpu=znver4 -mattr=+avx512vnni")
+    assert sets_of(f"{ARM} -mcpu=ampere1b") == {"cssc"}
+    assert sets_of(f"{ARM} -mattr=+v9.6a,+sve2p2") == {"fullfp16", "sve", "sve2", "cssc"}
+
+
+@pytest.mark.parametrize("architecture", INSTRUCTION_SETS)
+def test_for_every_cpu_llvm_may_use_only_listed_sets_and_keeps_its_tuning(architecture):
+    import tvm
+    from tvm.target import codegen
+
+    assert codegen.llvm_version_major() == 22, "sort the new LLVM's sets into instructions.py"
+    bare = Target("llvm").with_options(mtriple=f"{architecture}-linux-gnu")
+    listed, spare = set(INSTRUCTION_SETS[architecture]), set(SPARE_SETS[architecture])
+    for name in listed | spare:
+        assert name in host._llvm_features(bare.with_options(mattr=f"+{name}"))
+    for cpu in map(str, codegen.llvm_get_cpu_archlist(host._as_tvm(bare))):
+        target = bare.with_options(mcpu=cpu)
+        compiled_for = tvm.target.Target(host.tvm_target(target))
+        used = set(map(str, codegen.llvm_get_cpu_features(compiled_for)))
+        assert used & (listed | spare) == set(host.required_features(target)), cpu
+        lost = host._llvm_features(target) - used - spare
+        # Those that build on a spare set go with it. LLVM makes Oryon's family one of them.
+        assert all(re.match(r"v[89]|sme|fp8|oryon", name) for name in lost), (cpu, lost)
+
+
+@on_x86
+def test_a_machines_target_still_names_every_set_that_it_hides():
+    features = set(INSTRUCTION_SETS["x86_64"])
+    assert str(host.target_for("x86_64-linux-gnu", "znver4", features)) == "llvm -mcpu=znver4"
+    hiding = host.target_for("x86_64-linux-gnu", "znver4", features - {"gfni", "sse4a"})
+    assert str(hiding) == "llvm -mcpu=znver4 -mattr=-gfni,-sse4a"
