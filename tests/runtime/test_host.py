@@ -8,10 +8,14 @@ from tenset.errors import TensetError
 from tenset.machine.hardware import machine_of
 from tenset.machine.target import Target
 from tenset.runtime import host
-from tenset.runtime.cores import usable_cores
+from tenset.runtime.cores import usable_cores, usable_cpus
 from tenset.runtime.instructions import INSTRUCTION_SETS, SPARE_SETS
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 host")
+
+
+def quota_in(folder):
+    return {f"{folder}/cpu.cfs_quota_us": "250000", f"{folder}/cpu.cfs_period_us": "100000"}
 
 
 @pytest.mark.parametrize(
@@ -24,11 +28,17 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86
         (range(16), "2:cpu,cpuacct:/docker/1\n1:cpuset:/",
          {"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 4),
         (range(16), "1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "1000"}, 8),
+        (range(16), "2:cpu,cpuacct:/a", quota_in("cpu,cpuacct/a"), 2),
+        (range(16), "2:cpuacct,cpu:/docker/1", quota_in("cpu,cpuacct"), 2),
+        (range(16), "2:cpu,cpuacct:/pod/a", quota_in("elsewhere/a"), 2),
     ],
 )  # fmt: skip
 def test_threads_are_the_least_of_cores_affinity_and_quota(tmp_path, cpus, groups, files, cores):
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     files["proc/self/cgroup"] = groups
+    files["proc/self/mountinfo"] = (
+        "37 36 0:33 /pod /sys/fs/cgroup/elsewhere rw shared:9 - cgroup cgroup rw,cpu,cpuacct"
+    )
     for cpu in range(16):
         siblings = f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
         files[siblings] = f"{cpu % 8},{cpu % 8 + 8}"
@@ -36,6 +46,12 @@ def test_threads_are_the_least_of_cores_affinity_and_quota(tmp_path, cpus, group
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     assert usable_cores(set(cpus), tmp_path) == cores
+
+
+def test_hyperthreads_and_part_of_a_cpu_can_run_a_thread():
+    files = {"/proc/self/cgroup": "0::/", "/sys/fs/cgroup/cpu.max": "250000 100000"}
+    assert usable_cpus(set(range(16)), read=lambda path: files.get(str(path), "")) == 3
+    assert usable_cpus({0, 8}, read=lambda path: "0,8" * ("topology" in path.parts)) == 2
 
 
 def test_the_host_runs_its_own_target():

@@ -208,7 +208,7 @@ static void time_network(const int64_t *words, int count) {
 
 /* The start of a file that describes the machine; nothing if there is none. */
 static void read_file(size_t sent) {
-  char path[sent + 1], text[1 << 14];
+  char path[sent + 1], text[1 << 17];
   receive(path, sent);
   path[sent] = 0;
   FILE *file = fopen(path, "r");
