@@ -17,7 +17,7 @@ from typing import Any
 from tenset.errors import TensetError
 from tenset.machine.hardware import machine_of
 from tenset.machine.target import Target, parse_target
-from tenset.runtime.cores import usable_cores
+from tenset.runtime.cores import usable_cores, usable_cpus
 from tenset.runtime.instructions import INSTRUCTION_SETS, SPARE_SETS
 
 _CODE_OPTIONS = ("mcpu", "mattr", "mtriple", "mfloat-abi", "mabi")
@@ -32,6 +32,11 @@ _GPU_KINDS = ("cuda", "nvptx", "rocm", "opencl", "vulkan", "metal")
 def default_threads() -> int:
     """The least of physical cores, affinity and cgroup quota."""
     return usable_cores(os.sched_getaffinity(0))
+
+
+def runnable_threads(threads: int) -> int:
+    """How many of them affinity and cgroup quota let run at once. More would only spin."""
+    return min(threads, usable_cpus(os.sched_getaffinity(0)))
 
 
 @functools.cache

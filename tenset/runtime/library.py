@@ -15,7 +15,7 @@ import numpy as np
 
 from tenset.errors import TensetError
 from tenset.runtime.elf import read_elf, read_section
-from tenset.runtime.host import default_threads
+from tenset.runtime.host import default_threads, runnable_threads
 from tenset.runtime.manifest import SECTION, Manifest, parse_manifest
 from tenset.runtime.ports import bind, conform, describe
 
@@ -33,6 +33,7 @@ class Library:
         self.inputs = manifest.inputs
         self.outputs = manifest.outputs
         self.threads = threads
+        self._most_threads = runnable_threads(MOST_THREADS)
         self._addresses = ctypes.c_void_p * (len(self.inputs) + len(self.outputs))
         self._call_names = manifest.calls
         self._run = code.tenset_run
@@ -62,7 +63,7 @@ class Library:
         inputs = list(map(conform, self.inputs, bind(self.inputs, positional, named)))
         outputs = [np.empty(port.shape, port.dtype) for port in self.outputs]
         addresses = self._addresses(*[array.ctypes.data for array in inputs + outputs])
-        if problem := self._run(addresses, self.threads, seconds_address):
+        if problem := self._run(addresses, min(self.threads, self._most_threads), seconds_address):
             raise TensetError(problem.decode())
         return outputs
 

@@ -8,7 +8,7 @@ import threading
 from pathlib import Path
 
 from tenset.errors import TensetError
-from tenset.runtime.host import default_threads
+from tenset.runtime.host import default_threads, runnable_threads
 
 _SHARE_ALL_CORES = -3  # the mode in which the length of the list of CPUs sizes a new pool
 _BINDING = "TVM_BIND_THREADS"
@@ -32,14 +32,16 @@ def tvm_runtime() -> ctypes.CDLL:
 def configure_threads(threads: int) -> None:
     """Run the calling thread's kernels on this many threads, itself included, and pin none.
 
-    TVM keeps a pool for each calling thread, and never grows it: later calls can ask for at most
-    the larger of the first call's count and `default_threads()`. The pool does not survive a fork.
+    Only those that can run at once are started. TVM keeps a pool for each calling thread, and
+    never grows it: later calls can ask for at most the larger of the first call's count and
+    `default_threads()`. The pool does not survive a fork.
     """
     if threads < 1:
         raise TensetError(f"cannot run on {threads} threads; ask for at least 1")
     import tvm_ffi
 
     tvm_runtime()
+    threads = runnable_threads(threads)
     cpus = ["0"] * max(threads, default_threads())
     # Only this variable stops TVM from pinning, and it is read during this call alone.
     with _environment_lock:

@@ -9,6 +9,7 @@ import onnx
 import pytest
 
 from benchmarks.loopback import HOST, KEY, Tracker, free_port, stop
+from tenset.backend.export import export
 from tenset.cli import main
 from tenset.machine.hardware import machine_of
 from tenset.measure.example import PERIOD
@@ -19,10 +20,11 @@ from tenset.program.graph import ComputeGraph, compute, placeholder
 from tenset.records.record import MeasureErrorNo
 from tenset.records.tuning_log import read_tuning_log
 from tenset.runtime.executable import Kernel
-from tenset.runtime.host import default_threads, host_target
+from tenset.runtime.host import default_threads, host_target, runnable_threads
 from tenset.search.space import Space
 from tests.measure.small_dataset import dump_small_tasks, measured, unmeasured
 from tests.models_for_tests import main_task, small_cnn
+from tests.runtime import toy
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +106,15 @@ def test_a_kernel_that_crashes_hangs_or_is_wrong_costs_one_trial_and_no_server(t
     ]
     assert results[1].message == "Segmentation fault" and 0 < results[0].latency_seconds < 1
     assert not any("lost" in note for note in notes)
+
+
+def test_a_server_starts_no_more_threads_than_it_can_run(tracker, tmp_path):
+    tracker.serve(max(len(tracker.servers), 1))
+    export(toy.executable(counts_tasks=True), tmp_path / "toy.so")
+    request = tmp_path / "toy.so", [toy.IDS, toy.X], 1024, None
+    with Servers(HOST, tracker.port, KEY, None, print, Worker("tvm.rpc")) as servers:
+        run = servers.use(lambda server: server.run_network(*request))
+    assert run.outputs[1] == runnable_threads(1024)
 
 
 def test_arrays_of_several_periods_arrive_whole_for_every_variant(tracker):

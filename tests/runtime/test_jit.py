@@ -10,6 +10,7 @@ import pytest
 
 from tenset.errors import TensetError
 from tenset.runtime.executable import Kernel
+from tenset.runtime.host import runnable_threads
 from tenset.runtime.jit import load_kernel, run_in_process
 from tenset.runtime.memory import allocate
 from tenset.runtime.threads import configure_threads
@@ -63,7 +64,14 @@ def test_a_network_runs_refuses_a_bad_index_and_profiles():
     np.testing.assert_allclose(first, toy.expected(), rtol=1e-6)
 
 
-def test_threads_are_as_asked_and_nothing_is_pinned(capfd):
+def test_no_more_threads_start_than_can_run():
+    network = run_in_process(toy.executable(counts_tasks=True))
+    with ThreadPoolExecutor(1, initializer=configure_threads, initargs=[1024]) as pool:
+        assert pool.submit(network, [IDS, X]).result()[1] == runnable_threads(1024) < 1024
+
+
+def test_threads_are_as_asked_and_nothing_is_pinned(capfd, monkeypatch):
+    monkeypatch.setattr("tenset.runtime.threads.runnable_threads", lambda threads: threads)
     many = os.cpu_count() + 1
     affinity = os.sched_getaffinity(0)
     network = run_in_process(toy.executable(counts_tasks=True))
@@ -87,10 +95,10 @@ def test_threads_are_as_asked_and_nothing_is_pinned(capfd):
 
 def test_the_runtime_loads_alone_and_tvm_can_follow():
     script = (
-        "import sys; from tenset.runtime.threads import configure_threads; configure_threads(3)\n"
+        "import sys; from tenset.runtime.threads import configure_threads; configure_threads(1)\n"
         "print('tvm' in sys.modules); import tvm; print(tvm.runtime.num_threads())"
     )
-    assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"False", b"3"]
+    assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"False", b"1"]
 
 
 def test_tvm_loads_without_pytorch_which_can_follow():

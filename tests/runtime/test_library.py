@@ -14,13 +14,15 @@ from hypothesis import strategies as st
 import tenset
 from tenset.backend.export import export
 from tenset.runtime.executable import Port
+from tenset.runtime.host import runnable_threads
 from tenset.runtime.manifest import format_manifest, parse_manifest
 from tests.runtime import toy
 from tests.runtime.toy import IDS, X
 
 PRELUDE = """
-import os, sys, threading, numpy as np, tenset
+import os, sys, threading, numpy as np, tenset.runtime.library
 ids, x = np.arange(4), np.ones((4, 8), "float32")
+tenset.runtime.library.runnable_threads = lambda threads: threads
 model = tenset.load(sys.argv[1], threads=3)
 y, tasks = model(ids, x)
 def is_right():
@@ -87,7 +89,14 @@ def test_a_bad_call_is_named_and_the_next_one_works(path, inputs, named, message
     np.testing.assert_allclose(model(IDS, X)[0], toy.expected(), rtol=1e-6)
 
 
-def test_each_load_keeps_its_own_count_of_threads(path):
+def test_no_more_threads_start_than_can_run(path):
+    model = tenset.load(path, threads=1024)
+    assert model.threads == 1024
+    assert model(IDS, X)[1] == runnable_threads(1024) <= len(os.sched_getaffinity(0))
+
+
+def test_each_load_keeps_its_own_count_of_threads(path, monkeypatch):
+    monkeypatch.setattr("tenset.runtime.library.runnable_threads", lambda threads: threads)
     models = {threads: tenset.load(path, threads) for threads in (1, 5, 2)}
     assert [int(model(IDS, X)[1]) for model in [*models.values()] * 2] == [1, 5, 2] * 2
     for threads in (0, 1.5, 10**6):

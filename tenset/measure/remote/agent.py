@@ -1,8 +1,10 @@
 """Build agent.c for a target, and talk to it."""
 
 import math
+import os
 import signal
 import struct
+import sys
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from pathlib import Path
@@ -69,6 +71,7 @@ class Agent:
 
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
+        self.most_threads = sys.maxsize  # that its machine can run at once
 
     def ask(
         self,
@@ -77,6 +80,8 @@ class Agent:
         *data: bytes | memoryview,
         seconds: float = _TRANSFER_SECONDS,
     ) -> bytes:
+        if kind in (Request.TIME_KERNEL, Request.TIME_NETWORK):  # the second word is the threads
+            words = [words[0], min(words[1], self.most_threads), *words[2:]]
         header = HEADER.pack(kind, len(words), sum(map(len, data)))
         reply = self._exchange(b"".join([header, np.array(words, "<i8").data, *data]), seconds)
         (status, ended_by, _), text = HEADER.unpack_from(reply), reply[HEADER.size :]
@@ -118,7 +123,7 @@ class Agent:
         self.ask(Request.OPEN, [slot, len(function)], function.encode(), library)
 
     def read(self, path: str) -> str:
-        return self.ask(Request.READ_FILE, [], path.encode()).decode(errors="replace")
+        return self.ask(Request.READ_FILE, [], os.fsencode(path)).decode(errors="replace")
 
     def has(self, feature: Flag) -> bool:
         return bool(self.ask(Request.HAS_FEATURE, feature))

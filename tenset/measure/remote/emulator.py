@@ -15,6 +15,7 @@ from tenset.errors import TensetError
 from tenset.measure.remote.agent import HEADER, Agent, build_agent
 from tenset.measure.remote.network import run_network
 from tenset.measure.worker import CallFailed
+from tenset.runtime.host import runnable_threads
 
 
 def emulator_for(architecture: str) -> str | None:
@@ -24,7 +25,7 @@ def emulator_for(architecture: str) -> str | None:
 def emulated_outputs(
     library: Path, architecture: str, inputs: Sequence[np.ndarray], threads: int
 ) -> list[np.ndarray]:
-    purpose = f"{library}: checking it"
+    purpose, threads = f"{library}: checking it", runnable_threads(threads)
     with tempfile.TemporaryDirectory(prefix="tenset-") as folder:
         program = Path(folder, "agent")
         program.write_bytes(build_agent(architecture, purpose))

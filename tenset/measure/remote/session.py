@@ -11,7 +11,7 @@ from tenset.measure.remote.agent import Agent, Programs
 from tenset.measure.remote.agent_timer import AgentTimer
 from tenset.measure.remote.network import NetworkRun, run_network
 from tenset.measure.worker import CallFailed
-from tenset.runtime.cores import usable_cores
+from tenset.runtime.cores import usable_cores, usable_cpus
 from tenset.runtime.host import model_name
 from tenset.runtime.instructions import INSTRUCTION_SETS
 
@@ -64,6 +64,7 @@ def install(programs: Programs, architecture: str, fallback_name: str) -> Hardwa
     allowed = re.search(r"Cpus_allowed:\s*(\S+)", agent.read("/proc/self/status"))
     mask = int(allowed[1].replace(",", ""), 16) if allowed else 1
     cpus = {cpu for cpu in range(mask.bit_length()) if mask >> cpu & 1}
+    agent.most_threads = usable_cpus(cpus, read=read)
     return Hardware(
         model_name(agent.read("/proc/cpuinfo"), fallback_name),
         usable_cores(cpus, read=read),
