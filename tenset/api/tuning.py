@@ -11,9 +11,7 @@ from tenset.api.cost_model import CostModel
 from tenset.api.program import Program
 from tenset.api.task import Task, checked_task
 from tenset.errors import TensetError
-from tenset.files import check_writable
 from tenset.machine.hardware import machine_of
-from tenset.records.compression import OPENERS
 from tenset.records.tuning_log import TaskFile, Trial, append_trials
 
 if TYPE_CHECKING:
@@ -57,7 +55,7 @@ def tune(
     from tenset.measure.peak import Peak
     from tenset.models.table import load_model, shipped_model_path
     from tenset.runtime.host import default_threads, host_target
-    from tenset.tuning.history import start_log
+    from tenset.tuning.history import check_appendable, start_log
     from tenset.tuning.search_loop import Budget, Learning, SearchLoop
     from tenset.tuning.task_search import TaskSearch
     from tenset.tuning.winners import finalists, latency_of
@@ -69,7 +67,8 @@ def tune(
     unlimited = math.inf if seconds else _DEFAULT_TRIALS
     limit = unlimited if trials is None else whole_number("trials", trials, 0)
     budget = Budget(limit, _LARGEST_BATCH, math.inf, time.monotonic() + (seconds or math.inf))
-    path = _checked_log(path_of(log)) if log is not None and limit else None
+    if path := path_of(log) if log is not None and limit else None:
+        check_appendable(path)
     target = host_target()
     task_file = TaskFile(own.name, target, threads, (own,))
 
@@ -95,10 +94,3 @@ def tune(
     best.latency_seconds, best.trials, best.log = latency_of(winner), len(search.trials), path
     best._threads = threads
     return best
-
-
-def _checked_log(log: Path) -> Path:
-    check_writable(log)
-    if log.suffix in OPENERS:
-        raise TensetError(f"{log}: a compressed log cannot grow; name one that ends in .json")
-    return log

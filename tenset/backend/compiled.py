@@ -1,5 +1,6 @@
 """A compiled kernel, and the form in which it wants its weights. Using one needs no compiler."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,6 +26,11 @@ class CompiledKernel:
             return values
         packed = tabulate(packing.load, packing.axes, {packing.load.tensor: values})
         return np.ascontiguousarray(np.broadcast_to(packed, [a.extent for a in packing.axes]))
+
+    def prepared_size(self, position: int) -> int:
+        packing = self.packings[position]
+        axes = packing.axes if packing else self.graph.inputs[position].axes
+        return math.prod(axis.extent for axis in axes)
 
     def derived(self, position: int, values: np.ndarray, original: Stage) -> np.ndarray:
         """The same as the variant has it, before any packing."""

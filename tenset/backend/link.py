@@ -1,6 +1,8 @@
 """A network and its compiled kernels to an executable: pack the weights, and plan the memory."""
 
-from collections.abc import Mapping
+import bisect
+import sys
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -8,28 +10,53 @@ from tenset.backend.compiled import CompiledKernel
 from tenset.backend.storage import ITEM_BYTES, aligned
 from tenset.machine.target import Target
 from tenset.networks.network import Network
+from tenset.program.graph import Stage
 from tenset.runtime.executable import Call, Executable, Place
+from tenset.runtime.memory import forget_file_pages
 
 
 class _Arena:
     """First fit. Low addresses are used again at once, while they are still in the caches."""
 
     def __init__(self) -> None:
-        self._taken: dict[int, int] = {}  # start to end
+        self._gaps: list[tuple[int, int]] = [(0, sys.maxsize)]  # start and end, in order
+        self._ends: dict[int, int] = {}  # of what is taken, by its start
         self.size = 0
 
     def take(self, nbytes: int) -> int:
-        start, nbytes = 0, aligned(max(nbytes, 1))
-        for other, end in sorted(self._taken.items()):
-            if start + nbytes <= other:
-                break
-            start = end
-        self._taken[start] = start + nbytes
+        nbytes = aligned(max(nbytes, 1))
+        at = next(at for at, (start, end) in enumerate(self._gaps) if end - start >= nbytes)
+        start, end = self._gaps[at]
+        self._gaps[at : at + 1] = [(start + nbytes, end)] * (start + nbytes < end)
+        self._ends[start] = start + nbytes
         self.size = max(self.size, start + nbytes)
         return start
 
     def release(self, start: int) -> None:
-        del self._taken[start]
+        end, at = self._ends.pop(start), bisect.bisect(self._gaps, (start, 0))
+        if self._gaps[at][0] == end:
+            end = self._gaps.pop(at)[1]
+        if at and self._gaps[at - 1][1] == start:
+            start = self._gaps.pop(at := at - 1)[0]
+        self._gaps.insert(at, (start, end))
+
+
+class _Weights:
+    """Each is packed as it is asked for, so that no second copy of them all is ever held."""
+
+    def __init__(self) -> None:
+        self._parts: list[tuple[int, CompiledKernel, int, np.ndarray, Stage]] = []
+        self.size = 0
+
+    def add(self, kernel: CompiledKernel, position: int, values: np.ndarray, stage: Stage) -> int:
+        self._parts.append((offset := self.size, kernel, position, values, stage))
+        self.size += aligned(kernel.prepared_size(position) * ITEM_BYTES[stage.dtype])
+        return offset
+
+    def __iter__(self) -> Iterator[tuple[int, np.ndarray]]:
+        for offset, kernel, position, values, stage in self._parts:
+            yield offset, kernel.prepare(position, values, stage)
+            forget_file_pages(values)
 
 
 def link(
@@ -42,10 +69,8 @@ def link(
     places = {port.name: Place("input", number) for number, port in enumerate(network.inputs)}
     outputs = {port.name: Place("output", number) for number, port in enumerate(network.outputs)}
     last_use = {name: step for step, node in enumerate(network.nodes) for name in node.buffers}
-    arena, calls = _Arena(), []
-    weights: list[tuple[int, np.ndarray]] = []
+    arena, weights, calls = _Arena(), _Weights(), []
     stored: dict[tuple, Place] = {}
-    weights_bytes = 0
     for step, node in enumerate(network.nodes):
         kernel, arguments = compiled[node.graph.digest], []
         *inputs, output = node.buffers
@@ -56,10 +81,8 @@ def link(
             is_plain = not kernel.packings[position] and not kernel.graph.inputs[position].recipe
             form = (name,) if is_plain else (name, kernel.kernel.symbol, position)
             if form not in stored:
-                stored[form] = Place("weights", weights_bytes)
-                array = kernel.prepare(position, network.constants[name], stage)
-                weights.append((weights_bytes, array))
-                weights_bytes += aligned(array.nbytes)
+                offset = weights.add(kernel, position, network.constants[name], stage)
+                stored[form] = Place("weights", offset)
             arguments.append(stored[form])
         stage = node.graph.output
         places[output] = outputs.get(output) or Place(
@@ -84,7 +107,7 @@ def link(
         network.outputs,
         tuple(calls),
         weights,
-        weights_bytes,
+        weights.size,
         arena.size,
         network.index_limits,
     )

@@ -78,10 +78,12 @@ def _ranked(stage: Stage, source: Stage, x: _Line, heap: _Line) -> Statements:
             return tirx.And(tirx.Not(tirx.LE(a, b)), tirx.EQ(b, b))
         return tirx.LT(b, a)
 
-    def is_better(p: Any, q: Any) -> Any:
+    def beats(p: Any, q: Any) -> Any:
         a, b = (x[tirx.Cast("int64", each)] for each in (p, q))
-        a, b = (a, b) if stage.routine == "largest" else (b, a)
-        return tirx.Or(is_above(a, b), tirx.And(tirx.Not(is_above(b, a)), p < q))
+        return is_above(a, b) if stage.routine == "largest" else is_above(b, a)
+
+    def is_better(p: Any, q: Any) -> Any:
+        return tirx.Or(beats(p, q), tirx.And(tirx.Not(beats(q, p)), p < q))
 
     def sink(start: Any, size: Any) -> Statements:
         """Puts `held` in the hole at `start`, or as far below it as it belongs."""
@@ -106,9 +108,7 @@ def _ranked(stage: Stage, source: Stage, x: _Line, heap: _Line) -> Statements:
         return [state.store(held, count - 1 - n), *sink(count - 1 - n, integer(count))]
 
     def challenge(p: Any) -> Statements:
-        return [
-            _when(is_better(p, heap[0]), [state.store(held, p), *sink(integer(0), integer(count))])
-        ]
+        return [_when(beats(p, heap[0]), [state.store(held, p), *sink(integer(0), integer(count))])]
 
     def take_worst(n: Any) -> Statements:
         last = count - n

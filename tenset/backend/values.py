@@ -52,7 +52,7 @@ _VECTOR_INTRINSICS = {
     "log": tirx.log,
     "sin": tirx.sin,
     "cos": tirx.cos,
-    "pow": tirx.pow,
+    "pow": lambda x, y: tirx.call_llvm_pure_intrin(x.ty, "llvm.pow", x, y),  # TVM's own warns
 }
 
 
@@ -320,7 +320,7 @@ def _integer_math(name: str, parts: list[Any], dtype: str) -> Any:
     if name != "pow":
         return parts[0]  # floor, ceil and round
     doubles = [_convert(part, "float64") for part in parts]
-    return _convert(tirx.pow(*doubles), dtype)
+    return _convert(_VECTOR_INTRINSICS["pow"](*doubles), dtype)
 
 
 def _rounded(value: Any) -> Any:

@@ -76,10 +76,38 @@ def _work_of(nest: LoopNest, statement: Statement, buffers: dict[str, Buffer], l
     first = next(position for position, loop in enumerate(loops) if loop.reduces)
     spatial = tuple(loop for loop in loops[first:] if not loop.reduces)
     start = replace(work, loops=spatial, inside=((),) * len(spatial), value=identity_of(stage))
-    total = Load(stage.name, (offset,), stage.dtype)
+    value, guards = _skipping(value, start.value, loops)
+    total, work = (
+        Load(stage.name, (offset,), stage.dtype),
+        replace(work, guards=work.guards + guards),
+    )
     # The first operand of `min` or `max` is tested for a NaN, which must not wait for the total.
     operands = (value, total) if stage.reducer in ("min", "max") else (total, value)
     return replace(work, value=apply(REDUCERS[stage.reducer], *operands), start=start)
+
+
+def _skipping(
+    term: Expression, identity: Expression, loops: tuple[Loop, ...]
+) -> tuple[Expression, tuple[tuple[Index, int], ...]]:
+    """`if(i < n, term, identity)` as a guard around the loops inside i's, where i is reduced."""
+    summed = {part for loop in loops if loop.reduces for part in loop.parts}
+    lanes = {
+        part for loop in loops if loop.annotation == Annotation.VECTORIZE for part in loop.parts
+    }
+    if not (isinstance(term, Operation) and term.name == "if" and term.operands[2] == identity):
+        return term, ()
+    guards, tests = [], [term.operands[0]]
+    while tests:
+        match tests.pop():
+            case Operation("and", both):
+                tests += both
+            case Operation("lt", (Index() as index, Index(limit, ()))) if (
+                index.variables & summed and not index.variables & lanes
+            ):
+                guards.append((index, limit))
+            case _:
+                return term, ()
+    return term.operands[1], tuple(guards)
 
 
 def _with_products(value: Expression, stage: Stage) -> Expression:
@@ -92,7 +120,7 @@ def _with_products(value: Expression, stage: Stage) -> Expression:
     if uses(stage.body, "pick"):
         return _all_products(value)
     if stage.reducer == "sum" and isinstance(value, Operation):
-        if value.name == "if":  # the tail of an rfactor
+        if value.name == "if":  # a missing tap, or the tail of an rfactor
             condition, inside, outside = value.operands
             return replace(value, operands=(condition, _with_products(inside, stage), outside))
         if value.name == "mul" and uses(stage.body, "mul"):

@@ -13,12 +13,13 @@ from tenset.cli.elsewhere import add_rpc_arguments, rpc_servers
 from tenset.cli.values import at_least
 from tenset.errors import TensetError
 from tenset.networks import zoo
-from tenset.runtime.timing import PROFILED_RUNS, WANTED_RUNS, time_in_turns
+from tenset.runtime.timing import PROFILED_RUNS, WANTED_RUNS, NoiseWatch, time_in_turns
 
 if TYPE_CHECKING:
     import numpy as np
-    import onnx
 
+    from tenset.networks.check import Check, Comparison
+    from tenset.networks.source import ModelSource
     from tenset.runtime.manifest import Manifest
 
 _LEAST_SECONDS, _MOST_SECONDS = 1.0, 10.0
@@ -47,65 +48,72 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 class _Timings(NamedTuple):
     threads: int
     samples: list[list[float]]  # ours, and ONNX Runtime's if it ran on the same machine
-    error: float | None
+    noise: str
+    comparison: "Comparison | None"
     profiles: list[list[float]]
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from tenset.runtime.library import manifest_of
-    from tenset.runtime.reference import example_inputs
 
     manifest = manifest_of(arguments.library)
-    inputs = example_inputs(
-        manifest.inputs, arguments.example_input, arguments.seed, manifest.index_limits
-    )
     is_remote = arguments.rpc_tracker is not None or arguments.rpc_key is not None
-    threads, samples, error, profiles = (_on_server if is_remote else _here)(
-        arguments, manifest, inputs
+    threads, samples, noise, comparison, profiles = (_on_server if is_remote else _here)(
+        arguments, manifest
     )
     print(f"{arguments.library}, threads: {threads}" + ", on an RPC server" * is_remote)
     print(f"{'':<14}{'median ms':>11}{'p90 ms':>11}{'p99 ms':>11}{'runs':>9}")
-    result = {"threads": threads, **_report_latency("tenset", samples[0])}
+    result = {"threads": threads, **_report_latency("tenset", samples[0]), "noisy": bool(noise)}
     if len(samples) > 1:
         peer = _report_latency("ONNX Runtime", samples[1])
         ratio = result["median_ms"] / peer["median_ms"]
         verdict = "slower than" if ratio > 1 else "faster than"
         print(f"Ratio: {ratio:.2f} times its latency, so tenset is {verdict} ONNX Runtime")
         result |= {"onnxruntime": peer, "ratio": ratio}
-    if error is not None:
-        print(f"Largest difference in output: {error:.1e} of the largest value")
-        result["max_relative_error"] = error
+    if noise:
+        print(noise)
+    if comparison:
+        error, reference, unchecked = comparison
+        if error is not None:
+            print(
+                f"Largest difference in output: {error:.1e} of the largest value, from {reference}"
+            )
+        if unchecked:
+            print(comparison.gap)
+        result |= {
+            "max_relative_error": error,
+            "reference": reference,
+            "unchecked_outputs": unchecked,
+        }
     if arguments.profile:
         result["kernels"] = _report_profile(manifest.calls, profiles)
     return result
 
 
-def _here(
-    arguments: argparse.Namespace, manifest: "Manifest", inputs: "list[np.ndarray]"
-) -> _Timings:
+def _here(arguments: argparse.Namespace, manifest: "Manifest") -> _Timings:
     from tenset.runtime.library import load
 
-    library, error = load(arguments.library, arguments.threads), None
+    library = load(arguments.library, arguments.threads)
+    inputs, check = _example(arguments, manifest, library.threads)
     ours = functools.partial(library, *inputs)
     outputs = ours() if len(library.outputs) != 1 else [ours()]
     rivals: list[Callable[[], Any]] = [ours]
-    if arguments.against is not None:
-        rivals.append(_open_peer(arguments.against, manifest, library.threads, inputs))
-        error = _compare(arguments, outputs, rivals[1]())
+    comparison = _compare(arguments, manifest, check, outputs) if check else None
+    if check and (peer := check.peer()):
+        rivals.append(functools.partial(peer, check.inputs))
+    watch = NoiseWatch()
     samples = time_in_turns(rivals, _seconds_to_spend(ours))
+    noise = watch.complaint(samples)
     runs = (library.profile(*inputs) for _ in range(PROFILED_RUNS * arguments.profile))
-    return _Timings(library.threads, samples, error, [[each for _, each in run] for run in runs])
+    profiles = [[each for _, each in run] for run in runs]
+    return _Timings(library.threads, samples, noise, comparison, profiles)
 
 
-def _on_server(
-    arguments: argparse.Namespace, manifest: "Manifest", inputs: "list[np.ndarray]"
-) -> _Timings:
+def _on_server(arguments: argparse.Namespace, manifest: "Manifest") -> _Timings:
     from tenset.runtime.elf import read_elf
 
     library, seconds = arguments.library.absolute(), (_LEAST_SECONDS, _MOST_SECONDS)
-    expected = (
-        None if arguments.against is None else _open_peer(arguments.against, manifest, 0, inputs)()
-    )
+    inputs, check = _example(arguments, manifest, 0)
     with rpc_servers(arguments, None) as servers, library.open("rb") as file:
         assert servers
         if (architecture := read_elf(file).architecture) != servers.architecture:
@@ -115,50 +123,62 @@ def _on_server(
             )
         threads = arguments.threads or servers.cores
         run = servers.use(lambda server: server.run_network(library, inputs, threads, seconds))
-    error = None if expected is None else _compare(arguments, run.outputs, expected)
-    return _Timings(threads, [run.samples], error, run.profiles)
+    comparison = _compare(arguments, manifest, check, run.outputs) if check else None
+    noise = NoiseWatch().complaint([run.samples], is_here=False)
+    return _Timings(threads, [run.samples], noise, comparison, run.profiles)
 
 
-def _compare(arguments: argparse.Namespace, outputs: Any, expected: Any) -> float:
-    from tenset.runtime.reference import TOLERANCE, relative_error
+def _compare(
+    arguments: argparse.Namespace, library: "Manifest", check: "Check", outputs: Any
+) -> "Comparison":
+    from tenset.runtime.reference import TOLERANCE
 
-    if (error := relative_error(outputs, expected)) > TOLERANCE:
+    if (comparison := check.compare(outputs, [port.name for port in library.outputs])).fails:
         raise TensetError(
             f"{arguments.library}: its outputs differ from those of {arguments.against} by "
-            f"{error:.2g} of the largest value, and {TOLERANCE} is allowed; "
+            f"{comparison.error:.2g} of the largest value, and {TOLERANCE} is allowed; "
             "check that it was exported from this network, with these weights"
         )
-    return error
+    return comparison
 
 
-def _open_peer(
-    against: str, library: "Manifest", threads: int, inputs: "list[np.ndarray]"
-) -> Callable[[], Any]:
-    from tenset.runtime.reference import open_reference
+def _example(
+    arguments: argparse.Namespace, library: "Manifest", threads: int
+) -> "tuple[list[np.ndarray], Check | None]":
+    """The inputs, and with --against what the outputs are held to."""
+    from tenset.runtime.reference import example_inputs
 
-    reference = open_reference(_find_model(against, library), threads, against)
-    for role, ports, names in (
-        ("inputs", library.inputs, reference.input_names),
-        ("outputs", library.outputs, reference.output_names),
+    example = library.inputs, arguments.example_input, arguments.seed, library.index_limits
+    if arguments.against is None:
+        return example_inputs(*example), None
+    from tenset.networks.check import Check
+
+    check = Check(_find_model(arguments.against, library), threads, print)
+    for role, ports, names in zip(
+        ("inputs", "outputs"), (library.inputs, library.outputs), check.port_names(), strict=True
     ):
         if (ours := [port.name for port in ports]) != names:
             raise TensetError(
-                f"{against}: its {role} are {names}, and the library's are {ours}; "
+                f"{arguments.against}: its {role} are {names}, and the library's are {ours}; "
                 "name the network that the library was exported from"
             )
-    return functools.partial(reference, inputs)
+    check.use_example(*example)
+    return list(check.inputs.values()), check
 
 
-def _find_model(against: str, library: "Manifest") -> "Path | onnx.ModelProto":
-    path = Path(against)
-    if path.is_file():
-        return path
+def _find_model(against: str, library: "Manifest") -> "ModelSource":
+    from tenset.networks.source import ModelSource
+
+    if Path(against).is_file():
+        return ModelSource.of_file(Path(against), against)
     if zoo.is_file_name(against):
         raise TensetError(f"{against}: no such file; name an ONNX file or a built-in network")
     # A built-in network's shape is its input's, or for a generator its output's.
     rank = len(zoo.default_shape(against))
     shapes = (port.shape for port in library.inputs + library.outputs if len(port.shape) == rank)
-    return zoo.build(against, input_shape=next(shapes, None))
+    return ModelSource(
+        against, functools.partial(zoo.build, against, input_shape=next(shapes, None))
+    )
 
 
 def _seconds_to_spend(function: Callable[[], Any]) -> float:

@@ -355,7 +355,7 @@ def _report(options: "Options", outcome: "Outcome", display: "Display") -> dict[
     estimate = estimated_seconds(rows) + layouts.transform_seconds
     kernel_log = outcome.log and kernel_log_of(outcome.log)
     kernel_log = kernel_log if kernel_log and kernel_log.exists() else None
-    tuned, trials = sum(math.isfinite(r.latency_seconds) for r in rows), sum(r.trials for r in rows)
+    tuned, trials = sum(math.isfinite(r.latency_seconds) for r in rows), outcome.trials
     display.final_table(rows)
     for name in outcome.generic_tasks:
         display.say(f"No sketch rule fits {name}; it is only made parallel and vectorized")
@@ -387,6 +387,8 @@ def _report(options: "Options", outcome: "Outcome", display: "Display") -> dict[
             f"Measured latency: {ours:.3f} ms on {options.threads} threads; {verdict} "
             f"({ours / theirs:.2f} times its {theirs:.3f} ms)"
         )
+    elif ours and not options.servers:
+        display.say(f"Measured latency: {ours:.3f} ms on {options.threads} threads")
     elif ours:
         model = options.target.option("model")
         display.say(
@@ -402,7 +404,14 @@ def _report(options: "Options", outcome: "Outcome", display: "Display") -> dict[
                 else "the same schedules, built for this host"
             )
         )
-    display.say(f"Outputs match ONNX Runtime within {finished.error:.1e} of the largest value")
+    error, reference, unchecked = finished.comparison
+    if finished.noise:
+        display.say(finished.noise)
+    if error is not None:
+        subject = "The other outputs" if unchecked else "Outputs"
+        display.say(f"{subject} match {reference} within {error:.1e} of the largest value")
+    if unchecked:
+        display.say(finished.comparison.gap)
     for name, path in (("Kernel", kernel_log), ("Graph", layouts.graph_log)):
         if path:
             display.say(f"{name} log: {path}")
@@ -420,7 +429,10 @@ def _report(options: "Options", outcome: "Outcome", display: "Display") -> dict[
         "estimated_latency_ms": estimate * 1e3 if math.isfinite(estimate) else None,
         "latency_ms": ours,
         "onnxruntime_latency_ms": theirs,
-        "max_relative_error": finished.error,
+        "noisy": bool(finished.noise),
+        "max_relative_error": error,
+        "reference": reference,
+        "unchecked_outputs": unchecked,
         "threads": options.threads,
         "log_file": outcome.log and str(outcome.log),
         "output": options.output and str(options.output),

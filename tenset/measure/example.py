@@ -1,5 +1,6 @@
-"""Random inputs for a task, and the answer that its kernels must give."""
+"""Inputs for a task, random or from its network, and the answer that its kernels must give."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -14,7 +15,9 @@ TOLERANCE = 2e-4  # of a kernel's output, over its largest value; Winograd's F(4
 # no wrong stride or offset is likely to meet the same values.
 PERIOD = 8191
 _NUDGE = 2e-5
-_CACHE_BYTES = 384 << 20
+_CACHE_BYTES, _CACHE_EXAMPLES = 256 << 20, 256
+
+Inputs = Sequence[np.ndarray] | None  # a task's own; None stands for random ones
 
 
 def placed(values: np.ndarray) -> np.ndarray:
@@ -23,14 +26,26 @@ def placed(values: np.ndarray) -> np.ndarray:
     return array
 
 
+def _repeated(stage: Stage, values: np.ndarray) -> np.ndarray:
+    """In place: a weight may be a good part of all memory."""
+    flat = allocate(stage.size * np.dtype(stage.dtype).itemsize).view(stage.dtype)
+    whole = stage.size - stage.size % values.size
+    flat[:whole].reshape(-1, values.size)[...] = values.ravel()
+    flat[whole:] = values.ravel()[: stage.size - whole]
+    return flat.reshape(stage.shape)
+
+
 class Example:
-    def __init__(self, graph: ComputeGraph) -> None:
-        """Values have both signs, unless the computation then leaves the real numbers."""
+    def __init__(self, graph: ComputeGraph, given: Inputs = None) -> None:
+        """Random values have both signs, unless the computation then leaves the real numbers."""
         self._graph, self._generator = graph, np.random.default_rng(0)
+        self.is_given = given is not None
         for lowest in (-1.0, 0.25):
-            self.inputs = [placed(self._random(stage, lowest)) for stage in graph.inputs]
+            values = given or (self._random(stage, lowest) for stage in graph.inputs)
+            self.inputs = [*map(_repeated, graph.inputs, values)]
             self.expected = evaluate(graph, self.inputs)
-            if np.isfinite(self.expected).all():
+            self.is_finite = bool(np.isfinite(self.expected).all())
+            if self.is_given or self.is_finite:
                 break
         self.output = placed(self.expected)
 
@@ -45,7 +60,7 @@ class Example:
         main = self._graph.main_stage
         if stage.is_weight and stage.name in main.producers:  # as in a trained network
             values /= np.float32((main.iterations / main.size) ** 0.5)
-        return np.resize(values.astype(np.float32), stage.shape)
+        return values.astype(np.float32)
 
     def error(self) -> float:
         """Of what is in `output`."""
@@ -83,9 +98,15 @@ class Examples:
     def __init__(self) -> None:
         self._kept: dict[str, Example] = {}
 
-    def of(self, graph: ComputeGraph) -> Example:
-        kept = self._kept
-        kept[graph.digest] = kept.pop(graph.digest) if graph.digest in kept else Example(graph)
-        while len(kept) > 1 and sum(each.nbytes for each in kept.values()) > _CACHE_BYTES:
-            del kept[next(iter(kept))]
-        return kept[graph.digest]
+    def of(self, graph: ComputeGraph, given: Inputs = None) -> Example:
+        """Inputs that are given once stay, for as long as their example is kept."""
+        kept, example = self._kept, self._kept.pop(graph.digest, None)
+        needed = (
+            example.nbytes if example else 4 * sum(graph.by_name[n].size for n in graph.arguments)
+        )
+        room = _CACHE_BYTES - needed - sum(each.nbytes for each in kept.values())
+        while kept and (room < 0 or len(kept) >= _CACHE_EXAMPLES):
+            room += kept.pop(next(iter(kept))).nbytes
+        if not example or (given is not None and not example.is_given):
+            example = Example(graph, given)
+        return kept.setdefault(graph.digest, example)

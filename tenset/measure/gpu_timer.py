@@ -5,7 +5,7 @@ import os
 from tenset.backend.compiled import CompiledKernel
 from tenset.backend.cuda.device import LoadedKernel
 from tenset.errors import TensetError
-from tenset.measure.example import Example, Examples
+from tenset.measure.example import Example, Examples, Inputs
 from tenset.measure.timer import MAX_RUNS
 from tenset.program.graph import ComputeGraph
 
@@ -13,9 +13,11 @@ _examples = Examples()
 _loaded: dict[str, tuple[LoadedKernel, Example, float]] = {}
 
 
-def begin_batch(graph: ComputeGraph, threads: int, scratch_bytes: int) -> None:
+def begin_batch(
+    graph: ComputeGraph, threads: int, scratch_bytes: int, inputs: Inputs = None
+) -> bool:
     _loaded.clear()
-    _examples.of(graph)
+    return _examples.of(graph, inputs).is_finite
 
 
 def check(graph: ComputeGraph, compiled: CompiledKernel) -> float:

@@ -4,7 +4,7 @@ import math
 import statistics
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
 from typing import Any, Self
@@ -14,7 +14,7 @@ from tenset.backend.cuda import device
 from tenset.backend.kernel import compile_kernel
 from tenset.machine.hardware import machine_of
 from tenset.machine.target import Target
-from tenset.measure.example import TOLERANCE
+from tenset.measure.example import TOLERANCE, Inputs
 from tenset.measure.fleet import Fleet, as_finished
 from tenset.measure.timers import LocalTimer, Timer
 from tenset.measure.worker import CallFailed, CallTimedOut, Worker
@@ -57,6 +57,14 @@ class Measurer:
         self._building = threading.Lock()
         self._local = [] if servers else [LocalTimer(target.is_gpu)]
         self.timers: Fleet[Timer] = servers or Fleet("this machine", 1, print, *self._local)
+        # What a task reads in its network, for those that random inputs do not suit.
+        self.activations: Callable[[ComputeGraph], Inputs] = lambda graph: None
+        self._given: dict[str, Inputs] = {}  # by digest
+
+    def use_activations(self, graph: ComputeGraph) -> Inputs:
+        """From now on, in place of random inputs."""
+        self._given[graph.digest] = self.activations(graph)
+        return self._given[graph.digest]
 
     def __enter__(self) -> Self:
         return self
@@ -149,6 +157,13 @@ class Measurer:
             lambda timer: self._run(timer, graph, built, network_weight_bytes, rounds)
         )
 
+    def _begin(self, timer: Timer, graph: ComputeGraph, scratch_bytes: int) -> None:
+        """An answer with NaNs or infinities leaves part of a kernel unchecked."""
+        inputs = self._given.get(graph.digest)
+        is_finite = timer.begin_batch(graph, self.threads, scratch_bytes, inputs)
+        if not is_finite and inputs is None and (inputs := self.use_activations(graph)):
+            timer.begin_batch(graph, self.threads, scratch_bytes, inputs)
+
     def _run(
         self,
         timer: Timer,
@@ -179,7 +194,7 @@ class Measurer:
                     continue
                 try:
                     if not loaded:
-                        timer.begin_batch(graph, self.threads, scratch_bytes)
+                        self._begin(timer, graph, scratch_bytes)
                     if number not in loaded:
                         loaded.add(number)
                         error = timer.check(timeout, graph, compiled)

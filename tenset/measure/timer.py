@@ -12,7 +12,7 @@ import numpy as np
 
 from tenset.backend.compiled import CompiledKernel
 from tenset.backend.storage import aligned
-from tenset.measure.example import Examples, placed
+from tenset.measure.example import Examples, Inputs, placed
 from tenset.program.graph import ComputeGraph
 from tenset.runtime.jit import load_kernel
 from tenset.runtime.memory import allocate
@@ -35,12 +35,14 @@ _memory = {"pool": np.zeros(0, np.uint8), "scratch": np.zeros(0, np.uint8)}
 _cursor = 0
 
 
-def begin_batch(graph: ComputeGraph, threads: int, scratch_bytes: int) -> None:
+def begin_batch(
+    graph: ComputeGraph, threads: int, scratch_bytes: int, inputs: Inputs = None
+) -> bool:
     configure_threads(threads)
     _loaded.clear()
-    _examples.of(graph)
     if len(_memory["scratch"]) <= scratch_bytes:
         _memory["scratch"] = allocate(scratch_bytes + 1)
+    return _examples.of(graph, inputs).is_finite
 
 
 def check(graph: ComputeGraph, compiled: CompiledKernel) -> float:
@@ -74,9 +76,10 @@ def time_runs(symbol: str, seconds: float, network_weight_bytes: int) -> list[fl
     global _cursor
     function, addresses, weight_bytes, _ = _loaded[symbol]
     needed = sum(weight_bytes.values())
-    cycle = max(network_weight_bytes, needed)
-    if len(_memory["pool"]) < cycle + needed:
-        _memory["pool"] = allocate(cycle + needed)
+    cycle = network_weight_bytes * (network_weight_bytes > needed)  # else each run takes it all
+    if len(_memory["pool"]) <= cycle + needed:
+        _memory["pool"] = np.zeros(0, np.uint8)  # or both would be held for a moment
+        _memory["pool"] = allocate(cycle + needed + 4)
         _memory["pool"].view(np.float32).fill(POOL_VALUE)
     samples: list[float] = []
     spent = 0.0

@@ -4,6 +4,7 @@ import importlib
 from typing import Protocol
 
 from tenset.backend.compiled import CompiledKernel
+from tenset.measure.example import Inputs
 from tenset.measure.worker import Worker
 from tenset.program.graph import ComputeGraph
 
@@ -13,7 +14,11 @@ SETUP_SECONDS = 600
 class Timer(Protocol):
     """Each may raise CallFailed, and the batch must then begin again."""
 
-    def begin_batch(self, graph: ComputeGraph, threads: int, scratch_bytes: int) -> None: ...
+    def begin_batch(
+        self, graph: ComputeGraph, threads: int, scratch_bytes: int, inputs: Inputs
+    ) -> bool:
+        """Returns whether the answer that kernels are held to is finite throughout."""
+        ...
 
     def check(self, timeout: float, graph: ComputeGraph, compiled: CompiledKernel) -> float: ...
 
@@ -29,8 +34,11 @@ class LocalTimer:
         name = "tenset.measure.gpu_timer" if is_gpu else "tenset.measure.timer"
         self._worker, self._module = Worker(name), importlib.import_module(name)
 
-    def begin_batch(self, graph: ComputeGraph, threads: int, scratch_bytes: int) -> None:
-        self._worker.call(SETUP_SECONDS, self._module.begin_batch, graph, threads, scratch_bytes)
+    def begin_batch(
+        self, graph: ComputeGraph, threads: int, scratch_bytes: int, inputs: Inputs
+    ) -> bool:
+        arguments = graph, threads, scratch_bytes, inputs
+        return self._worker.call(SETUP_SECONDS, self._module.begin_batch, *arguments)
 
     def check(self, timeout: float, graph: ComputeGraph, compiled: CompiledKernel) -> float:
         return self._worker.call(timeout, self._module.check, graph, compiled)

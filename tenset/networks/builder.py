@@ -16,6 +16,7 @@ from tenset.program.graph import Stage, compute
 from tenset.program.index import Index, nonlinear_count
 from tenset.program.replay import identity_of
 from tenset.program.routines import routine_stage
+from tenset.runtime.memory import forget_file_pages
 
 # "map" has no reduction. "pad" feeds one "window": a convolution, a pool, or another reduction
 # that keeps the last axis. "row" reduces the axes that are last in memory. A "routine" is alone.
@@ -85,7 +86,9 @@ class Builder:
                 load.tensor: self.constants[buffer].reshape(Window.of(load).shape)
                 for buffer, load in draft.reads
             }
-            return self.constant(evaluate_stage(stage, arrays))
+            values = evaluate_stage(stage, arrays)
+            forget_file_pages(*arrays.values())
+            return self.constant(values)
         shared = fold and kind in ("map", "row")
         if shared and self._results.setdefault(stage, result) is not result:
             return self._results[stage]

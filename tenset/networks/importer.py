@@ -28,11 +28,17 @@ def import_network(
     source: str,
     input_shapes: Mapping[str, tuple[int, ...]] = MappingProxyType({}),
     batch_size: int | None = None,
+    keeps_all: bool = False,
 ) -> Network:
-    """`source` names the file in errors. In `input_shapes`, "" stands for the only input."""
+    """`source` names the file in errors. In `input_shapes`, "" stands for the only input.
+
+    With `keeps_all`, every node's result is an output, where it can be one.
+    """
     _refuse_quantized(model, source)
     inputs = input_ports(model.graph, source, input_shapes, batch_size)
-    builder = Builder(value.name for value in (*inputs, *model.graph.output))
+    names = [value.name for value in model.graph.output]
+    inner = [name for node in model.graph.node for name in node.output] if keeps_all else []
+    builder = Builder([*(port.name for port in inputs), *names, *inner])
     values = {
         port.name: builder.constant(np.zeros(port.shape, port.dtype))
         if 0 in port.shape
@@ -42,22 +48,23 @@ def import_network(
     results = translate_model(model, source, builder, values)
     outputs: dict[str, Port] = {}
     renamed: dict[str, str] = {}
-    for value in model.graph.output:
-        result = results.get(value.name)
+    names += [name for name in set(inner) - set(names) if _can_be_output(results.get(name))]
+    for name in names:
+        result = results.get(name)
         if not isinstance(result, Tensor) or not result.size:
             raise TensetError(
-                f"{source}: output {value.name!r} is empty or is not a tensor; "
+                f"{source}: output {name!r} is empty or is not a tensor; "
                 "export the model without it"
             )
         if result.dtype not in DTYPES:
-            raise type_error(f"{source}: output {value.name!r} is", result.dtype)
-        if value.name in outputs:
-            raise TensetError(f"{source}: lists output {value.name!r} twice; list it once")
-        outputs[value.name] = Port(value.name, result.shape, result.dtype)
+            raise type_error(f"{source}: output {name!r} is", result.dtype)
+        if name in outputs:
+            raise TensetError(f"{source}: lists output {name!r} twice; list it once")
+        outputs[name] = Port(name, result.shape, result.dtype)
         buffer = result.window.buffer
         if buffer not in builder.drafts or buffer in renamed or not result.is_contiguous:
             buffer = builder.compute("copy", result.shape, result, fold=False).window.buffer
-        renamed[buffer] = value.name
+        renamed[buffer] = name
     checks = {buffer for buffer, draft in builder.drafts.items() if draft.error}
     nodes = tuple(
         assemble(group, builder.constants, renamed)
@@ -70,6 +77,10 @@ def import_network(
         if buffer in builder.constants
     }
     return Network(inputs, tuple(outputs.values()), nodes, constants, builder.index_limits)
+
+
+def _can_be_output(value: object) -> bool:
+    return isinstance(value, Tensor) and value.size > 0 and value.dtype in DTYPES
 
 
 def _refuse_quantized(model: onnx.ModelProto, source: str) -> None:

@@ -19,9 +19,10 @@ from tenset.networks.stored_tensors import array_of
 from tenset.runtime.reference import open_session
 
 _IR_VERSION = 10
-# In float32 their sums drift, by several percent over millions of equal terms.
+# In float32 their sums drift, by several percent over millions of equal terms. LogSoftmax's does
+# too, but in float64 ONNX Runtime gives it nothing under -46.
 _SUMS = frozenset(
-    """Einsum Gemm GlobalAveragePool GroupNormalization InstanceNormalization LogSoftmax MatMul Mean
+    """Einsum Gemm GlobalAveragePool GroupNormalization InstanceNormalization MatMul Mean
     ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean ReduceSum ReduceSumSquare
     Softmax""".split()  # noqa: SIM905
 )
@@ -45,23 +46,25 @@ class NodeRunner:
         """The node's outputs that have a name."""
         feed = {name: values[name] for name in names_read(node) if name in values}
         first = feed.get(node.input[0]) if node.input else None
-        if domain_of(node) or getattr(first, "dtype", None) != np.float32:
-            return self._run(node, feed)
+        is_float = not domain_of(node) and getattr(first, "dtype", None) == np.float32
         with np.errstate(all="ignore"):
-            if node.op_type in _SUMS:
+            # On integers, the second would round each power down before it adds them.
+            if (is_float and node.op_type in _SUMS) or node.op_type == "ReduceLogSumExp":
                 return self._in_float64(node, feed)
-            if node.op_type in _EXTREMES:
+            if is_float and node.op_type in _EXTREMES:
                 return self._with_every_nan(node, feed)
         return self._run(node, feed)
 
     def _in_float64(self, node: NodeProto, feed: Values) -> list[Any]:
+        dtype = feed[node.input[0]].dtype
         wide = {name: x.astype(float) if x.dtype == np.float32 else x for name, x in feed.items()}
+        wide[node.input[0]] = feed[node.input[0]].astype(float, copy=False)
         if node.op_type == "GroupNormalization" and self.opsets[""] >= 21:
             kept = [each for each in node.attribute if each.name != "stash_type"]
             node = NodeProto(op_type=node.op_type, input=node.input, output=node.output)
             node.attribute.extend([*kept, helper.make_attribute("stash_type", 11)])
         with suppress(NoReference):
-            return [np.asarray(each, np.float32) for each in self._run(node, wide)]
+            return [np.asarray(each).astype(dtype) for each in self._run(node, wide)]
         return self._run(node, feed)
 
     def _with_every_nan(self, node: NodeProto, feed: Values) -> list[Any]:
@@ -92,12 +95,11 @@ class NodeRunner:
                 return list(open_session(model, 1, is_optimized=False).run(None, dict(feed)))
             except Exception as error:  # ONNX Runtime's errors share no narrower base
                 causes.append(error)
-        try:
+        with suppress(Exception):
             outputs = _by_onnx(model, feed)
-        except Exception:
-            raise NoReference(" ".join(str(causes[0]).split())) from None
-        self.left_to_onnx.add(node.op_type)
-        return outputs
+            self.left_to_onnx.add(node.op_type)
+            return outputs
+        raise NoReference(" ".join(str(causes[0]).split()))
 
     def _oldest_opsets(self, node: NodeProto) -> Mapping[str, int]:
         """In which the node means the same, for an ONNX Runtime that is older than the file."""

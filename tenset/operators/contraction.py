@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tenset.program.expression import Load, Operation, variables
+from tenset.program.expression import Constant, Expression, Load, Operation, loads, variables
 from tenset.program.graph import ComputeGraph, Stage
 from tenset.program.index import Index, Variable
 
@@ -23,8 +23,16 @@ class Contraction(NamedTuple):
         return any(isinstance(index, Index) and index.stride(last) for index in self.data.indices)
 
 
+def term_of(stage: Stage) -> Expression | None:
+    """A reduction's body, less any test of its indices that skips some terms."""
+    match stage.body:
+        case Operation("if", (test, Operation("mul") as term, Constant(0))) if not loads(test):
+            return term
+    return stage.body
+
+
 def contraction_of(stage: Stage) -> Contraction | None:
-    match stage.reducer, stage.body:
+    match stage.reducer, term_of(stage):
         case "sum", Operation("mul", (Load() as data, Load() as weight)) if stage.axes:
             if all(isinstance(index, Index) for index in data.indices + weight.indices):
                 return Contraction(stage, data, weight)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
+from tenset.operators.contraction import term_of
 from tenset.program.expression import (
     Constant,
     Expression,
@@ -120,7 +121,7 @@ def _contraction_signature(
 
 def _contraction(graph: ComputeGraph, stage: Stage) -> _Core | None:
     """A sum of products of two tensors: a matmul, or any convolution."""
-    body = stage.body
+    body = term_of(stage)
     if stage.reducer != "sum" or not isinstance(body, Operation) or body.name != "mul":
         return None
     factors = [loads(operand) for operand in body.operands]

@@ -89,7 +89,7 @@ def _merge(stages: dict[str, Stage], name: str, first: int) -> None:
 
 def _copied_operand(graph: ComputeGraph, contraction: Contraction) -> dict[str, ComputeGraph]:
     """A second operand that changes between runs, copied first so that its rows are vectors."""
-    stage, data, weight = contraction
+    stage, _, weight = contraction
     if graph.by_name[weight.tensor].is_weight or stage.axes[-1] not in variables(weight):
         return {}
     axes = tuple(
@@ -98,5 +98,7 @@ def _copied_operand(graph: ComputeGraph, contraction: Contraction) -> dict[str, 
         if axis in variables(weight)
     )
     copy = Stage(unique_name("operand", graph.by_name), axes, weight.dtype, weight)
-    product = replace(stage, body=data * copy(*map(Index.of, axes)))
+    assert stage.body
+    copied = copy(*map(Index.of, axes))
+    product = replace(stage, body=rewrite(stage.body, {}, lambda x: copied if x == weight else x))
     return {"copied": ComputeGraph.of([*graph.stages, copy, product], graph.arguments, graph.flops)}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tenset.operators.contraction import Contraction
+from tenset.operators.contraction import Contraction, term_of
 from tenset.program.expression import Expression, apply
 from tenset.program.graph import ComputeGraph, Stage, compute, placeholder
 from tenset.program.index import Index
@@ -19,6 +19,7 @@ from tenset.program.index import Index
 # With these and infinity a patch is at most 6 wide. More points would cost float32 too many digits.
 _POINTS = (0, 1, -1, 2, -2)
 _MIN_CHANNELS = 8
+_SHORT_BITS = 16  # weights in 16-bit floats need more, since their exponents differ
 
 
 class _Matrices(NamedTuple):
@@ -50,6 +51,20 @@ def transform_weights(recipe: str, weights: np.ndarray) -> np.ndarray:
     taps = weights.transpose(order)
     matrix = _matrices(tile, len(taps)).weights
     return np.kron(matrix, matrix).astype(np.float32) @ taps.reshape(len(taps) ** 2, -1)
+
+
+def keeps_exact(graph: ComputeGraph, weights: Sequence[np.ndarray | None]) -> bool:
+    """False if `graph` transforms weights that are whole numbers, or such over a power of two.
+
+    Their products with whole numbers are exact in the file, and the transforms' sixths are not.
+    With trained weights every product is rounded anyway.
+    """
+    for stage, values in zip(graph.inputs, weights, strict=True):
+        if stage.recipe.startswith("winograd") and values is not None:
+            step = 2.0 ** (np.frexp(np.abs(values).max())[1] - _SHORT_BITS)
+            if not np.any(values.flat[:64] % step) and not np.any(values % step):
+                return False
+    return True
 
 
 def _weighted(terms: Sequence[tuple[float, Expression]]) -> tuple[float, Expression]:
@@ -85,7 +100,7 @@ def _output_row(row: np.ndarray, values: Sequence[Expression]) -> Expression:
 
 def winograd_variants(graph: ComputeGraph, contraction: Contraction) -> dict[str, ComputeGraph]:
     stage, data, weight = contraction
-    if (len(stage.axes), len(stage.reduce_axes)) != (4, 3):
+    if (len(stage.axes), len(stage.reduce_axes)) != (4, 3) or term_of(stage) is not stage.body:
         return {}
     n, h, w, f, kh, kw, c = map(Index.of, stage.axes + stage.reduce_axes)
     window, width, channels = (axis.extent for axis in stage.reduce_axes)

@@ -52,7 +52,11 @@ def _joined(files: Sequence[TaskFile]) -> TaskFile:
         tasks[task.graph.digest] = replace(first, variants={**task.variants, **first.variants})
     networks = dict.fromkeys((file.network, file.batch_size) for file in files)
     return replace(
-        files[0], network=" + ".join(name for name, _ in networks), tasks=tuple(tasks.values())
+        files[0],
+        network=" + ".join(name for name, _ in networks),
+        tasks=tuple(tasks.values()),
+        importer=min(file.importer for file in files),
+        heirs={old: new for file in files for old, new in file.heirs.items()},
     )
 
 

@@ -1,7 +1,8 @@
 """Our task file: what the keys of the log beside it stand for."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
@@ -16,6 +17,9 @@ from tenset.records.graph_json import graph_from_json, graph_to_json, typed
 
 SUFFIX = ".tasks"
 _FORMAT, _VERSION = "tenset tasks", 1
+# Goes up when a release changes the graphs that it makes of a network. Logs of earlier importers
+# are then matched to the new tasks by their shapes; see tuning/inheritance.py.
+IMPORTER = 2
 _MAX_BYTES = 256 << 20
 # Templates add a few variants with each batch, and the whole file is written again.
 _graph_json = lru_cache(maxsize=1 << 12)(graph_to_json)
@@ -29,6 +33,9 @@ class TaskFile:
     tasks: tuple[Task, ...]
     batch_size: int = 1
     peak_gflops: float = 0  # measured on `cores` threads; 0 if unknown
+    importer: int = IMPORTER  # of the tasks that have calls
+    # An earlier importer's tasks stay, without calls. By digest, the tasks that took their places.
+    heirs: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
 def workload_key(task: Task, variant: str) -> str:
@@ -64,6 +71,8 @@ def write_task_file(log: Path, task_file: TaskFile) -> None:
         "cores": task_file.cores,
         "batch_size": task_file.batch_size,
         "peak_gflops": task_file.peak_gflops,
+        **({"importer": task_file.importer} if task_file.importer > 1 else {}),
+        **({"heirs": task_file.heirs} if task_file.heirs else {}),
         "tasks": tasks,
     }
     with replacing(_plain_task_file_of(log)) as draft:
@@ -108,6 +117,11 @@ def read_task_file(path: Path) -> TaskFile:
                 tasks,
                 typed(document.get("batch_size", 1), int),
                 float(document.get("peak_gflops", 0)),
+                typed(document.get("importer", 1), int),
+                {
+                    old: [typed(each, str) for each in new]
+                    for old, new in document.get("heirs", {}).items()
+                },
             )
         except (
             LookupError,

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tenset.program.task import Task
 from tenset.records.tuning_log import Trial, TuningLog
@@ -36,9 +36,21 @@ def summarize_tasks(log: TuningLog) -> list[TaskSummary]:
         TaskSummary(position, task, [], log.best.get(position))
         for position, task in enumerate(log.task_file.tasks)
     ]
-    for trial in log.trials:
+    for trial in _inherited(log):
         summaries[trial.task].trials.append(trial)
-    return sorted(summaries, key=lambda summary: -summary.network_seconds)
+    called = [each for each in summaries if each.task.graph.digest not in log.task_file.heirs]
+    return sorted(called, key=lambda summary: -summary.network_seconds)
+
+
+def _inherited(log: TuningLog) -> list[Trial]:
+    """The trials, with those of an earlier release's task counted for the task in its place."""
+    digests = [task.graph.digest for task in log.task_file.tasks]
+    positions = {digest: position for position, digest in enumerate(digests)}
+    owners = [
+        positions.get(next(iter(log.task_file.heirs.get(digest, ())), digest), position)
+        for position, digest in enumerate(digests)
+    ]
+    return [replace(trial, task=owners[trial.task]) for trial in log.trials]
 
 
 def latency_history(log: TuningLog) -> tuple[list[float], int]:
@@ -48,14 +60,14 @@ def latency_history(log: TuningLog) -> tuple[list[float], int]:
     estimate would rise with each task that is reached.
     """
     best: dict[int, float] = {}
-    complete_at = 0
-    for ordinal, trial in enumerate(log.trials, 1):
+    complete_at, trials = 0, _inherited(log)
+    for ordinal, trial in enumerate(trials, 1):
         if succeeded(trial) and trial.task not in best:
             best[trial.task], complete_at = trial.latency_seconds, ordinal
     if not best:
         return [], 0
     history: list[float] = []
-    for trial in log.trials:
+    for trial in trials:
         improves = trial.latency_seconds < best.get(trial.task, 0)
         if improves:
             best[trial.task] = trial.latency_seconds

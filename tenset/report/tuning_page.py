@@ -42,18 +42,18 @@ def tuning_page(log: TuningLog) -> bytes:
 def _headlines(log: TuningLog, summaries: list[TaskSummary], peak_gflops: float) -> Element:
     seconds = sum(each.network_seconds for each in summaries)
     gflops = sum(each.gflops * each.network_seconds for each in summaries) / (seconds or 1)
-    is_whole = len(log.best) == len(summaries)
+    measured = sum(bool(each.winner) for each in summaries)
     of_peak = "the machine's peak is not recorded"
     if peak_gflops and seconds:
         of_peak = f"{gflops / peak_gflops:.0%} of the peak of {number(peak_gflops)}"
     elif peak_gflops:
         of_peak = f"the peak is {number(peak_gflops)}"
-    scope = "the sum over all tasks" if is_whole else "of the measured tasks only"
+    scope = "the sum over all tasks" if measured == len(summaries) else "of the measured tasks only"
     spent = duration(sum(trial.seconds for trial in log.trials))
     cards = (
         ("Estimated latency", duration(seconds) if seconds else "–", scope),
         ("GFLOPS", number(gflops) if seconds else "–", of_peak),
-        ("Tasks", f"{len(summaries):,}", f"{len(log.best):,} with a measured winner"),
+        ("Tasks", f"{len(summaries):,}", f"{measured:,} with a measured winner"),
         ("Trials", f"{len(log.trials):,}", f"{spent} to build and measure"),
     )
     return tag(

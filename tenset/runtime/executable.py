@@ -1,6 +1,6 @@
 """A compiled network: kernels, weights, and a plan of which memory each call touches."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -51,7 +51,7 @@ class Executable:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     calls: tuple[Call, ...]
-    weights: Sequence[tuple[int, np.ndarray]]  # by rising offset; each array is contiguous
+    weights: Iterable[tuple[int, np.ndarray]]  # by rising offset; each pass may pack them anew
     weights_bytes: int
     arena_bytes: int
     index_limits: Mapping[str, int] = field(default_factory=dict)  # as the Network has them

@@ -104,10 +104,23 @@ class InProcessNetwork:
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         return self._run(inputs, None)
 
+    def trace(
+        self, inputs: Sequence[np.ndarray], likes: Sequence[tuple[tuple[int, ...], str]]
+    ) -> list[np.ndarray]:
+        """The result of each call, whose shape and type `likes` has."""
+        results = [np.empty(*like) for like in likes]
+        waiting = iter(results)
+
+        def keep(address: int) -> None:
+            ctypes.memmove((result := next(waiting)).ctypes.data, address, result.nbytes)
+
+        self._run(inputs, keep)
+        return results
+
     def profile(self, inputs: Sequence[np.ndarray]) -> list[float]:
         """The seconds that each call took, in one run."""
         ticks: list[float] = []
-        self._run(inputs, ticks)
+        self._run(inputs, lambda _: ticks.append(time.perf_counter()), ticks)
         return np.diff(ticks).tolist()
 
     def _pointer(self, place: Place) -> ctypes.c_void_p:
@@ -119,7 +132,13 @@ class InProcessNetwork:
         function = self._code[call.kernel].function(len(call.places))
         return function, tuple(map(self._pointer, call.places)), call.name, call.error
 
-    def _run(self, inputs: Sequence[np.ndarray], ticks: list[float] | None) -> list[np.ndarray]:
+    def _run(
+        self,
+        inputs: Sequence[np.ndarray],
+        after_call: Callable[[int], None] | None,
+        start: list[float] | None = None,
+    ) -> list[np.ndarray]:
+        """`after_call` gets the address of each call's result, and `start` the first one's time."""
         ensure_threads_configured()
         inputs = list(map(conform, self._inputs, bind(self._inputs, inputs, {})))
         outputs = [np.empty(port.shape, port.dtype) for port in self._outputs]
@@ -127,15 +146,15 @@ class InProcessNetwork:
             pointers = self._ports["input"] + self._ports["output"]
             for pointer, array in zip(pointers, [*inputs, *outputs], strict=True):
                 pointer.value = array.ctypes.data
+            if start is not None:
+                start.append(time.perf_counter())
             for function, arguments, name, error in self._calls:
-                if ticks is not None:
-                    ticks.append(time.perf_counter())
                 if function(*arguments):
                     raise TensetError(f"the kernel of {name} failed")
                 if error and ctypes.c_int32.from_address(arguments[-2].value).value:
                     raise TensetError(error)
-            if ticks is not None:
-                ticks.append(time.perf_counter())
+                if after_call:
+                    after_call(arguments[-2].value)
         return outputs
 
 

@@ -1,6 +1,7 @@
 """Memory for weights and activations. Streaming cold weights from small pages is TLB-bound."""
 
 import contextlib
+import ctypes
 import mmap
 
 import numpy as np
@@ -26,3 +27,18 @@ def allocate(nbytes: int) -> np.ndarray:
     whole = np.frombuffer(region, np.uint8)
     start = -whole.ctypes.data % page
     return whole[start : start + nbytes]
+
+
+def forget_file_pages(*arrays: np.ndarray) -> None:
+    """Of the files that any of them map for reading. The pages come back when they are touched."""
+    for owner in arrays:
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        view = owner.base
+        if isinstance(view, memoryview) and view.readonly and isinstance(view.obj, mmap.mmap):
+            view.obj.madvise(mmap.MADV_DONTNEED)
+
+
+def trim_heap() -> None:
+    """glibc keeps what was freed in the middle of its heap, which may be a model's worth."""
+    ctypes.CDLL(None).malloc_trim(0)

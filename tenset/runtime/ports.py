@@ -1,6 +1,7 @@
 """Check a caller's arrays against a network's ports."""
 
 from collections.abc import Mapping, Sequence
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ def bind(ports: Sequence[Port], positional: Sequence[Any], named: Mapping[str, A
     given, rest = names[: len(positional)], names[len(positional) :]
     if len(positional) > len(ports):
         problem = f"got {len(positional)} inputs"
-    elif unknown := [name for name in named if name not in names]:
+    elif unknown := [*filterfalse(set(names).__contains__, named)]:
         problem = f"there is no input {unknown[0]!r}"
     elif twice := [name for name in given if name in named]:
         problem = f"input {twice[0]!r} is given twice"

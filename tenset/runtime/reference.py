@@ -13,6 +13,7 @@ import numpy as np
 
 from tenset.errors import TensetError
 from tenset.runtime.executable import Port
+from tenset.runtime.host import runnable_threads
 from tenset.runtime.ports import bind, conform
 
 if TYPE_CHECKING:
@@ -21,6 +22,10 @@ if TYPE_CHECKING:
 TOLERANCE = 1e-3  # of `relative_error`, for a whole network
 _FATAL_ONLY = 4
 _SHARE_OF_ONES = 0.8
+
+
+class CannotLoad(TensetError):
+    """ONNX Runtime refuses the model, which may be valid all the same."""
 
 
 def open_session(model: "Path | onnx.ModelProto", threads: int, is_optimized: bool = True) -> Any:
@@ -48,8 +53,8 @@ class Reference:
 
     def __init__(self, model: "Path | onnx.ModelProto", threads: int, source: str) -> None:
         self._source = source
-        with _as_one_line(f"{source}: ONNX Runtime cannot load it"):
-            self._session = open_session(model, threads)
+        with _as_one_line(f"{source}: ONNX Runtime cannot load it", CannotLoad):
+            self._session = open_session(model, runnable_threads(threads))
         self.input_names: list[str] = [port.name for port in self._session.get_inputs()]
         self.output_names: list[str] = [port.name for port in self._session.get_outputs()]
 
@@ -66,12 +71,12 @@ def open_reference(model: "Path | onnx.ModelProto", threads: int, source: str) -
 
 
 @contextmanager
-def _as_one_line(what: str) -> Iterator[None]:
+def _as_one_line(what: str, kind: type[TensetError] = TensetError) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         cause = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
-        raise TensetError(f"{what}: {cause}") from error
+        raise kind(f"{what}: {cause}") from error
 
 
 def example_inputs(

@@ -8,18 +8,21 @@ from collections.abc import Hashable
 
 from tenset.errors import ProgramError
 from tenset.machine.hardware import Machine
-from tenset.program.graph import ComputeGraph, Stage
+from tenset.program.graph import ComputeGraph, Stage, count_flops, label
 from tenset.program.nest import loop_nest
 from tenset.program.replay import replay
 from tenset.program.steps import Step, Steps, frozen_step
-from tenset.search.sketch import spread
+from tenset.search.sketch import always_inlined, spread
 from tenset.search.writer import Writer
+
+_COPY = "the copy of the output"
 
 
 def transplant(
     steps: Steps, source: ComputeGraph, target: ComputeGraph, machine: Machine
 ) -> Steps | None:
-    """None if they do not fit. A stage that only `target` has is inlined."""
+    """None if they do not fit. A stage that only `target` has is inlined, unless that would repeat
+    its arithmetic."""
     try:
         replay(source, steps)  # so that the steps are well formed
         if source.digest != target.digest:
@@ -41,12 +44,15 @@ def _outline(graph: ComputeGraph, stage: Stage) -> Hashable:
 def _partners(source: ComputeGraph, target: ComputeGraph) -> dict[str, str]:
     """By stage of `source`. Each pair is sought from the output back."""
     free = {stage.name: _outline(target, stage) for stage in target.stages[::-1] if stage.body}
-    partners = {}
-    for stage in source.stages[::-1]:
-        outline = _outline(source, stage)
-        if stage.body and (name := next((n for n in free if free[n] == outline), None)):
-            partners[stage.name] = name
-            del free[name]
+    partners: dict[str, str] = {}
+    labels = {stage.name: label(stage.name) for stage in target.stages}
+    for by_name in (True, False):
+        for stage in source.stages[::-1]:
+            outline = _outline(source, stage)
+            fitting = [name for name in free if free[name] == outline]
+            fitting = [name for name in fitting if not by_name or labels[name] == label(stage.name)]
+            if stage.body and stage.name not in partners and fitting:
+                del free[partners.setdefault(stage.name, fitting[0])]
     for graph, paired in ((source, set(partners)), (target, set(partners.values()))):
         if any(stage.reduce_axes and stage.name not in paired for stage in graph.stages):
             raise ProgramError("the graphs' reductions differ")
@@ -57,9 +63,21 @@ def _partners(source: ComputeGraph, target: ComputeGraph) -> dict[str, str]:
 
 def _rewritten(steps: Steps, source: ComputeGraph, target: ComputeGraph, machine: Machine) -> Steps:
     partners, writer = _partners(source, target), Writer(target)
+    cheap, on_output = always_inlined(target), ("CHW", len(source.stages) - 1)
+    caching = next((step for step in steps if tuple(step[:2]) == on_output), None)
+    if (
+        caching
+        and source.output.reduce_axes
+        and target.output.name not in partners.values()
+        and source.output.shape == target.output.shape
+    ):
+        # The epilogue stands for the copy, in whose loops the reduction is computed.
+        partners[_COPY] = target.output.name
     for stage in target.stages:
         if stage.body and stage.name not in partners.values():
-            if stage is not target.output:
+            is_repeated = stage.name not in cheap and count_flops(stage.body)
+            is_first = all(not target.by_name[name].body for name in stage.producers)
+            if stage is not target.output and not (is_repeated and is_first):
                 writer.inline(stage.name)
             elif stage.axes:
                 spread(writer, stage, machine, lambda name, options: options[0])
@@ -83,6 +101,9 @@ def _rewritten(steps: Steps, source: ComputeGraph, target: ComputeGraph, machine
         if kind in ("CHR", "FFSP") or (name is None and kind in ("CHW", "RF")):
             raise ProgramError(f"step {number} cannot be rewritten")
         if name is None:
+            continue
+        if steps[number] is caching and _COPY in partners:
+            stands_for.insert(position + 1, partners[_COPY])
             continue
         if kind == "CA":
             if (host := stands_for[rest[0]]) is None:

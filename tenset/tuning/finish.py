@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,22 +14,27 @@ from tenset.backend.export import export
 from tenset.machine.target import Target
 from tenset.measure.remote.emulator import emulated_outputs, emulator_for
 from tenset.measure.remote.servers import Servers
+from tenset.networks.check import Comparison
 from tenset.runtime.host import architecture_of
 from tenset.runtime.jit import run_in_process
 from tenset.runtime.library import load
-from tenset.runtime.timing import time_in_turns
+from tenset.runtime.timing import NoiseWatch, time_in_turns
 from tenset.tuning.progress import Progress
 from tenset.tuning.subject import Subject
 from tenset.tuning.winners import executable_of
 
 _TIMING_SECONDS = 1.5
+_SIDE_BY_SIDE_BYTES = 512 << 20  # with more weights, ours and the peer's are not in memory at once
+
+Run = Callable[[], Any]
 
 
 class Finished(NamedTuple):
-    error: float
+    comparison: Comparison
     samples: Sequence[float] = ()  # seconds; none where no machine at hand can run the target
-    reference_samples: Sequence[float] = ()  # none unless the network ran here
+    reference_samples: Sequence[float] = ()  # none unless ONNX Runtime ran beside it
     is_emulated: bool = False
+    noise: str = ""  # why the times cannot be trusted
 
 
 def finish_here(
@@ -39,21 +44,39 @@ def finish_here(
     threads: int,
     output: Path | None,
 ) -> Finished:
-    executable = executable_of(subject, kernels, target)
-    run: Callable[[], Sequence[np.ndarray]] = partial(run_in_process(executable), subject.inputs)
-    error = subject.check(run(), "the compiled network")
+    executable, check = executable_of(subject, kernels, target), subject.check
+
+    def loaded(library: Path | None) -> Run:
+        if library:
+            return partial(load(library, threads), *subject.inputs)
+        return partial(run_in_process(executable), subject.inputs)
+
     if output:
-        del run
-        export(executable, output)
-        del executable
-        run = partial(load(output, threads), *subject.inputs)
-        outputs = run()
-        error = subject.check(
-            [outputs] if isinstance(outputs, np.ndarray) else outputs, "the library"
+        with _checked_before_it_appears(output) as library:
+            export(executable, library)
+            outputs = (run := loaded(library))()
+            outputs = [outputs] if isinstance(outputs, np.ndarray) else outputs
+            comparison = subject.check_outputs(outputs, "the library", executable)
+    else:
+        comparison = subject.check_outputs(
+            (run := loaded(None))(), "the compiled network", executable
         )
-    reference = partial(subject.reference, subject.inputs)
-    ours, theirs = time_in_turns([run, reference], _TIMING_SECONDS)
-    return Finished(error, ours, theirs)
+    if subject.weight_bytes <= _SIDE_BY_SIDE_BYTES:
+        peers = [partial(peer, check.inputs)] if (peer := check.peer()) else []
+        watch = NoiseWatch()
+        samples = time_in_turns([run, *peers], _TIMING_SECONDS)
+    else:  # ours before and after, which shows the host's drift
+        watch = NoiseWatch()
+        samples = time_in_turns([run], _TIMING_SECONDS / 2)
+        del run
+        if peer := check.peer():
+            samples += time_in_turns([partial(peer, check.inputs)], _TIMING_SECONDS)
+        del peer
+        check.close_peer()
+        samples[0] += time_in_turns([loaded(output)], _TIMING_SECONDS / 2)[0]
+    return Finished(
+        comparison, samples[0], samples[1] if samples[1:] else (), noise=watch.complaint(samples)
+    )
 
 
 def finish_on_server(
@@ -67,7 +90,9 @@ def finish_on_server(
         export(executable_of(subject, kernels, servers.target), library)
         seconds = _TIMING_SECONDS, _TIMING_SECONDS
         run = servers.use(lambda each: each.run_network(library, subject.inputs, threads, seconds))
-        return Finished(subject.check(run.outputs, "the library on the RPC server"), run.samples)
+        comparison = subject.check_outputs(run.outputs, "the library on the RPC server")
+    noise = NoiseWatch().complaint([run.samples], is_here=False)
+    return Finished(comparison, run.samples, noise=noise)
 
 
 def finish_foreign(
@@ -79,11 +104,9 @@ def finish_foreign(
 ) -> Finished:
     """`kernels` are the same programs for this host, and then for a target that cannot run here."""
     host, target = kernels
-    outputs = run_in_process(executable_of(subject, kernels[host], host))(subject.inputs)
-    finished, architecture = (
-        Finished(subject.check(outputs, "the compiled network")),
-        architecture_of(target),
-    )
+    executable, architecture = executable_of(subject, kernels[host], host), architecture_of(target)
+    outputs = run_in_process(executable)(subject.inputs)
+    finished = Finished(subject.check_outputs(outputs, "the compiled network", executable))
     if output:
         with _checked_before_it_appears(output) as library:
             export(executable_of(subject, kernels[target], target), library)
@@ -91,7 +114,7 @@ def finish_foreign(
                 progress.note(f"Running the library once under qemu-{architecture}, which is slow")
                 outputs = emulated_outputs(library, architecture, subject.inputs, threads)
                 finished = Finished(
-                    subject.check(outputs, "the emulated library"), is_emulated=True
+                    subject.check_outputs(outputs, "the emulated library"), is_emulated=True
                 )
     return finished
 

@@ -1,12 +1,21 @@
 """Which log a run writes to, and what an earlier run left in it. No log is ever overwritten."""
 
+import fcntl
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 from tenset.errors import TensetError
+from tenset.files import check_writable
+from tenset.machine.hardware import machine_of
 from tenset.program.task import Task
-from tenset.records.tuning_log import TaskFile, TuningLog, read_tuning_log, write_task_file
+from tenset.records.compression import OPENERS
+from tenset.records.task_file import IMPORTER
+from tenset.records.tuning_log import TaskFile, Trial, read_tuning_log, write_task_file
+from tenset.tuning.inheritance import heirs_of, inherited, is_same_network, with_variants_of
 
 
 def _numbered(base: Path) -> dict[int, Path]:
@@ -36,12 +45,96 @@ def start_log(base: Path, task_file: TaskFile) -> Path:
         return log
 
 
-def read_history(log: Path, n_lines: int | None, tasks: Sequence[Task]) -> TuningLog:
+@contextmanager
+def writing(log: Path) -> Iterator[None]:
+    """Two runs would each write the task file without the other's variants, and repeat trials."""
+    with log.open("ab") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise TensetError(
+                f"{log}: another tune is writing to it; wait for that, or name another --log-file"
+            ) from None
+        yield
+
+
+def check_appendable(log: Path) -> None:
+    if log.suffix in OPENERS:
+        raise TensetError(
+            f"{log}: a compressed log cannot grow; decompress it, or name one that ends in .json"
+        )
+    check_writable(log)
+
+
+@dataclass(frozen=True)
+class History:
+    """A log in terms of the tasks that the network has now."""
+
+    task_file: TaskFile  # those tasks in their order, and then any earlier ones, without calls
+    count: int  # of the log's trials
+    trials: list[list[Trial]]  # by task
+    best: dict[int, Trial]
+    digests: list[list[str]]  # by task, those that its trials were logged under
+    is_inherited: bool = False  # so the task file differs from the one on disk
+
+    @staticmethod
+    def empty(task_file: TaskFile) -> "History":
+        return History(
+            task_file, 0, [[] for _ in task_file.tasks], {}, [[] for _ in task_file.tasks]
+        )
+
+
+def read_history(log: Path, n_lines: int | None, tasks: Sequence[Task]) -> History:
     history = read_tuning_log(log, n_lines)
-    logged = [task.graph.digest for task in history.task_file.tasks]
-    if logged != [task.graph.digest for task in tasks]:
+    file, digests = history.task_file, [task.graph.digest for task in tasks]
+    current = [task for task in file.tasks if task.weight]
+    is_inherited = [task.graph.digest for task in current] != digests
+    if is_inherited and not (file.importer < IMPORTER and is_same_network(current, tasks)):
         raise TensetError(
             f"{log}: its tasks are those of another network or input shape; "
             "name this network's log with --log-file, or tune it afresh"
         )
-    return history
+    logged = {task.graph.digest: task for task in file.tasks}
+    own = [replace(logged.pop(task.graph.digest, task), weight=task.weight) for task in tasks]
+    direct = dict(
+        zip((task.graph.digest for task in current), heirs_of(current, tasks), strict=True)
+    )
+    heirs = [
+        [at for step in file.heirs.get(name, [name]) for at in direct.get(step, [])]
+        for name in (task.graph.digest for task in file.tasks)
+    ]
+    names: list[list[str]] = [[] for _ in tasks]
+    for old, positions in zip(file.tasks, heirs, strict=True):
+        for at in positions:
+            own[at] = with_variants_of(own[at], old)
+            names[at].append(old.graph.digest)
+    machine = machine_of(file.target, file.cores)
+
+    def carried(trial: Trial) -> Iterator[Trial]:
+        old = file.tasks[trial.task]
+        for at in heirs[trial.task]:
+            is_own = old.graph.digest == digests[at]
+            if (
+                program := trial.program
+                if is_own
+                else inherited(trial.program, old, own[at], machine)
+            ):
+                yield replace(trial, task=at, program=program)
+
+    trials: list[list[Trial]] = [[] for _ in tasks]
+    for trial in chain.from_iterable(map(carried, history.trials)):
+        trials[trial.task].append(trial)
+    # A task's own winner has met all that it inherited, so it comes last and stands.
+    winners = sorted(
+        history.best.values(),
+        key=lambda each: (file.tasks[each.task].graph.digest in digests, -each.latency_seconds),
+    )
+    best = {each.task: each for each in chain.from_iterable(map(carried, winners))}
+    retired = (replace(task, weight=0) for task in logged.values())
+    lineage = {
+        old.graph.digest: [digests[at] for at in positions]
+        for old, positions in zip(file.tasks, heirs, strict=True)
+        if old.graph.digest in logged
+    }
+    file = replace(file, tasks=(*own, *retired), importer=IMPORTER, heirs=lineage)
+    return History(file, len(history.trials), trials, best, names, is_inherited)

@@ -16,13 +16,16 @@ def kernel_log_of(log: Path) -> Path:
     return log.with_name(f"{log.stem}_kernel.log")
 
 
-def recall_configs(log: Path, searches: Sequence[TaskSearch]) -> None:
+def recall_configs(
+    log: Path, searches: Sequence[TaskSearch], digests: Sequence[Sequence[str]]
+) -> None:
+    """`digests` has, for each search, those that its trials were logged under."""
     by_task: dict[str, list[ConfigRecord]] = {}
     for record in read_configs(kernel_log_of(log)) if kernel_log_of(log).exists() else ():
         by_task.setdefault(str(record.kwargs.get("task")), []).append(record)
-    for search in searches:
+    for search, names in zip(searches, digests, strict=True):
         if isinstance(search, TemplateSearch):
-            search.recall(by_task.get(search.task.graph.digest, []))
+            search.recall([record for name in names for record in by_task.get(name, [])])
 
 
 def _lines(searches: Sequence[TaskSearch], trials: Sequence[Trial], target: str) -> list[bytes]:

@@ -59,7 +59,10 @@ class SearchLoop:
         learning: Learning,
         log: Callable[[list[Trial]], None],
         progress: Progress,
+        logged: int = 0,
     ) -> None:
+        """`logged` counts the log's earlier trials, of which a search may hold fewer, or twice."""
+        self._done = logged
         self._searches, self._measurer, self._budget = searches, measurer, budget
         self._weight_bytes, self._learning = network_weight_bytes, learning
         self._log, self._progress = log, progress
@@ -76,7 +79,8 @@ class SearchLoop:
         self._first_batch = min(share, largest)
         self._later_batch = min(math.ceil(max(share, 4) / machines) * machines, largest)
 
-    def run(self, seed: int) -> None:
+    def run(self, seed: int) -> int:
+        """Returns the number of new trials."""
         # The first round goes in order, so the largest tasks come first in case trials run out.
         order = sorted(self._searches, key=lambda each: -each.task.weight * each.task.graph.flops)
         schedule_tasks(
@@ -84,10 +88,7 @@ class SearchLoop:
             lambda number: self._run_batch(order[number]),
             seed,
         )
-
-    @property
-    def _done(self) -> int:
-        return sum(len(each.trials) for each in self._searches)
+        return self._done - self._earlier
 
     @property
     def _trial_seconds(self) -> float:
@@ -129,6 +130,7 @@ class SearchLoop:
             return None
         results = search.measure(proposals, self._measurer, self._weight_bytes)
         self._log([trial for trial, _ in results])
+        self._done += len(results)
         for trial, cause in results:
             outcome = cause or f"{trial.latency_seconds * 1e3:.4f} ms"
             self._progress.detail(f"{search.task.name} ({trial.program.variant}): {outcome}")

@@ -2,15 +2,13 @@
 
 import math
 import time
-import timeit
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from tenset.backend.export import check_exportable
 from tenset.errors import TensetError
-from tenset.files import check_writable
 from tenset.machine.hardware import Machine, machine_of
 from tenset.machine.target import Target
 from tenset.measure.measurer import Measurer
@@ -22,7 +20,6 @@ from tenset.records.autotvm import target_text
 from tenset.records.tuning_log import (
     TaskFile,
     Trial,
-    TuningLog,
     append_trials,
     append_winners,
     write_task_file,
@@ -32,13 +29,20 @@ from tenset.runtime.threads import configure_threads
 from tenset.search.templates.built_in import template_for
 from tenset.search.templates.table import TUNERS
 from tenset.tuning.finish import Finished, finish_foreign, finish_here, finish_on_server
-from tenset.tuning.history import newest_log, read_history, start_log
+from tenset.tuning.history import (
+    History,
+    check_appendable,
+    newest_log,
+    read_history,
+    start_log,
+    writing,
+)
 from tenset.tuning.kernel_log import append_configs, kernel_log_of, recall_configs
 from tenset.tuning.layouts import Layouts, choose_layouts
 from tenset.tuning.loaded import LoadedLogs
 from tenset.tuning.progress import Progress, TaskRow
 from tenset.tuning.search_loop import Budget, Learning, SearchLoop, rows_of
-from tenset.tuning.subject import Shapes, Subject, open_subject
+from tenset.tuning.subject import Shapes, Subject, open_subject, usable_tasks
 from tenset.tuning.task_search import TaskSearch
 from tenset.tuning.template_search import TemplateSearch
 from tenset.tuning.winners import (
@@ -83,6 +87,7 @@ class Options:
 @dataclass(frozen=True)
 class Outcome:
     rows: list[TaskRow]
+    trials: int  # in the log
     generic_tasks: list[str]  # those that no sketch rule fits
     loaded_tasks: int  # for which the loaded logs had a program
     search_seconds: float
@@ -102,42 +107,45 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
     servers, timeouts = options.servers, (options.build_timeout, options.run_timeout)
     if not servers:
         configure_threads(options.threads)
-    with Measurer(host, options.threads, *timeouts, servers) as measurer:
-        subject = open_subject(
-            options.network,
-            options.batch_size,
-            options.input_shapes,
-            options.example_input,
-            options.threads,
-            options.seed,
-        )
-        progress.note(
-            f"{subject.source}: {len(subject.tasks)} tasks; the import is within "
-            f"{subject.check_import():.1e} of ONNX Runtime"
+    with ExitStack() as held:
+        if log and measures:
+            held.enter_context(writing(log))
+        shapes = options.batch_size, options.input_shapes
+        subject = held.enter_context(
+            open_subject(options.network, *shapes, options.threads, progress.note)
         )
         history = _history(options, log, subject, progress)
-        subject = replace(subject, tasks=history.task_file.tasks)
+        subject = replace(subject, tasks=history.task_file.tasks[: len(subject.tasks)])
+        # The workers start while the import is checked, unless both would take too much memory.
+        if subject.source.is_large:
+            _check_import(options, subject, progress)
+        measurer = held.enter_context(Measurer(host, options.threads, *timeouts, servers))
+        measurer.activations = subject.activations
+        if not subject.source.is_large:
+            _check_import(options, subject, progress)
         machine = machine_of(options.target, options.threads)
         searches = _searches(options, subject, history, log, machine, model)
         loaded_tasks = _start_from(loaded, searches, machine, progress) if loaded else 0
-        start, task_file = time.monotonic(), history.task_file
+        start, task_file, new_trials = time.monotonic(), history.task_file, 0
         deadline = options.budget.deadline
         if measures:
-            log = log or start_log(options.log, task_file)
+            if not log:
+                held.enter_context(writing(log := start_log(options.log, task_file)))
             progress.note(f"Logging trials to {log}")
             deadline -= _finishing_seconds(subject)
             graph_seconds = _GRAPH_TASK_SECONDS * len(searches) if options.graph_tuner else 0
-            SearchLoop(
+            new_trials = SearchLoop(
                 searches,
                 measurer,
                 replace(options.budget, deadline=deadline - graph_seconds),
                 subject.weight_bytes,
                 options.learning,
-                _log_keeper(log, task_file, searches, Peak(measurer)),
+                _log_keeper(log, history, searches, Peak(measurer)),
                 progress,
+                history.count,
             ).run(options.seed)
-        search_seconds = time.monotonic() - start
-        has_new_trials = sum(len(each.trials) for each in searches) > len(history.trials)
+        search_seconds, has_new_trials = time.monotonic() - start, bool(new_trials)
+        subject.source.check_unchanged()
         choices = finalists(searches, measurer, None if has_new_trials else history.best)
         # A rival in other layouts would need other transforms, so it cannot race.
         has_layouts = bool(options.graph_tuner) or any(
@@ -173,33 +181,53 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
         foreign = (
             rebuilt_for(options.target, subject.tasks, winners, measurer) if is_foreign else []
         )
-    kernels, threads, output = [each.compiled for each in winners], options.threads, options.output
-    if servers:
-        finished = finish_on_server(subject, kernels, servers, threads, output)
-    elif is_foreign:
-        both = {host: kernels, options.target: foreign}
-        finished = finish_foreign(subject, both, threads, output, progress)
-    else:
-        finished = finish_here(subject, kernels, host, threads, output)
+        measurer.close()
+        kernels, threads, output = (
+            [each.compiled for each in winners],
+            options.threads,
+            options.output,
+        )
+        if servers:
+            finished = finish_on_server(subject, kernels, servers, threads, output)
+        elif is_foreign:
+            both = {host: kernels, options.target: foreign}
+            finished = finish_foreign(subject, both, threads, output, progress)
+        else:
+            finished = finish_here(subject, kernels, host, threads, output)
     rows = [
         row._replace(latency_seconds=seconds)
         for row, seconds in zip(rows_of(searches), layouts.task_seconds, strict=True)
     ]
     generic = [each.task.name for each in searches if each.space.is_generic]
-    return Outcome(rows, generic, loaded_tasks, search_seconds, finished, log, layouts)
+    trials = history.count + new_trials
+    return Outcome(rows, trials, generic, loaded_tasks, search_seconds, finished, log, layouts)
+
+
+def _check_import(options: Options, subject: Subject, progress: Progress) -> None:
+    network, check = subject.network, subject.check
+    check.use_example(network.inputs, options.example_input, options.seed, network.index_limits)
+    if subject.source.is_large:
+        check.close_peer()
+    error, reference, _ = subject.check_import()
+    progress.note(
+        f"{subject.source.name}: {len(subject.tasks)} tasks"
+        + (f"; the import is within {error:.1e} of {reference}" if error is not None else "")
+    )
 
 
 def _searches(
     options: Options,
     subject: Subject,
-    history: TuningLog,
+    history: History,
     log: Path | None,
     machine: Machine,
     model: CostModel,
 ) -> list[TaskSearch]:
     searches: list[TaskSearch] = []
-    for position, task in enumerate(subject.tasks):
-        trials = [trial for trial in history.trials if trial.task == position]
+    for position, task in enumerate(usable_tasks(subject.network, subject.tasks)):
+        trials = [
+            each for each in history.trials[position] if each.program.variant in task.variants
+        ]
         search = TaskSearch(position, task, machine, model, options.seed, trials)
         if (options.tuner or options.graph_tuner) and (template := template_for(task, machine)):
             seed = options.seed * len(subject.tasks) + position
@@ -207,7 +235,7 @@ def _searches(
             search = TemplateSearch(search, template, tuner)
         searches.append(search)
     if log:
-        recall_configs(log, searches)
+        recall_configs(log, searches, history.digests)
     return searches
 
 
@@ -223,7 +251,7 @@ def _check_before_work(options: Options, measures: bool) -> bool:
     if options.output:
         check_exportable(options.output, options.target)
     if measures:
-        check_writable(options.log)
+        check_appendable(options.log)
     if options.eval_only and not newest_log(options.log, needs_trials=True):
         raise TensetError(
             f"{options.log}: no such log with trials in it; tune first, or name one with --log-file"
@@ -231,15 +259,17 @@ def _check_before_work(options: Options, measures: bool) -> bool:
     return bool(missing)
 
 
-def _history(options: Options, log: Path | None, subject: Subject, progress: Progress) -> TuningLog:
+def _history(options: Options, log: Path | None, subject: Subject, progress: Progress) -> History:
     batch_size = next((port.shape[0] for port in subject.network.inputs if port.shape), 1)
-    fresh = TaskFile(subject.source, options.target, options.threads, subject.tasks, batch_size)
+    fresh = TaskFile(
+        subject.source.name, options.target, options.threads, subject.tasks, batch_size
+    )
     if log is None or not log.stat().st_size:
         if options.resumes:
             progress.note(f"There are no trials to continue from in {options.log}; starting afresh")
         if log:  # a run was killed as it began
             write_task_file(log, fresh)
-        return TuningLog(fresh, [], {})
+        return History.empty(fresh)
     history = read_history(log, options.n_lines, subject.tasks)
     logged = history.task_file
     if (logged.target, logged.cores) != (options.target, options.threads):
@@ -247,7 +277,11 @@ def _history(options: Options, log: Path | None, subject: Subject, progress: Pro
         if not options.eval_only:
             raise TensetError(f"{difference}; give the same --target and --threads, or tune afresh")
         progress.note(f"{difference}; its programs may not be the best here")
-    progress.note(f"Read {len(history.trials)} trials from {log}")
+    progress.note(
+        f"Read {history.count} trials from {log}"
+        + "; it is an earlier release's, so its schedules go to today's tasks"
+        * history.is_inherited
+    )
     if options.resumes and not options.tuner and kernel_log_of(log).exists():
         progress.note(
             f"{log}: was tuned with templates, but this run searches sketches; "
@@ -276,17 +310,24 @@ def _start_from(
 
 
 def _log_keeper(
-    log: Path, task_file: TaskFile, searches: Sequence[TaskSearch], peak: Peak
+    log: Path, history: History, searches: Sequence[TaskSearch], peak: Peak
 ) -> Callable[[list[Trial]], None]:
-    """Appends each batch. The task file gets the variants that templates add, before any record
-    names them, and the highest peak seen, since the host's speed drifts."""
+    """Appends each batch. The task file gets new tasks, and the variants that templates add, before
+    any record names them; and the highest peak seen, since the host's speed drifts."""
+    task_file, is_stale = history.task_file, history.is_inherited
     gauged, target = -math.inf, target_text(task_file.target, task_file.cores)
 
     def keep(trials: list[Trial]) -> None:
-        nonlocal task_file, gauged
-        if any(each.program.variant not in task_file.tasks[each.task].variants for each in trials):
-            tasks = (replace(each.task, variants=dict(each.task.variants)) for each in searches)
-            task_file = replace(task_file, tasks=tuple(tasks))
+        nonlocal task_file, gauged, is_stale
+        tasks = list(task_file.tasks)
+        if is_stale or any(
+            each.program.variant not in tasks[each.task].variants for each in trials
+        ):
+            for at, search in enumerate(searches):
+                tasks[at] = replace(
+                    tasks[at], variants={**tasks[at].variants, **search.task.variants}
+                )
+            task_file, is_stale = replace(task_file, tasks=tuple(tasks)), False
             write_task_file(log, task_file)
         append_configs(log, searches, trials, target)
         append_trials(log, task_file, trials)
@@ -301,7 +342,7 @@ def _log_keeper(
 
 def _finishing_seconds(subject: Subject) -> float:
     """A generous guess at the race, packing and exporting the weights, and the last timing."""
-    run_seconds = min(timeit.repeat(partial(subject.reference, subject.inputs), number=1, repeat=2))
+    run_seconds = subject.check.peer_seconds
     return (
         10 + 40 * run_seconds + min(subject.weight_bytes / 40e6, 5 + subject.weight_bytes / 100e6)
     )

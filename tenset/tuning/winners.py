@@ -67,9 +67,9 @@ def finalists(
             if rival.trial.latency_seconds <= _CLOSE * each.best_seconds
         ]
         if logged is None
-        else [Rival(logged[each.position], None)]
-        if each.position in logged
-        else []
+        else [Rival(best, None)]
+        if (best := logged.get(each.position)) and best.program.variant in each.task.variants
+        else each.rivals[:1]
         for each in searches
     ]
     choices = [
@@ -84,6 +84,9 @@ def finalists(
     ]
     causes: dict[int, str] = defaultdict(str)
     for count in (0, 1, 4, 16):
+        for each in searches if count == 16 else ():
+            if not choices[each.position]:  # the fault may be with the random inputs
+                measurer.use_activations(each.task.graph)
         pending += [
             (each, program, None)
             for each in searches

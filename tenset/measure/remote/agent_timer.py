@@ -13,7 +13,7 @@ import numpy as np
 from tenset.backend.compiled import CompiledKernel
 from tenset.backend.linker import kernel_library
 from tenset.backend.storage import Packing, aligned
-from tenset.measure.example import TOLERANCE, Examples
+from tenset.measure.example import TOLERANCE, Examples, Inputs
 from tenset.measure.remote.agent import POOL, Agent, Request, periodic_rows
 from tenset.measure.timer import MAX_RUNS, POOL_VALUE
 from tenset.operators.blocked import Layout, layout_of
@@ -35,15 +35,19 @@ class AgentTimer:
         self._pool_bytes = 0
         self._kept: dict[tuple[str, str], tuple[int, int]] = {}  # slot and bytes; the latest last
 
-    def begin_batch(self, graph: ComputeGraph, threads: int, scratch_bytes: int) -> None:
-        self._example, self._digest, self._threads = self._examples.of(graph), graph.digest, threads
+    def begin_batch(
+        self, graph: ComputeGraph, threads: int, scratch_bytes: int, inputs: Inputs = None
+    ) -> bool:
+        self._example, self._threads = self._examples.of(graph, inputs), threads
+        self._digest = graph.digest + " given" * self._example.is_given
         self._slots = count(_FIRST_OF_BATCH)
         self._calls: dict[str, list[int]] = {}  # a kernel's slot, and then its arguments
-        for key in [key for key in self._kept if key[0] != graph.digest]:
+        for key in [key for key in self._kept if key[0] != self._digest]:
             nbytes = sum(nbytes for _, nbytes in self._kept.values())
             if nbytes > _KEPT_BYTES or len(self._kept) > _KEPT_ARRAYS:
                 self.agent.fill(self._kept.pop(key)[0], 0)
         self.agent.fill(_SCRATCH, scratch_bytes)
+        return self._example.is_finite
 
     def _sent(self, name: str, make: Callable[[], np.ndarray], is_derived: bool = False) -> int:
         """The slot of one of the task's arrays."""
@@ -127,7 +131,7 @@ class AgentTimer:
     def _error(self, compiled: CompiledKernel) -> float:
         """The output is fetched only where a plain comparison does not clear it."""
         example, expected = self._example, self._example.expected
-        if expected.dtype == np.float32:
+        if expected.dtype == np.float32 and example.is_finite:
             slot = self._sent("expected", lambda: expected)
             if layout := layout_of(compiled.graph.output):
                 self._block(_EXPECTED, slot, expected.size, layout)

@@ -10,6 +10,7 @@ import numpy as np
 from tenset.backend.compiled import CompiledKernel
 from tenset.errors import TensetError
 from tenset.machine.target import Target
+from tenset.measure.example import Inputs
 from tenset.measure.fleet import Fleet, MachineLost
 from tenset.measure.remote import session
 from tenset.measure.remote.agent import build_programs
@@ -40,8 +41,10 @@ class Server:
             raise failure
         return value
 
-    def begin_batch(self, graph: ComputeGraph, threads: int, scratch_bytes: int) -> None:
-        self._perform(SETUP_SECONDS, "begin_batch", graph, threads, scratch_bytes)
+    def begin_batch(
+        self, graph: ComputeGraph, threads: int, scratch_bytes: int, inputs: Inputs
+    ) -> bool:
+        return self._perform(SETUP_SECONDS, "begin_batch", graph, threads, scratch_bytes, inputs)
 
     def check(self, timeout: float, graph: ComputeGraph, compiled: CompiledKernel) -> float:
         return self._perform(timeout, "check", graph, compiled, timeout)

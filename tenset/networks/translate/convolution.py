@@ -11,7 +11,7 @@ from tenset.networks.builder import Builder
 from tenset.networks.tensor import Linear, Tensor
 from tenset.networks.translate.elementwise import absolute, add, div, mul
 from tenset.networks.translate.site import Site, Translator
-from tenset.program.expression import Expression, all_of, apply
+from tenset.program.expression import TRUE, Expression, all_of, apply
 from tenset.program.graph import compute
 from tenset.program.index import Index
 
@@ -122,8 +122,12 @@ def _convolve(
     weight: Tensor,
     bias: Tensor | None,
     locate: Callable[..., tuple[Sequence[Index], Sequence[Index]]],
+    has_tap: Callable[..., Expression] = lambda *place: TRUE,
 ) -> Tensor:
-    """`locate(spatial indices, taps)` gives those of `padded`, and those that end the weight's."""
+    """`locate(spatial indices, taps)` gives those of `padded`, and those that end the weight's.
+
+    A tap that is missing is skipped: times a weight of 0, a NaN would reach outputs that it must not.
+    """
     filters, depth = weight.shape[:2]
     per_group = filters // (padded.shape[-1] // depth)
     depthwise = depth == 1 and padded.shape[-1] > 1
@@ -133,7 +137,8 @@ def _convolve(
         *spatial, f = rest[: len(shape) - 1]
         *taps, c = (*rest[len(shape) - 1 :], *[Index()] * depthwise)
         pixel, place = locate(spatial, taps)
-        return mul(padded(n, *pixel, f // per_group * depth + c), weight(f, c, *place))
+        term = mul(padded(n, *pixel, f // per_group * depth + c), weight(f, c, *place))
+        return apply("if", has_tap(*place), term, 0)
 
     over = [slide.kernel for slide in slides] + [depth] * (not depthwise)
     reduce_axes = _names(slides, "{}" if depthwise else "{} c", "k{0}")
@@ -229,15 +234,22 @@ def _conv_transpose(site: Site) -> Tensor:
     depth, per_group = x.shape[1] // groups, stored.shape[1]
     gathers, filters = [axis.gather for axis in phases], per_group * groups
 
-    def rearranged(f: Index, c: Index, *rest: Index) -> Expression:
-        places, tests = [], []
-        for axis, phase, tap in zip(phases, rest[::2], rest[1::2], strict=True):
-            distance, slide = axis.distance(phase, tap), axis.original
-            places.append(distance // slide.dilation)
-            tests += [apply("eq", distance % slide.dilation, 0), apply("lt", distance, slide.span)]
-        return apply(
-            "if", all_of(*tests), stored(f // per_group * depth + c, f % per_group, *places), 0
+    def distances(place: Sequence[Index]) -> list[tuple[Index, _Slide]]:
+        parts = zip(phases, place[::2], place[1::2], strict=True)
+        return [(axis.distance(phase, tap), axis.original) for axis, phase, tap in parts]
+
+    def has_tap(*place: Index) -> Expression:
+        return all_of(
+            *(
+                all_of(apply("lt", distance % slide.dilation, 1), apply("lt", distance, slide.span))
+                for distance, slide in distances(place)
+            )
         )
+
+    def rearranged(f: Index, c: Index, *place: Index) -> Expression:
+        taps = (distance // slide.dilation for distance, slide in distances(place))
+        tap = stored(f // per_group * depth + c, f % per_group, *taps)
+        return apply("if", has_tap(*place), tap, 0)
 
     def locate(at: Sequence[Index], taps: Sequence[Index]) -> tuple[list[Index], list[Index]]:
         return (
@@ -261,6 +273,7 @@ def _conv_transpose(site: Site) -> Tensor:
             weight,
             bias,
             locate,
+            has_tap,
         )
         result = result.reshape((x.shape[0], *np.multiply(blocks, strides).tolist(), filters))
         for number, axis in enumerate(phases, 1):

@@ -6,6 +6,7 @@ parallel blocks of filters and of rows:
       unroll tile_oh, tile_ow: vectorize tile_oc: accumulators += ...
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -93,29 +94,37 @@ def _arguments(graph: ComputeGraph, conv: Stage, data: Stage) -> list[Any]:
     ]
 
 
+def _blocked(graph: ComputeGraph, input_block: int, output_block: int) -> ComputeGraph:
+    """What the convolution reads gets the first block, and the rest of its shape the second."""
+    conv = graph.main_stage
+    blocks = {stage.name: output_block for stage in graph.stages if stage.shape == conv.shape}
+    feeding = set(conv.producers)
+    for stage in reversed(graph.stages):
+        if stage.name in feeding:
+            feeding.update(stage.producers)
+            blocks[stage.name] = input_block
+    blocks = {
+        name: block
+        for name, block in blocks.items()
+        if can_block(graph, graph.by_name[name], block)
+    }
+    return blocked(graph, blocks, input_block * (len(conv.reduce_axes) == 3))
+
+
+def blocked_variant(graph: ComputeGraph, name: str) -> ComputeGraph | None:
+    """The variant that this template gives that name, if it is one of its names."""
+    match = re.fullmatch(r"blocks ([1-9]\d*) ([1-9]\d*)", name)
+    return _blocked(graph, int(match[1]), int(match[2])) if match else None
+
+
 class _Schedule:
     def __init__(self, graph: ComputeGraph, machine: Machine) -> None:
         self._graph, self._machine = graph, machine
         self._frames: dict[tuple[int, int], Frame] = {}
 
     def _frame(self, input_block: int, output_block: int) -> Frame:
-        """What the convolution reads gets the first block, and the rest of its shape the second."""
         if (input_block, output_block) not in self._frames:
-            graph, conv = self._graph, self._graph.main_stage
-            blocks = {
-                stage.name: output_block for stage in graph.stages if stage.shape == conv.shape
-            }
-            feeding = set(conv.producers)
-            for stage in reversed(graph.stages):
-                if stage.name in feeding:
-                    feeding.update(stage.producers)
-                    blocks[stage.name] = input_block
-            blocks = {
-                name: block
-                for name, block in blocks.items()
-                if can_block(graph, graph.by_name[name], block)
-            }
-            frame = frame_of(blocked(graph, blocks, input_block * (len(conv.reduce_axes) == 3)))
+            frame = frame_of(_blocked(self._graph, input_block, output_block))
             assert frame
             self._frames[input_block, output_block] = frame
         return self._frames[input_block, output_block]

@@ -1,0 +1,70 @@
+"""Compile random graphs with random schedules, and hold each element to ONNX Runtime's.
+
+    python -m fuzz.differential --seconds 3600 --first-seed 1000
+
+A seed gives the same graph, values and schedules every time. The tests run the first few hundred.
+"""
+
+import argparse
+import itertools
+import time
+import traceback
+from collections.abc import Iterator
+
+import numpy as np
+import onnx
+
+from fuzz.envelope import wrong_elements
+from fuzz.random_graphs import RandomGraph
+from tenset.networks.importer import import_network
+from tenset.networks.interpret import interpret
+from tests.compiling import TARGETS, compiled
+
+_COPIES, _MORE_COPIES = 3, 60  # a few may all miss the side of a threshold that we land on
+
+
+def faults(seed: int) -> Iterator[str]:
+    graph = RandomGraph(seed)
+    network = import_network(graph.model(), f"seed {seed}")
+    inputs = [graph.values[name] for name in graph.inputs]
+    runs = {"the import": interpret(network, inputs)}
+    for lanes in TARGETS:
+        runs[f"{lanes} lanes"] = compiled(network, lanes, seed)(inputs)
+    for what, outputs in runs.items():
+        for copies in (0, _COPIES, _MORE_COPIES):
+            if not any(map(np.any, masks := wrong_elements(graph, outputs, copies))):
+                break
+        for name, ours, mask in zip(graph.outputs, outputs, masks, strict=True):
+            if mask.any():
+                right, at = graph.values[name][mask][:3], np.argwhere(mask)[:1].tolist()
+                yield f"seed {seed}, {what}: {name} has {ours[mask][:3]}, not {right}, at {at}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--first-seed", type=int, default=0)
+    arguments = parser.parse_args()
+    end, failed = time.monotonic() + arguments.seconds, 0
+    for count, seed in enumerate(itertools.count(arguments.first_seed), 1):
+        try:
+            found = list(faults(seed))
+        except Exception:
+            found = [f"seed {seed}: {traceback.format_exc(-3)}"]
+        if found:
+            failed += 1
+            graph = RandomGraph(seed)
+            print(
+                *found,
+                *(onnx.printer.to_text(node).rstrip() for node in graph.nodes),
+                f"opset {graph.opset}\n",
+                sep="\n",
+                flush=True,
+            )
+        if time.monotonic() > end:
+            print(f"{count:,} graphs, at {list(TARGETS)} lanes; {failed} failed")
+            raise SystemExit(bool(failed))
+
+
+if __name__ == "__main__":
+    main()
