@@ -108,12 +108,21 @@ def test_a_kernel_that_crashes_hangs_or_is_wrong_costs_one_trial_and_no_server(t
     assert not any("lost" in note for note in notes)
 
 
-def test_a_server_starts_no_more_threads_than_it_can_run(tracker, tmp_path):
-    tracker.serve(max(len(tracker.servers), 1))
+def test_a_server_may_work_in_any_folder_and_starts_only_threads_that_can_run(tmp_path):
+    """Like TVM's C++ server, this one does not move to the folder that takes uploads."""
+    server = (
+        "import os; os.chdir = str; import sys, time; from tvm import rpc\n"
+        "_, _, host, _, port, _, end, _, tracker, _, key = sys.argv\n"
+        "tracker = host, int(tracker.split(':')[1])\n"
+        "rpc.server.PopenRPCServerState(host, int(port), int(end), tracker_addr=tracker, key=key)\n"
+        "time.sleep(600)"
+    )
     export(toy.executable(counts_tasks=True), tmp_path / "toy.so")
     request = tmp_path / "toy.so", [toy.IDS, toy.X], 1024, None
-    with Servers(HOST, tracker.port, KEY, None, print, Worker("tvm.rpc")) as servers:
-        run = servers.use(lambda server: server.run_network(*request))
+    with Tracker() as tracker:
+        tracker.serve(1, ("-c", server))
+        with Servers(HOST, tracker.port, KEY, None, print, Worker("tvm.rpc")) as servers:
+            run = servers.use(lambda server: server.run_network(*request))
     assert run.outputs[1] == runnable_threads(1024)
 
 

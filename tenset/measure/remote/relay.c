@@ -1,4 +1,4 @@
-/* The module that an RPC session loads. It starts ./agent, and passes requests on to it.
+/* The module that an RPC session loads. It starts the agent, and passes requests on to it.
  *
  * Kernels cannot run in the session itself: after one crash TVM's server takes no more clients,
  * and one hang holds it until the session expires. */
@@ -20,17 +20,17 @@ enum { HEADER_BYTES = 24, FAILED = 1, LATE = 2 };
 static pid_t agent;
 static int channel;
 
-static void start(void) {
+static void start(const char *path) {
   int ends[2];
   socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends);
-  chmod("agent", 0700);
+  chmod(path, 0700);
   if (!(agent = fork())) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     dup2(ends[1], STDIN_FILENO);
     dup2(ends[1], STDOUT_FILENO);
     /* Or a client would not notice that its session has ended. */
     for (int file = STDERR_FILENO + 1; file < 1024; file++) close(file);
-    execl("./agent", "agent", NULL);
+    execl(path, "agent", NULL);
     _exit(1);
   }
   close(ends[1]);
@@ -57,12 +57,13 @@ static int answer(const void *data, size_t bytes, TVMFFIAny *result) {
   return make(&(TVMFFIByteArray){data, bytes}, result);
 }
 
-/* exchange(request: bytes, milliseconds: int) -> the reply. After any failure the agent is a new one. */
+/* exchange(request: bytes, milliseconds: int) -> the reply. A request starts with the agent's path
+ * and a zero. After any failure the agent is a new one. */
 int __tvm_ffi_exchange(void *handle, const TVMFFIAny *arguments, int32_t count, TVMFFIAny *result) {
   const TVMFFIByteArray *request =
       arguments[0].type_index == kTVMFFIBytes ? (void *)(arguments[0].v_obj + 1) : arguments[0].v_ptr;
-  if (!agent) start();
-  for (ssize_t done = 0, sent = 0; done < request->size && sent >= 0; done += sent)
+  if (!agent) start(request->data);
+  for (ssize_t done = strlen(request->data) + 1, sent = 0; done < request->size && sent >= 0; done += sent)
     sent = send(channel, request->data + done, request->size - done, MSG_NOSIGNAL);
   int is_late = !poll(&(struct pollfd){channel, POLLIN}, 1, arguments[1].v_int64);
   int64_t header[3];

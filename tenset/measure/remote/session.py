@@ -55,7 +55,9 @@ def install(programs: Programs, architecture: str, fallback_name: str) -> Hardwa
     _session.upload(bytearray(programs.agent), "agent")
     _session.upload(bytearray(programs.relay), "relay.so")
     relay = _session.load_module("relay.so")["exchange"]
-    agent = Agent(lambda request, seconds: relay(request, int(min(seconds, 1e6) * 1e3)))
+    # The C++ server keeps uploads outside its working folder.
+    where = f"{_session.get_function('tvm.rpc.server.workpath')('agent')}\0".encode()
+    agent = Agent(lambda request, seconds: relay(where + request, int(min(seconds, 1e6) * 1e3)))
     _timer = AgentTimer(agent, architecture)
 
     def read(path: Path) -> str:
