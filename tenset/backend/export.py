@@ -11,8 +11,10 @@ from typing import BinaryIO
 import numpy as np
 import tvm_ffi
 
+from tenset.backend.checksum import Checksum
 from tenset.backend.export_source import WEIGHTS_SECTION, network_source
 from tenset.backend.linker import DRIVER, find_compiler, run_compiler
+from tenset.backend.storage import aligned
 from tenset.errors import TensetError
 from tenset.files import check_writable, replacing
 from tenset.machine.target import Target
@@ -109,7 +111,8 @@ def _check_layout(library: Path, architecture: str) -> str:
 
 
 def _append_weights(file: BinaryIO, executable: Executable) -> None:
-    """Points the weights' segment, the highest, at the end of the file, and writes them there.
+    """Points the weights' segment, the highest, at the end of the file, and writes them there,
+    and then their checksum.
 
     Through `.incbin`, the assembler and the linker would each hold and copy gigabytes.
     """
@@ -118,11 +121,14 @@ def _append_weights(file: BinaryIO, executable: Executable) -> None:
     segment = elf.segments[elf.segments["address"].argmax()]
     end = file.seek(0, os.SEEK_END)
     start = end + -end % int(segment["align"])
-    size = max(executable.weights_bytes, 1)
-    section["offset"] = segment["offset"] = start
-    section["size"] = segment["size"] = segment["memory_size"] = size
-    write_tables(file, elf)
-    file.truncate(start + size)
+    weights_bytes = aligned(executable.weights_bytes)
+    checksum = Checksum(weights_bytes)
     for offset, array in executable.weights:
         file.seek(start + offset)
-        file.write(array.ravel().view(np.uint8).data)
+        file.write((content := array.ravel().view(np.uint8)).data)
+        checksum.add(offset, content)
+    file.seek(start + weights_bytes)
+    file.write(checksum.to_bytes())
+    section["offset"] = segment["offset"] = start
+    section["size"] = segment["size"] = segment["memory_size"] = file.tell() - start
+    write_tables(file, elf)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from tenset.backend.storage import aligned
 from tenset.runtime.executable import Call, Executable, Place, Port
 from tenset.runtime.host import architecture_of
 from tenset.runtime.instructions import INSTRUCTION_SETS
@@ -58,7 +59,7 @@ const Network tenset_network = {{
   .ports = {_array("Port", (_port(role, port) for role, port in ports))},
   .features = {_array("Feature", features)},
   .weights = weights,
-  .weights_bytes = {executable.weights_bytes},
+  .weights_bytes = {aligned(executable.weights_bytes)},
   .arena_bytes = {executable.arena_bytes},
   .call = call,
 }};

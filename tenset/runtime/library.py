@@ -20,7 +20,30 @@ from tenset.runtime.manifest import SECTION, Manifest, parse_manifest
 from tenset.runtime.ports import bind, conform, describe
 
 MOST_THREADS = 1024
+_DAMAGED_WEIGHTS = b"has damaged weights"  # as driver/run.c says it
 _load_numbers = itertools.count()
+
+
+class _Code:
+    """A library's file and its loaded code, until the last copy of the `Library` is dropped."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.functions = _open_code(file)
+        unload, handle = ctypes.CDLL(None).dlclose, ctypes.c_void_p(self.functions._handle)
+        weakref.finalize(self, unload, handle).atexit = False
+        self._descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self._loaded_state = self._state()
+
+    def content(self) -> bytes | None:
+        """Of the very file that was loaded, whatever has its name now. None if it was rewritten."""
+        with Path(f"/proc/self/fd/{self._descriptor}").open("rb") as file:  # at its own offset
+            content = file.read()
+        return content if self._state() == self._loaded_state else None
+
+    def _state(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
 
 
 class Library:
@@ -29,18 +52,17 @@ class Library:
     It returns one array if the network has one output, and otherwise a list of them.
     """
 
-    def __init__(self, manifest: Manifest, code: ctypes.CDLL, threads: int) -> None:
+    def __init__(self, path: Path, manifest: Manifest, code: _Code, threads: int) -> None:
+        self._path, self._code = path, code
         self.inputs = manifest.inputs
         self.outputs = manifest.outputs
         self.threads = threads
         self._most_threads = runnable_threads(MOST_THREADS)
         self._addresses = ctypes.c_void_p * (len(self.inputs) + len(self.outputs))
         self._call_names = manifest.calls
-        self._run = code.tenset_run
+        self._run = code.functions.tenset_run
         self._run.argtypes = (self._addresses, ctypes.c_int, ctypes.c_void_p)
         self._run.restype = ctypes.c_char_p
-        unload = ctypes.CDLL(None).dlclose
-        weakref.finalize(self, unload, ctypes.c_void_p(code._handle)).atexit = False
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         outputs = self._compute(inputs, named, None)
@@ -55,6 +77,21 @@ class Library:
     def __repr__(self) -> str:
         return f"<tenset library: {describe(self.inputs)} -> {describe(self.outputs)}>"
 
+    def __copy__(self) -> "Library":
+        """Nothing in the code changes, and any number of callers may share it."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, _: object) -> "Library":
+        return self.__copy__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The whole file, because its name may lead to another network by the time it is read."""
+        if (content := self._code.content()) is None:
+            raise TensetError(f"{self._path}: was rewritten since it was loaded; load it again")
+        return _from_content, (str(self._path), content, self.threads)
+
     def _compute(
         self, positional: Sequence[Any], named: Mapping[str, Any], seconds_address: int | None
     ) -> list[np.ndarray]:
@@ -64,7 +101,8 @@ class Library:
         outputs = [np.empty(port.shape, port.dtype) for port in self.outputs]
         addresses = self._addresses(*[array.ctypes.data for array in inputs + outputs])
         if problem := self._run(addresses, min(self.threads, self._most_threads), seconds_address):
-            raise TensetError(problem.decode())
+            name = f"{self._path}: " * problem.startswith(_DAMAGED_WEIGHTS)
+            raise TensetError(name + problem.decode())
         return outputs
 
 
@@ -78,31 +116,43 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Library:
         threads = min(default_threads(), MOST_THREADS)
     if not isinstance(threads, numbers.Integral) or not 1 <= threads <= MOST_THREADS:
         raise TensetError(f"cannot run on {threads!r} threads; ask for 1 to {MOST_THREADS}")
-    with _opened(path) as file:
+    return _load(path, path, int(threads))
+
+
+def _from_content(name: str, content: bytes, threads: int) -> Library:
+    """Pickles name this function."""
+    with os.fdopen(os.memfd_create("tenset"), "wb") as file:
+        file.write(content)
+        file.flush()
+        return _load(Path(name), Path(f"/proc/self/fd/{file.fileno()}"), threads)
+
+
+def _load(path: Path, source: Path, threads: int) -> Library:
+    """`path` is for messages."""
+    with _opened(path, source) as file:
         manifest, architecture = _read_manifest(file)
         if architecture != platform.machine():
             raise TensetError(
                 f"is built for {architecture}, and this CPU is {platform.machine()}; "
                 "run it on such a machine, or export it again with this CPU's --target"
             )
-        code = _open_code(file)
-    library = Library(manifest, code, int(threads))
-    code.tenset_check_cpu.restype = ctypes.c_char_p
-    if problem := code.tenset_check_cpu():
+        code = _Code(file)
+    code.functions.tenset_check_cpu.restype = ctypes.c_char_p
+    if problem := code.functions.tenset_check_cpu():
         raise TensetError(f"{path}: {problem.decode()}")
-    return library
+    return Library(path, manifest, code, threads)
 
 
 def manifest_of(path: Path) -> Manifest:
     """Of a library for any CPU."""
-    with _opened(path) as file:
+    with _opened(path, path) as file:
         return _read_manifest(file)[0]
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[BinaryIO]:
+def _opened(path: Path, source: Path) -> Iterator[BinaryIO]:
     try:
-        with path.open("rb") as file:
+        with source.open("rb") as file:
             yield file
     except OSError as error:
         raise TensetError(f"{path}: cannot be read ({error.strerror}); check the path") from error

@@ -150,6 +150,56 @@ def test_weights_of_many_pages_survive_strip(tmp_path):
     np.testing.assert_allclose(y, toy.expected(), rtol=1e-6)
 
 
+@pytest.fixture(scope="module")
+def heavy(tmp_path_factory):
+    """The bytes of a library with 5 MB of weights, some of an odd length."""
+    path, plain = tmp_path_factory.mktemp("heavy") / "model.so", toy.executable(table_at=5 << 20)
+    noise = np.random.default_rng(0).integers(0, 256, (5 << 20) - 67, np.uint8)
+    export(dataclasses.replace(plain, weights=[(64, noise), *plain.weights]), path)
+    np.testing.assert_allclose(tenset.load(path)(IDS, X), toy.expected(), rtol=1e-6)
+    return path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[:-100] + bytes([data[-100] ^ 1]) + data[-99:],
+        lambda data: data[:-8000] + data[-7996:-7992] + data[-8000:-7996] + data[-7992:],
+        lambda data: data[: -(5 << 20) - 336].ljust(len(data), b"\0"),
+    ],
+    ids=["a bit", "two words swapped", "all zeros"],
+)
+def test_damaged_weights_fail_every_call_through_either_loader(heavy, tmp_path, damage):
+    (tmp_path / "bad.so").write_bytes(damage(heavy))
+    model = tenset.load(tmp_path / "bad.so")
+    for _ in range(2):
+        with pytest.raises(tenset.TensetError, match=r"bad\.so: has damaged weights"):
+            model(IDS, X)
+    del model  # or the system's loader would know the file by that load's name
+    with pytest.raises(RuntimeError, match=r"bad\.so: has damaged weights"):
+        tvm.runtime.load_module(str(tmp_path / "bad.so"))["main"](IDS, X, Y)
+
+
+def test_weights_are_checked_where_there_is_no_room_to_copy_them(tmp_path):
+    export(toy.executable(table_at=64 << 20), tmp_path / "model.so")
+    script = """if True:
+        import resource, shutil, numpy as np, psutil, tenset
+        with open(shutil.copy("model.so", "bad.so"), "r+b") as file:
+            file.seek(-100, 2)
+            file.write(b"damage")
+        good, bad = tenset.load("model.so", 1), tenset.load("bad.so", 1)
+        inputs = np.arange(4), np.ones((4, 8), "float32")
+        limit = psutil.Process().memory_info().vms + (48 << 20)
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        try:
+            bad(*inputs)
+        except tenset.TensetError as error:
+            assert "damaged weights" in str(error)
+            print(good(*inputs)[0, 0])"""
+    printed = last_number([sys.executable, "-c", script], tmp_path)
+    assert printed == pytest.approx(DOCUMENTED_RESULT, rel=1e-5)
+
+
 def test_the_check_passes_and_leaves_nothing(tmp_path):
     check_exportable(tmp_path / "model.so", resolve_target(None))
     assert not list(tmp_path.iterdir())

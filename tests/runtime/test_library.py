@@ -1,9 +1,14 @@
+import copy
+import gc
 import json
+import multiprocessing
 import os
+import pickle
+import shutil
 import subprocess
 import sys
 import textwrap
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -168,6 +173,38 @@ def test_a_path_exported_again_loads_anew_beside_the_old(tmp_path):
         models.append(tenset.load(tmp_path / "model.so"))
     for seed, model in enumerate(models):
         np.testing.assert_allclose(model(IDS, X), toy.expected(seed=seed), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "twin_of", [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
+)
+def test_a_copy_outlives_the_original_and_its_file(path, tmp_path, monkeypatch, twin_of):
+    monkeypatch.chdir(shutil.copytree(path.parent, tmp_path / "gone"))
+    model = tenset.load(path.name, threads=5)
+    monkeypatch.chdir(tmp_path)
+    shutil.rmtree("gone")
+    Path(path.name).write_text("another network")
+    twin = twin_of(twin_of(model))
+    del model
+    gc.collect()
+    assert twin.threads == 5
+    np.testing.assert_allclose(twin(IDS, X)[0], toy.expected(), rtol=1e-6)
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_multiprocessing_takes_it(path, method):
+    model = tenset.load(path)
+    y, _ = model(IDS, X)
+    with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
+        np.testing.assert_array_equal(pool.submit(model, IDS, X).result()[0], y)
+
+
+def test_a_file_rewritten_in_place_is_not_pickled(path, tmp_path):
+    model = tenset.load(shutil.copy(path, tmp_path))
+    with (tmp_path / path.name).open("ab") as file:
+        file.write(b"more")
+    with pytest.raises(tenset.TensetError, match=r"model\.so: was rewritten"):
+        pickle.dumps(model)
 
 
 def test_profile_times_each_call(path):

@@ -27,7 +27,7 @@ typedef struct {
   int input_count, port_count, call_count, feature_count;
   const Port *ports; /* the inputs, then the outputs */
   const Feature *features;
-  const char *weights;
+  const char *weights; /* whole blocks of 64 bytes, and then their checksum */
   size_t weights_bytes, arena_bytes;
   /* Makes one call. Returns NULL, or why the run must end. */
   const char *(*call)(int number, void *const *ports, const char *weights, char *arena);
@@ -52,6 +52,7 @@ void tenset_team_dismiss(Team *team);
 
 /* run.c. Each returns NULL, or a message that lasts as long as the library. */
 const char *tenset_check_cpu(void);
+extern const char tenset_damaged_weights[]; /* the message that should follow the file's name */
 /* Trusts `ports`. `seconds` is NULL, or gets each call's time. */
 const char *tenset_run(void *const *ports, int threads, double *seconds);
 /* The same, on a foreign pool of threads if `pool` is not NULL. */

@@ -52,17 +52,46 @@ static void unmap_huge(char *region, size_t bytes) {
   if (region) munmap(region, whole_pages(bytes));
 }
 
+/* The weights */
+
+typedef struct { /* see backend/checksum.py */
+  uint64_t sum, sum_of_sums;
+} Checksum;
+
+/* Four sums run side by side, each over every fourth word, and are joined at the end. */
+static void add_to_checksum(Checksum *checksum, const char *data, size_t bytes) {
+  typedef uint64_t Pair __attribute__((vector_size(16), may_alias));
+  Pair even = {0}, odd = {0}, even_sums = {0}, odd_sums = {0}; /* words 0 and 2; 1 and 3 */
+  for (const Pair *words = (const Pair *)data; words < (const Pair *)(data + bytes); words++) {
+    even_sums += even += *words & UINT32_MAX;
+    odd_sums += odd += *words >> 32;
+  }
+  Pair sums = even + odd, sums_of_sums = even_sums + odd_sums;
+  checksum->sum_of_sums += bytes / 4 * checksum->sum + 4 * (sums_of_sums[0] + sums_of_sums[1]) -
+                           (odd[0] + 2 * even[1] + 3 * odd[1]);
+  checksum->sum += sums[0] + sums[1];
+}
+
+const char tenset_damaged_weights[] = "has damaged weights; copy or export it again";
+static int are_weights_damaged;
 static char *weights_copy; /* NULL if there was no room, and then the file's own pages serve */
 
-/* Streaming cold weights from the file's small pages is TLB-bound. */
-static void copy_weights(void) {
+/* Streaming cold weights from the file's small pages is TLB-bound, so they are copied. Each piece
+ * is summed while it is in the cache. */
+static void copy_and_check_weights(void) {
+  const char *stored = tenset_network.weights;
   size_t total = tenset_network.weights_bytes;
   char *copy = map_huge(total);
-  for (size_t done = 0; copy && done < total; done += HUGE_PAGE_BYTES) {
+  Checksum checksum = {1, 0};
+  for (size_t done = 0; done < total; done += HUGE_PAGE_BYTES) {
     size_t bytes = total - done < HUGE_PAGE_BYTES ? total - done : HUGE_PAGE_BYTES;
-    memcpy(copy + done, tenset_network.weights + done, bytes);
-    madvise((void *)(tenset_network.weights + done), bytes, MADV_DONTNEED);
+    if (copy) {
+      memcpy(copy + done, stored + done, bytes);
+      madvise((void *)(stored + done), bytes, MADV_DONTNEED);
+    }
+    add_to_checksum(&checksum, (copy ? copy : stored) + done, bytes);
   }
+  are_weights_damaged = memcmp(&checksum, stored + total, sizeof checksum) != 0;
   weights_copy = copy;
 }
 
@@ -188,8 +217,9 @@ const char *tenset_run_on(void *const *ports, Launcher pool, int threads, double
   if (is_unloading) {
     run.problem = "the library is being unloaded";
   } else {
-    pthread_once(&once, copy_weights);
-    make_calls_on_own_stack(&run);
+    pthread_once(&once, copy_and_check_weights);
+    if (are_weights_damaged) run.problem = tenset_damaged_weights;
+    else make_calls_on_own_stack(&run);
   }
   atomic_flag_clear(&run.session->is_taken);
   return run.problem;

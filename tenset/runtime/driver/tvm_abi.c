@@ -86,6 +86,9 @@ static int run(const TVMFFIAny *arguments, int count, int is_profiled) {
     if (problem) return fail("TypeError", "argument %d %s; expected %s", i, problem, port->label);
   }
   const char *problem = run_on_tvm_pool(data, is_profiled ? data[count - 1] : NULL);
+  Dl_info library;
+  if (problem == tenset_damaged_weights && dladdr(problem, &library))
+    return fail("RuntimeError", "%s: %s", library.dli_fname, problem);
   return problem ? fail("RuntimeError", "%s", problem) : 0;
 }
 
