@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import socket
 import textwrap
 from collections.abc import Iterator
@@ -43,6 +44,7 @@ def ray_cluster(address: str) -> Iterator[Any]:
         raise TensetError("--ray needs Ray; install it with pip install 'tenset[ray]'") from None
     if address != "auto":
         reachable(address, "--ray", "ray start --head --port {port} --disable-usage-stats")
+    on_termination = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address=address, logging_level=logging.CRITICAL, log_to_driver=False)
     except Exception as error:  # they share no narrower base
@@ -50,6 +52,7 @@ def ray_cluster(address: str) -> Iterator[Any]:
             f"--ray {address}: cannot be joined ({_first_line(error)}); run 'ray start' on this "
             "machine too, with the same Ray, Python and token as the other nodes"
         ) from None
+    signal.signal(signal.SIGTERM, on_termination)  # Ray has put its own there
     try:
         yield ray
     except ray.exceptions.RayError as error:

@@ -11,3 +11,7 @@ class ProgramError(TensetError):
 
 class InstantiationError(TensetError):
     """A config from which its template can make no program."""
+
+
+class NoRoomError(TensetError):
+    """A full disk, a quota or a limit on the size of files. It is never the fault of a trial."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tenset.errors import TensetError
+from tenset.files import path_named
 
 FileName = str | PathLike[str]
 _MAX_THREADS = 4096
@@ -26,9 +27,7 @@ def thread_count(threads: Any) -> int:
 
 
 def path_of(name: FileName) -> Path:
-    if not isinstance(name, str | PathLike):
-        raise TensetError(f"a {type(name).__name__} is not a file's name; pass a string or a Path")
-    return Path(name).expanduser()
+    return path_named(name).expanduser()
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +15,7 @@ from tenset.backend.export_source import WEIGHTS_SECTION, network_source
 from tenset.backend.linker import DRIVER, find_compiler, run_compiler
 from tenset.backend.storage import aligned
 from tenset.errors import TensetError
-from tenset.files import check_writable, replacing
+from tenset.files import check_writable, replacing, temporary_folder
 from tenset.machine.target import Target
 from tenset.runtime.elf import read_elf, write_tables
 from tenset.runtime.executable import Executable
@@ -74,8 +73,7 @@ def _linked(executable: Executable, path: Path) -> Iterator[Path]:
     source = network_source(executable, _manifest_of(executable))
     parts = {f"{number}.o": kernel.object_code for number, kernel in enumerate(kernels)}
     parts["network.c"] = source.encode()
-    with tempfile.TemporaryDirectory(prefix="tenset-") as name:
-        folder = Path(name)
+    with temporary_folder(path) as folder:
         for part, content in parts.items():
             (folder / part).write_bytes(content)
         shutil.copy(DRIVER / "exports.map", folder)

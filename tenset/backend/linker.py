@@ -1,19 +1,22 @@
 """The system's C compiler, for this machine or another architecture."""
 
+import errno
 import functools
 import os
 import platform
 import shlex
 import shutil
+import signal
 import subprocess
-import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import tvm_ffi
 
 import tenset.runtime
 from tenset.errors import TensetError
+from tenset.files import NO_ROOM, temporary_folder
 
 DRIVER = Path(tenset.runtime.__file__).parent / "driver"
 
@@ -51,14 +54,34 @@ def find_compiler(architecture: str, purpose: str) -> list[str]:
 
 
 def run_compiler(command: Sequence[str | Path], folder: Path) -> str:
-    """Its first complaint, if it fails."""
+    """Its first complaint, if it fails. For lack of room in `folder` it raises OSError."""
     try:
-        result = subprocess.run(command, cwd=folder, capture_output=True, check=False)
+        process = subprocess.Popen(
+            command,
+            cwd=folder,
+            env=os.environ | {"TMPDIR": str(folder), "LC_ALL": "C"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            process_group=0,  # so that its assembler and linker can be ended with it
+        )
     except OSError as error:
         return str(error.strerror)
-    if not result.returncode:
+    with process:
+        try:
+            complaints = os.fsdecode(process.communicate()[1])
+        except BaseException:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            raise
+    if not process.returncode:
         return ""
-    lines = os.fsdecode(result.stderr).splitlines() or [f"exit status {result.returncode}"]
+    if process.returncode == -signal.SIGXFSZ or "File size limit exceeded" in complaints:
+        complaints = os.strerror(errno.EFBIG)
+    for number in NO_ROOM:
+        if os.strerror(number) in complaints:
+            raise OSError(number, os.strerror(number))
+    lines = complaints.splitlines() or [f"exit status {process.returncode}"]
     telling = (line for line in lines if "error" in line or "undefined" in line)
     return next(telling, lines[0]).strip()
 
@@ -70,15 +93,15 @@ def linked(architecture: str, purpose: str, arguments: Sequence[str | Path]) -> 
 
 def kernel_library(architecture: str, object_code: bytes) -> bytes:
     """By the linker itself, which takes a fraction of the compiler driver's time."""
-    with tempfile.NamedTemporaryFile(prefix="tenset-", buffering=0) as file:
-        file.write(object_code)
+    with temporary_folder("a kernel") as folder:
+        (path := folder / "kernel.o").write_bytes(object_code)
         linker = _answer(architecture, "a kernel", "-print-prog-name=ld")
-        return _output_of([linker, "-shared", file.name], architecture, "a kernel")
+        return _output_of([linker, "-shared", path], architecture, "a kernel")
 
 
 def _output_of(command: Sequence[str | Path], architecture: str, purpose: str) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="tenset-") as folder:
-        if problem := run_compiler([*command, "-z", "noexecstack", "-o", "out"], Path(folder)):
+    with temporary_folder(purpose) as folder:
+        if problem := run_compiler([*command, "-z", "noexecstack", "-o", "out"], folder):
             raise TensetError(
                 f"{purpose}: {command[0]} failed ({problem}); "
                 f"set CC to a C compiler for {architecture} Linux, with the C library's headers"

@@ -13,7 +13,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
+from tenset.cli.output import Output, flush_or_discard
+from tenset.cli.stopping import Stopped, end_process, stoppable
 from tenset.errors import TensetError
+from tenset.files import printable
 
 COMMANDS = {
     "make-dataset": "featurize measurement records",
@@ -61,8 +64,6 @@ def _module_of(command: str) -> str:
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = _Parser(prog="tenset", description="Make a neural network fast on a CPU in minutes.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    if argv:
-        argv[0] = TENSET_SCRIPT_NAMES.get(argv[0], argv[0])
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if argv[:1] == [name]:
@@ -85,7 +86,7 @@ def _stdout_to_stderr() -> Iterator[None]:
     saved = os.dup(1)
     os.dup2(2, 1)
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(Output(sys.stderr, "standard error")):
             yield
     finally:
         os.dup2(saved, 1)
@@ -93,25 +94,40 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 
 def _fail(message: str, status: int = 1) -> int:
-    print("tenset:", " ".join(message.splitlines()), file=sys.stderr)
+    with contextlib.suppress(OSError):  # standard error may be on the full disk too
+        print("tenset:", printable(" ".join(message.splitlines())), file=sys.stderr)
     return status
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
-    try:
+def _run(argv: list[str]) -> None:
+    with contextlib.redirect_stdout(Output(sys.stdout, "standard output")):
+        arguments = _parse(argv)
         with _stdout_to_stderr() if arguments.json else contextlib.nullcontext():
             result = importlib.import_module(_module_of(arguments.command)).run(arguments)
         if arguments.json:
             print(json.dumps(result, allow_nan=False))
         sys.stdout.flush()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Without `argv` the process is ours, and a command that is stopped ends it."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words:
+        words[0] = TENSET_SCRIPT_NAMES.get(words[0], words[0])
+    try:
+        with stoppable(at_once=words[:1] == ["train"]):  # it has nothing to save, or to add
+            _run(words)
     except TensetError as error:
         return _fail(str(error))
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python's last flush fails again
         return 141
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-    except KeyboardInterrupt as interrupt:
-        return _fail(str(interrupt) or "interrupted", 130)
+    except Stopped as stop:
+        if argv is None:
+            flush_or_discard(sys.stdout)
+            end_process(stop)
+        return _fail(str(stop), stop.status)
+    finally:
+        flush_or_discard(sys.stdout)
     return 0

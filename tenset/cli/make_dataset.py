@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import signal
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -107,13 +106,12 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
             raise TensetError(f"{logs[0]}: a MetaSchedule database is read here; leave out --ray")
         from tenset.metaschedule.database import make_database_dataset
 
-        with cleaning_up_when_terminated(), shown_progress("Featurizing", "logs") as progress:
+        with shown_progress("Featurizing", "logs") as progress:
             summary = make_database_dataset(databases, sampling, out_file, progress)
     else:
         selection = _selection(arguments, catalog, machines)
         with (
             nullcontext() if arguments.ray is None else ray_cluster(arguments.ray) as ray,
-            cleaning_up_when_terminated(),
             shown_pipeline(catalog, selection, ray) as pipeline,
         ):
             summary = make_dataset(pipeline, logs, sampling, out_file)
@@ -195,16 +193,6 @@ def _selection(
         if absent := [name for name in HOLD_OUTS[arguments.hold_out] if name not in found]:
             print(f"Not held out, for lack of a task file: {', '.join(absent)}.")
     return Selection(within, without, machines)
-
-
-@contextmanager
-def cleaning_up_when_terminated() -> Iterator[None]:
-    """SIGTERM acts as Ctrl-C does, so that gigabytes of temporary files are removed."""
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 @contextmanager

@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tenset.cli.make_dataset import cleaning_up_when_terminated
 from tenset.cli.values import at_least, counted
 from tenset.errors import TensetError
 
@@ -143,20 +142,19 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         start = time.perf_counter()
         model.use_gpu = arguments.use_gpu and model.can_use_gpu
         stored = StoredFeatures(states, trains, dataset.feature_list)
-        with cleaning_up_when_terminated():
-            if arguments.load_model:
-                latency_seconds = dataset.latency_seconds[trains]
-                model.observe(stored.whole(), latency_seconds, dataset.groups[trains].tolist())
-                model.update(in_full=True)
-            else:
-                model.fit_stored(stored, labels[trains], dataset.groups[trains])
+        if arguments.load_model:
+            latency_seconds = dataset.latency_seconds[trains]
+            model.observe(stored.whole(), latency_seconds, dataset.groups[trains].tolist())
+            model.update(in_full=True)
+        else:
+            model.fit_stored(stored, labels[trains], dataset.groups[trains])
         if arguments.use_gpu and not model.use_gpu:
             print(f"{model.name} found no GPU that it can use, and took the CPU.")
         seconds = time.perf_counter() - start
         model.predict(next(stored.pieces()))  # a model that cannot score is not saved
         model.save(path)
         verb = "Adapted" if arguments.load_model else "Trained"
-        print(f"{verb} {model.name} in {seconds:.1f} s, and saved {path}.")
+        print(f"{verb} {model.name} in {seconds:.1f} s, and saved {path}.", flush=True)
         results[model.name] = metrics_of(
             model.predict_stored(StoredFeatures(states, tests, dataset.feature_list)),
             labels[tests],

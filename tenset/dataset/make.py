@@ -130,7 +130,7 @@ def make_dataset(
         only, too_small = _sample_lines(pipeline.survey(logs), sampling)
         logs = [log for log in logs if log in only]
     least = 1 if sampling.records_of_task else sampling.min_sample_size  # counted before sampling
-    with scratch_folder(out_file.parent) as scratch:
+    with scratch_folder(out_file.parent, out_file) as scratch:
         with (scratch / "dataset").open("wb") as draft:
             writer = DatasetWriter(draft)
             reused_logs = _write_parts(pipeline, logs, only, writer, out_file)

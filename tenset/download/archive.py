@@ -1,6 +1,7 @@
 """Check one of TenSet's zip archives, and unpack it whole or not at all."""
 
 import lzma
+import math
 import os
 import shutil
 import stat
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 from tenset.errors import TensetError
+from tenset.files import temporary, writing
 from tenset.records.folders import MEASURE_RECORDS
 
 Progress = Callable[[int, int | None], None]  # bytes done, and in all
@@ -26,8 +28,8 @@ def check_free_space(subject: Path, needed_bytes: int, purpose: str) -> None:
     free_bytes = shutil.disk_usage(Path()).free
     if needed_bytes > free_bytes:
         raise TensetError(
-            f"{subject}: {purpose} needs {needed_bytes / 1e6:,.0f} MB, and this disk has "
-            f"{free_bytes / 1e6:,.0f} MB free; make room, or run the command on a larger disk"
+            f"{subject}: {purpose} needs {math.ceil(needed_bytes / 1e6):,} MB, and this disk has "
+            f"{free_bytes // 10**6:,} MB free; make room, or run the command on a larger disk"
         )
 
 
@@ -39,10 +41,10 @@ def unpack(archive: Path, name: str, progress: Progress) -> None:
     draft = Path(f".{name}.unpacking")
     shutil.rmtree(draft, ignore_errors=True)
     try:
-        with zipfile.ZipFile(archive) as zipped:
+        with writing(name), temporary(draft), zipfile.ZipFile(archive) as zipped:
             entries = _checked_entries(archive, zipped.infolist(), name)
             _extract(zipped, entries, draft, progress)
-        (draft / name).rename(name)
+            (draft / name).rename(name)
     except _DAMAGE as error:
         raise TensetError(
             f"{archive}: is not a whole, readable zip archive ({str(error)[:200]}); "
@@ -57,8 +59,6 @@ def unpack(archive: Path, name: str, progress: Progress) -> None:
             f"{archive}: cannot be unpacked ({error.strerror or error}); "
             "check the file and this disk, and run the command again"
         ) from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _checked_entries(

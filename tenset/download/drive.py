@@ -9,6 +9,7 @@ from gdown.exceptions import DownloadError, FileURLRetrievalError
 
 from tenset.download.archive import Progress, check_free_space
 from tenset.errors import TensetError
+from tenset.files import writing
 
 DRIVE_IDS = {"cpu": "1JQwGEe8jCpuhZPnUxO0Sb1CJJ06uevy6", "gpu": "1jqHbmvXUrLPDCIqJIaPee_atsPc0ZFFK"}
 RETRIES = 3
@@ -37,16 +38,17 @@ def fetch(kind: str, progress: Progress) -> None:
         progress(done_bytes, total_bytes)
 
     try:
-        gdown.download(
-            id=DRIVE_IDS[kind],
-            output=str(archive),
-            quiet=True,
-            use_cookies=False,  # they can hold the user's Google session
-            resume=True,
-            progress=received,
-            timeout=TIMEOUT_SECONDS,
-            retries=RETRIES,
-        )
+        with writing(archive):
+            gdown.download(
+                id=DRIVE_IDS[kind],
+                output=str(archive),
+                quiet=True,
+                use_cookies=False,  # they can hold the user's Google session
+                resume=True,
+                progress=received,
+                timeout=TIMEOUT_SECONDS,
+                retries=RETRIES,
+            )
     except (FileURLRetrievalError, requests.HTTPError) as error:
         raise refused from error
     except (DownloadError, requests.RequestException) as error:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tenset.errors import TensetError
+from tenset.files import temporary, writing
 from tenset.records.folders import DATASET, MEASURE_RECORDS
 
 FOLDERS = {"cpu": Path("dataset_cpu"), "gpu": Path("dataset_gpu")}
@@ -17,7 +18,8 @@ def claimed(folder: Path) -> Iterator[None]:
     """Two runs would append to one partial download, and clear each other's draft."""
     path = Path(f".{folder}.lock")
     try:
-        lock = path.open("a")
+        with writing(folder):
+            lock = path.open("a")
     except OSError as error:
         raise TensetError(
             f"{folder}: cannot be written ({error.strerror}); run the command in a writable folder"
@@ -27,10 +29,8 @@ def claimed(folder: Path) -> Iterator[None]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError as error:
             raise TensetError(f"{folder}: another run is fetching it; wait for that one") from error
-        try:
+        with temporary(path):
             yield
-        finally:
-            path.unlink(missing_ok=True)
 
 
 def is_unpacked(folder: Path) -> bool:
@@ -52,5 +52,6 @@ def link_dataset(folder: Path) -> bool:
         DATASET.unlink()
     if os.path.lexists(DATASET):
         return False
-    DATASET.symlink_to(folder)
+    with writing(DATASET):
+        DATASET.symlink_to(folder)
     return True

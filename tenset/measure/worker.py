@@ -1,5 +1,5 @@
 """A process that runs functions for its parent, is replaced when it hangs or dies, and never
-outlives the parent."""
+outlives the parent. Its temporary files are in one folder, which goes with it."""
 
 import contextlib
 import ctypes
@@ -8,12 +8,15 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 from typing import Any
 
-from tenset.errors import TensetError
+from tenset.errors import NoRoomError, TensetError
+from tenset.files import new_temporary_path, remove, temporary_folder, temporary_paths
 from tenset.runtime.imports import import_without_torch
 
 _PR_SET_PDEATHSIG = 1
@@ -43,6 +46,8 @@ class Worker:
         self._start()
 
     def _start(self) -> None:
+        self._folder = new_temporary_path()
+        temporary_paths.add(self._folder)
         self.connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
@@ -61,7 +66,7 @@ class Worker:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C is for the parent
-                env=os.environ | _QUIET_POOLS,
+                env=os.environ | _QUIET_POOLS | {"TMPDIR": str(self._folder)},
             )
         self._is_ready = False
 
@@ -99,7 +104,13 @@ class Worker:
         except (EOFError, OSError) as error:
             status = self._process.wait()
             self._restart()
+            if status == -signal.SIGXFSZ:
+                raise NoRoomError(
+                    "a kernel cannot be written (File too large); raise 'ulimit -f'"
+                ) from None
             raise CallFailed(signal.strsignal(-status) if status < 0 else "it exited") from error
+        if isinstance(value, NoRoomError):
+            raise value
         if not succeeded:
             raise CallFailed(value)
         return value
@@ -115,10 +126,14 @@ class Worker:
         self._stop()
 
     def _stop(self) -> None:
-        self._process.kill()
+        if self._process.returncode is None:  # so its number is not yet another's
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # with any compiler that it started
         # A Ctrl-C inside Popen.poll can leave its lock held, and a plain wait would never return.
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_EXIT_SECONDS)
+        remove(self._folder)
+        temporary_paths.discard(self._folder)
         self.connection.close()
 
 
@@ -127,11 +142,19 @@ def serve(descriptor: int, parent: int, module: str) -> None:
     if os.getppid() != parent:
         return
     connection = Connection(descriptor)
+    tempfile.tempdir = os.environ["TMPDIR"]
+    folder = Path(tempfile.tempdir)
     function: Callable[..., Any] = _load
     arguments: tuple[Any, ...] = (module,)
     while True:
         try:
-            connection.send((True, function(*arguments)))
+            # Only during a call, so that an idle worker that is killed leaves nothing.
+            with temporary_folder(path=folder):
+                value = function(*arguments)
+            connection.send((True, value))
+            del value
+        except NoRoomError as error:
+            connection.send((False, NoRoomError(str(error).replace(f"/{folder.name}", ""))))
         except Exception as error:  # whatever it is, it costs one call
             connection.send((False, " ".join(str(error).split())[:300] or type(error).__name__))
         function, arguments = connection.recv()
@@ -139,4 +162,5 @@ def serve(descriptor: int, parent: int, module: str) -> None:
 
 def _load(module: str) -> None:
     import_without_torch("tvm_ffi", module)
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # LLVM would exit as if the program were at fault
     gc.freeze()  # or every full collection walks all of TVM

@@ -1,6 +1,9 @@
 """Train the segment-sum network with PyTorch. The settings are those of TVM pull request 11961."""
 
+import importlib
 import math
+import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -55,6 +58,17 @@ def lambda_rank_loss(
     return (weights * nn.functional.softplus(scores - scores[:, None])).sum()
 
 
+def _import_compiler() -> None:
+    """The optimizer would, and leave an empty cache in TMPDIR. Nothing is compiled here."""
+    name = "TORCHINDUCTOR_CACHE_DIR"
+    if name not in os.environ:
+        os.environ[name] = tempfile.gettempdir()
+        try:
+            importlib.import_module("torch._dynamo")
+        finally:
+            del os.environ[name]
+
+
 def finds_gpu() -> bool:
     return torch.cuda.is_available()
 
@@ -84,6 +98,7 @@ def train(
         statements, owners, labels, groups = (torch.from_numpy(each).to(device) for each in arrays)
         return lambda_rank_loss(network(statements, owners, len(rows)), labels, groups)
 
+    _import_compiler()
     with _repeatable(seed):
         network = Network(len(inputs["mean"]), settings)
         if start:

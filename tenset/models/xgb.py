@@ -82,7 +82,7 @@ class XgbModel(TreeModel):
         if self.use_gpu:  # its external memory takes no NumPy arrays
             fit(None)
             return
-        with scratch_folder(Path()) as cache:
+        with scratch_folder(Path(), Path.cwd()) as cache:
             try:
                 fit(cache)
             except (KeyboardInterrupt, xgboost.core.XGBoostError) as error:
@@ -196,13 +196,10 @@ class _Batches(xgboost.DataIter):
     def matrix(
         self, max_bin: int, threads: int | None, bins_of: xgboost.DMatrix | None
     ) -> xgboost.DMatrix:
-        if not self.cache_prefix:
-            return xgboost.QuantileDMatrix(self, max_bin=max_bin, nthread=threads, ref=bins_of)
+        kind = xgboost.ExtMemQuantileDMatrix if self.cache_prefix else xgboost.QuantileDMatrix
         # In a thread, as a Ctrl-C that lands in a callback from C would be lost.
         with ThreadPoolExecutor(1) as pool:
-            future = pool.submit(
-                xgboost.ExtMemQuantileDMatrix, self, max_bin=max_bin, nthread=threads, ref=bins_of
-            )
+            future = pool.submit(kind, self, max_bin=max_bin, nthread=threads, ref=bins_of)
             try:
                 return future.result()
             finally:

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from tenset.errors import TensetError
+from tenset.files import writing
 from tenset.machine.hardware import machine_of
 from tenset.machine.target import Target
 from tenset.program.steps import MAX_STEPS, Steps
@@ -238,7 +239,7 @@ def first_line(path: Path) -> bytes:
 def append_lines(log: Path, lines: Sequence[bytes]) -> None:
     if log.suffix in OPENERS:
         raise TensetError(f"{log}: a compressed log cannot grow; decompress it, or name another")
-    with log.open("a+b") as file:
+    with writing(log), log.open("a+b") as file:
         file.seek(max(file.tell() - 1, 0))
         was_cut = file.read(1) not in (b"", b"\n")
         file.write(b"\n" * was_cut + b"".join(lines))

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from tenset.errors import TensetError
+from tenset.files import path_named
 from tenset.runtime.elf import read_elf, read_section
 from tenset.runtime.host import default_threads, runnable_threads
 from tenset.runtime.manifest import SECTION, Manifest, parse_manifest
@@ -111,7 +112,7 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Library:
 
     `threads` defaults to the least of physical cores, affinity and cgroup quota.
     """
-    path = Path(path)
+    path = path_named(path)
     if threads is None:
         threads = min(default_threads(), MOST_THREADS)
     if not isinstance(threads, numbers.Integral) or not 1 <= threads <= MOST_THREADS:

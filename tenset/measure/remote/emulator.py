@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 
 from tenset.backend.linker import system_root
 from tenset.errors import TensetError
+from tenset.files import temporary_folder
 from tenset.measure.remote.agent import HEADER, Agent, build_agent
 from tenset.measure.remote.network import run_network
 from tenset.measure.worker import CallFailed
@@ -26,7 +26,7 @@ def emulated_outputs(
     library: Path, architecture: str, inputs: Sequence[np.ndarray], threads: int
 ) -> list[np.ndarray]:
     purpose, threads = f"{library}: checking it", runnable_threads(threads)
-    with tempfile.TemporaryDirectory(prefix="tenset-") as folder:
+    with temporary_folder(purpose) as folder:
         program = Path(folder, "agent")
         program.write_bytes(build_agent(architecture, purpose))
         program.chmod(0o700)
