@@ -1,5 +1,6 @@
 """Train, update and ask a cost model from Python, or hand it to plain MetaSchedule."""
 
+from collections import Counter
 from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 
 from tenset.api.arguments import FileName, file_errors, path_of, whole_number
 from tenset.api.logs import Record, load_records
+from tenset.dataset.failures import nothing_to_learn
 from tenset.dataset.programs import Examples, Programs, Source, joined, labels_of
 from tenset.dataset.selection import Selection
 from tenset.dataset.store import TaskOnMachine
@@ -17,6 +19,7 @@ from tenset.models.cost_model import Settings
 from tenset.models.table import Kind, load_model_of, new_model, shipped_model_path
 from tenset.records.databases import databases_among
 from tenset.records.folders import find_logs
+from tenset.records.record import RecordError, error_name
 
 Records = Iterable[Record] | FileName
 
@@ -59,7 +62,11 @@ class CostModel:
 
     def fit(self, records: Records) -> None:
         """Train from nothing, on records or on a log."""
-        programs, latency_seconds, owners = _described(_measured(records))
+        measured = _measured(records)
+        programs, latency_seconds, owners = _described(measured)
+        if not np.isfinite(latency_seconds).any():
+            results = Counter(error_name(each.error) for each in measured)
+            raise nothing_to_learn(str(measured[0]._log), [results])
         numbers: dict[TaskOnMachine, int] = {}
         groups = np.array([numbers.setdefault(owner, len(numbers)) for owner in owners])
         self._inner.fit(Examples(programs, labels_of(latency_seconds, groups), groups))
@@ -143,7 +150,6 @@ def _described(records: list[Record]) -> tuple[Programs, np.ndarray, list[TaskOn
 def _of_one_task(records: list[Record]) -> tuple[Programs, TaskOnMachine]:
     from tenset.dataset.batches import context_of
     from tenset.features.featurize import featurize
-    from tenset.records.record import RecordError
 
     first, steps = records[0], [record._fields.steps for record in records]
     graph = first.task._workload.graph

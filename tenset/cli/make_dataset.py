@@ -15,8 +15,10 @@ from tenset.cluster import ray_cluster
 from tenset.errors import TensetError
 
 if TYPE_CHECKING:
+    from tenset.dataset.failures import Results
     from tenset.dataset.make import Pipeline, Summary
     from tenset.dataset.selection import Selection
+    from tenset.dataset.store import TaskOnMachine
     from tenset.records.catalog import Catalog
     from tenset.records.scan import Skip
 
@@ -87,6 +89,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     databases = databases_among(logs)
     catalog = catalog_for([] if databases else logs, find_task_files(arguments.tasks))
 
+    from tenset.dataset.failures import nothing_to_learn, wholly_failed
     from tenset.dataset.make import Sampling, make_dataset
 
     sampling = Sampling(
@@ -115,8 +118,11 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
             shown_pipeline(catalog, selection, ray) as pipeline,
         ):
             summary = make_dataset(pipeline, logs, sampling, out_file)
-    if not summary.sizes:
-        raise TensetError(_why_empty(arguments, logs, catalog, summary))
+    source = f"{logs[0]}" + f" and {len(logs) - 1:,} more" * (len(logs) > 1)
+    if summary.results and len(wholly_failed(summary.results)) == len(summary.results):
+        raise nothing_to_learn(source, summary.results.values())
+    if len(summary.failed) == len(summary.sizes):
+        raise TensetError(_why_empty(arguments, source, catalog, summary))
     several_machines = len({owner.machine for owner in summary.sizes}) > 1
     for owner, size in summary.sizes.items() if logs[0].parent != SHIPPED_RECORDS else ():
         print(f"{size:>9,}  {summary.names[owner]}" + f"  on {owner.machine}" * several_machines)
@@ -124,6 +130,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         print(f"Inferred {counted(count, 'task')} that no task file has:")
         print("\n".join(f"  {key}" for key in summary.inferred))
     print_passed_over(catalog, summary.skipped)
+    print_failed_tasks(summary.failed)
     if summary.too_small:
         print(
             f"Dropped {counted(len(summary.too_small), 'task')} "
@@ -213,12 +220,27 @@ def print_passed_over(catalog: Catalog, skipped: Mapping[str, Skip]) -> None:
         print(f"Skipped {counted(lines, 'line')}: {cause} (first at {log}:{line}).")
 
 
+def print_failed_tasks(failed: Mapping[TaskOnMachine, Results]) -> None:
+    from tenset.dataset.failures import all_failed
+
+    if failed:
+        text = all_failed(failed.values(), f"of {counted(len(failed), 'task')}")
+        print(f"{text.capitalize()}; they teach only what fails.")
+
+
 def _why_empty(
-    arguments: argparse.Namespace, logs: list[Path], catalog: Catalog, summary: Summary
+    arguments: argparse.Namespace, source: str, catalog: Catalog, summary: Summary
 ) -> str:
     from tenset.dataset.batches import NO_TASK
+    from tenset.dataset.failures import all_failed
 
-    source = f"{logs[0]}" + f" and {len(logs) - 1:,} more" * (len(logs) > 1)
+    if summary.failed:
+        fix = (
+            "add --min-sample-size 1 to keep the smaller tasks too"
+            if summary.too_small
+            else "take more with --n-task and --n-measurement, or measure again"
+        )
+        return f"{source}: {all_failed(summary.failed.values(), 'that are left')}; {fix}"
     if summary.too_small:
         return (
             f"{source}: every task has under {arguments.min_sample_size} records (the largest "

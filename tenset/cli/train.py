@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tenset.cli.make_dataset import print_failed_tasks
 from tenset.cli.values import at_least, counted
 from tenset.errors import TensetError
 
@@ -107,6 +108,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     # Before XGBoost loads OpenMP, whose long spins slow training tenfold on a busy machine.
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    from tenset.dataset.failures import failed_tasks_in
     from tenset.dataset.split import training_rows
     from tenset.dataset.store import load_measurements
     from tenset.dataset.stored_features import StoredFeatures, state_of
@@ -127,8 +129,14 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         check_replaceable(arguments.out_file, "model")
     states = {path: state_of(path) for path in datasets}
     dataset = load_measurements(datasets)
+    print_failed_tasks(failed_tasks_in(datasets, dataset))
     labels = dataset.labels
     trains = training_rows(dataset, arguments.split_scheme, arguments.train_ratio, arguments.seed)
+    if not labels[trains].any():
+        raise TensetError(
+            f"{', '.join(map(str, datasets))}: all trials in the share to train on failed; "
+            "give --train-ratio 1, or measure more"
+        )
     tests = trains if trains.all() else ~trains
     print(
         f"Training on {trains.sum():,} records and testing on "

@@ -1,6 +1,8 @@
 """A batch of a log's lines to chunks of features: the work that is spread over the cores."""
 
 import dataclasses
+import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -11,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import orjson
 
+from tenset.dataset.failures import SUCCESS, Results
 from tenset.dataset.selection import Selection
 from tenset.dataset.store import Chunk, TaskOnMachine, pack
 from tenset.errors import ProgramError, TensetError
@@ -23,7 +26,7 @@ from tenset.program.graph import ComputeGraph, compute, placeholder
 from tenset.records.catalog import Catalog, Workload, identity, machine_name
 from tenset.records.folders import machine_folder_of
 from tenset.records.graph_json import graph_to_json
-from tenset.records.record import Record, RecordError, log_lines, parse_record
+from tenset.records.record import Record, RecordError, error_name, log_lines, parse_record
 from tenset.records.scan import Skip
 
 TARGET_KINDS = ("llvm", "cuda")
@@ -43,6 +46,7 @@ class Batch(NamedTuple):
 class Outcome:
     chunks: list[Chunk] = field(default_factory=list)
     usable: dict[TaskOnMachine, list[int]] = field(default_factory=dict)  # positions in the log
+    results: dict[TaskOnMachine, Results] = field(default_factory=dict)
     skipped: dict[str, Skip] = field(default_factory=dict)  # by cause
     keys: list[str] = field(default_factory=list)  # that were looked up
     inferred: dict[str, str] = field(default_factory=dict)  # key to task, where no file has it
@@ -66,6 +70,7 @@ class _Group:
     first: Record
     context: RecordContext | None = None
     cause: str = ""  # why they cannot be used
+    failures: Results = field(default_factory=Counter)
     positions: list[int] = field(default_factory=list)  # in the batch
     latency_seconds: list[float] = field(default_factory=list)
     programs: list[Encoded] = field(default_factory=list)
@@ -181,11 +186,16 @@ class BatchReader:
                 except RecordError as error:
                     group.cause = str(error)
             group.positions.append(position)
+            if latency_seconds == math.inf:
+                group.failures[error_name(record.error)] += 1
             if encodes and group.context:
                 group.latency_seconds.append(latency_seconds)
                 group.programs.append(encode(record.steps))
         for group in groups.values():
             if group.context:
+                results = outcome.results.setdefault(group.context.owner, Counter())
+                results += Counter({SUCCESS: len(group.positions) - group.failures.total()})
+                results += group.failures
                 yield group.context, group
             elif group.cause:
                 first_line = batch.lines[group.positions[0]][0]

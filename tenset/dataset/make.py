@@ -2,7 +2,7 @@
 
 import random
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice
@@ -20,10 +20,18 @@ from tenset.dataset.batches import (
     load_featurizer,
     record_lines,
 )
+from tenset.dataset.failures import SUCCESS, Results, results_of, wholly_failed
 from tenset.dataset.on_ray import read_on_ray
 from tenset.dataset.reuse import Fingerprints, last_dataset
 from tenset.dataset.scratch import scratch_folder
-from tenset.dataset.store import Chunk, DatasetWriter, Part, TaskOnMachine, pickled_chunks
+from tenset.dataset.store import (
+    Chunk,
+    DatasetWriter,
+    Part,
+    TaskOnMachine,
+    pickled_chunks,
+    unpickled_chunk,
+)
 from tenset.dataset.stored_features import state_of
 from tenset.dataset.workers import ordered_map
 
@@ -43,13 +51,15 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Summary:
-    sizes: dict[TaskOnMachine, int]  # of the tasks that were written
+    sizes: dict[TaskOnMachine, int]  # of the tasks that are left
     names: dict[TaskOnMachine, str]
     too_small: list[int]  # the sizes of the tasks that were dropped
     skipped: dict[str, Skip]  # by cause
     inferred: list[str]  # the workload keys of the written tasks that no task file has
     logs: int
     reused_logs: int
+    results: Mapping[TaskOnMachine, Results]  # of all that was selected, before any sampling
+    failed: dict[TaskOnMachine, Results]  # the tasks that are left, and have no success
 
 
 class Pipeline:
@@ -66,7 +76,7 @@ class Pipeline:
         self.reader = reader
         self._workers, self._ray = workers, ray
         self._progress = progress
-        self.total = Outcome()
+        self.total = Outcome(results=defaultdict(Counter))
 
     def chunks(self, logs: Sequence[Path]) -> Iterator[Chunk]:
         for _, outcome in self.featurized(logs):
@@ -90,6 +100,8 @@ class Pipeline:
         lines: dict[TaskOnMachine, list[tuple[Path, np.ndarray]]] = {}
         for batch, outcome in self._run(self.reader.survey, logs, None):
             self.count(outcome.skipped)
+            for owner, results in outcome.results.items():
+                self.total.results[owner] += results
             for owner, taken in outcome.usable.items():
                 lines.setdefault(owner, []).append((batch.log, np.array(sorted(taken), np.uint32)))
         return lines
@@ -120,7 +132,7 @@ class Pipeline:
 def make_dataset(
     pipeline: Pipeline, logs: Sequence[Path], sampling: Sampling, out_file: Path
 ) -> Summary:
-    """Writes nothing if no task is left."""
+    """Writes nothing if no task with a success is left."""
     if sampling.files and sampling.files < len(logs):
         shuffled = random.Random(sampling.seed).sample(sorted(logs), len(logs))
         chosen = set(islice(filter(pipeline.reader.has_selected_task, shuffled), sampling.files))
@@ -130,17 +142,20 @@ def make_dataset(
         only, too_small = _sample_lines(pipeline.survey(logs), sampling)
         logs = [log for log in logs if log in only]
     least = 1 if sampling.records_of_task else sampling.min_sample_size  # counted before sampling
+    results = defaultdict[TaskOnMachine, Results](Counter)
     with scratch_folder(out_file.parent, out_file) as scratch:
         with (scratch / "dataset").open("wb") as draft:
             writer = DatasetWriter(draft)
-            reused_logs = _write_parts(pipeline, logs, only, writer, out_file)
+            reused_logs = _write_parts(pipeline, logs, only, writer, out_file, results)
             entries = [entry for part in writer.parts for entry in part.entries]
             sizes: Counter[TaskOnMachine] = Counter()
             for entry in entries:
                 sizes[entry.owner] += entry.records
             dropped = {owner: size for owner, size in sizes.items() if size < least}
             writer.finish(dropped)
-        if kept := {owner: size for owner, size in sizes.items() if owner not in dropped}:
+        kept = {owner: size for owner, size in sizes.items() if owner not in dropped}
+        failed = wholly_failed({owner: results[owner] for owner in kept})
+        if len(failed) < len(kept):
             (scratch / "dataset").replace(out_file)
     for log, part in zip(logs, writer.parts, strict=True):
         pipeline.count({cause: Skip(n, log, line) for cause, (n, line) in part.skipped.items()})
@@ -154,6 +169,8 @@ def make_dataset(
         [key for key, task in inferred.items() if task in tasks],
         len(logs),
         reused_logs,
+        pipeline.total.results or results,
+        failed,
     )
 
 
@@ -163,8 +180,9 @@ def _write_parts(
     only: Mapping[Path, np.ndarray] | None,
     writer: DatasetWriter,
     last_file: Path,
+    results: defaultdict[TaskOnMachine, Results],
 ) -> int:
-    """One for each log, in order. Returns how many came from the last dataset."""
+    """One for each log, in order. Adds to `results`. Returns how many were reused."""
     fingerprints = Fingerprints(pipeline.reader.catalog, pipeline.reader.selection)
     states = {log: state_of(log) for log in logs}
     prints = {log: fingerprints.of_log(log, None if only is None else only[log]) for log in logs}
@@ -177,11 +195,15 @@ def _write_parts(
                 writer.start(part)
                 for entry, pickled in pickled_chunks(last.file, part):
                     writer.copy(entry, pickled)
+                    if not results[entry.owner][SUCCESS]:
+                        results[entry.owner] += results_of(unpickled_chunk(pickled))
                 continue
             part, total = writer.start(Part()), Outcome()
             for _, outcome in next(by_log)[1]:
                 for chunk in outcome.chunks:
                     writer.add(chunk)
+                for owner, more in outcome.results.items():
+                    results[owner] += more
                 for cause, skip in outcome.skipped.items():
                     total.skip(cause, skip)
                 part.meanings |= {key: fingerprints.of_key(log, key) for key in outcome.keys}

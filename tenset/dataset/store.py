@@ -174,6 +174,10 @@ def pickled_chunks(file: IO[bytes], part: Part) -> Iterator[tuple[Entry, bytes]]
         yield entry, _checked(file.read(entry.size_bytes), entry.checksum)
 
 
+def unpickled_chunk(pickled: bytes) -> Chunk:
+    return Chunk(**plain_pickle.loads(pickled))
+
+
 def _checked(content: bytes, checksum: int) -> bytes:
     if zlib.crc32(content) != checksum:
         raise ValueError("a wrong checksum")
@@ -193,7 +197,7 @@ def _located_entries(file: IO[bytes]) -> Iterator[tuple[int, Entry]]:
 
 def _chunk_at(file: IO[bytes], offset: int, entry: Entry) -> Chunk:
     file.seek(offset)
-    chunk = Chunk(**plain_pickle.loads(_checked(file.read(entry.size_bytes), entry.checksum)))
+    chunk = unpickled_chunk(_checked(file.read(entry.size_bytes), entry.checksum))
     if len(chunk.latency_seconds) != entry.records or not (chunk.latency_seconds > 0).all():
         raise ValueError("a damaged chunk")
     if chunk.feature_list not in FEATURE_LISTS:

@@ -15,6 +15,7 @@ import orjson
 from tvm.s_tir import meta_schedule as ms
 
 from tenset.dataset.batches import Outcome
+from tenset.dataset.failures import results_of, wholly_failed
 from tenset.dataset.make import Progress, Sampling, Summary
 from tenset.dataset.store import Chunk, DatasetWriter, Part, TaskOnMachine, pack
 from tenset.features.lists import PER_STORE
@@ -100,7 +101,7 @@ def _chunk(owner: TaskOnMachine, rows: Sequence[_Row]) -> Chunk:
 def make_database_dataset(
     databases: Sequence[Database], sampling: Sampling, out_file: Path, progress: Progress
 ) -> Summary:
-    """Writes nothing if no task is left."""
+    """Writes nothing if no task with a success is left."""
     generator, total = random.Random(sampling.seed), Outcome()
 
     def at_most(items: Sequence[Any], count: int | None) -> Sequence[Any]:
@@ -116,7 +117,8 @@ def make_database_dataset(
         _chunk(owner, at_most(tasks[owner], sampling.records_of_task))
         for owner in at_most(large, sampling.tasks)
     ]
-    if chunks:
+    failed = wholly_failed({chunk.owner: results_of(chunk) for chunk in chunks})
+    if len(failed) < len(chunks):
         with replacing(out_file) as draft, draft.open("wb") as file:
             writer = DatasetWriter(file)
             writer.start(Part())
@@ -131,4 +133,6 @@ def make_database_dataset(
         [],
         len(databases),
         0,
+        {owner: results_of(_chunk(owner, rows)) for owner, rows in tasks.items()},
+        failed,
     )
