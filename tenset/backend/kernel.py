@@ -1,8 +1,7 @@
 """A program to an object file, through TVM's LLVM code generator."""
 
 import hashlib
-import tempfile
-from pathlib import Path
+import os
 from typing import Any
 
 import tvm
@@ -24,10 +23,10 @@ def compile_kernel(graph: ComputeGraph, steps: Steps, target: Target) -> Compile
     symbol = "kernel_" + hashlib.sha256(f"{graph.digest} {steps}".encode()).hexdigest()[:16]
     emitter = Emitter(nest, machine_of(target, 1).lanes)
     module = generate_code(emitter.function(symbol), symbol, target)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernel.o")
-        module.write_to_file(str(path))
-        kernel = Kernel(symbol, path.read_bytes(), emitter.scratch_bytes)
+    # In memory: LLVM ends the process if a disk is full, and TVM takes only UTF-8 paths.
+    with os.fdopen(os.memfd_create("kernel"), "rb") as file:
+        module.write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
+        kernel = Kernel(symbol, file.read(), emitter.scratch_bytes)
     packings = tuple(emitter.buffers[stage.name].packing for stage in graph.inputs)
     return CompiledKernel(kernel, graph, packings)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tenset.cli.elsewhere import add_rpc_arguments, rpc_servers
 from tenset.cli.values import at_least, named_shape, seconds
 from tenset.errors import TensetError
-from tenset.files import check_writable
+from tenset.files import check_writable, writing
 from tenset.networks import zoo
 from tenset.runtime.imports import import_without_torch
 
@@ -447,7 +447,7 @@ def _append_result(path: Path, network: str, batch_size: int, samples: list[floa
     """One line in TenSet's columns."""
     name = " ".join(Path(network).stem.split())
     costs = json.dumps({"costs": [round(sample, 7) for sample in samples[:100]]})
-    with path.open("a", encoding="utf-8", errors="surrogateescape") as file:
+    with writing(path), path.open("a", encoding="utf-8", errors="surrogateescape") as file:
         print(
             "llvm",
             "cpu",

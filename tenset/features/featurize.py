@@ -33,6 +33,7 @@ from tenset.features.statement import (
     region_elements,
 )
 from tenset.features.tables import Tables, tables_of
+from tenset.files import writing
 from tenset.machine.hardware import Machine
 from tenset.program.graph import ComputeGraph
 from tenset.program.steps import MAX_EXTENT, Steps
@@ -110,20 +111,22 @@ def _run(
     summary = np.zeros(_PROGRAM_WIDTH + _LAST_WIDTH, np.float32)
     statements = np.zeros((len(tables.stages), _STATEMENT_WIDTH), np.float32)
     fits = np.zeros(len(spans), bool)
-    _featurize_all(
-        tables,
-        new_state(tables),
-        code,
-        spans,
-        context,
-        seen,
-        summary,
-        summary.view(_PROGRAM),
-        statements,
-        statements.view(_STATEMENT)[:, 0],
-        values,
-        fits,
-    )
+    cache = _featurize_all.stats.cache_path  # which the first call writes
+    with writing(cache, "free space there, or set NUMBA_CACHE_DIR to another folder"):
+        _featurize_all(
+            tables,
+            new_state(tables),
+            code,
+            spans,
+            context,
+            seen,
+            summary,
+            summary.view(_PROGRAM),
+            statements,
+            statements.view(_STATEMENT)[:, 0],
+            values,
+            fits,
+        )
     return fits
 
 

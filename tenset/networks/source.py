@@ -1,6 +1,5 @@
 """Where a model comes from. It is read again when needed, as it may be too large to keep."""
 
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from typing import TypeVar
 import onnx
 
 from tenset.errors import TensetError
+from tenset.files import temporary_folder
 from tenset.networks import stored_tensors
 from tenset.networks.onnx_file import read_model
 from tenset.networks.stored_tensors import mapped_files, state_of
@@ -71,8 +71,8 @@ def built_source(name: str, build: Callable[[], onnx.ModelProto]) -> Iterator[Mo
     ):
         yield ModelSource(name, lambda: model)
         return
-    with tempfile.TemporaryDirectory(prefix="tenset-") as folder:
-        path = Path(folder, "model.onnx")
+    with temporary_folder(name) as folder:
+        path = folder / "model.onnx"
         onnx.save(model, path, save_as_external_data=True, location="weights")
         model = onnx.ModelProto()
         yield ModelSource.of_file(path, name)

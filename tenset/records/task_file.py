@@ -9,7 +9,7 @@ from pathlib import Path
 import orjson
 
 from tenset.errors import TensetError
-from tenset.files import replacing
+from tenset.files import printable, replacing
 from tenset.machine.target import Target, parse_target
 from tenset.program.task import DIRECT, Task
 from tenset.records.compression import DECOMPRESSION_ERRORS, OPENERS, open_bytes, uncompressed_name
@@ -66,7 +66,7 @@ def write_task_file(log: Path, task_file: TaskFile) -> None:
     document = {
         "format": _FORMAT,
         "version": _VERSION,
-        "network": task_file.network,
+        "network": printable(task_file.network),
         "target": str(task_file.target),
         "cores": task_file.cores,
         "batch_size": task_file.batch_size,

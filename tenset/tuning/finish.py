@@ -1,6 +1,5 @@
 """The end of a run: check, export and time the network, wherever its target can run."""
 
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -11,6 +10,7 @@ import numpy as np
 
 from tenset.backend.compiled import CompiledKernel
 from tenset.backend.export import export
+from tenset.files import replacing, temporary_folder
 from tenset.machine.target import Target
 from tenset.measure.remote.emulator import emulated_outputs, emulator_for
 from tenset.measure.remote.servers import Servers
@@ -121,9 +121,9 @@ def finish_foreign(
 
 @contextmanager
 def _checked_before_it_appears(output: Path | None) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(
-        prefix=".tenset-", dir=output and output.resolve().parent
-    ) as folder:
-        yield (library := Path(folder, output.name if output else "network.so").absolute())
-        if output:
-            library.replace(output.resolve())
+    if output:
+        with replacing(output) as draft:
+            yield draft
+    else:
+        with temporary_folder() as folder:
+            yield folder / "network.so"

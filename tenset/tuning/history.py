@@ -46,7 +46,7 @@ def start_log(base: Path, task_file: TaskFile) -> Path:
 
 
 @contextmanager
-def writing(log: Path) -> Iterator[None]:
+def locked(log: Path) -> Iterator[None]:
     """Two runs would each write the task file without the other's variants, and repeat trials."""
     with log.open("ab") as file:
         try:

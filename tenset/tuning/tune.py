@@ -32,10 +32,10 @@ from tenset.tuning.finish import Finished, finish_foreign, finish_here, finish_o
 from tenset.tuning.history import (
     History,
     check_appendable,
+    locked,
     newest_log,
     read_history,
     start_log,
-    writing,
 )
 from tenset.tuning.kernel_log import append_configs, kernel_log_of, recall_configs
 from tenset.tuning.layouts import Layouts, choose_layouts
@@ -109,7 +109,7 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
         configure_threads(options.threads)
     with ExitStack() as held:
         if log and measures:
-            held.enter_context(writing(log))
+            held.enter_context(locked(log))
         shapes = options.batch_size, options.input_shapes
         subject = held.enter_context(
             open_subject(options.network, *shapes, options.threads, progress.note)
@@ -130,7 +130,7 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
         deadline = options.budget.deadline
         if measures:
             if not log:
-                held.enter_context(writing(log := start_log(options.log, task_file)))
+                held.enter_context(locked(log := start_log(options.log, task_file)))
             progress.note(f"Logging trials to {log}")
             deadline -= _finishing_seconds(subject)
             graph_seconds = _GRAPH_TASK_SECONDS * len(searches) if options.graph_tuner else 0
