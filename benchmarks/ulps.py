@@ -46,7 +46,8 @@ def every(step: int) -> Iterable[np.ndarray]:
 
 def largest_errors(operator: str, blocks: Iterable[np.ndarray]) -> tuple[float, float]:
     """Where the exact result is at least 1e-30 in size, and anywhere. A wrong NaN is infinite."""
-    text = f'<ir_version: 10, opset_import: ["": 20]> g (float[{_BLOCK}] x) => (y) {{ y = {operator}(x) }}'
+    graph = f"g (float[{_BLOCK}] x) => (y) {{ y = {operator}(x) }}"
+    text = f'<ir_version: 10, opset_import: ["": 20]> {graph}'
     network = import_network(onnx.parser.parse_model(text), operator)
     kernels, usual, anywhere = [compiled(network, lanes) for lanes in TARGETS], 0.0, 0.0
     for block in blocks:

@@ -11,11 +11,11 @@ from fuzz.hard_values import NUMBERS, hard_array
 from tenset.networks.node_by_node import NodeRunner
 from tenset.runtime.reference import open_session
 
-_UNARY = """Abs Ceil Celu Cos Elu Erf Exp Floor Floor Gelu HardSigmoid HardSwish IsInf IsNaN LeakyRelu
-Log Mish Neg Not Reciprocal Relu Relu Round Selu Shrink Sigmoid Sign Sin Softplus Softsign Sqrt Tanh
-ThresholdedRelu Atan"""
-_BINARY = """Add Add Sub Sub Mul Mul Div Div Div Max Min Pow Mod PRelu Equal Less Greater LessOrEqual
-And Or Xor Sum Mean"""
+_UNARY = """Abs Atan Ceil Celu Cos Elu Erf Exp Floor Floor Gelu HardSigmoid HardSwish IsInf IsNaN
+LeakyRelu Log Mish Neg Not Reciprocal Relu Relu Round Selu Shrink Sigmoid Sign Sin Softplus Softsign
+Sqrt Tanh ThresholdedRelu"""
+_BINARY = """Add Add Sub Sub Mul Mul Div Div Div Max Min Pow Mod PRelu Equal Less Greater
+LessOrEqual And Or Xor Sum Mean"""
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Max Mean Mean Min Prod Sum Sum SumSquare"
 _ALONG = "ArgMax ArgMin Softmax LogSoftmax Hardmax LpNormalization"
 _SIZES = (1, 1, 2, 3, 4, 5, 7, 8, 16, 17, 41)

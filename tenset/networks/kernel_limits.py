@@ -5,6 +5,7 @@ indices that pass through reshapes multiply, so both grow exponentially with the
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from operator import gt
 from typing import NamedTuple
 
 from tenset.networks.builder import Draft
@@ -29,26 +30,30 @@ _MAX_BUFFERS = 128  # stages and arguments
 
 def cuts_of(members: Sequence[Draft]) -> Iterator[str]:
     """The buffers that must be stored. `members` are a group's, producers first."""
+    last_read = {buffer: at for at, draft in enumerate(members) for buffer, _ in draft.reads}
     extents: dict[str, _Extent] = {}
     behind: dict[str, set[str]] = {}
-    for draft in members:
+    at = reach = 0
+    waist = None  # the last member that alone carries on all before it
+    while at < len(members):
+        draft = members[at]
         assert draft.stage.body
-        while True:
-            inside = sorted({buffer for buffer, _ in draft.reads if buffer in behind})
-            extent = _extent_of(draft.stage.body, draft, extents)
-            buffers = {buffer for buffer, _ in draft.reads}.union(
-                *(behind[each] for each in inside)
-            )
-            over = [at for at, limit in enumerate(_LIMITS) if extent[at] > limit]
-            if not inside or not (over or len(buffers) > _MAX_BUFFERS):
-                break
-            largest = max(
-                inside, key=lambda each: extents[each][over[0]] if over else len(behind[each])
-            )
-            del extents[largest], behind[largest]
-            yield largest
+        sources = {buffer for buffer, _ in draft.reads}
+        inside = sources & behind.keys()
+        extent = _extent_of(draft.stage.body, draft, extents)
+        buffers = sources.union(*(behind[each] for each in inside))
+        if inside and (any(map(gt, extent, _LIMITS)) or len(buffers) > _MAX_BUFFERS):
+            if waist is not None:
+                inside, at = {members[waist].buffer}, waist + 1
+                extents, behind, reach, waist = {}, {}, 0, None
+            for buffer in inside & behind.keys():
+                del extents[buffer], behind[buffer]
+            yield from inside
+            continue
         extents[draft.buffer] = _Extent() if draft.stage.reduce_axes else extent
         behind[draft.buffer] = buffers
+        waist = at if reach <= at else waist
+        at, reach = at + 1, max(reach, last_read.get(draft.buffer, 0))
 
 
 def _extent_of(expression: Expression, reader: Draft, extents: Mapping[str, _Extent]) -> _Extent:

@@ -16,6 +16,7 @@ from tenset.search.templates.conv2d import blocked_variant
 from tenset.search.transplant import transplant
 
 _CONTRACTIONS = ("conv", "conv_transpose", "dense", "batch_matmul")
+_GONE = ("rank", "cumulative_sum", "cumulative_prod")  # routines do their work now
 
 
 def _outline(graph: ComputeGraph) -> Hashable:
@@ -70,7 +71,7 @@ def is_same_network(old: Sequence[Task], new: Sequence[Task]) -> bool:
     return (
         products(old) == products(new)
         and all(task.graph.output.size in sizes for task in old)
-        and (any(heirs_of(old, new)) or any(task.graph.output.routine for task in new))
+        and (any(heirs_of(old, new)) or any(label(t.graph.main_stage.name) in _GONE for t in old))
     )
 
 

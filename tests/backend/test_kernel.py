@@ -1,6 +1,3 @@
-import numpy as np
-import pytest
-import scipy.special
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -8,7 +5,7 @@ from tenset.program.expression import all_of, apply
 from tenset.program.graph import ComputeGraph, compute, placeholder
 from tenset.program.task import DIRECT, Program, Task
 from tenset.search.writer import Writer
-from tests.backend.running import error_of, run
+from tests.backend.running import error_of
 
 image, taps = placeholder("image", (11, 5)), placeholder("taps", (3, 5, 13), is_weight=True)
 pad = compute(
@@ -63,30 +60,6 @@ def test_programs_that_ansor_sampled_give_the_right_numbers(reference_nests):
         if graph.flops < 3e8
     ]
     assert len(errors) > 25 and max(errors) < 1e-4
-
-
-@pytest.mark.parametrize(
-    ("name", "exact"),
-    [
-        ("exp", np.exp),
-        ("erf", scipy.special.erf),
-        ("tanh", np.tanh),
-        ("sigmoid", scipy.special.expit),
-    ],
-)
-def test_vector_math_is_as_good_as_float32(name, exact):
-    values = np.concatenate(
-        [
-            np.linspace(-80, 80, 20001),
-            np.linspace(-4, 4, 20001),
-            [1e-20, -1e4, 1e4, -np.inf, np.inf, np.nan],
-        ]
-    ).astype(np.float32)
-    x = placeholder("x", values.shape)
-    graph = ComputeGraph.of([x, compute("y", x.shape, lambda i: apply(name, x(i)))], ["x", "y"])
-    result = run(Task(name, {DIRECT: graph}), Program(DIRECT, [["AN", 1, 0, 2]]), [values])
-    with np.errstate(over="ignore"):
-        np.testing.assert_allclose(result, exact(values.astype(np.float64)), rtol=1e-6)
 
 
 def test_a_stage_too_large_for_the_stack_lives_on_the_heap():

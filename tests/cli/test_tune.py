@@ -99,7 +99,7 @@ def test_a_loaded_logs_best_programs_are_measured_again(tune, folder):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_a_stopped_run_leaves_no_worker_and_goes_on(tune, folder, how):
+def test_a_stopped_run_leaves_no_worker_and_goes_on(tune, call_tenset, folder, how):
     command = [
         sys.executable,
         "-m",
@@ -124,9 +124,11 @@ def test_a_stopped_run_leaves_no_worker_and_goes_on(tune, folder, how):
             (folder / LOG).exists() and (folder / LOG).stat().st_size
         ):
             time.sleep(0.05)
+        second = call_tenset("tune", "--network", "cnn.onnx", "--continue-tuning", cwd=folder)
         workers = process.children(recursive=True)
         process.send_signal(how)
         message = process.stderr.read()
+    assert second.returncode == 1 and "another tune is writing to it" in second.stderr
     _, left = psutil.wait_procs(workers, timeout=3)
     assert workers and all(worker.status() == psutil.STATUS_ZOMBIE for worker in left)
     if how == signal.SIGINT:
@@ -204,6 +206,7 @@ def test_skylake_code_fills_zmm_registers_without_spilling(tune, folder):
         (["--load-log", "old.json", "--n-trials", "0"], "measures its programs again"),
         (["--output", "absent/cnn.so"], "absent/cnn.so"),
         (["--n-trials", "-1"], "at least 0"),
+        (["--log-file", "x.json.gz"], "x.json.gz: a compressed log cannot grow"),
     ],
 )
 def test_bad_input_gets_one_line_before_any_trial(call_tenset, folder, flags, advice):

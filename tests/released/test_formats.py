@@ -9,7 +9,12 @@ import onnx
 import pytest
 
 import tenset
+from tenset.networks.importer import import_network
+from tenset.records.tuning_log import read_tuning_log
 from tenset.runtime.reference import open_reference, relative_error
+from tenset.tuning.history import read_history
+from tenset.tuning.subject import tasks_of
+from tests.backend.running import error_of
 from tests.released.contents import MODELS, SAMPLES, contents, scores
 from tests.released.networks import NETWORKS
 
@@ -73,3 +78,37 @@ def test_a_log_replays_and_goes_on_with_every_trial(tune, tmp_path, name, trials
     assert [str(each.program()) for each in records[:trials]] == [
         str(each.program()) for each in released
     ]
+    again = tune(name, "--eval-only")
+    assert again["trials"] == trials + 4 and again["tuned_tasks"] == again["tasks"]
+
+
+@on_x86
+def test_a_log_gives_schedules_and_never_its_old_arithmetic(tune, tmp_path):
+    result = tune("row_of_an_index", "--eval-only", "--output", "row.so")
+    assert (result["trials"], result["tuned_tasks"]) == (1, 1)
+    rows = tenset.load(tmp_path / "row.so")(np.float32([41, 82, 164, 287]))
+    assert rows.tolist() == [1, 2, 4, 7]
+
+
+def test_every_trial_goes_to_an_heir_but_those_of_a_kernel_that_is_gone():
+    tasks = tasks_of(import_network(NETWORKS["mixed"](), "mixed"))
+    history, old = (
+        read_history(SAMPLES / "mixed.json", None, tasks),
+        read_tuning_log(SAMPLES / "mixed.json"),
+    )
+    gone = [
+        at for at, task in enumerate(old.task_file.tasks) if task.graph.output.name == "reciprocal"
+    ]
+    carried = {(each.timestamp, each.costs) for trials in history.trials for each in trials}
+    assert len(gone) == 1 and carried == {
+        (each.timestamp, each.costs) for each in old.trials if each.task not in gone
+    }
+    for task, trials in zip(history.task_file.tasks, history.trials, strict=False):
+        assert all(error_of(task, trial.program) < 1e-3 for trial in trials[:2])
+
+
+@pytest.mark.parametrize(("log", "network"), [("mixed", "cnn"), ("row_of_an_index", "mixed")])
+def test_another_networks_log_is_still_refused(log, network):
+    tasks = tasks_of(import_network(NETWORKS[network](), network))
+    with pytest.raises(tenset.TensetError, match="another network"):
+        read_history(SAMPLES / f"{log}.json", None, tasks)

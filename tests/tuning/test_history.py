@@ -19,9 +19,11 @@ def test_logs_are_numbered_past_nine_whatever_their_name(tmp_path):
 
 def test_another_networks_log_is_refused(tmp_path):
     log = start_log(tmp_path / "a.json", TASK_FILE)
-    assert read_history(log, None, TASKS).trials == []
+    assert read_history(log, None, TASKS).trials == [[]]
     with pytest.raises(TensetError, match="another network"):
         read_history(log, None, [main_task("float[4,9] x", "y = Relu(x)")])
+    with pytest.raises(TensetError, match="another network"):
+        read_history(log, None, [main_task("float[4,8] x", "y = Tanh(x)")])
 
 
 def test_an_empty_log_does_not_hide_one_with_trials(tmp_path):

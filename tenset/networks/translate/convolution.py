@@ -126,7 +126,7 @@ def _convolve(
 ) -> Tensor:
     """`locate(spatial indices, taps)` gives those of `padded`, and those that end the weight's.
 
-    A tap that is missing is skipped: times a weight of 0, a NaN would reach outputs that it must not.
+    A missing tap is skipped: with a weight of 0 it would take a NaN to outputs beyond its reach.
     """
     filters, depth = weight.shape[:2]
     per_group = filters // (padded.shape[-1] // depth)
