@@ -17,9 +17,9 @@ from tenset.runtime.timing import PROFILED_RUNS, WANTED_RUNS, NoiseWatch, time_i
 
 if TYPE_CHECKING:
     import numpy as np
+    import onnx
 
     from tenset.networks.check import Check, Comparison
-    from tenset.networks.source import ModelSource
     from tenset.runtime.manifest import Manifest
 
 _LEAST_SECONDS, _MOST_SECONDS = 1.0, 10.0
@@ -152,8 +152,15 @@ def _example(
     if arguments.against is None:
         return example_inputs(*example), None
     from tenset.networks.check import Check
+    from tenset.networks.source import ModelSource
 
-    check = Check(_find_model(arguments.against, library), threads, print)
+    model = _find_model(name := arguments.against, library)
+    source = (
+        ModelSource.of_file(model, name)
+        if isinstance(model, Path)
+        else ModelSource(name, lambda: model)
+    )
+    check = Check(source, threads, print)
     for role, ports, names in zip(
         ("inputs", "outputs"), (library.inputs, library.outputs), check.port_names(), strict=True
     ):
@@ -166,19 +173,15 @@ def _example(
     return list(check.inputs.values()), check
 
 
-def _find_model(against: str, library: "Manifest") -> "ModelSource":
-    from tenset.networks.source import ModelSource
-
+def _find_model(against: str, library: "Manifest") -> "Path | onnx.ModelProto":
     if Path(against).is_file():
-        return ModelSource.of_file(Path(against), against)
+        return Path(against)
     if zoo.is_file_name(against):
         raise TensetError(f"{against}: no such file; name an ONNX file or a built-in network")
     # A built-in network's shape is its input's, or for a generator its output's.
     rank = len(zoo.default_shape(against))
     shapes = (port.shape for port in library.inputs + library.outputs if len(port.shape) == rank)
-    return ModelSource(
-        against, functools.partial(zoo.build, against, input_shape=next(shapes, None))
-    )
+    return zoo.build(against, input_shape=next(shapes, None))
 
 
 def _seconds_to_spend(function: Callable[[], Any]) -> float:

@@ -26,11 +26,13 @@ class _Extent(NamedTuple):
 
 _LIMITS = _Extent(512, 64, 256)  # several times those of any usual layer
 _MAX_BUFFERS = 128  # stages and arguments
+_MAX_REDUCTIONS = 6  # each multiplies the sketches that the featurizer must prepare
 
 
 def cuts_of(members: Sequence[Draft]) -> Iterator[str]:
     """The buffers that must be stored. `members` are a group's, producers first."""
     last_read = {buffer: at for at, draft in enumerate(members) for buffer, _ in draft.reads}
+    reductions = {draft.buffer for draft in members if draft.stage.reduce_axes}
     extents: dict[str, _Extent] = {}
     behind: dict[str, set[str]] = {}
     at = reach = 0
@@ -42,7 +44,8 @@ def cuts_of(members: Sequence[Draft]) -> Iterator[str]:
         inside = sources & behind.keys()
         extent = _extent_of(draft.stage.body, draft, extents)
         buffers = sources.union(*(behind[each] for each in inside))
-        if inside and (any(map(gt, extent, _LIMITS)) or len(buffers) > _MAX_BUFFERS):
+        counts = len(buffers), len((buffers | {draft.buffer}) & reductions)
+        if inside and any(map(gt, (*extent, *counts), (*_LIMITS, _MAX_BUFFERS, _MAX_REDUCTIONS))):
             if waist is not None:
                 inside, at = {members[waist].buffer}, waist + 1
                 extents, behind, reach, waist = {}, {}, 0, None

@@ -133,7 +133,8 @@ class TaskSearch:
         their accumulators must be many enough to hide latency, and few enough not to spill."""
         tried = (trial.program for trial in self.trials)
         evolution = Evolution(self.space, partial(self.score, is_cautious=True), count, tried)
-        return [proposal.candidate.program for proposal in evolution.propose(count)]
+        programs = [proposal.candidate.program for proposal in evolution.propose(count)]
+        return programs or [self.space.sample().program]  # the features may not fit its indices
 
     def sample(self, count: int) -> list[Proposal]:
         """Programs drawn at random, whatever the model thinks of them."""
