@@ -34,7 +34,7 @@ class RandomGraph:
         while math.prod(shape) >= _MOST_ELEMENTS // 2:
             shape = tuple(self._pick(_SIZES) for _ in range(self._pick([0, 1, 2, 2, 3, 3, 4, 4])))
         results = [self._operand(shape, self._pick(["float32"] * 8 + ["int32", "int64"]), 0.1)]
-        families = [self._unary, self._binary] * 4 + [self._reduction, self._move] * 2
+        families = [self._unary, self._binary] * 4 + [self._reduction, self._move, self._pair] * 2
         families += [self._along, self._norm, self._product, self._window, self._order, self._other]
         wanted = self._random.integers(1, 10)
         while len(self.nodes) < wanted:
@@ -141,6 +141,16 @@ class RandomGraph:
         ):
             return []  # ONNX Runtime would trap
         return self._add(operator, *pair, *[x] * (operator in ("Sum", "Mean")), **settings)
+
+    def _pair(self, x, array):
+        """Two operators that a compiler would like to make one."""
+        first, second = self._pick(
+            ["Mul Sub", "Mul Add", "Div Floor", "Add Add", "Mul Mul"]
+        ).split()
+        if array.dtype != np.float32:
+            return []
+        (inner,) = self._add(first, x, self._partner(array))
+        return [inner, *self._add(second, inner, *[self._partner(array)] * (second != "Floor"))]
 
     def _reduction(self, x, array):
         operator = f"Reduce{self._pick(_REDUCTIONS)}"
