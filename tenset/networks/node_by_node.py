@@ -22,7 +22,7 @@ _IR_VERSION = 10
 # In float32 their sums drift, by several percent over millions of equal terms. LogSoftmax's does
 # too, but in float64 ONNX Runtime gives it nothing under -46.
 _SUMS = frozenset(
-    """Einsum Gemm GlobalAveragePool GroupNormalization InstanceNormalization MatMul Mean
+    """DFT STFT Einsum Gemm GlobalAveragePool GroupNormalization InstanceNormalization MatMul Mean
     ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean ReduceSum ReduceSumSquare
     Softmax""".split()  # noqa: SIM905
 )

@@ -30,6 +30,7 @@ from tenset.program.expression import DTYPES
 OLDEST_OPSET = 7
 _MAX_DEPTH = 50  # of functions and branches inside each other
 _MAX_NODES = 1_000_000  # with functions written out, which a few lines can double fifty times
+_REFUSALS = (ValueError, LookupError, TypeError, ArithmeticError)  # what a translator may raise
 _REASONS = {
     **dict.fromkeys(("Loop", "Scan", "SequenceMap"), "control flow"),
     **dict.fromkeys(
@@ -174,7 +175,7 @@ class _Traversal:
             self.refused.setdefault(name, _REASONS.get(name, ""))
         except UnsupportedTypeError as error:
             raise type_error(f"{self.source}: {name} {where} uses", str(error)) from error
-        except (ValueError, LookupError, TypeError, ArithmeticError) as error:
+        except _REFUSALS as error:
             self.refused.setdefault(name, f"{where}: {' '.join(str(error).split())}")
         return []
 
@@ -188,7 +189,7 @@ class _Traversal:
         refused = dict(self.refused)
         try:
             results = self._translated(name, site, scope)
-        except (UnsupportedTypeError, TensetError, ValueError):
+        except (UnsupportedTypeError, TensetError, *_REFUSALS):
             if folded := self._fold(site, scope):
                 return folded
             raise
@@ -279,9 +280,8 @@ class _Traversal:
     def _fold(self, site: Site, scope: _Scope) -> list[Value] | None:
         """For a node on constants that no translator takes."""
         node = site.node
-        if _REASONS.get(node.op_type) == "random" or not onnx.defs.has(
-            node.op_type, domain_of(node)
-        ):
+        is_random = _REASONS.get(node.op_type) == "random" or node.op_type == "Dropout"
+        if is_random or not onnx.defs.has(node.op_type, domain_of(node)):
             return None
         arrays = {
             name: _array(scope.values[name]) for name in names_read(node) if name in scope.values
