@@ -103,7 +103,11 @@ def wrong_elements(graph: RandomGraph, outputs: list[np.ndarray], copies: int) -
                 for name, result in zip(node.output, results, strict=True):
                     values[name] = _nudged(node, values, result, run, random, copy)
             for name in graph.outputs:
-                reach[name] = np.maximum(reach[name], _distance(values[name], graph.values[name]))
+                np.maximum(
+                    reach[name], _distance(values[name], graph.values[name]), out=reach[name]
+                )
+        for name, each in reach.items():  # it has met a pole, or a function that wraps around
+            each[each > np.fmax(np.abs(graph.values[name] * 0.25), 0.25)] = np.inf
         return [
             _distance(ours, graph.values[name]) > 4 * reach[name]
             for name, ours in zip(graph.outputs, outputs, strict=True)

@@ -10,7 +10,7 @@ def hard_array(random: np.random.Generator, shape: tuple[int, ...], dtype: str) 
     if dtype == "bool":
         return np.asarray(random.random(shape) < random.choice([0, 0.5, 1]))
     if dtype != "float32":
-        reach = random.choice([2, 5, 50])
+        reach = random.choice([2, 5, 5, 50, 50, np.iinfo(dtype).max - 1])
         return np.asarray(random.integers(-reach, reach + 1, shape), dtype)
     match random.integers(7):
         case 0:

@@ -253,6 +253,16 @@ class Values:
             name = "and" if name == "min" else "or"
         if name in ("min", "max") and is_float(operation.dtype):
             return self._extreme(_NODES[name], operands[0], *parts)
+        if name in ("add", "sub", "mul", "product") and operation.dtype.startswith("int"):
+            # TVM tells LLVM that these never overflow, and they must wrap. LLVM narrows them again.
+            wide = f"int{2 * np.iinfo(operation.dtype).bits}"
+            return _convert(
+                _NODES[name](*(_convert(part, wide) for part in parts)), operation.dtype
+            )
+        if name in ("div", "mod") and isinstance(operands[1], Constant) and not operands[1].value:
+            parts[1] = self.keep(
+                parts[1]
+            )  # in a condition, TVM refuses a divisor that it sees is 0
         if name == "mul" and is_float(operation.dtype):
             return _rounded(tirx.Mul(*parts))
         if name in _NODES:

@@ -57,6 +57,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     shares = shares_of(network.tasks, tallies, catalog)
     if [source] == [task_file_of(log) for log in scan.logs]:
         shares = _with_winners(shares, scan.logs[0])
+    shares = [share for share in shares if share.weight]  # the rest are an earlier release's tasks
     found = [share for share in shares if share.matched_by]
     if not found:
         raise TensetError(
@@ -186,6 +187,10 @@ def _with_winners(shares: list[Share], log: Path) -> list[Share]:
 
     best = read_tuning_log(log).best
     return [
-        share._replace(latency_seconds=best[task].latency_seconds) if task in best else share
+        share._replace(
+            latency_seconds=best[task].latency_seconds, matched_by=share.matched_by or "key"
+        )
+        if task in best
+        else share
         for task, share in enumerate(shares)
     ]

@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from tenset.records.compression import uncompressed_name
     from tenset.records.tuning_log import read_tuning_log, task_file_of
+    from tenset.report.summary import summarize_tasks
     from tenset.report.tuning_page import tuning_page
 
     path = arguments.log
@@ -30,4 +31,4 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     with replacing(output) as draft:
         draft.write_bytes(tuning_page(log))
     print(f"Wrote {output}")
-    return {"output": str(output), "tasks": len(log.task_file.tasks), "trials": len(log.trials)}
+    return {"output": str(output), "tasks": len(summarize_tasks(log)), "trials": len(log.trials)}

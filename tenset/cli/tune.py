@@ -349,6 +349,7 @@ def _tune(options: "Options", model: "CostModel", display: "Display") -> "Outcom
 
 def _report(options: "Options", outcome: "Outcome", display: "Display") -> dict[str, Any]:
     from tenset.cli.tune_display import estimated_seconds
+    from tenset.runtime.host import runnable_threads
     from tenset.tuning.kernel_log import kernel_log_of
 
     rows, layouts = outcome.rows, outcome.layouts
@@ -381,14 +382,16 @@ def _report(options: "Options", outcome: "Outcome", display: "Display") -> dict[
         statistics.median(each) * 1e3 if each else None
         for each in (finished.samples, finished.reference_samples)
     )
+    running = runnable_threads(options.threads)
+    threads = f"{options.threads} threads" + f", {running} at a time" * (running < options.threads)
     if ours and theirs:
         verdict = "SLOWER than ONNX Runtime" if ours > theirs else "faster than ONNX Runtime"
         display.say(
-            f"Measured latency: {ours:.3f} ms on {options.threads} threads; {verdict} "
+            f"Measured latency: {ours:.3f} ms on {threads}; {verdict} "
             f"({ours / theirs:.2f} times its {theirs:.3f} ms)"
         )
     elif ours and not options.servers:
-        display.say(f"Measured latency: {ours:.3f} ms on {options.threads} threads")
+        display.say(f"Measured latency: {ours:.3f} ms on {threads}")
     elif ours:
         model = options.target.option("model")
         display.say(

@@ -38,10 +38,10 @@ class Comparison(NamedTuple):
     @property
     def gap(self) -> str:
         """For a user, what was not compared."""
-        subject = "Nothing was compared: " if self.error is None else "Not checked: "
+        subject = "Nothing was compared" if self.error is None else "Not all was compared"
         return (
-            f"{subject}{self.reference} gives only NaN or infinity in "
-            f"{', '.join(map(repr, self.unchecked))}; give real inputs with --example-input"
+            f"{subject}: the reference has only NaN or infinity in "
+            f"{', '.join(map(repr, self.unchecked))}; give other inputs with --example-input"
         ) * bool(self.unchecked)
 
 
@@ -54,6 +54,7 @@ class Check:
         self._has_peer, self._is_careful, self._reference = True, False, ONNX_RUNTIME
         self.inputs: dict[str, np.ndarray] = {}
         self.expected: list[np.ndarray] = []
+        self.is_random = False  # whether the inputs are
         self.peer_seconds = 0.0  # of one cold run
 
     def peer(self) -> Reference | None:
@@ -90,7 +91,7 @@ class Check:
         self, ports: Sequence[Port], path: Path | None, seed: int, limits: Mapping[str, int]
     ) -> None:
         """Random inputs have both signs, unless an output then has no number to compare."""
-        names = [port.name for port in ports]
+        names, self.is_random = [port.name for port in ports], path is None
         self.use(dict(zip(names, example_inputs(ports, path, seed, limits), strict=True)))
         if path is None and (blank := sum(map(_is_blank, self.expected))):
             before = self.inputs, self.expected

@@ -26,6 +26,7 @@ from tenset.networks.tensor import Tensor
 from tenset.networks.translate import KEEP_VIEWS, TRANSLATORS
 from tenset.networks.translate.site import Site, Value
 from tenset.program.expression import DTYPES
+from tenset.runtime.memory import forget_file_pages
 
 OLDEST_OPSET = 7
 _MAX_DEPTH = 50  # of functions and branches inside each other
@@ -290,6 +291,7 @@ class _Traversal:
             results = iter(NodeRunner(scope.opsets, [*self.functions.values()])(node, arrays))
         except NoReference:
             return None
+        forget_file_pages(*(x for x in arrays.values() if isinstance(x, np.ndarray)))
         return [self._constant(next(results) if name else []) for name in node.output]
 
     def _constant(self, array: np.ndarray | list[np.ndarray]) -> Value:

@@ -75,7 +75,7 @@ def _causes(trials: list[Trial]) -> str:
 
 def _warnings(log: TuningLog, summaries: list[TaskSummary]) -> list[Element]:
     sentences = []
-    if missing := len(summaries) - len(log.best):
+    if missing := sum(not each.winner for each in summaries):
         sentences.append(f"The estimate leaves out {count(missing, 'task')} with no success.")
     if failed := sum(not succeeded(trial) for trial in log.trials):
         sentences.append(f"{count(failed, 'trial')} failed: {_causes(log.trials)}.")

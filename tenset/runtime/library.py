@@ -96,7 +96,7 @@ class Library:
     def _compute(
         self, positional: Sequence[Any], named: Mapping[str, Any], seconds_address: int | None
     ) -> list[np.ndarray]:
-        if len(positional) == 1 and isinstance(feed := positional[0], dict) and not named:
+        if len(positional) == 1 and isinstance(feed := positional[0], Mapping) and not named:
             positional, named = (), feed
         inputs = list(map(conform, self.inputs, bind(self.inputs, positional, named)))
         outputs = [np.empty(port.shape, port.dtype) for port in self.outputs]

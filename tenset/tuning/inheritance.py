@@ -20,9 +20,9 @@ _GONE = ("rank", "cumulative_sum", "cumulative_prod")  # routines do their work 
 
 
 def _outline(graph: ComputeGraph) -> Hashable:
-    """What no correction changes: the loops of the reductions, and the result's."""
+    """What no correction changes: the reductions and their loops, and the result's."""
     reductions = [
-        (stage.shape, tuple(axis.extent for axis in stage.reduce_axes), stage.reducer)
+        (label(stage.name), stage.shape, tuple(axis.extent for axis in stage.reduce_axes))
         for stage in graph.stages
         if stage.reduce_axes
     ]

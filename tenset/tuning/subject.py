@@ -72,13 +72,16 @@ class Subject:
         comparison = self.check.compare(outputs, [port.name for port in self.network.outputs])
         if comparison.fails:
             node = first_difference()
+            advice = (
+                "; if random inputs make this network unstable, give real ones with --example-input"
+                if self.check.is_random
+                else "; see if it magnifies rounding, or is a known difference in docs/onnx.md"
+            )
             raise TensetError(
                 f"{self.source.name}: {what} differs from {comparison.reference} by "
                 f"{comparison.error:.2g} of the largest output, and {TOLERANCE} is allowed"
-                + f"; the first node that differs is {node}"
-                * bool(node)
-                + "; if random inputs make this network unstable, "
-                "give real ones with --example-input"
+                + f"; the first node that differs is {node}" * bool(node)
+                + advice
             )
         return comparison
 

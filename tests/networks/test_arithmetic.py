@@ -60,6 +60,10 @@ CASES = [
     case("y = ConvTranspose<strides=[2]>(x, w)", [[[NAN, 1, 1]]], [[[NAN, NAN, NAN, 2, 4, 2, 3]]], w=[[[1.0, 2, 3]]]),
     case("r = Relu(x) y = Reciprocal(r)", [-0.0, 0.0, -1], [-INF, INF, INF]),
     case("p = Mul(x, a) q = Mul(x, b) r = Reciprocal(p) s = Reciprocal(q) y = Equal(r, s)", [1.0], [False], a=0.0, b=-0.0),
+    case("y = Mul(x, a)", [NAN, INF, 1], [NAN, NAN, 0], a=0.0),
+    case("y = Div(a, x)", [NAN, 0, 1], [NAN, NAN, 0], a=0.0),
+    case("q = Div(x, a) y = Sign(q)", 1.0, -1.0, a=-0.0),
+    case("s = Add(x, a) y = Reciprocal(s)", [-0.0] * 3, [INF] * 3, a=0.0),
     # Division, also inside means and norms.
     case("y = Div(x, a)", WHOLE * 41, WHOLE, a=41.0),
     case("y = Div(x, z)", [WHOLE * 49] * 2, [WHOLE] * 2, z=[[49.0]]),
@@ -86,6 +90,11 @@ CASES = [
     case("p = Add(x, a) q = Add(x, b) y = Sub(p, q)", [0], [1], a=2**60 + 1, b=2**60),
     case("y = ReduceL2<keepdims=0>(x)", [2**25 + 1, 0], 2**25 + 1),
     case("y = ReduceLogSumExp<axes=[1], keepdims=0>(x)", np.int32([[1, 9, 2], [3, 3, 3]]), np.int32([9, 4])),
+    case("p = Mul(x, x) y = Cast<to=7>(p)", np.int32([3, 50000, 123456789]), [9, -1794967296, -1757895751]),
+    case("s = Add(x, a) y = Greater(s, x)", [2**63 - 1, 0], [False, True], a=1),
+    case("p = Mul(x, a) y = Div(p, b)", [2**62, 3], [0, 75], a=100, b=4),
+    case("y = ReduceL2<keepdims=0>(x)", np.int32([30000, 40000]), np.int32(50000)),
+    case("y = ReduceMean<axes=[1], keepdims=0>(x)", [[17 * 10**17 + 1] * 6, [-7, 0, 0, 0, 0, 0], [-13, 1, 0, 0, 0, 0]], [17 * 10**17 + 1, -1, -2]),
     # Tails, and nothing at all.
     case("e = Erf(x) y = Add(e, a)", [-4, -1e4, -INF], [0.0, 0, 0], a=1.0),
     case("y = Tanh(x)", [10, -1e30], [1.0, -1]),

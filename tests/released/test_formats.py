@@ -64,7 +64,9 @@ def test_a_library_runs():
     ("name", "trials", "flags"),
     [("mixed", 48, []), ("cnn", 20, ["--tuner", "random", "--graph-tuner", "dp"])],
 )
-def test_a_log_replays_and_goes_on_with_every_trial(tune, tmp_path, name, trials, flags):
+def test_a_log_replays_and_goes_on_with_every_trial(
+    tune, call_tenset, tmp_path, name, trials, flags
+):
     log = tmp_path / f"{name}.json"
     before = log.read_bytes()
     replayed = tune(name, "--eval-only")
@@ -80,6 +82,15 @@ def test_a_log_replays_and_goes_on_with_every_trial(tune, tmp_path, name, trials
     ]
     again = tune(name, "--eval-only")
     assert again["trials"] == trials + 4 and again["tuned_tasks"] == again["tasks"]
+    estimate, report = (
+        json.loads(call_tenset(*words, log.name, "--json", cwd=tmp_path).stdout)
+        for words in (["estimate-latency", "--network", f"{name}.onnx", "--log-file"], ["report"])
+    )
+    assert (estimate["tasks"], estimate["missing_tasks"]) == (again["tasks"], 0)
+    assert (report["tasks"], report["trials"]) == (again["tasks"], trials + 4)
+    assert "leaves out" not in (tmp_path / f"{name}.html").read_text()
+    if not flags:  # layouts add their transforms
+        assert estimate["estimated_latency_ms"] == pytest.approx(again["estimated_latency_ms"])
 
 
 @on_x86

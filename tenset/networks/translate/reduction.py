@@ -33,12 +33,16 @@ def _square(x: Expression) -> Expression:
     return mul(x, x)
 
 
-def _float_for(dtype: str) -> str:
-    return dtype if is_float(dtype) else "float64"
+def _function_of_sum(name: str, term: Element | None = None) -> Reduction:
+    """Integers take float64 throughout, as their sum may overflow where the result does not."""
 
+    def reduce(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
+        dtype = x.dtype
+        if not is_float(dtype):
+            x = builder.map("cast", lambda v: cast(v, "float64"), x)
+        return _reduction("sum", term, lambda v: cast(apply(name, v), dtype))(builder, x, axes)
 
-def _in_float(name: str) -> Element:
-    return lambda x: cast(apply(name, cast(x, _float_for(x.dtype))), x.dtype)
+    return reduce
 
 
 def _reduction(
@@ -56,12 +60,22 @@ def _reduction(
 
 def _mean(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
     """In 64 bits, so that the mean of equal numbers is that number, however many they are."""
-    count, wide = (
-        math.prod(x.shape[axis] for axis in axes),
-        "float64" if is_float(x.dtype) else "int64",
-    )
+    count = max(math.prod(x.shape[axis] for axis in axes), 1)
+    if x.dtype == "int64":  # there is no wider type, so quotients and remainders are summed apart
+        wholes, rests = (
+            builder.reduce("sum", x, axes, term=lambda v, name=name: apply(name, v, count))
+            for name in ("floordiv", "floormod")
+        )
+        return builder.map("mean", partial(_towards_zero, count), wholes, rests)
+    wide = "float64" if is_float(x.dtype) else "int64"
     total = builder.reduce("sum", x, axes, term=lambda v: cast(v, wide))
-    return builder.map("mean", lambda v: cast(v / max(count, 1), x.dtype), total)
+    return builder.map("mean", lambda v: cast(v / count, x.dtype), total)
+
+
+def _towards_zero(count: int, whole: Expression, rest: Expression) -> Expression:
+    """whole + rest / count, for a rest that is not negative."""
+    floor = add(whole, div(rest, count))
+    return add(floor, cast(all_of(less(floor, 0), less(0, apply("mod", rest, count))), "int64"))
 
 
 def _mean_square(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
@@ -71,7 +85,11 @@ def _mean_square(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
 
 
 def _log_sum_exp(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
-    dtype, real, limit = x.dtype, _float_for(x.dtype), float(np.finfo(np.float32).max)
+    dtype, real, limit = (
+        x.dtype,
+        x.dtype if is_float(x.dtype) else "float64",
+        float(np.finfo(np.float32).max),
+    )
     peak = builder.reduce("max", x, axes, "max")
     peak = builder.map("finite", lambda v: clamp(cast(v, real), -limit, limit), peak)
     powers = builder.map("exp", lambda v, m: exp(sub(cast(v, real), m)), x, peak)
@@ -257,8 +275,8 @@ def _cumulative(reducer: str, site: Site) -> Tensor:
 
 _REDUCTIONS: dict[str, Reduction] = {
     "L1": _reduction("sum", absolute),
-    "L2": _reduction("sum", _square, _in_float("sqrt")),
-    "LogSum": _reduction("sum", after=_in_float("log")),
+    "L2": _function_of_sum("sqrt", _square),
+    "LogSum": _function_of_sum("log"),
     "LogSumExp": _log_sum_exp,
     "Max": _reduction("max"),
     "Mean": _mean,

@@ -100,6 +100,10 @@ def _interpolate(site: Site, x: Tensor, axis: int, at: np.ndarray, scale: float)
     inside = np.clip(places, 0, x.shape[axis] - 1)
     if site.attribute("exclude_outside", 0):
         weights *= inside == places
+    if width > 1:  # a tap of no weight would bring in a NaN from outside the filter
+        inside = np.where(
+            weights == 0, np.take_along_axis(inside, weights.argmax(1)[:, None], 1), inside
+        )
     return _blend(site.builder, x, axis, inside, weights / weights.sum(1, keepdims=True))
 
 
