@@ -119,6 +119,8 @@ class RandomGraph:
             settings["alpha"] = self._pick([1.0, 0.3, -1.0, 2.0])
         elif operator == "Gelu":
             settings["approximate"] = self._pick("none tanh")
+        elif operator == "Shrink" and array.dtype != np.float32:
+            return []  # ONNX Runtime takes integers through float32
         return self._add(operator, x, **settings)
 
     def _binary(self, x, array):
