@@ -1,3 +1,5 @@
+from unittest import mock
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -47,7 +49,10 @@ def test_any_loop_transformations_keep_the_answer(data):
                 annotate(stage, loop)
         if host and pick([False, True, True]):
             writer.compute_at(stage, host, pick(writer.loops(host)))
-    assert error_of(Task("conv", {DIRECT: CONV}), Program(DIRECT, writer.steps)) < 1e-6
+    # With the lower limit the convolution is a long sum, whose totals are on the stack or the heap.
+    limits = {"LONG_SUM": pick([8, 99]), "_SHORT_SUM": pick([2, 6]), "_STACK_BYTES": pick([0, 999])}
+    with mock.patch.multiple("tenset.backend.long_sums", **limits):
+        assert error_of(Task("conv", {DIRECT: CONV}), Program(DIRECT, writer.steps)) < 1e-6
 
 
 def test_programs_that_ansor_sampled_give_the_right_numbers(reference_nests):
