@@ -43,6 +43,7 @@ _NODES = {
     "not": tirx.Not,
     "select": tirx.Select,
 }
+_DIVISIONS = ("div", "mod", "floordiv", "floormod")
 _VECTOR_INTRINSICS = {
     "sqrt": tirx.sqrt,
     "abs": tirx.abs,
@@ -259,10 +260,9 @@ class Values:
             return _convert(
                 _NODES[name](*(_convert(part, wide) for part in parts)), operation.dtype
             )
-        if name in ("div", "mod") and isinstance(operands[1], Constant) and not operands[1].value:
-            parts[1] = self.keep(
-                parts[1]
-            )  # in a condition, TVM refuses a divisor that it sees is 0
+        if name in _DIVISIONS and not (isinstance(operands[1], Constant) and operands[1].value):
+            # In a condition, TVM refuses a divisor that it can simplify to 0, such as x - x.
+            parts[1] = self.keep(parts[1])
         if name == "mul" and is_float(operation.dtype):
             return _rounded(tirx.Mul(*parts))
         if name in _NODES:

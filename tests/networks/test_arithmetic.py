@@ -63,6 +63,9 @@ CASES = [
     case("y = Mul(x, a)", [NAN, INF, 1], [NAN, NAN, 0], a=0.0),
     case("y = Div(a, x)", [NAN, 0, 1], [NAN, NAN, 0], a=0.0),
     case("q = Div(x, a) y = Sign(q)", 1.0, -1.0, a=-0.0),
+    case("d = Sub(x, x) q = Reciprocal(d) y = Sign(q)", [1, INF], [1, NAN]),
+    case("d = Sub(x, x) q = Div(z, d) y = Sign(q)", 1.0, -1.0, z=-2.0),
+    case("d = Sub(x, x) q = Mod<fmod=1>(z, d) y = Sign(q)", 1.0, NAN, z=2.0),
     case("s = Add(x, a) y = Reciprocal(s)", [-0.0] * 3, [INF] * 3, a=0.0),
     # Division, also inside means and norms.
     case("y = Div(x, a)", WHOLE * 41, WHOLE, a=41.0),
