@@ -81,6 +81,9 @@ def _nudged(node, values, result, run, random: np.random.Generator, copy: int) -
     slack = _slack(node, values, result, run) * _ROUNDINGS
     signs = (1, -1)[copy] if copy < 2 else random.uniform(-1, 1, result.shape)
     moved = np.where(np.isfinite(result) & (slack > 0), result + signs * slack, result)
+    if node.op_type in _SUMS and copy == 2:
+        # Large terms may cancel to exactly 0, which no random nudge hits and a division blows up.
+        moved = np.where(slack >= np.abs(result), 0, moved)
     if node.op_type in _EITHER_ZERO:
         moved = np.where(moved == 0, np.copysign(0, signs), moved)
     # An element that is open takes very different values in turn, so that all it reaches is open.
