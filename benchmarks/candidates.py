@@ -11,10 +11,10 @@ import tvm
 from tvm import te
 from tvm.s_tir import meta_schedule as ms
 
-from tenset.machine.hardware import machine_of
-from tenset.models.table import load_model, shipped_model_path
-from tenset.runtime.host import host_target, tvm_target
-from tenset.tuning.subject import built_in_tasks
+from tenset.backend.targets import host_target, tvm_target
+from tenset.learning.models.table import load_model, shipped_model_path
+from tenset.program.machine import machine_of
+from tenset.tuning.imported import built_in_tasks
 from tenset.tuning.task_search import TaskSearch
 
 BATCH = 256

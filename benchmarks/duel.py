@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
+from tenset.measure.reference import example_inputs, open_reference, relative_error
+from tenset.measure.timing import time_in_turns
 from tenset.runtime.library import load, manifest_of
-from tenset.runtime.reference import example_inputs, open_reference, relative_error
-from tenset.runtime.timing import time_in_turns
 
 
 def duel(model: Path, libraries: Sequence[Path], seconds: float) -> dict:

@@ -12,7 +12,7 @@ from pathlib import Path
 from commands import Results, run_tenset
 from duel import duel
 
-from tenset.networks import zoo
+from tenset.frontend import zoo
 
 _DUEL_SECONDS = 2
 

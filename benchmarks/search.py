@@ -19,7 +19,7 @@ from duel import duel, relative_latencies
 from networks import onnx_file
 from search_plot import Point, draw
 
-from tenset.runtime.host import default_threads
+from tenset.runtime.cores import default_threads
 
 PUBLIC_MODEL = "public/xgb.pkl"
 WAYS = {  # trials, and other flags of tune

@@ -11,11 +11,11 @@ import numpy as np
 from commands import run_tenset
 from public_records import SHARED, unpack
 
-from tenset.dataset.programs import Examples, Programs
-from tenset.dataset.split import rows_by_group
-from tenset.dataset.store import Dataset, load_datasets
-from tenset.models.metrics import metrics_of
-from tenset.models.table import load_model, new_model
+from tenset.learning.dataset.programs import Examples, Programs
+from tenset.learning.dataset.split import rows_by_group
+from tenset.learning.dataset.store import Dataset, load_datasets
+from tenset.learning.models.metrics import metrics_of
+from tenset.learning.models.table import load_model, new_model
 from tenset.records.folders import SHIPPED_RECORDS
 
 FEW, MANY, RECORDS_OF_A_TASK = 500, 5000, 10

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import scipy.special
 
-from tenset.networks.importer import import_network
+from tenset.frontend.importer import import_network
 from tests.compiling import TARGETS, compiled
 
 _BLOCK = 1 << 16

@@ -16,8 +16,8 @@ import onnx
 
 from fuzz.envelope import wrong_elements
 from fuzz.random_graphs import RandomGraph
-from tenset.networks.importer import import_network
-from tenset.networks.interpret import interpret
+from tenset.frontend.importer import import_network
+from tenset.frontend.interpret import interpret
 from tests.compiling import TARGETS, compiled
 
 _COPIES, _MORE_COPIES = 3, 60  # a few may all miss the side of a threshold that we land on

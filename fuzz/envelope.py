@@ -9,7 +9,7 @@ import onnx
 from onnx import helper
 
 from fuzz.random_graphs import RandomGraph
-from tenset.networks.node_by_node import NodeRunner, NoReference
+from tenset.frontend.node_by_node import NodeRunner, NoReference
 
 _ROUNDINGS = 6e-7
 _RELATIVE = {"Atan", "Exp", "Log", "Pow", "ReduceL2", "ReduceProd", "Softmax", "LpNormalization"}

@@ -8,8 +8,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from fuzz.hard_values import NUMBERS, hard_array
-from tenset.networks.node_by_node import NodeRunner
-from tenset.runtime.reference import open_session
+from tenset.frontend.node_by_node import NodeRunner
+from tenset.frontend.onnx_runtime import open_session
 
 _UNARY = """Abs Atan Ceil Celu Cos Elu Erf Exp Floor Floor Gelu HardSigmoid HardSwish IsInf IsNaN
 LeakyRelu Log Mish Neg Not Reciprocal Relu Relu Round Selu Shrink Sigmoid Sign Sin Softplus Softsign

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tenset.errors import TensetError
-from tenset.operators.recognise import describe, signature
 from tenset.program.graph import ComputeGraph
 from tenset.program.nest import loop_nest
+from tenset.program.operators.recognise import describe, signature
 from tenset.records.catalog import Catalog
 from tenset.records.record import json_line, parse_record, read_records, record_to_json
 from tenset.records.scan import Scan

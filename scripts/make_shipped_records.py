@@ -12,15 +12,16 @@ import random
 import re
 from pathlib import Path
 
-from tenset.machine.hardware import machine_of
+from tenset.backend.targets import host_target
+from tenset.learning.models.table import new_model
 from tenset.measure.measurer import Measurer
-from tenset.models.table import new_model
-from tenset.operators.recognise import signature
+from tenset.program.machine import machine_of
+from tenset.program.operators.recognise import signature
 from tenset.program.task import Task
 from tenset.records.tuning_log import TaskFile, append_trials, read_tuning_log
-from tenset.runtime.host import default_threads, host_target
+from tenset.runtime.cores import default_threads
 from tenset.tuning.history import start_log
-from tenset.tuning.subject import built_in_tasks
+from tenset.tuning.imported import built_in_tasks
 from tenset.tuning.task_search import TaskSearch, examples_of
 
 _SOURCES = (

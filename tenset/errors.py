@@ -1,8 +1,6 @@
 """The one family of errors. A message is one line: the file, the cause and the fix."""
 
-
-class TensetError(Exception):
-    """Something that the user can put right."""
+from tenset.runtime.errors import TensetError
 
 
 class ProgramError(TensetError):

@@ -2,11 +2,11 @@
 
 from tenset.backend.kernel import compile_kernel
 from tenset.backend.link import link
-from tenset.machine.hardware import machine_of
-from tenset.runtime.host import host_target, missing_features, resolve_target
-from tenset.runtime.jit import run_in_process
+from tenset.backend.targets import host_target, missing_features, resolve_target
+from tenset.measure.jit import run_in_process
+from tenset.program.machine import machine_of
 from tenset.search.space import Space
-from tenset.tuning.subject import tasks_of, usable_tasks
+from tenset.tuning.imported import tasks_of, usable_tasks
 
 _X86 = [
     resolve_target(f"llvm -mtriple=x86_64-linux-gnu -mcpu={cpu}")

@@ -4,8 +4,8 @@ import numpy as np
 import onnx.parser
 from onnx import numpy_helper
 
-from tenset.networks.importer import import_network
-from tenset.tuning.subject import tasks_of
+from tenset.frontend.importer import import_network
+from tenset.tuning.imported import tasks_of
 
 
 def model_of(inputs, body, **weights):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tenset.errors import TensetError
-from tenset.files import path_named
+from tenset.runtime.paths import path_named
 
 FileName = str | PathLike[str]
 _MAX_THREADS = 4096

@@ -10,13 +10,13 @@ import numpy as np
 
 from tenset.api.arguments import FileName, file_errors, path_of, whole_number
 from tenset.api.logs import Record, load_records
-from tenset.dataset.failures import nothing_to_learn
-from tenset.dataset.programs import Examples, Programs, Source, joined, labels_of
-from tenset.dataset.selection import Selection
-from tenset.dataset.store import TaskOnMachine
 from tenset.errors import TensetError
-from tenset.models.cost_model import Settings
-from tenset.models.table import Kind, load_model_of, new_model, shipped_model_path
+from tenset.learning.dataset.failures import nothing_to_learn
+from tenset.learning.dataset.programs import Examples, Programs, Source, joined, labels_of
+from tenset.learning.dataset.selection import Selection
+from tenset.learning.dataset.store import TaskOnMachine
+from tenset.learning.models.cost_model import Settings
+from tenset.learning.models.table import Kind, load_model_of, new_model, shipped_model_path
 from tenset.records.databases import databases_among
 from tenset.records.folders import find_logs
 from tenset.records.record import RecordError, error_name
@@ -87,7 +87,7 @@ class CostModel:
 
     def for_metaschedule(self) -> Any:
         """A `PyCostModel` for `tune_tir`, `tune_relax` and `tune_tasks`. It updates this model."""
-        from tenset.metaschedule.plugin import PluggedModel
+        from tenset.tuning.metaschedule.plugin import PluggedModel
 
         return PluggedModel(self._inner, self._read)
 
@@ -148,8 +148,8 @@ def _described(records: list[Record]) -> tuple[Programs, np.ndarray, list[TaskOn
 
 
 def _of_one_task(records: list[Record]) -> tuple[Programs, TaskOnMachine]:
-    from tenset.dataset.batches import context_of
-    from tenset.features.featurize import featurize
+    from tenset.learning.dataset.batches import context_of
+    from tenset.learning.features.featurize import featurize
 
     first, steps = records[0], [record._fields.steps for record in records]
     graph = first.task._workload.graph

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tenset.api.arguments import FileName, file_errors, path_of
-from tenset.dataset.store import load_datasets
+from tenset.learning.dataset.store import load_datasets
 
 
 @dataclass(frozen=True, eq=False)

@@ -26,7 +26,7 @@ class Program(Schedule):
     ) -> Callable[..., np.ndarray]:
         """A function of the inputs that `weights` does not give. It packs a copy of those now."""
         from tenset.api.running import Function
-        from tenset.runtime.host import default_threads
+        from tenset.runtime.cores import default_threads
 
         if not isinstance(weights, Mapping | None):
             raise ProgramError('weights are arrays by the names of inputs, such as {"B": array}')

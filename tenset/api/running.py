@@ -11,16 +11,16 @@ from tenset.backend.cuda import device
 from tenset.backend.cuda.source import check_limits
 from tenset.backend.emit import Emitter
 from tenset.backend.kernel import compile_kernel, generate_code
+from tenset.backend.targets import host_target, resolve_target
 from tenset.errors import ProgramError, TensetError
-from tenset.machine.hardware import machine_of
+from tenset.measure.jit import load_kernel
+from tenset.measure.threads import configure_threads
 from tenset.program.graph import ComputeGraph
+from tenset.program.machine import machine_of
 from tenset.program.nest import loop_nest
 from tenset.program.steps import Steps, binds_threads
-from tenset.runtime.host import host_target, resolve_target
-from tenset.runtime.jit import load_kernel
-from tenset.runtime.memory import allocate
 from tenset.runtime.ports import bind, conform
-from tenset.runtime.threads import configure_threads
+from tenset.system.memory import allocate
 
 _this_thread = threading.local()  # TVM has a pool for each calling thread
 

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from tenset.errors import TensetError
-from tenset.operators.recognise import describe
-from tenset.operators.variants import task_of
 from tenset.program import task as internal
 from tenset.program.graph import ComputeGraph
+from tenset.program.operators.recognise import describe
+from tenset.program.operators.variants import task_of
 from tenset.records.catalog import Workload
 from tenset.records.task_file import workload_key
-from tenset.runtime.executable import Port
-from tenset.runtime.ports import bind, conform
+from tenset.runtime.ports import Port, bind, conform
 
 
 class Task:
@@ -81,7 +80,7 @@ class Task:
     def _tunable(self) -> internal.Task:
         """With its variants, as if it were a network's only call."""
         task = self._workload.task
-        return replace(task, weight=1) if isinstance(task, internal.Task) else task_of(task.graph)
+        return replace(task, calls=1) if isinstance(task, internal.Task) else task_of(task.graph)
 
 
 def checked_task(task: object) -> Task:
@@ -98,7 +97,7 @@ def register(tensors: Sequence[Any], *, weights: Sequence[Any] = (), name: str =
 
     `weights` are the placeholders that stay the same from call to call, whose layout is ours.
     """
-    from tenset.networks.from_te import graph_from_te
+    from tenset.frontend.from_te import graph_from_te
 
     graph, stage_names = graph_from_te(tensors, weights)
     task = task_of(graph)

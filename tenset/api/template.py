@@ -19,11 +19,11 @@ from tenset.api.config import Config, json_text
 from tenset.api.program import Program
 from tenset.backend.cuda.source import check_limits
 from tenset.errors import InstantiationError, ProgramError, TensetError
-from tenset.machine.target import Target
 from tenset.program import task as internal
 from tenset.program.graph import ComputeGraph
 from tenset.program.nest import loop_nest
 from tenset.program.steps import binds_threads
+from tenset.program.target import Target
 from tenset.records.autotvm import ConfigRecord, read_configs, short_name, task_key
 from tenset.search.templates.knobs import Knob
 from tenset.search.templates.space import ConfigSpace, Instance, Template
@@ -142,7 +142,7 @@ class TemplateTask:
 
     def _target(self) -> Target:
         from tenset.backend.cuda.device import gpu_target
-        from tenset.runtime.host import host_target
+        from tenset.backend.targets import host_target
 
         return gpu_target() if self._is_for_gpu else host_target()
 
@@ -158,9 +158,10 @@ class TemplateTask:
         """The shipped cost model's favourite of a few. It knows no GPU."""
         if self._is_for_gpu:
             return self._first()
-        from tenset.machine.hardware import machine_of
-        from tenset.models.table import load_model, shipped_model_path
-        from tenset.runtime.host import default_threads, host_target
+        from tenset.backend.targets import host_target
+        from tenset.learning.models.table import load_model, shipped_model_path
+        from tenset.program.machine import machine_of
+        from tenset.runtime.cores import default_threads
         from tenset.tuning.template_search import describe
 
         size, machine = len(self.space), machine_of(host_target(), default_threads())

@@ -18,16 +18,16 @@ from tenset.api.config import Config
 from tenset.api.cost_model import CostModel
 from tenset.api.template import TemplateTask
 from tenset.errors import InstantiationError, TensetError
-from tenset.files import check_writable
-from tenset.machine.hardware import machine_of
+from tenset.program.machine import machine_of
 from tenset.program.task import DIRECT, Task
 from tenset.records.autotvm import ConfigRecord, config_line, read_configs, target_text
 from tenset.records.record import MeasureErrorNo, append_lines, error_name, first_line
 from tenset.search.templates.table import TUNERS
+from tenset.system.files import check_writable
 
 if TYPE_CHECKING:
+    from tenset.learning.models import cost_model
     from tenset.measure.measurer import Measurement, Measurer
-    from tenset.models import cost_model
 
 _BATCH = 16
 
@@ -58,7 +58,7 @@ class Tuner:
         threads: int | None = None,
         seed: int = 0,
     ) -> None:
-        from tenset.runtime.host import default_threads
+        from tenset.runtime.cores import default_threads
 
         if not isinstance(task, TemplateTask):
             raise TensetError(
@@ -141,7 +141,7 @@ class Tuner:
             raise TensetError("a timeout must be a number of seconds above 0, and below a million")
 
     def _scorer(self) -> "cost_model.CostModel":
-        from tenset.models.table import load_model, new_model, shipped_model_path
+        from tenset.learning.models.table import load_model, new_model, shipped_model_path
 
         if isinstance(self._model, CostModel):
             return self._model._inner

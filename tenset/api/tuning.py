@@ -11,7 +11,7 @@ from tenset.api.cost_model import CostModel
 from tenset.api.program import Program
 from tenset.api.task import Task, checked_task
 from tenset.errors import TensetError
-from tenset.machine.hardware import machine_of
+from tenset.program.machine import machine_of
 from tenset.records.tuning_log import TaskFile, Trial, append_trials
 
 if TYPE_CHECKING:
@@ -51,10 +51,11 @@ def tune(
 
     Its output has been checked against `task.evaluate`. With 0 trials the cost model alone chooses.
     """
+    from tenset.backend.targets import host_target
+    from tenset.learning.models.table import load_model, shipped_model_path
     from tenset.measure.measurer import Measurer
     from tenset.measure.peak import Peak
-    from tenset.models.table import load_model, shipped_model_path
-    from tenset.runtime.host import default_threads, host_target
+    from tenset.runtime.cores import default_threads
     from tenset.tuning.history import check_appendable, start_log
     from tenset.tuning.search_loop import Budget, Learning, SearchLoop
     from tenset.tuning.task_search import TaskSearch

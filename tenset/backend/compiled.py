@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tenset.backend.executable import Kernel
 from tenset.backend.storage import Packing
-from tenset.operators.blocked import from_blocks, layout_of, to_blocks
-from tenset.operators.winograd import transform_weights
 from tenset.program.evaluate import tabulate
 from tenset.program.graph import ComputeGraph, Stage
-from tenset.runtime.executable import Kernel
+from tenset.program.operators.blocked import from_blocks, layout_of, to_blocks
+from tenset.program.operators.winograd import transform_weights
 
 
 @dataclass(frozen=True)

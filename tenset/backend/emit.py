@@ -9,6 +9,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
+from tenset.backend.executable import ALIGNMENT
 from tenset.backend.long_sums import LongSum, long_sum_of
 from tenset.backend.prefetch import prefetches
 from tenset.backend.routines import routine
@@ -40,7 +41,6 @@ from tenset.program.expression import (
 from tenset.program.index import Index, Variable, flatten, unflatten
 from tenset.program.nest import Loop, LoopNest
 from tenset.program.steps import PREFETCH, Annotation
-from tenset.runtime.executable import ALIGNMENT
 
 _MAX_STORES = 8192
 _MAX_UNROLLED_VECTORS = 8  # a longer vectorized loop stays a loop, over vectors

@@ -11,16 +11,16 @@ import numpy as np
 import tvm_ffi
 
 from tenset.backend.checksum import Checksum
+from tenset.backend.executable import Executable
 from tenset.backend.export_source import WEIGHTS_SECTION, network_source
 from tenset.backend.linker import DRIVER, find_compiler, run_compiler
 from tenset.backend.storage import aligned
+from tenset.backend.targets import architecture_of, required_features
 from tenset.errors import TensetError
-from tenset.files import check_writable, replacing, temporary_folder
-from tenset.machine.target import Target
+from tenset.program.target import Target
 from tenset.runtime.elf import read_elf, write_tables
-from tenset.runtime.executable import Executable
-from tenset.runtime.host import architecture_of, required_features
 from tenset.runtime.manifest import Manifest
+from tenset.system.files import check_writable, replacing, temporary_folder
 
 _WEIGHTS_ADDRESS = 1 << 30  # above all code and data, and within reach of 32-bit offsets
 

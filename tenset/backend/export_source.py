@@ -6,12 +6,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from tenset.backend.executable import Call, Executable, Place
 from tenset.backend.storage import aligned
-from tenset.runtime.executable import Call, Executable, Place, Port
-from tenset.runtime.host import architecture_of
+from tenset.backend.targets import architecture_of
 from tenset.runtime.instructions import INSTRUCTION_SETS
 from tenset.runtime.manifest import SECTION, Manifest, format_manifest
-from tenset.runtime.ports import describe
+from tenset.runtime.ports import Port, describe
 
 WEIGHTS_SECTION = ".tenset_weights"
 _DLPACK_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}  # by NumPy's kind

@@ -9,13 +9,13 @@ from tvm import tirx
 
 from tenset.backend.compiled import CompiledKernel
 from tenset.backend.emit import Emitter
-from tenset.machine.hardware import machine_of
-from tenset.machine.target import Target
+from tenset.backend.executable import Kernel
+from tenset.backend.targets import tvm_target
 from tenset.program.graph import ComputeGraph
+from tenset.program.machine import machine_of
 from tenset.program.nest import loop_nest
 from tenset.program.steps import Steps
-from tenset.runtime.executable import Kernel
-from tenset.runtime.host import tvm_target
+from tenset.program.target import Target
 
 
 def compile_kernel(graph: ComputeGraph, steps: Steps, target: Target) -> CompiledKernel:

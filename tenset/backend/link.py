@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from tenset.backend.compiled import CompiledKernel
+from tenset.backend.executable import Call, Executable, Place
 from tenset.backend.storage import ITEM_BYTES, aligned
-from tenset.machine.target import Target
-from tenset.networks.network import Network
+from tenset.frontend.network import Network
 from tenset.program.graph import Stage
-from tenset.runtime.executable import Call, Executable, Place
-from tenset.runtime.memory import forget_file_pages
+from tenset.program.target import Target
+from tenset.system.memory import forget_file_pages
 
 
 class _Arena:

@@ -16,7 +16,7 @@ import tvm_ffi
 
 import tenset.runtime
 from tenset.errors import TensetError
-from tenset.files import NO_ROOM, temporary_folder
+from tenset.system.files import NO_ROOM, temporary_folder
 
 DRIVER = Path(tenset.runtime.__file__).parent / "driver"
 

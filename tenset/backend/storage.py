@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from tenset.backend.executable import ALIGNMENT
 from tenset.program.expression import (
     Constant,
     Expression,
@@ -17,7 +18,6 @@ from tenset.program.expression import (
 )
 from tenset.program.index import Index, Variable, flatten
 from tenset.program.nest import LoopNest, Statement
-from tenset.runtime.executable import ALIGNMENT
 
 STACK_LIMIT_BYTES = 2 << 20
 ITEM_BYTES = {"float32": 4, "float64": 8, "int32": 4, "int64": 8, "bool": 1}

@@ -16,7 +16,7 @@ from typing import NoReturn
 from tenset.cli.output import Output, flush_or_discard
 from tenset.cli.stopping import Stopped, end_process, stoppable
 from tenset.errors import TensetError
-from tenset.files import printable
+from tenset.system.files import printable
 
 COMMANDS = {
     "make-dataset": "featurize measurement records",

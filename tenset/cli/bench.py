@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tenset.cli.elsewhere import add_rpc_arguments, rpc_servers
 from tenset.cli.values import at_least
 from tenset.errors import TensetError
-from tenset.networks import zoo
-from tenset.runtime.timing import PROFILED_RUNS, WANTED_RUNS, NoiseWatch, time_in_turns
+from tenset.frontend import zoo
+from tenset.measure.timing import PROFILED_RUNS, WANTED_RUNS, NoiseWatch, time_in_turns
 
 if TYPE_CHECKING:
     import numpy as np
     import onnx
 
-    from tenset.networks.check import Check, Comparison
+    from tenset.measure.check import Check, Comparison
     from tenset.runtime.manifest import Manifest
 
 _LEAST_SECONDS, _MOST_SECONDS = 1.0, 10.0
@@ -131,7 +131,7 @@ def _on_server(arguments: argparse.Namespace, manifest: "Manifest") -> _Timings:
 def _compare(
     arguments: argparse.Namespace, library: "Manifest", check: "Check", outputs: Any
 ) -> "Comparison":
-    from tenset.runtime.reference import TOLERANCE
+    from tenset.measure.reference import TOLERANCE
 
     if (comparison := check.compare(outputs, [port.name for port in library.outputs])).fails:
         raise TensetError(
@@ -146,13 +146,13 @@ def _example(
     arguments: argparse.Namespace, library: "Manifest", threads: int
 ) -> "tuple[list[np.ndarray], Check | None]":
     """The inputs, and with --against what the outputs are held to."""
-    from tenset.runtime.reference import example_inputs
+    from tenset.measure.reference import example_inputs
 
     example = library.inputs, arguments.example_input, arguments.seed, library.index_limits
     if arguments.against is None:
         return example_inputs(*example), None
-    from tenset.networks.check import Check
-    from tenset.networks.source import ModelSource
+    from tenset.frontend.source import ModelSource
+    from tenset.measure.check import Check
 
     model = _find_model(name := arguments.against, library)
     source = (

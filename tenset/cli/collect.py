@@ -7,7 +7,7 @@ from typing import Any
 from tenset.cli import collecting, elsewhere
 from tenset.cli.values import at_least, seconds
 from tenset.errors import TensetError
-from tenset.networks import zoo
+from tenset.frontend import zoo
 
 _BATCH = 16  # the budget is looked at between batches
 
@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     deadline = time.monotonic() + arguments.time_budget
     names = [name for word in arguments.network or ["all"] for name in zoo.resolve(word)]
 
-    from tenset.models.table import load_model, shipped_model_path
+    from tenset.learning.models.table import load_model, shipped_model_path
     from tenset.records.catalog import catalog_for
     from tenset.records.folders import NETWORK_INFO
     from tenset.records.task_file import SUFFIX

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from tenset.cli.elsewhere import note, rpc_servers
 from tenset.cli.progress import shown_progress
 from tenset.cli.values import at_least, counted
-from tenset.cluster import ray_cluster
 from tenset.errors import TensetError
-from tenset.runtime.imports import import_without_torch
+from tenset.system.cluster import ray_cluster
+from tenset.system.imports import import_without_torch
 
 if TYPE_CHECKING:
-    from tenset.machine.target import Target
     from tenset.measure.station import Stations
+    from tenset.program.target import Target
     from tenset.tuning.remeasure import Job, Remeasurer
 
 T = TypeVar("T")
@@ -46,7 +46,8 @@ def in_range(tasks: Sequence[T], arguments: argparse.Namespace) -> Sequence[T]:
 
 def machine_named(arguments: argparse.Namespace) -> "tuple[Target, int]":
     import_without_torch("tvm")
-    from tenset.runtime.host import default_threads, resolve_target
+    from tenset.backend.targets import resolve_target
+    from tenset.runtime.cores import default_threads
 
     return resolve_target(arguments.target), arguments.threads or default_threads()
 
@@ -55,9 +56,9 @@ def machine_named(arguments: argparse.Namespace) -> "tuple[Target, int]":
 def stations_named(arguments: argparse.Namespace, build_timeout: float) -> "Iterator[Stations]":
     """This machine, RPC servers or Ray's nodes."""
     import_without_torch("tvm")
+    from tenset.backend.targets import missing_features
     from tenset.measure.measurer import Measurer
     from tenset.measure.station import Station
-    from tenset.runtime.host import missing_features
 
     timeouts = build_timeout, RUN_TIMEOUT_SECONDS
     if arguments.ray is not None:

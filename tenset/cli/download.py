@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    from tenset.download.folder import FOLDERS, claimed, is_unpacked, link_dataset
+    from tenset.records.download.folder import FOLDERS, claimed, is_unpacked, link_dataset
     from tenset.records.folders import DATASET, MEASURE_RECORDS
 
     folder = FOLDERS[arguments.kind]
@@ -40,8 +40,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _fetch_and_unpack(kind: str, given: Path | None, folder: Path) -> None:
-    from tenset.download.archive import unpack
-    from tenset.download.drive import archive_of, fetch
+    from tenset.records.download.archive import unpack
+    from tenset.records.download.drive import archive_of, fetch
 
     archive = given or archive_of(kind)
     if not archive.exists():

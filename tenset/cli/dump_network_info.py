@@ -5,7 +5,7 @@ from typing import Any
 
 from tenset.cli.collecting import add_machine_arguments, machine_named
 from tenset.cli.values import at_least
-from tenset.networks import zoo
+from tenset.frontend import zoo
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

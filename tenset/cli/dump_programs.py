@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from tqdm import tqdm
 
-    from tenset.models.table import new_model
+    from tenset.learning.models.table import new_model
     from tenset.records.folders import TO_MEASURE_PROGRAMS
     from tenset.tuning.dump import all_tasks, dump_programs
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
-from tenset.cluster import reachable
 from tenset.errors import TensetError
-from tenset.runtime.imports import import_without_torch
+from tenset.system.cluster import reachable
+from tenset.system.imports import import_without_torch
 
 if TYPE_CHECKING:
     from tenset.measure.remote.servers import Servers
@@ -40,7 +40,7 @@ def rpc_servers(
         return
     if not (address and key):
         raise TensetError("--rpc-tracker and --rpc-key go together; give both")
-    from tenset.measure.worker import Worker
+    from tenset.system.worker import Worker
 
     starter = "python -m tvm.exec.rpc_tracker --host 127.0.0.1 --port {port}"
     where = reachable(address, "--rpc-tracker", starter)

@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     shares = shares_of(network.tasks, tallies, catalog)
     if [source] == [task_file_of(log) for log in scan.logs]:
         shares = _with_winners(shares, scan.logs[0])
-    shares = [share for share in shares if share.weight]  # the rest are an earlier release's tasks
+    shares = [share for share in shares if share.calls]  # the rest are an earlier release's tasks
     found = [share for share in shares if share.matched_by]
     if not found:
         raise TensetError(
@@ -73,16 +73,16 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         ]
         note = "  (by shape, from an inferred task)" if share.is_inferred else note
         latency = cell(milliseconds(share.latency_seconds))
-        print(f"{share.weight:5}{latency}  {printable(share.name)}{note}")
+        print(f"{share.calls:5}{latency}  {printable(share.name)}{note}")
     skipped = report_skipped(scan)
-    total_ms = 1e3 * sum(share.weight * share.latency_seconds for share in found)
+    total_ms = 1e3 * sum(share.calls * share.latency_seconds for share in found)
     missing = len(shares) - len(found)
     caveat = f", without {missing} of {counted(len(shares), 'task')}, for lack of records"
     print(f"Estimated total latency: {total_ms:.3f} ms" + caveat * bool(missing))
     rows = [
         {
             "name": share.name,
-            "weight": share.weight,
+            "weight": share.calls,
             "latency_ms": milliseconds(share.latency_seconds),
             "matched_by": share.matched_by,
         }
@@ -98,7 +98,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _of_one_machine(tallies: list[Tally], arguments: argparse.Namespace) -> list[Tally]:
     """Records that name no machine may be of any."""
-    from tenset.machine.target import parse_target
+    from tenset.program.target import parse_target
 
     log = arguments.log_file[0]
     found = sorted({f"{t.target_kind} -model={t.model}".removesuffix(" -model=") for t in tallies})
@@ -124,14 +124,14 @@ def _of_one_machine(tallies: list[Tally], arguments: argparse.Namespace) -> list
 
 def same_network(word: str, name: str) -> bool:
     """A network from a file also goes by that file's name, with or without its suffix."""
-    from tenset.dataset.selection import zoo_name
+    from tenset.learning.dataset.selection import zoo_name
 
     return zoo_name(word) == zoo_name(name) or Path(word).name in (Path(name).name, Path(name).stem)
 
 
 def is_usual(network: NetworkTasks) -> bool:
     """Whether it has the size that its name alone stands for, such as 224 pixels."""
-    from tenset.networks import zoo
+    from tenset.frontend import zoo
 
     return network.name in zoo.NAMES and network.shape[1:] == zoo.default_shape(network.name)[1:]
 
@@ -140,7 +140,7 @@ def _network(
     arguments: argparse.Namespace, logs: Sequence[Path], named: list[Path], tallies: list[Tally]
 ) -> tuple[Path | None, NetworkTasks]:
     """From the task file that fits the records best, else built in."""
-    from tenset.networks import zoo
+    from tenset.frontend import zoo
     from tenset.records.catalog import NetworkTasks, identity
     from tenset.records.folders import task_files_near
     from tenset.records.network_records import networks_in
@@ -176,7 +176,7 @@ def _network(
         )
     shape = zoo.default_shape(word, batch or 1)
 
-    from tenset.tuning.subject import built_in_tasks
+    from tenset.tuning.imported import built_in_tasks
 
     return None, NetworkTasks(word, shape, built_in_tasks(word, shape))
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from tenset.cli.make_dataset import print_passed_over, shown_pipeline
 from tenset.cli.train import print_metrics, truth
 from tenset.errors import TensetError
-from tenset.files import check_replaceable, replacing
+from tenset.system.files import check_replaceable, replacing
 
 if TYPE_CHECKING:
-    from tenset.models.network_scores import NetworkScore
+    from tenset.learning.models.network_scores import NetworkScore
 
 _TENSET_MACHINE = "platinum-8272"  # the only one that TenSet's script scores
 
@@ -74,15 +74,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    from tenset.dataset.selection import Selection, TaskSet, zoo_name
-    from tenset.features.lists import LOOP_NEST
-    from tenset.models.network_scores import (
+    from tenset.learning.dataset.selection import Selection, TaskSet, zoo_name
+    from tenset.learning.features.lists import LOOP_NEST
+    from tenset.learning.models.network_scores import (
         metrics_of_tasks,
         score_network,
         score_tasks,
         usual_shapes,
     )
-    from tenset.models.table import file_of, load_model
+    from tenset.learning.models.table import file_of, load_model
     from tenset.records.catalog import catalog_for
     from tenset.records.databases import databases_among
     from tenset.records.folders import find_logs
@@ -175,7 +175,7 @@ def _print_scores(scores: Mapping[str, "NetworkScore"]) -> None:
 
 
 def _machine_folder(text: str) -> Path:
-    from tenset.machine.target import parse_target
+    from tenset.program.target import parse_target
     from tenset.records.folders import MEASURE_RECORDS, folder_of_target, machine_folders
 
     target = parse_target(text)

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 from tenset.cli.elsewhere import add_ray_argument
 from tenset.cli.progress import shown_progress
 from tenset.cli.values import at_least, counted
-from tenset.cluster import ray_cluster
 from tenset.errors import TensetError
+from tenset.system.cluster import ray_cluster
 
 if TYPE_CHECKING:
-    from tenset.dataset.failures import Results
-    from tenset.dataset.make import Pipeline, Summary
-    from tenset.dataset.selection import Selection
-    from tenset.dataset.store import TaskOnMachine
+    from tenset.learning.dataset.failures import Results
+    from tenset.learning.dataset.make import Pipeline, Summary
+    from tenset.learning.dataset.selection import Selection
+    from tenset.learning.dataset.store import TaskOnMachine
     from tenset.records.catalog import Catalog
     from tenset.records.scan import Skip
 
@@ -74,10 +74,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    from tenset.files import check_replaceable, check_writable
     from tenset.records.catalog import catalog_for
     from tenset.records.databases import databases_among
     from tenset.records.folders import SHIPPED_RECORDS, find_task_files
+    from tenset.system.files import check_replaceable, check_writable
 
     out_file = arguments.out_file
     check_writable(out_file)
@@ -89,8 +89,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     databases = databases_among(logs)
     catalog = catalog_for([] if databases else logs, find_task_files(arguments.tasks))
 
-    from tenset.dataset.failures import nothing_to_learn, wholly_failed
-    from tenset.dataset.make import Sampling, make_dataset
+    from tenset.learning.dataset.failures import nothing_to_learn, wholly_failed
+    from tenset.learning.dataset.make import Sampling, make_dataset
 
     sampling = Sampling(
         arguments.sample_in_files,
@@ -107,7 +107,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
             )
         if arguments.ray:
             raise TensetError(f"{logs[0]}: a MetaSchedule database is read here; leave out --ray")
-        from tenset.metaschedule.database import make_database_dataset
+        from tenset.tuning.metaschedule.database import make_database_dataset
 
         with shown_progress("Featurizing", "logs") as progress:
             summary = make_database_dataset(databases, sampling, out_file, progress)
@@ -153,8 +153,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _logs(arguments: argparse.Namespace) -> tuple[list[Path], frozenset[str]]:
     """The logs, and the machines to take from them; all machines, if none is named."""
-    from tenset.dataset.batches import TARGET_KINDS
-    from tenset.machine.target import parse_target
+    from tenset.learning.dataset.batches import TARGET_KINDS
+    from tenset.program.target import parse_target
     from tenset.records.folders import MEASURE_RECORDS, SHIPPED_RECORDS, find_logs, folder_of_target
 
     targets = [parse_target(text) for text in arguments.target]
@@ -178,7 +178,7 @@ def _logs(arguments: argparse.Namespace) -> tuple[list[Path], frozenset[str]]:
 def _selection(
     arguments: argparse.Namespace, catalog: Catalog, machines: frozenset[str]
 ) -> Selection:
-    from tenset.dataset.selection import (
+    from tenset.learning.dataset.selection import (
         HOLD_OUTS,
         Selection,
         TaskSet,
@@ -205,9 +205,9 @@ def _selection(
 @contextmanager
 def shown_pipeline(catalog: Catalog, selection: Selection, ray: Any = None) -> Iterator[Pipeline]:
     """A pipeline on all cores, with a progress bar."""
-    from tenset.dataset.batches import BatchReader
-    from tenset.dataset.make import Pipeline
-    from tenset.runtime.host import default_threads
+    from tenset.learning.dataset.batches import BatchReader
+    from tenset.learning.dataset.make import Pipeline
+    from tenset.runtime.cores import default_threads
 
     with shown_progress("Featurizing", "logs") as progress:
         yield Pipeline(BatchReader(catalog, selection), default_threads(), progress, ray)
@@ -221,7 +221,7 @@ def print_passed_over(catalog: Catalog, skipped: Mapping[str, Skip]) -> None:
 
 
 def print_failed_tasks(failed: Mapping[TaskOnMachine, Results]) -> None:
-    from tenset.dataset.failures import all_failed
+    from tenset.learning.dataset.failures import all_failed
 
     if failed:
         text = all_failed(failed.values(), f"of {counted(len(failed), 'task')}")
@@ -231,8 +231,8 @@ def print_failed_tasks(failed: Mapping[TaskOnMachine, Results]) -> None:
 def _why_empty(
     arguments: argparse.Namespace, source: str, catalog: Catalog, summary: Summary
 ) -> str:
-    from tenset.dataset.batches import NO_TASK
-    from tenset.dataset.failures import all_failed
+    from tenset.learning.dataset.batches import NO_TASK
+    from tenset.learning.dataset.failures import all_failed
 
     if summary.failed:
         fix = (

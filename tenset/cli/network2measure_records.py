@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    from tenset.machine.target import parse_target
+    from tenset.program.target import parse_target
     from tenset.records import folders
     from tenset.records.catalog import identity
     from tenset.records.network_records import leading_word, may_have_tasks, networks_in

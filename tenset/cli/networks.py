@@ -6,8 +6,8 @@ from typing import Any
 
 from tenset.cli.values import at_least, named_shape
 from tenset.errors import TensetError
-from tenset.files import replacing
-from tenset.networks import zoo
+from tenset.frontend import zoo
+from tenset.system.files import replacing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

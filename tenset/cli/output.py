@@ -3,7 +3,7 @@
 import os
 from typing import Any, TextIO
 
-from tenset.files import printable, writing
+from tenset.system.files import printable, writing
 
 
 class Output:

@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.target is not None:
         if not arguments.assembly:
             raise TensetError("--target is for the assembly; add --assembly, or leave it out")
-        from tenset.runtime.host import resolve_target
+        from tenset.backend.targets import resolve_target
 
         resolve_target(arguments.target)
     name = arguments.filename if arguments.log is None else arguments.log

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tenset.errors import TensetError
-from tenset.files import check_replaceable, replacing
+from tenset.system.files import check_replaceable, replacing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

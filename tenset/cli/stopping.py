@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tenset.files import temporary_paths
+from tenset.system.files import temporary_paths
 
 _SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 _GRACE_SECONDS = 3

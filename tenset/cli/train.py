@@ -15,8 +15,8 @@ from tenset.cli.values import at_least, counted
 from tenset.errors import TensetError
 
 if TYPE_CHECKING:
-    from tenset.models.cost_model import CostModel
-    from tenset.models.metrics import Metrics
+    from tenset.learning.models.cost_model import CostModel
+    from tenset.learning.models.metrics import Metrics
 
 _TITLES = (
     "RMSE",
@@ -108,12 +108,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     # Before XGBoost loads OpenMP, whose long spins slow training tenfold on a busy machine.
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
-    from tenset.dataset.failures import failed_tasks_in
-    from tenset.dataset.split import training_rows
-    from tenset.dataset.store import load_measurements
-    from tenset.dataset.stored_features import StoredFeatures, state_of
-    from tenset.files import check_replaceable, check_writable
-    from tenset.models.metrics import metrics_of
+    from tenset.learning.dataset.failures import failed_tasks_in
+    from tenset.learning.dataset.split import training_rows
+    from tenset.learning.dataset.store import load_measurements
+    from tenset.learning.dataset.stored_features import StoredFeatures, state_of
+    from tenset.learning.models.metrics import metrics_of
+    from tenset.system.files import check_replaceable, check_writable
 
     datasets = list(
         {path.resolve(): path for path in arguments.dataset or [Path("dataset.pkl")]}.values()
@@ -178,8 +178,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _models(arguments: argparse.Namespace) -> dict[Path, CostModel]:
     """By the file that each goes to."""
-    from tenset.models.cost_model import Settings
-    from tenset.models.table import file_of, load_model_of, new_model
+    from tenset.learning.models.cost_model import Settings
+    from tenset.learning.models.table import file_of, load_model_of, new_model
 
     names = list(dict.fromkeys((arguments.models or "xgb").split("@")))
     chosen = {name: value for name in _SETTINGS if (value := getattr(arguments, name))}

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 from tenset.cli.elsewhere import add_rpc_arguments, rpc_servers
 from tenset.cli.values import at_least, named_shape, seconds
 from tenset.errors import TensetError
-from tenset.files import check_writable, writing
-from tenset.networks import zoo
-from tenset.runtime.imports import import_without_torch
+from tenset.frontend import zoo
+from tenset.system.files import check_writable, writing
+from tenset.system.imports import import_without_torch
 
 if TYPE_CHECKING:
     from tenset.cli.tune_display import Display
+    from tenset.learning.models.cost_model import CostModel
     from tenset.measure.remote.servers import Servers
-    from tenset.models.cost_model import CostModel
     from tenset.tuning.tune import Options, Outcome
 
 _DEFAULT_TRIALS = 200
@@ -255,7 +255,8 @@ def _options(
     from tenset.records.folders import find_logs
 
     import_without_torch("tvm")
-    from tenset.runtime.host import architecture_of, default_threads, resolve_target
+    from tenset.backend.targets import architecture_of, resolve_target
+    from tenset.runtime.cores import default_threads
     from tenset.tuning.search_loop import Budget, Learning
     from tenset.tuning.tune import Options
 
@@ -312,8 +313,8 @@ def _updates(arguments: argparse.Namespace) -> bool:
 
 
 def _cost_model(arguments: argparse.Namespace, display: "Display") -> "CostModel":
-    from tenset.features.lists import LOOP_NEST
-    from tenset.models.table import file_of, load_model_of, new_model, shipped_model_path
+    from tenset.learning.features.lists import LOOP_NEST
+    from tenset.learning.models.table import file_of, load_model_of, new_model, shipped_model_path
 
     kind, path, updates = _model_kind(arguments), arguments.load_model, _updates(arguments)
     usual = file_of(kind or "xgb")
@@ -349,7 +350,7 @@ def _tune(options: "Options", model: "CostModel", display: "Display") -> "Outcom
 
 def _report(options: "Options", outcome: "Outcome", display: "Display") -> dict[str, Any]:
     from tenset.cli.tune_display import estimated_seconds
-    from tenset.runtime.host import runnable_threads
+    from tenset.runtime.cores import runnable_threads
     from tenset.tuning.kernel_log import kernel_log_of
 
     rows, layouts = outcome.rows, outcome.layouts

@@ -5,10 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
+from tenset.measure.reference import relative_error
 from tenset.program.evaluate import evaluate
 from tenset.program.graph import ComputeGraph, Stage
-from tenset.runtime.memory import allocate
-from tenset.runtime.reference import relative_error
+from tenset.system.memory import allocate
 
 TOLERANCE = 2e-4  # of a kernel's output, over its largest value; Winograd's F(4x4) needs 5e-5
 # Inputs repeat after this many elements, so that little has to reach a server. It is a prime, so
@@ -18,6 +18,11 @@ _NUDGE = 2e-5
 _CACHE_BYTES, _CACHE_EXAMPLES = 256 << 20, 256
 
 Inputs = Sequence[np.ndarray] | None  # a task's own; None stands for random ones
+
+
+def tolerance_of(graph: ComputeGraph) -> float:
+    """Of `Example.error`, for the graph's kernels."""
+    return TOLERANCE
 
 
 def placed(values: np.ndarray) -> np.ndarray:

@@ -12,17 +12,17 @@ from typing import Any, Self
 from tenset.backend.compiled import CompiledKernel
 from tenset.backend.cuda import device
 from tenset.backend.kernel import compile_kernel
-from tenset.machine.hardware import machine_of
-from tenset.machine.target import Target
-from tenset.measure.example import TOLERANCE, Inputs
+from tenset.measure.example import Inputs, tolerance_of
 from tenset.measure.fleet import Fleet, as_finished
 from tenset.measure.timers import LocalTimer, Timer
-from tenset.measure.worker import CallFailed, CallTimedOut, Worker
 from tenset.program.graph import ComputeGraph
+from tenset.program.machine import machine_of
 from tenset.program.steps import Steps
+from tenset.program.target import Target
 from tenset.program.task import Program, Task
 from tenset.records.record import MeasureErrorNo
-from tenset.runtime.host import default_threads
+from tenset.runtime.cores import default_threads
+from tenset.system.worker import CallFailed, CallTimedOut, Worker
 
 _MAX_BUILDERS = 8  # each holds a compiler, and batches are small
 _ROUNDS, _ROUND_SECONDS = 4, 0.004
@@ -198,7 +198,7 @@ class Measurer:
                     if number not in loaded:
                         loaded.add(number)
                         error = timer.check(timeout, graph, compiled)
-                        if error > TOLERANCE:
+                        if error > tolerance_of(graph):
                             result = Measurement(
                                 error=MeasureErrorNo.WRONG_ANSWER_ERROR,
                                 message=f"its output is off by {error:.1e}",

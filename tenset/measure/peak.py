@@ -1,8 +1,8 @@
 """A fixed kernel that only multiplies and adds: the machine's peak, and a gauge of its drift."""
 
-from tenset.machine.hardware import machine_of
 from tenset.measure.measurer import Measurer
 from tenset.program.graph import ComputeGraph, compute, placeholder
+from tenset.program.machine import machine_of
 from tenset.search.writer import Writer
 
 

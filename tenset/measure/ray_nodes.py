@@ -5,14 +5,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from tenset.cluster import working_nodes
+from tenset.backend.targets import missing_features, resolve_target
 from tenset.errors import TensetError
-from tenset.machine.target import Target
 from tenset.measure.fleet import Fleet, MachineLost
 from tenset.measure.measurer import Measurer
 from tenset.measure.station import Programs, Station, Timed
 from tenset.program.graph import ComputeGraph
-from tenset.runtime.host import default_threads, missing_features, resolve_target
+from tenset.program.target import Target
+from tenset.runtime.cores import default_threads
+from tenset.system.cluster import working_nodes
 
 _Kind = tuple[Target, int] | None  # with the threads; None if it cannot run the target
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
-from tenset.machine.target import Target
 from tenset.measure.measurer import Measurement, Measurer
 from tenset.measure.peak import Peak
 from tenset.measure.steady import SteadyTimer
 from tenset.measure.timers import Timer
 from tenset.program.graph import ComputeGraph
 from tenset.program.steps import Steps
+from tenset.program.target import Target
 
 _COLD_WEIGHT_BYTES = 1 << 30  # a task belongs to no one network, so its weights are always cold
 

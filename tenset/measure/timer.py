@@ -13,10 +13,10 @@ import numpy as np
 from tenset.backend.compiled import CompiledKernel
 from tenset.backend.storage import aligned
 from tenset.measure.example import Examples, Inputs, placed
+from tenset.measure.jit import load_kernel
+from tenset.measure.threads import configure_threads
 from tenset.program.graph import ComputeGraph
-from tenset.runtime.jit import load_kernel
-from tenset.runtime.memory import allocate
-from tenset.runtime.threads import configure_threads
+from tenset.system.memory import allocate
 
 MAX_RUNS = 30
 POOL_VALUE = 0.01

@@ -5,8 +5,8 @@ from typing import Protocol
 
 from tenset.backend.compiled import CompiledKernel
 from tenset.measure.example import Inputs
-from tenset.measure.worker import Worker
 from tenset.program.graph import ComputeGraph
+from tenset.system.worker import Worker
 
 SETUP_SECONDS = 600
 

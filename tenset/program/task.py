@@ -14,7 +14,7 @@ DIRECT = "direct"
 class Task:
     name: str  # for people, such as "conv 3x3 56x56x64->64"
     variants: Mapping[str, ComputeGraph]  # the task's own graph is DIRECT
-    weight: int = 1  # calls in the network
+    calls: int = 1  # in one run of the network
 
     @property
     def graph(self) -> ComputeGraph:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from tenset.machine.target import Target
+from tenset.program.target import Target
 from tenset.records.record import Record, RecordError, json_line, log_lines
 
 _FAILED_COST = 1e9

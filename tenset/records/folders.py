@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from tenset.errors import TensetError
-from tenset.machine.target import Target
+from tenset.program.target import Target
 from tenset.records.compression import uncompressed_name
 from tenset.records.task_file import SUFFIX
 

@@ -10,14 +10,14 @@ from pathlib import Path
 import orjson
 
 from tenset.errors import ProgramError
-from tenset.operators.relay.candidates import MAX_RANK, candidates, shapes_in
-from tenset.operators.relay.epilogue import ELEMENTWISE, INLINED, INPUT
-from tenset.operators.relay.functions import function_candidates
 from tenset.program.graph import ComputeGraph
 from tenset.program.nest import loop_nest
 from tenset.program.steps import Steps
 from tenset.records.inferred_steps import clues_in, fits
 from tenset.records.record import RecordError, canonical_key, log_lines, parse_record
+from tenset.records.relay.candidates import MAX_RANK, candidates, shapes_in
+from tenset.records.relay.epilogue import ELEMENTWISE, INLINED, INPUT
+from tenset.records.relay.functions import function_candidates
 from tenset.records.tenset_tasks import PickledTask
 
 SAMPLE_SIZE = 16  # records of a key

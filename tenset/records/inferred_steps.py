@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from tenset.errors import ProgramError
-from tenset.operators.relay.epilogue import ELEMENTWISE, INLINED, INPUT, REDUCTION
 from tenset.program.graph import ComputeGraph
 from tenset.program.replay import replay
 from tenset.program.steps import AUTO_UNROLL, Placement, Steps
+from tenset.records.relay.epilogue import ELEMENTWISE, INLINED, INPUT, REDUCTION
 
 MAX_STAGES = 64
 

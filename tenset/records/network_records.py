@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tenset.errors import ProgramError
-from tenset.operators.recognise import describe, signature
+from tenset.program.operators.recognise import describe, signature
 from tenset.program.task import Task
 from tenset.records.catalog import Catalog, NetworkTasks, identity
 from tenset.records.record import canonical_key
@@ -23,7 +23,7 @@ class Share(NamedTuple):
     """One task's part in a network's latency."""
 
     name: str
-    weight: int
+    calls: int
     latency_seconds: float  # of one call; infinite without a record
     matched_by: str | None  # "key" or "shape"
     is_inferred: bool = False
@@ -71,12 +71,12 @@ def shares_of(
     for task in tasks:
         name, shape = _name_and_shape(task)
         if identity(task) in by_key:
-            share = Share(name, task.weight, by_key[identity(task)], "key")
+            share = Share(name, task.calls, by_key[identity(task)], "key")
         elif alike := by_shape.get(shape):
             best = min(alike, key=lambda other: (other.name != name, other.latency_seconds))
-            share = best._replace(name=name, weight=task.weight)
+            share = best._replace(name=name, calls=task.calls)
         else:
-            share = Share(name, task.weight, math.inf, None)
+            share = Share(name, task.calls, math.inf, None)
         shares.append(share)
     return shares
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from tenset.errors import TensetError
-from tenset.files import check_writable, replacing
 from tenset.program.task import Task
 from tenset.records.compression import open_bytes
 from tenset.records.record import Record, canonical_key
 from tenset.records.scan import Line
 from tenset.records.task_file import TaskFile, read_task_file, task_file_of, write_task_file
+from tenset.system.files import check_writable, replacing
 
 
 def check_new(log: Path) -> None:

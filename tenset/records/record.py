@@ -20,11 +20,11 @@ from typing import Any, NamedTuple
 import orjson
 
 from tenset.errors import TensetError
-from tenset.files import writing
-from tenset.machine.hardware import machine_of
-from tenset.machine.target import Target
+from tenset.program.machine import machine_of
 from tenset.program.steps import MAX_STEPS, Steps
+from tenset.program.target import Target
 from tenset.records.compression import DECOMPRESSION_ERRORS, OPENERS, open_bytes
+from tenset.system.files import writing
 
 MAX_LINE_BYTES = 1 << 20
 FAILED_COST = 1e10

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tenset.errors import ProgramError, TensetError
-from tenset.machine.target import parse_target
-from tenset.operators.recognise import describe
+from tenset.program.operators.recognise import describe
+from tenset.program.target import parse_target
 from tenset.records.autotvm import short_name
 from tenset.records.catalog import Catalog, Workload, identity, machine_name
 from tenset.records.folders import machine_folder_of

@@ -9,11 +9,11 @@ from pathlib import Path
 import orjson
 
 from tenset.errors import TensetError
-from tenset.files import printable, replacing
-from tenset.machine.target import Target, parse_target
+from tenset.program.target import Target, parse_target
 from tenset.program.task import DIRECT, Task
 from tenset.records.compression import DECOMPRESSION_ERRORS, OPENERS, open_bytes, uncompressed_name
 from tenset.records.graph_json import graph_from_json, graph_to_json, typed
+from tenset.system.files import printable, replacing
 
 SUFFIX = ".tasks"
 _FORMAT, _VERSION = "tenset tasks", 1
@@ -57,7 +57,7 @@ def write_task_file(log: Path, task_file: TaskFile) -> None:
     tasks = [
         {
             "name": task.name,
-            "weight": task.weight,
+            "weight": task.calls,
             "digest": task.graph.digest,
             "variants": {name: _graph_json(graph) for name, graph in task.variants.items()},
         }
@@ -108,7 +108,7 @@ def read_task_file(path: Path) -> TaskFile:
                 )
                 for task in document["tasks"]
             )
-            if any(DIRECT not in task.variants or task.weight < 0 for task in tasks):
+            if any(DIRECT not in task.variants or task.calls < 0 for task in tasks):
                 raise ValueError("a task lacks its own graph, or has a negative weight")
             return TaskFile(
                 typed(document["network"], str),

@@ -16,7 +16,7 @@ from tenset.records.tvm_graph import graph_from_tvm_json
 @dataclass(frozen=True)
 class PickledTask:
     key: str  # the workload key, as records spell it
-    weight: int  # calls in the network
+    calls: int  # in one run of the network
     tensors: str = field(repr=False)  # the graph in TVM's JSON
 
     @cached_property
@@ -94,21 +94,21 @@ class _TaskUnpickler(pickle._Unpickler):
 
 
 def read_tenset_tasks(path: Path) -> list[PickledTask]:
-    """A network's (tasks, weights), or all_tasks.pkl, whose tasks weigh 1."""
+    """A network's (tasks, counts), or all_tasks.pkl, whose tasks have one call each."""
     with path.open("rb") as file:
         try:
             content = _TaskUnpickler(file).load()
-            has_weights = len(content) == 2 and not isinstance(content[0], _Inert)
-            tasks, weights = content if has_weights else (content, [1] * len(content))
-            if any(typed(weight, int) < 0 for weight in weights):
-                raise ValueError("a negative weight")
+            has_calls = len(content) == 2 and not isinstance(content[0], _Inert)
+            tasks, counts = content if has_calls else (content, [1] * len(content))
+            if any(typed(calls, int) < 0 for calls in counts):
+                raise ValueError("a negative count of calls")
             return [
                 PickledTask(
                     _text(task.state["workload_key"]),
-                    weight,
+                    calls,
                     _text(task.state["compute_dag"].state["tensors"]),
                 )
-                for task, weight in zip(tasks, weights, strict=True)
+                for task, calls in zip(tasks, counts, strict=True)
             ]
         except Exception as error:  # a damaged pickle can raise anything
             cause = f" ({error})" if isinstance(error, pickle.UnpicklingError) else ""

@@ -6,10 +6,10 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from tenset.models.cost_model import CostModel
-from tenset.models.importance import importance_of
-from tenset.models.metrics import ScoredTask
-from tenset.models.network_scores import Evaluation, score_network
+from tenset.learning.models.cost_model import CostModel
+from tenset.learning.models.importance import importance_of
+from tenset.learning.models.metrics import ScoredTask
+from tenset.learning.models.network_scores import Evaluation, score_network
 from tenset.records.catalog import NetworkTasks, identity
 from tenset.report.charts import Plot, bar, linear_axis
 from tenset.report.markup import Content, count, document, duration, note, section, tag
@@ -126,7 +126,7 @@ def _scatter(tasks: Scored, names: Mapping[str, str]) -> Element:
 def _worst(tasks: Scored, networks: Sequence[NetworkTasks], names: Mapping[str, str]) -> Element:
     losses: dict[str, tuple[float, str]] = {}  # the largest share, and in which network
     for network in networks:
-        calls = {identity(task): task.weight for task in network.tasks if identity(task) in tasks}
+        calls = {identity(task): task.calls for task in network.tasks if identity(task) in tasks}
         ideal = sum(weight * tasks[key].latency_seconds.min() for key, weight in calls.items())
         for key, weight in calls.items():
             scores, latency_seconds = tasks[key]

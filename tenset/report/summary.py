@@ -23,7 +23,7 @@ class TaskSummary:
     @property
     def network_seconds(self) -> float:
         """Over all of its calls; zero without a winner."""
-        return self.task.weight * self.winner.latency_seconds if self.winner else 0
+        return self.task.calls * self.winner.latency_seconds if self.winner else 0
 
     @property
     def gflops(self) -> float:
@@ -72,7 +72,7 @@ def latency_history(log: TuningLog) -> tuple[list[float], int]:
         if improves:
             best[trial.task] = trial.latency_seconds
         if improves or not history:
-            total = sum(log.task_file.tasks[task].weight * each for task, each in best.items())
+            total = sum(log.task_file.tasks[task].calls * each for task, each in best.items())
         history.append(total)
     return history, complete_at
 

@@ -163,7 +163,7 @@ def _task_table(summaries: list[TaskSummary], peak_gflops: float) -> list[Elemen
         failed = sum(not succeeded(trial) for trial in each.trials)
         cells = (
             tag("td", name, class_="name"),
-            tag("td", f"{each.task.weight:,}"),
+            tag("td", f"{each.task.calls:,}"),
             *figures,
             tag("td", f"{len(each.trials):,}"),
             tag("td", f"{failed:,}" if failed else ""),

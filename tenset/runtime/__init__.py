@@ -1,1 +1,1 @@
-"""This host's CPU and threads; load and call an exported library."""
+"""All that a deployed model needs. It imports only NumPy and itself, so it can ship alone."""

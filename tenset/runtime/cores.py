@@ -18,6 +18,16 @@ def _read(path: Path) -> str:
         return ""
 
 
+def default_threads() -> int:
+    """The least of physical cores, affinity and cgroup quota."""
+    return usable_cores(os.sched_getaffinity(0))
+
+
+def runnable_threads(threads: int) -> int:
+    """How many of them affinity and cgroup quota let run at once. More would only spin."""
+    return min(threads, usable_cpus(os.sched_getaffinity(0)))
+
+
 def usable_cores(cpus: set[int], root: Path = _ROOT, read: Read = _read) -> int:
     """The physical cores among `cpus`, or the whole CPUs of the cgroup's quota if that is less."""
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"

@@ -13,12 +13,12 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from tenset.errors import TensetError
-from tenset.files import path_named
-from tenset.runtime.elf import read_elf, read_section
-from tenset.runtime.host import default_threads, runnable_threads
-from tenset.runtime.manifest import SECTION, Manifest, parse_manifest
-from tenset.runtime.ports import bind, conform, describe
+from .cores import default_threads, runnable_threads
+from .elf import read_elf, read_section
+from .errors import TensetError
+from .manifest import SECTION, Manifest, parse_manifest
+from .paths import path_named
+from .ports import bind, conform, describe
 
 MOST_THREADS = 1024
 _DAMAGED_WEIGHTS = b"has damaged weights"  # as driver/run.c says it

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tenset.errors import TensetError
-from tenset.runtime.executable import Port
+from .errors import TensetError
+from .ports import Port
 
 FORMAT_VERSION = 1
 SECTION = ".tenset_manifest"

@@ -2,12 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import filterfalse
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tenset.errors import TensetError
-from tenset.runtime.executable import Port
+from .errors import TensetError
+
+
+class Port(NamedTuple):
+    """An input or output of a network, as its ONNX file has it."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
 
 
 def describe(ports: Sequence[Port]) -> str:

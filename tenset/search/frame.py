@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tenset.machine.hardware import Machine
-from tenset.operators.contraction import epilogue_of
 from tenset.program.graph import ComputeGraph, Stage, count_flops
+from tenset.program.machine import Machine
+from tenset.program.operators.contraction import epilogue_of
 from tenset.search.sketch import (
     Choose,
     always_inlined,

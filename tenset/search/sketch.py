@@ -8,10 +8,10 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Protocol, TypeVar
 
-from tenset.machine.hardware import Machine
 from tenset.program.expression import MATH, Load, loads, variables
 from tenset.program.graph import ComputeGraph, Stage, inline, uses
 from tenset.program.index import Index, Variable, flatten
+from tenset.program.machine import Machine
 from tenset.search.writer import Writer
 
 Option = TypeVar("Option", bound=Hashable)

@@ -4,8 +4,8 @@ import random
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tenset.machine.hardware import Machine
-from tenset.operators.blocked import is_relaid
+from tenset.program.machine import Machine
+from tenset.program.operators.blocked import is_relaid
 from tenset.program.task import DIRECT, Program, Task
 from tenset.search.rules import RULES
 from tenset.search.rules.rows import generic_sketch

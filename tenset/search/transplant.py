@@ -7,8 +7,8 @@ number its stages differently. The loops of the stages that matter are the same.
 from collections.abc import Hashable
 
 from tenset.errors import ProgramError
-from tenset.machine.hardware import Machine
 from tenset.program.graph import ComputeGraph, Stage, count_flops, label
+from tenset.program.machine import Machine
 from tenset.program.nest import loop_nest
 from tenset.program.replay import replay
 from tenset.program.steps import Step, Steps, frozen_step

@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tenset.machine.target import Target
-from tenset.models.cost_model import CostModel
+from tenset.learning.models.cost_model import CostModel
+from tenset.program.target import Target
 from tenset.program.task import Task
 from tenset.records.record import read_records
 from tenset.tuning.dump import dump_programs, programs_file

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tenset.errors import TensetError
-from tenset.machine.hardware import machine_of
-from tenset.machine.target import Target
-from tenset.models.cost_model import CostModel
+from tenset.learning.models.cost_model import CostModel
+from tenset.program.machine import machine_of
+from tenset.program.target import Target
 from tenset.program.task import Program, Task
 from tenset.records.folders import NETWORK_INFO, TO_MEASURE_PROGRAMS
 from tenset.records.record import append_records, own_record, read_records
@@ -18,7 +18,7 @@ from tenset.records.task_file import (
     workload_key,
     write_task_file,
 )
-from tenset.tuning.subject import built_in_tasks
+from tenset.tuning.imported import built_in_tasks
 from tenset.tuning.task_search import TaskSearch
 
 Shape = tuple[int, ...]

@@ -10,17 +10,18 @@ import numpy as np
 
 from tenset.backend.compiled import CompiledKernel
 from tenset.backend.export import export
-from tenset.files import replacing, temporary_folder
-from tenset.machine.target import Target
+from tenset.backend.targets import architecture_of
+from tenset.measure.check import Comparison
+from tenset.measure.jit import run_in_process
+from tenset.measure.mismatch import check_outputs
 from tenset.measure.remote.emulator import emulated_outputs, emulator_for
 from tenset.measure.remote.servers import Servers
-from tenset.networks.check import Comparison
-from tenset.runtime.host import architecture_of
-from tenset.runtime.jit import run_in_process
+from tenset.measure.timing import NoiseWatch, time_in_turns
+from tenset.program.target import Target
 from tenset.runtime.library import load
-from tenset.runtime.timing import NoiseWatch, time_in_turns
+from tenset.system.files import replacing, temporary_folder
+from tenset.tuning.imported import Imported
 from tenset.tuning.progress import Progress
-from tenset.tuning.subject import Subject
 from tenset.tuning.winners import executable_of
 
 _TIMING_SECONDS = 1.5
@@ -38,30 +39,36 @@ class Finished(NamedTuple):
 
 
 def finish_here(
-    subject: Subject,
+    imported: Imported,
     kernels: Sequence[CompiledKernel],
     target: Target,
     threads: int,
     output: Path | None,
 ) -> Finished:
-    executable, check = executable_of(subject, kernels, target), subject.check
+    executable, check = executable_of(imported, kernels, target), imported.check
 
     def loaded(library: Path | None) -> Run:
         if library:
-            return partial(load(library, threads), *subject.inputs)
-        return partial(run_in_process(executable), subject.inputs)
+            return partial(load(library, threads), *imported.inputs)
+        return partial(run_in_process(executable), imported.inputs)
 
     if output:
         with _checked_before_it_appears(output) as library:
             export(executable, library)
             outputs = (run := loaded(library))()
             outputs = [outputs] if isinstance(outputs, np.ndarray) else outputs
-            comparison = subject.check_outputs(outputs, "the library", executable)
+            comparison = check_outputs(
+                imported.check, imported.network, outputs, "the library", executable
+            )
     else:
-        comparison = subject.check_outputs(
-            (run := loaded(None))(), "the compiled network", executable
+        comparison = check_outputs(
+            imported.check,
+            imported.network,
+            (run := loaded(None))(),
+            "the compiled network",
+            executable,
         )
-    if subject.weight_bytes <= _SIDE_BY_SIDE_BYTES:
+    if imported.weight_bytes <= _SIDE_BY_SIDE_BYTES:
         peers = [partial(peer, check.inputs)] if (peer := check.peer()) else []
         watch = NoiseWatch()
         samples = time_in_turns([run, *peers], _TIMING_SECONDS)
@@ -80,23 +87,25 @@ def finish_here(
 
 
 def finish_on_server(
-    subject: Subject,
+    imported: Imported,
     kernels: Sequence[CompiledKernel],
     servers: Servers,
     threads: int,
     output: Path | None,
 ) -> Finished:
     with _checked_before_it_appears(output) as library:
-        export(executable_of(subject, kernels, servers.target), library)
+        export(executable_of(imported, kernels, servers.target), library)
         seconds = _TIMING_SECONDS, _TIMING_SECONDS
-        run = servers.use(lambda each: each.run_network(library, subject.inputs, threads, seconds))
-        comparison = subject.check_outputs(run.outputs, "the library on the RPC server")
+        run = servers.use(lambda each: each.run_network(library, imported.inputs, threads, seconds))
+        comparison = check_outputs(
+            imported.check, imported.network, run.outputs, "the library on the RPC server"
+        )
     noise = NoiseWatch().complaint([run.samples], is_here=False)
     return Finished(comparison, run.samples, noise=noise)
 
 
 def finish_foreign(
-    subject: Subject,
+    imported: Imported,
     kernels: Mapping[Target, Sequence[CompiledKernel]],
     threads: int,
     output: Path | None,
@@ -104,17 +113,22 @@ def finish_foreign(
 ) -> Finished:
     """`kernels` are the same programs for this host, and then for a target that cannot run here."""
     host, target = kernels
-    executable, architecture = executable_of(subject, kernels[host], host), architecture_of(target)
-    outputs = run_in_process(executable)(subject.inputs)
-    finished = Finished(subject.check_outputs(outputs, "the compiled network", executable))
+    executable, architecture = executable_of(imported, kernels[host], host), architecture_of(target)
+    outputs = run_in_process(executable)(imported.inputs)
+    finished = Finished(
+        check_outputs(imported.check, imported.network, outputs, "the compiled network", executable)
+    )
     if output:
         with _checked_before_it_appears(output) as library:
-            export(executable_of(subject, kernels[target], target), library)
+            export(executable_of(imported, kernels[target], target), library)
             if architecture != architecture_of(host) and emulator_for(architecture):
                 progress.note(f"Running the library once under qemu-{architecture}, which is slow")
-                outputs = emulated_outputs(library, architecture, subject.inputs, threads)
+                outputs = emulated_outputs(library, architecture, imported.inputs, threads)
                 finished = Finished(
-                    subject.check_outputs(outputs, "the emulated library"), is_emulated=True
+                    check_outputs(
+                        imported.check, imported.network, outputs, "the emulated library"
+                    ),
+                    is_emulated=True,
                 )
     return finished
 

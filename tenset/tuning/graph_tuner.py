@@ -14,13 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tenset.measure.measurer import Measurement, Measurer
-from tenset.operators.blocked import blocked, can_block, layout_of
-from tenset.operators.contraction import contraction_of
 from tenset.program.graph import ComputeGraph
+from tenset.program.operators.blocked import blocked, can_block, layout_of
+from tenset.program.operators.contraction import contraction_of
 from tenset.program.task import DIRECT, Program, Task
 from tenset.search.assignment import SOLVERS, Problem, TooManyStates
+from tenset.tuning.imported import Imported
 from tenset.tuning.progress import Progress
-from tenset.tuning.subject import Subject
 from tenset.tuning.task_search import TaskSearch
 from tenset.tuning.template_search import TemplateSearch
 from tenset.tuning.transforms import Transform, Transforms, needed, reads_of
@@ -48,7 +48,7 @@ class Solution(NamedTuple):
 
 
 def tune_graph(
-    subject: Subject,
+    imported: Imported,
     searches: Sequence[TaskSearch],
     winners: Sequence[Choice],
     solver: str,
@@ -62,15 +62,15 @@ def tune_graph(
     blocks = Counter(layout.block for layout in outputs.elements() if layout)
     common = [block for block, _ in blocks.most_common(_COMMON_BLOCKS)]
     by_task = [_options(*pair, common) for pair in zip(searches, winners, strict=True)]
-    positions = {task.graph.digest: position for position, task in enumerate(subject.tasks)}
-    owners = [positions[node.graph.digest] for node in subject.network.nodes]
+    positions = {task.graph.digest: position for position, task in enumerate(imported.tasks)}
+    owners = [positions[node.graph.digest] for node in imported.network.nodes]
     options = [by_task[owner] for owner in owners]
     solving = 0.0
 
     def solve(is_hopeful: bool) -> tuple[list[_Option], Problem, list[int]]:
         nonlocal solver, solving
         start = time.monotonic()
-        problem = _problem(subject, options, transforms, is_hopeful)
+        problem = _problem(imported, options, transforms, is_hopeful)
         try:
             picks = SOLVERS[solver](problem)
         except TooManyStates as error:
@@ -86,8 +86,8 @@ def tune_graph(
             if not option.choice and option.seconds < _BARRED_SECONDS:
                 untimed.setdefault(owner, {})[option] = None
         for owner, new in untimed.items():
-            _time(searches[owner], winners[owner], list(new), measurer, subject.weight_bytes)
-        copies = needed(subject.network, [option.graph for option in chosen])
+            _time(searches[owner], winners[owner], list(new), measurer, imported.weight_bytes)
+        copies = needed(imported.network, [option.graph for option in chosen])
         return transforms.time(each for _, each in copies) or bool(untimed)
 
     time_all([each[0] for each in options])
@@ -185,7 +185,10 @@ def _favourites(search: TaskSearch, graph: ComputeGraph) -> list[Program]:
 
 
 def _problem(
-    subject: Subject, options: Sequence[Sequence[_Option]], transforms: Transforms, is_hopeful: bool
+    imported: Imported,
+    options: Sequence[Sequence[_Option]],
+    transforms: Transforms,
+    is_hopeful: bool,
 ) -> Problem:
     """A transform that two readers share counts twice, as only pairs of nodes have costs."""
 
@@ -200,7 +203,7 @@ def _problem(
         for own in options
     ]
     edges: dict[tuple[int, int], np.ndarray] = {}
-    for read in reads_of(subject.network):
+    for read in reads_of(imported.network):
         sources, targets = (
             [None] if node is None else [option.graph for option in options[node]]
             for node in (read.writer, read.reader)

@@ -9,12 +9,12 @@ from itertools import chain
 from pathlib import Path
 
 from tenset.errors import TensetError
-from tenset.files import check_writable
-from tenset.machine.hardware import machine_of
+from tenset.program.machine import machine_of
 from tenset.program.task import Task
 from tenset.records.compression import OPENERS
 from tenset.records.task_file import IMPORTER
 from tenset.records.tuning_log import TaskFile, Trial, read_tuning_log, write_task_file
+from tenset.system.files import check_writable
 from tenset.tuning.inheritance import heirs_of, inherited, is_same_network, with_variants_of
 
 
@@ -87,7 +87,7 @@ class History:
 def read_history(log: Path, n_lines: int | None, tasks: Sequence[Task]) -> History:
     history = read_tuning_log(log, n_lines)
     file, digests = history.task_file, [task.graph.digest for task in tasks]
-    current = [task for task in file.tasks if task.weight]
+    current = [task for task in file.tasks if task.calls]
     is_inherited = [task.graph.digest for task in current] != digests
     if is_inherited and not (file.importer < IMPORTER and is_same_network(current, tasks)):
         raise TensetError(
@@ -95,7 +95,7 @@ def read_history(log: Path, n_lines: int | None, tasks: Sequence[Task]) -> Histo
             "name this network's log with --log-file, or tune it afresh"
         )
     logged = {task.graph.digest: task for task in file.tasks}
-    own = [replace(logged.pop(task.graph.digest, task), weight=task.weight) for task in tasks]
+    own = [replace(logged.pop(task.graph.digest, task), calls=task.calls) for task in tasks]
     direct = dict(
         zip((task.graph.digest for task in current), heirs_of(current, tasks), strict=True)
     )
@@ -130,7 +130,7 @@ def read_history(log: Path, n_lines: int | None, tasks: Sequence[Task]) -> Histo
         key=lambda each: (file.tasks[each.task].graph.digest in digests, -each.latency_seconds),
     )
     best = {each.task: each for each in chain.from_iterable(map(carried, winners))}
-    retired = (replace(task, weight=0) for task in logged.values())
+    retired = (replace(task, calls=0) for task in logged.values())
     lineage = {
         old.graph.digest: [digests[at] for at in positions]
         for old, positions in zip(file.tasks, heirs, strict=True)

@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from tenset.machine.hardware import Machine
 from tenset.program.graph import ComputeGraph, label
+from tenset.program.machine import Machine
 from tenset.program.task import Program, Task
 from tenset.search.templates.conv2d import blocked_variant
 from tenset.search.transplant import transplant

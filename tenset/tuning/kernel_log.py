@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
-from tenset.files import replacing
 from tenset.records.autotvm import ConfigRecord, config_line, read_configs
 from tenset.records.record import append_lines
 from tenset.records.tuning_log import Trial
+from tenset.system.files import replacing
 from tenset.tuning.task_search import TaskSearch
 from tenset.tuning.template_search import TemplateSearch
 

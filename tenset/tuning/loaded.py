@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tenset.errors import ProgramError, TensetError
-from tenset.machine.hardware import Machine
-from tenset.machine.target import parse_target
-from tenset.operators.blocked import is_relaid
-from tenset.operators.recognise import signature
+from tenset.program.machine import Machine
+from tenset.program.operators.blocked import is_relaid
+from tenset.program.operators.recognise import signature
+from tenset.program.target import parse_target
 from tenset.program.task import Program, Task
 from tenset.records.autotvm import ConfigRecord, parse_config_record
 from tenset.records.catalog import Workload, catalog_for

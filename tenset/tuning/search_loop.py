@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tenset.measure.measurer import Measurer
-from tenset.metaschedule.scheduler import schedule_tasks
 from tenset.records.tuning_log import Trial
+from tenset.tuning.metaschedule.scheduler import schedule_tasks
 from tenset.tuning.progress import Progress, Status, TaskRow
 from tenset.tuning.task_search import TaskSearch
 
@@ -40,7 +40,7 @@ def rows_of(searches: Sequence[TaskSearch]) -> list[TaskRow]:
     return [
         TaskRow(
             each.task.name,
-            each.task.weight,
+            each.task.calls,
             each.task.graph.flops,
             each.best_seconds,
             len(each.trials),
@@ -82,9 +82,9 @@ class SearchLoop:
     def run(self, seed: int) -> int:
         """Returns the number of new trials."""
         # The first round goes in order, so the largest tasks come first in case trials run out.
-        order = sorted(self._searches, key=lambda each: -each.task.weight * each.task.graph.flops)
+        order = sorted(self._searches, key=lambda each: -each.task.calls * each.task.graph.flops)
         schedule_tasks(
-            [each.task.weight for each in order],
+            [each.task.calls for each in order],
             lambda number: self._run_batch(order[number]),
             seed,
         )

@@ -10,12 +10,12 @@ import numpy as np
 
 from tenset.backend.compiled import CompiledKernel
 from tenset.backend.storage import STACK_LIMIT_BYTES
-from tenset.dataset.programs import Examples, Programs, Source, joined, labels_of
-from tenset.features.featurize import featurize
-from tenset.features.names import FEATURE_NAMES
-from tenset.machine.hardware import Machine
+from tenset.learning.dataset.programs import Examples, Programs, Source, joined, labels_of
+from tenset.learning.features.featurize import featurize
+from tenset.learning.features.names import FEATURE_NAMES
+from tenset.learning.models.cost_model import CostModel
 from tenset.measure.measurer import Measurement, Measurer
-from tenset.models.cost_model import CostModel
+from tenset.program.machine import Machine
 from tenset.program.task import Program, Task
 from tenset.records.tuning_log import Trial
 from tenset.search.evolution import Evolution, Proposal

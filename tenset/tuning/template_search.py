@@ -9,9 +9,9 @@ from functools import partial
 import numpy as np
 
 from tenset.errors import InstantiationError
-from tenset.features.names import FEATURE_NAMES
-from tenset.machine.hardware import Machine
-from tenset.models.cost_model import CostModel
+from tenset.learning.features.names import FEATURE_NAMES
+from tenset.learning.models.cost_model import CostModel
+from tenset.program.machine import Machine
 from tenset.program.task import Program, Task
 from tenset.records.autotvm import ConfigRecord
 from tenset.records.tuning_log import Trial

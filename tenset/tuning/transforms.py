@@ -7,14 +7,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tenset.errors import TensetError
-from tenset.machine.hardware import machine_of
+from tenset.frontend.network import Network, Node
 from tenset.measure.measurer import Measurer
-from tenset.networks.network import Network, Node
-from tenset.operators.blocked import Layout, is_relaid, layout_of, transform
 from tenset.program.graph import ComputeGraph
+from tenset.program.machine import machine_of
+from tenset.program.operators.blocked import Layout, is_relaid, layout_of, transform
 from tenset.program.task import DIRECT, Program, Task
 from tenset.search.writer import Writer
-from tenset.tuning.subject import Subject
+from tenset.tuning.imported import Imported
 from tenset.tuning.winners import PATIENT_BUILD_SECONDS, Choice
 
 _PARALLEL_SIZE = 1 << 13  # elements; a smaller copy ends before another thread wakes
@@ -122,18 +122,18 @@ class Transforms:
 
 
 class LaidOut(NamedTuple):
-    subject: Subject  # its nodes are in their kernels' layouts, and each has a task
+    imported: Imported  # its nodes are in their kernels' layouts, and each has a task
     winners: list[Choice]  # of those tasks
     transforms: int
     transform_seconds: float
 
 
-def lay_out(subject: Subject, choices: Sequence[Choice], transforms: Transforms) -> LaidOut:
+def lay_out(imported: Imported, choices: Sequence[Choice], transforms: Transforms) -> LaidOut:
     """`choices` are by node. Readers that want a buffer in the same layout share one copy."""
-    network, graphs = subject.network, [choice.compiled.graph for choice in choices]
+    network, graphs = imported.network, [choice.compiled.graph for choice in choices]
     wanted = dict(needed(network, graphs))
     transforms.time(wanted.values())
-    names = {task.graph.digest: task.name for task in subject.tasks}
+    names = {task.graph.digest: task.name for task in imported.tasks}
     steps: list[tuple[Node, str, Choice]] = []
     homes: dict[tuple[str, Layout | None], str] = {}
     copies: list[Transform] = []
@@ -179,7 +179,7 @@ def lay_out(subject: Subject, choices: Sequence[Choice], transforms: Transforms)
     )
     network = replace(network, nodes=tuple(node for node, _, _ in steps))
     return LaidOut(
-        replace(subject, network=network, tasks=tasks),
+        replace(imported, network=network, tasks=tasks),
         [choice for _, _, choice in distinct.values()],
         len(copies),
         sum(transforms.seconds[each] for each in copies),

@@ -8,14 +8,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tenset.backend.export import check_exportable
+from tenset.backend.targets import host_target, missing_features
 from tenset.errors import TensetError
-from tenset.machine.hardware import Machine, machine_of
-from tenset.machine.target import Target
+from tenset.learning.models.cost_model import CostModel
 from tenset.measure.measurer import Measurer
+from tenset.measure.mismatch import check_import
 from tenset.measure.peak import Peak
 from tenset.measure.remote.servers import Servers
-from tenset.models.cost_model import CostModel
-from tenset.operators.blocked import is_relaid
+from tenset.measure.threads import configure_threads
+from tenset.program.machine import Machine, machine_of
+from tenset.program.operators.blocked import is_relaid
+from tenset.program.target import Target
 from tenset.records.autotvm import target_text
 from tenset.records.tuning_log import (
     TaskFile,
@@ -24,8 +27,6 @@ from tenset.records.tuning_log import (
     append_winners,
     write_task_file,
 )
-from tenset.runtime.host import host_target, missing_features
-from tenset.runtime.threads import configure_threads
 from tenset.search.templates.built_in import template_for
 from tenset.search.templates.table import TUNERS
 from tenset.tuning.finish import Finished, finish_foreign, finish_here, finish_on_server
@@ -37,12 +38,12 @@ from tenset.tuning.history import (
     read_history,
     start_log,
 )
+from tenset.tuning.imported import Imported, Shapes, imported_network, usable_tasks
 from tenset.tuning.kernel_log import append_configs, kernel_log_of, recall_configs
 from tenset.tuning.layouts import Layouts, choose_layouts
 from tenset.tuning.loaded import LoadedLogs
 from tenset.tuning.progress import Progress, TaskRow
 from tenset.tuning.search_loop import Budget, Learning, SearchLoop, rows_of
-from tenset.tuning.subject import Shapes, Subject, open_subject, usable_tasks
 from tenset.tuning.task_search import TaskSearch
 from tenset.tuning.template_search import TemplateSearch
 from tenset.tuning.winners import (
@@ -111,20 +112,20 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
         if log and measures:
             held.enter_context(locked(log))
         shapes = options.batch_size, options.input_shapes
-        subject = held.enter_context(
-            open_subject(options.network, *shapes, options.threads, progress.note)
+        imported = held.enter_context(
+            imported_network(options.network, *shapes, options.threads, progress.note)
         )
-        history = _history(options, log, subject, progress)
-        subject = replace(subject, tasks=history.task_file.tasks[: len(subject.tasks)])
+        history = _history(options, log, imported, progress)
+        imported = replace(imported, tasks=history.task_file.tasks[: len(imported.tasks)])
         # The workers start while the import is checked, unless both would take too much memory.
-        if subject.source.is_large:
-            _check_import(options, subject, progress)
+        if imported.source.is_large:
+            _check_import(options, imported, progress)
         measurer = held.enter_context(Measurer(host, options.threads, *timeouts, servers))
-        measurer.activations = subject.activations
-        if not subject.source.is_large:
-            _check_import(options, subject, progress)
+        measurer.activations = imported.activations
+        if not imported.source.is_large:
+            _check_import(options, imported, progress)
         machine = machine_of(options.target, options.threads)
-        searches = _searches(options, subject, history, log, machine, model)
+        searches = _searches(options, imported, history, log, machine, model)
         loaded_tasks = _start_from(loaded, searches, machine, progress) if loaded else 0
         start, task_file, new_trials = time.monotonic(), history.task_file, 0
         deadline = options.budget.deadline
@@ -132,43 +133,43 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
             if not log:
                 held.enter_context(locked(log := start_log(options.log, task_file)))
             progress.note(f"Logging trials to {log}")
-            deadline -= _finishing_seconds(subject)
+            deadline -= _finishing_seconds(imported)
             graph_seconds = _GRAPH_TASK_SECONDS * len(searches) if options.graph_tuner else 0
             new_trials = SearchLoop(
                 searches,
                 measurer,
                 replace(options.budget, deadline=deadline - graph_seconds),
-                subject.weight_bytes,
+                imported.weight_bytes,
                 options.learning,
                 _log_keeper(log, history, searches, Peak(measurer)),
                 progress,
                 history.count,
             ).run(options.seed)
         search_seconds, has_new_trials = time.monotonic() - start, bool(new_trials)
-        subject.source.check_unchanged()
+        imported.source.check_unchanged()
         choices = finalists(searches, measurer, None if has_new_trials else history.best)
         # A rival in other layouts would need other transforms, so it cannot race.
         has_layouts = bool(options.graph_tuner) or any(
             is_relaid(each.compiled.graph) for rivals in choices for each in rivals
         )
-        can_race = not (has_layouts or servers) and line_up_count(subject, choices) > 1
+        can_race = not (has_layouts or servers) and line_up_count(imported, choices) > 1
         if has_new_trials and not can_race:
-            choices = retimed_alone(subject, choices, measurer)
+            choices = retimed_alone(imported, choices, measurer)
         winners = [rivals[0] for rivals in choices]
         if log and has_new_trials:
             if can_race:
                 measurer.close()  # a race needs its memory
-                winners = race(subject, choices, host)
+                winners = race(imported, choices, host)
             if options.tries_mixes and not has_layouts:
                 winners = try_mixes(
-                    subject, choices, winners, host, options.seed, deadline, progress
+                    imported, choices, winners, host, options.seed, deadline, progress
                 )
             append_winners(log, task_file, [winner.trial for winner in winners if winner.trial])
         layouts = Layouts([latency_of(winner) for winner in winners])
         if has_layouts:
             target = target_text(task_file.target, task_file.cores)
-            subject, winners, layouts = choose_layouts(
-                subject,
+            imported, winners, layouts = choose_layouts(
+                imported,
                 searches,
                 winners,
                 options.graph_tuner,
@@ -179,7 +180,7 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
                 progress,
             )
         foreign = (
-            rebuilt_for(options.target, subject.tasks, winners, measurer) if is_foreign else []
+            rebuilt_for(options.target, imported.tasks, winners, measurer) if is_foreign else []
         )
         measurer.close()
         kernels, threads, output = (
@@ -188,12 +189,12 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
             options.output,
         )
         if servers:
-            finished = finish_on_server(subject, kernels, servers, threads, output)
+            finished = finish_on_server(imported, kernels, servers, threads, output)
         elif is_foreign:
             both = {host: kernels, options.target: foreign}
-            finished = finish_foreign(subject, both, threads, output, progress)
+            finished = finish_foreign(imported, both, threads, output, progress)
         else:
-            finished = finish_here(subject, kernels, host, threads, output)
+            finished = finish_here(imported, kernels, host, threads, output)
     rows = [
         row._replace(latency_seconds=seconds)
         for row, seconds in zip(rows_of(searches), layouts.task_seconds, strict=True)
@@ -203,34 +204,34 @@ def tune(options: Options, model: CostModel, progress: Progress) -> Outcome:
     return Outcome(rows, trials, generic, loaded_tasks, search_seconds, finished, log, layouts)
 
 
-def _check_import(options: Options, subject: Subject, progress: Progress) -> None:
-    network, check = subject.network, subject.check
+def _check_import(options: Options, imported: Imported, progress: Progress) -> None:
+    network, check = imported.network, imported.check
     check.use_example(network.inputs, options.example_input, options.seed, network.index_limits)
-    if subject.source.is_large:
+    if imported.source.is_large:
         check.close_peer()
-    error, reference, _ = subject.check_import()
+    error, reference, _ = check_import(imported.check, imported.network)
     progress.note(
-        f"{subject.source.name}: {len(subject.tasks)} tasks"
+        f"{imported.source.name}: {len(imported.tasks)} tasks"
         + (f"; the import is within {error:.1e} of {reference}" if error is not None else "")
     )
 
 
 def _searches(
     options: Options,
-    subject: Subject,
+    imported: Imported,
     history: History,
     log: Path | None,
     machine: Machine,
     model: CostModel,
 ) -> list[TaskSearch]:
     searches: list[TaskSearch] = []
-    for position, task in enumerate(usable_tasks(subject.network, subject.tasks)):
+    for position, task in enumerate(usable_tasks(imported.network, imported.tasks)):
         trials = [
             each for each in history.trials[position] if each.program.variant in task.variants
         ]
         search = TaskSearch(position, task, machine, model, options.seed, trials)
         if (options.tuner or options.graph_tuner) and (template := template_for(task, machine)):
-            seed = options.seed * len(subject.tasks) + position
+            seed = options.seed * len(imported.tasks) + position
             tuner = TUNERS[options.tuner or "random"](template.space, seed)
             search = TemplateSearch(search, template, tuner)
         searches.append(search)
@@ -259,10 +260,10 @@ def _check_before_work(options: Options, measures: bool) -> bool:
     return bool(missing)
 
 
-def _history(options: Options, log: Path | None, subject: Subject, progress: Progress) -> History:
-    batch_size = next((port.shape[0] for port in subject.network.inputs if port.shape), 1)
+def _history(options: Options, log: Path | None, imported: Imported, progress: Progress) -> History:
+    batch_size = next((port.shape[0] for port in imported.network.inputs if port.shape), 1)
     fresh = TaskFile(
-        subject.source.name, options.target, options.threads, subject.tasks, batch_size
+        imported.source.name, options.target, options.threads, imported.tasks, batch_size
     )
     if log is None or not log.stat().st_size:
         if options.resumes:
@@ -270,7 +271,7 @@ def _history(options: Options, log: Path | None, subject: Subject, progress: Pro
         if log:  # a run was killed as it began
             write_task_file(log, fresh)
         return History.empty(fresh)
-    history = read_history(log, options.n_lines, subject.tasks)
+    history = read_history(log, options.n_lines, imported.tasks)
     logged = history.task_file
     if (logged.target, logged.cores) != (options.target, options.threads):
         difference = f'{log}: was measured for "{logged.target}" on {logged.cores} threads'
@@ -340,9 +341,9 @@ def _log_keeper(
     return keep
 
 
-def _finishing_seconds(subject: Subject) -> float:
+def _finishing_seconds(imported: Imported) -> float:
     """A generous guess at the race, packing and exporting the weights, and the last timing."""
-    run_seconds = subject.check.peer_seconds
+    run_seconds = imported.check.peer_seconds
     return (
-        10 + 40 * run_seconds + min(subject.weight_bytes / 40e6, 5 + subject.weight_bytes / 100e6)
+        10 + 40 * run_seconds + min(imported.weight_bytes / 40e6, 5 + imported.weight_bytes / 100e6)
     )

@@ -13,17 +13,17 @@ from typing import NamedTuple
 import numpy as np
 
 from tenset.backend.compiled import CompiledKernel
+from tenset.backend.executable import Executable
 from tenset.backend.link import link
 from tenset.errors import TensetError
-from tenset.machine.target import Target
+from tenset.measure.jit import run_in_process
 from tenset.measure.measurer import Measurement, Measurer
+from tenset.measure.timing import time_in_turns
+from tenset.program.target import Target
 from tenset.program.task import Program, Task
 from tenset.records.tuning_log import Trial
-from tenset.runtime.executable import Executable
-from tenset.runtime.jit import run_in_process
-from tenset.runtime.timing import time_in_turns
+from tenset.tuning.imported import Imported
 from tenset.tuning.progress import Progress
-from tenset.tuning.subject import Subject
 from tenset.tuning.task_search import Rival, TaskSearch
 
 _CLOSE = 1.2  # a rival within this of the best may win inside the network
@@ -42,13 +42,13 @@ class Choice(NamedTuple):
 
 
 def executable_of(
-    subject: Subject, kernels: Sequence[CompiledKernel], target: Target
+    imported: Imported, kernels: Sequence[CompiledKernel], target: Target
 ) -> Executable:
-    digests = [task.graph.digest for task in subject.tasks]
+    digests = [task.graph.digest for task in imported.tasks]
     return link(
-        subject.network,
+        imported.network,
         dict(zip(digests, kernels, strict=True)),
-        {task.graph.digest: task.name for task in subject.tasks},
+        {task.graph.digest: task.name for task in imported.tasks},
         target,
     )
 
@@ -128,19 +128,19 @@ def rebuilt_for(
     return kernels
 
 
-def line_up_count(subject: Subject, choices: Sequence[Sequence[Choice]]) -> int:
+def line_up_count(imported: Imported, choices: Sequence[Sequence[Choice]]) -> int:
     """How many networks a race would time in turns. It needs two."""
-    return min(max(map(len, choices)), _RIVALS_BYTES // max(2 * subject.weight_bytes, 1))
+    return min(max(map(len, choices)), _RIVALS_BYTES // max(2 * imported.weight_bytes, 1))
 
 
 def retimed_alone(
-    subject: Subject, choices: Sequence[Sequence[Choice]], measurer: Measurer
+    imported: Imported, choices: Sequence[Sequence[Choice]], measurer: Measurer
 ) -> list[list[Choice]]:
     """In place of a race: each task's rivals, timed again in turns, with the fastest first."""
     ranked = []
-    for task, rivals in zip(subject.tasks, choices, strict=True):
+    for task, rivals in zip(imported.tasks, choices, strict=True):
         built = [Measurement(each.compiled) for each in rivals if each.trial]
-        results = measurer.run(task.graph, built, subject.weight_bytes, _RETIMING_ROUNDS)
+        results = measurer.run(task.graph, built, imported.weight_bytes, _RETIMING_ROUNDS)
         retimed = [
             each._replace(trial=replace(each.trial, costs=(result.latency_seconds,)))
             for each, result in zip(rivals, results, strict=False)
@@ -150,12 +150,12 @@ def retimed_alone(
     return ranked
 
 
-def race(subject: Subject, choices: Sequence[Sequence[Choice]], target: Target) -> list[Choice]:
+def race(imported: Imported, choices: Sequence[Sequence[Choice]], target: Target) -> list[Choice]:
     """Time the rivals again, inside the network. Line-up n has every task's n-th rival."""
-    count = line_up_count(subject, choices)
+    count = line_up_count(imported, choices)
     line_ups = [[rivals[number % len(rivals)] for rivals in choices] for number in range(count)]
     networks = [
-        run_in_process(executable_of(subject, [each.compiled for each in line_up], target))
+        run_in_process(executable_of(imported, [each.compiled for each in line_up], target))
         for line_up in line_ups
     ]
     runs: list[list[list[float]]] = []
@@ -163,13 +163,13 @@ def race(subject: Subject, choices: Sequence[Sequence[Choice]], target: Target) 
     while len(runs) < 3 or (time.monotonic() < end and len(runs) < _MAX_TURNS):
         # The first of two runs puts the caches as they are when one network runs alone.
         runs.append(
-            [[network.profile(subject.inputs) for _ in range(2)][1] for network in networks]
+            [[network.profile(imported.inputs) for _ in range(2)][1] for network in networks]
         )
     # The faster runs tell rivals apart best. The median is what compares with the measured latency.
     fast, usual = np.percentile(runs, [20, 50], axis=0)  # each [line-up, call]
-    digests = np.array([node.graph.digest for node in subject.network.nodes])
+    digests = np.array([node.graph.digest for node in imported.network.nodes])
     winners = []
-    for position, task in enumerate(subject.tasks):
+    for position, task in enumerate(imported.tasks):
         calls = digests == task.graph.digest
         best = int(fast[:, calls].mean(axis=1).argmin())
         winner, seconds = line_ups[best][position], float(usual[best, calls].mean())
@@ -178,8 +178,8 @@ def race(subject: Subject, choices: Sequence[Sequence[Choice]], target: Target) 
     favourites = [rivals[0] for rivals in choices]
     before, after = (
         sum(
-            task.weight * latency_of(each)
-            for task, each in zip(subject.tasks, line_up, strict=True)
+            task.calls * latency_of(each)
+            for task, each in zip(imported.tasks, line_up, strict=True)
             if each.trial
         )
         for line_up in (favourites, winners)
@@ -188,7 +188,7 @@ def race(subject: Subject, choices: Sequence[Sequence[Choice]], target: Target) 
 
 
 def try_mixes(
-    subject: Subject,
+    imported: Imported,
     choices: Sequence[Sequence[Choice]],
     winners: list[Choice],
     target: Target,
@@ -199,8 +199,8 @@ def try_mixes(
     """TenSet's random search: mixes of rivals challenge the winners on the whole network's time."""
 
     def runner(line_up: Sequence[Choice]) -> Callable[[], object]:
-        executable = executable_of(subject, [each.compiled for each in line_up], target)
-        return partial(run_in_process(executable), subject.inputs)
+        executable = executable_of(imported, [each.compiled for each in line_up], target)
+        return partial(run_in_process(executable), imported.inputs)
 
     generator, champion = random.Random(seed), runner(winners)
     has_rivals, tried, won = any(len(rivals) > 1 for rivals in choices), 0, 0

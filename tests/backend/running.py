@@ -1,10 +1,10 @@
 import numpy as np
 
 from tenset.backend.kernel import compile_kernel
+from tenset.backend.targets import host_target
+from tenset.measure.jit import load_kernel
+from tenset.measure.reference import relative_error
 from tenset.program.evaluate import evaluate
-from tenset.runtime.host import host_target
-from tenset.runtime.jit import load_kernel
-from tenset.runtime.reference import relative_error
 
 FENCE = 256  # bytes on either side of what a kernel may write
 

@@ -7,9 +7,9 @@ import onnx
 import pytest
 
 from tenset.api.running import assembly_of
-from tenset.machine.hardware import machine_of
-from tenset.machine.target import parse_target
-from tenset.models.table import load_model, shipped_model_path
+from tenset.learning.models.table import load_model, shipped_model_path
+from tenset.program.machine import machine_of
+from tenset.program.target import parse_target
 from tenset.tuning.task_search import TaskSearch
 from tests.models_for_tests import main_task, model_of
 

@@ -11,15 +11,15 @@ import tenset
 from tenset.backend.cuda import device
 from tenset.backend.cuda.source import cuda_source
 from tenset.errors import InstantiationError
-from tenset.machine.target import parse_target
 from tenset.measure.example import TOLERANCE, Example
 from tenset.program.expression import MATH, apply
 from tenset.program.graph import ComputeGraph, compute, placeholder
 from tenset.program.nest import loop_nest
+from tenset.program.target import parse_target
 from tenset.records.catalog import catalog_for
 from tenset.records.folders import find_logs
 from tenset.records.record import read_records
-from tests.features.test_gpu import ACROSS_THREADS, GRAPH, TILED
+from tests.learning.features.test_gpu import ACROSS_THREADS, GRAPH, TILED
 
 
 def error_of(graph, steps):

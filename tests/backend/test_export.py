@@ -14,9 +14,9 @@ import tvm
 
 import tenset
 from tenset.backend.export import check_exportable, export
-from tenset.runtime.executable import Port
-from tenset.runtime.host import missing_features, resolve_target
-from tenset.runtime.threads import configure_threads
+from tenset.backend.targets import missing_features, resolve_target
+from tenset.measure.threads import configure_threads
+from tenset.runtime.ports import Port
 from tests.runtime import toy
 from tests.runtime.toy import IDS, X
 

@@ -6,13 +6,14 @@ import shutil
 import numpy as np
 import pytest
 
+from tenset.backend.executable import Call, Executable, Place
 from tenset.backend.export import export
 from tenset.backend.kernel import compile_kernel
+from tenset.backend.targets import architecture_of, resolve_target
 from tenset.errors import TensetError
 from tenset.measure.remote.emulator import emulated_outputs
 from tenset.program.graph import ComputeGraph, compute, placeholder
-from tenset.runtime.executable import Call, Executable, Place, Port
-from tenset.runtime.host import architecture_of, resolve_target
+from tenset.runtime.ports import Port
 
 X = np.linspace(-1, 1, 4096, dtype="float32")
 pytestmark = pytest.mark.skipif(

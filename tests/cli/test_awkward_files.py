@@ -13,9 +13,9 @@ import pytest
 import tenset
 from tenset.backend.export import export
 from tenset.errors import NoRoomError
-from tenset.files import replacing
-from tenset.measure.worker import Worker
 from tenset.records.record import append_lines
+from tenset.system.files import replacing
+from tenset.system.worker import Worker
 from tests.runtime import toy
 
 SAMPLES = Path(__file__).parents[1] / "released" / "samples"

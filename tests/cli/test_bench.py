@@ -7,7 +7,7 @@ import pytest
 
 from tenset.backend.export import export
 from tenset.cli import bench
-from tenset.runtime.executable import Port
+from tenset.runtime.ports import Port
 from tests.runtime import toy
 
 

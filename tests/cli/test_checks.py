@@ -12,12 +12,13 @@ import pytest
 
 import tenset
 from tenset.backend.kernel import compile_kernel
+from tenset.backend.targets import host_target
 from tenset.errors import TensetError
+from tenset.measure.jit import run_in_process
 from tenset.measure.measurer import Measurer
-from tenset.runtime.host import host_target
-from tenset.runtime.jit import run_in_process
-from tenset.runtime.timing import NoiseWatch
-from tenset.tuning.subject import open_subject
+from tenset.measure.mismatch import check_import, check_outputs
+from tenset.measure.timing import NoiseWatch
+from tenset.tuning.imported import imported_network
 from tenset.tuning.winners import executable_of
 from tests.models_for_tests import model_of, with_constants
 
@@ -37,7 +38,7 @@ def tune(call_tenset, tmp_path):
 
 def opened(model, tmp_path):
     onnx.save(model, tmp_path / "m.onnx")
-    return open_subject(str(tmp_path / "m.onnx"), None, {}, 1, print)
+    return imported_network(str(tmp_path / "m.onnx"), None, {}, 1, print)
 
 
 def test_a_check_that_compared_nothing_says_so(tune, call_tenset, tmp_path):
@@ -51,9 +52,9 @@ def test_a_check_that_compared_nothing_says_so(tune, call_tenset, tmp_path):
 
 
 def test_positive_inputs_are_tried_where_others_give_only_nan(tmp_path):
-    with opened(model_of("float[64] x", "l = Log(x) y = ReduceSum(l)"), tmp_path) as subject:
-        subject.check.use_example(subject.network.inputs, None, 0, {})
-        error, _, unchecked = subject.check_import()
+    with opened(model_of("float[64] x", "l = Log(x) y = ReduceSum(l)"), tmp_path) as imported:
+        imported.check.use_example(imported.network.inputs, None, 0, {})
+        error, _, unchecked = check_import(imported.check, imported.network)
     assert error < 1e-5 and not unchecked
 
 
@@ -67,9 +68,9 @@ def test_a_kernel_is_checked_on_activations_where_random_inputs_leave_its_domain
     with Measurer(host_target(), 1, 60, 60) as measurer:
         with opened(model("Neg"), tmp_path) as other:
             (wrong,) = measurer.build([(other.tasks[0].graph, [])])
-        with opened(model("Abs"), tmp_path) as subject:
-            subject.check.use({"x": np.arange(6, 70, dtype=np.float32)})
-            graph, measurer.activations = subject.tasks[0].graph, subject.activations
+        with opened(model("Abs"), tmp_path) as imported:
+            imported.check.use({"x": np.arange(6, 70, dtype=np.float32)})
+            graph, measurer.activations = imported.tasks[0].graph, imported.activations
             results = measurer.run(graph, [wrong, *measurer.build([(graph, [])])], 0, rounds=0)
     assert [each.error.name for each in results] == ["WRONG_ANSWER_ERROR", "NO_ERROR"]
 
@@ -89,12 +90,12 @@ def test_the_first_kernel_that_differs_is_named(tmp_path):
 
     with opened(model("Neg"), tmp_path) as other:
         kernels = [compile_kernel(task.graph, [], host_target()) for task in other.tasks]
-    with opened(model("Abs"), tmp_path) as subject:
-        subject.check.use_example(subject.network.inputs, None, 0, {})
-        executable = executable_of(subject, kernels, host_target())
-        outputs = run_in_process(executable)(subject.inputs)
+    with opened(model("Abs"), tmp_path) as imported:
+        imported.check.use_example(imported.network.inputs, None, 0, {})
+        executable = executable_of(imported, kernels, host_target())
+        outputs = run_in_process(executable)(imported.inputs)
         with pytest.raises(TensetError, match=r"differs is 'c' \(Abs\), or 'b' \(MatMul\) in the"):
-            subject.check_outputs(outputs, "it", executable)
+            check_outputs(imported.check, imported.network, outputs, "it", executable)
 
 
 def test_a_file_that_onnx_runtime_cannot_load_has_another_reference(tune, call_tenset, tmp_path):
@@ -119,18 +120,20 @@ def test_a_file_that_onnx_runtime_cannot_load_has_another_reference(tune, call_t
     ],
 )
 def test_onnx_runtimes_own_faults_do_not_refuse_a_right_network(tmp_path, body, x):
-    with opened(model_of(f"float{list(x.shape)} x", body), tmp_path) as subject:
-        subject.check.use({"x": x})
-        error, reference, _ = subject.check_import()
+    with opened(model_of(f"float{list(x.shape)} x", body), tmp_path) as imported:
+        imported.check.use({"x": x})
+        error, reference, _ = check_import(imported.check, imported.network)
         assert error < 1e-6 and "node by node" in reference
         with pytest.raises(TensetError, match="differs"):
-            subject.check_outputs(subject.check.peer()([x]), "its own answer")
+            check_outputs(
+                imported.check, imported.network, imported.check.peer()([x]), "its own answer"
+            )
 
 
 def test_a_large_model_stays_on_disk_and_its_name_need_not_be_utf8(
     tune, call_tenset, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("tenset.networks.stored_tensors.LARGE_BYTES", 1000)
+    monkeypatch.setattr("tenset.frontend.stored_tensors.LARGE_BYTES", 1000)
     monkeypatch.setattr("tenset.tuning.finish._SIDE_BY_SIDE_BYTES", 1000)
     model, name = (
         model_of("float[2,256] x", "y = MatMul(x, w)", w=(256, 128)),
@@ -142,7 +145,7 @@ def test_a_large_model_stays_on_disk_and_its_name_need_not_be_utf8(
         np.ones((2, 256), "float32"),
     )
     np.testing.assert_allclose(tenset.load(tmp_path / "m.so")(x), x @ weights, atol=1e-5)
-    monkeypatch.setattr("tenset.networks.stored_tensors.LARGE_BYTES", 1 << 30)
+    monkeypatch.setattr("tenset.frontend.stored_tensors.LARGE_BYTES", 1 << 30)
     (tmp_path / "m.onnx").rename(tmp_path / name)
     result = call_tenset("tune", "--network", name, "--n-trials", 1, "--json", cwd=tmp_path)
     report = json.loads(result.stdout)

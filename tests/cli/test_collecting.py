@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from tenset.networks import zoo
+from tenset.frontend import zoo
 from tests.measure.small_dataset import write_task_of_few_programs
 
 

@@ -14,10 +14,10 @@ import pytest
 import xgboost
 
 from tenset.cli import main
-from tenset.dataset import batches, reuse
-from tenset.dataset.store import load_datasets
-from tenset.dataset.stored_features import StoredFeatures, state_of
-from tenset.models import trees, xgb
+from tenset.learning.dataset import batches, reuse
+from tenset.learning.dataset.store import load_datasets
+from tenset.learning.dataset.stored_features import StoredFeatures, state_of
+from tenset.learning.models import trees, xgb
 from tenset.records.record import canonical_key
 from tenset.records.tenset_tasks import read_tenset_tasks
 
@@ -93,7 +93,7 @@ def test_neither_cut_lines_nor_workers_change_the_order_of_rows(make, monkeypatc
     mixed = RECORDS[::2] + RECORDS[1::2]
     features = []
     for workers, lines in ((1, mixed), (3, [mixed[0][:-1], mixed[1][:-2], *mixed])):
-        monkeypatch.setattr("tenset.runtime.host.default_threads", lambda count=workers: count)
+        monkeypatch.setattr("tenset.runtime.cores.default_threads", lambda count=workers: count)
         write_log("x.json", b"\n".join(lines))
         make("--logs", "x.json")
         features.append(load_datasets([Path("dataset.pkl")]).features)
@@ -270,7 +270,9 @@ def test_a_damaged_part_is_made_again(make_again):
 def test_a_log_that_changes_while_it_is_read_is_not_reused(make, make_again, monkeypatch):
     log = write_log("logs/c.json")
     with monkeypatch.context() as patch:
-        patch.setattr("tenset.dataset.make.load_featurizer", lambda: log.write_bytes(RECORDS[0]))
+        patch.setattr(
+            "tenset.learning.dataset.make.load_featurizer", lambda: log.write_bytes(RECORDS[0])
+        )
         assert make("--logs", "logs")[0]["records"] == 19 + 19 + 1
     write_log("logs/c.json")
     assert make_again() == 3

@@ -35,7 +35,7 @@ def test_a_log_of_failures_makes_no_dataset(call_tenset, flags):
 
 def test_no_model_is_trained_on_failures(call_tenset, monkeypatch):
     write_log(RECORDS)
-    monkeypatch.setattr("tenset.dataset.make.wholly_failed", lambda _: {})  # as released
+    monkeypatch.setattr("tenset.learning.dataset.make.wholly_failed", lambda _: {})  # as released
     call_tenset("make-dataset", "--logs", "log.json", "--min-sample-size", 1)
     run = call_tenset("train")
     assert run.returncode == 1 and f"dataset.pkl: {ALL_FAILED}, so" in run.stderr

@@ -3,7 +3,7 @@ import json
 import onnx
 import pytest
 
-from tenset.networks import zoo
+from tenset.frontend import zoo
 
 
 def test_lists_every_network(run_tenset):

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tenset.measure.worker import CallTimedOut, Worker
+from tenset.system.worker import CallTimedOut, Worker
 
 SAMPLES = Path(__file__).parents[1] / "released" / "samples"
 TRAIN = "train", "--dataset", SAMPLES / "dataset.pkl"
@@ -50,7 +50,7 @@ def stopped(tmp_path):
 
 def test_train_stops_inside_xgboosts_iterator_and_leaves_no_cache(stopped):
     script = """
-    from tenset.models import xgb
+    from tenset.learning.models import xgb
     xgb._IN_MEMORY_ROWS, xgb._Batches.next = 10, lambda *_: stop(signal.SIGINT)
     """
     assert stopped(script, *TRAIN) == 130
@@ -58,7 +58,7 @@ def test_train_stops_inside_xgboosts_iterator_and_leaves_no_cache(stopped):
 
 def test_train_stops_while_it_saves(stopped):
     script = """
-    from tenset.dataset import plain_pickle
+    from tenset.learning.dataset import plain_pickle
     plain_pickle.dump = lambda *_: stop(signal.SIGTERM)
     """
     assert stopped(script, *TRAIN, "--models", "random") == 143
@@ -66,7 +66,7 @@ def test_train_stops_while_it_saves(stopped):
 
 def test_a_command_that_loses_the_interrupt_in_a_callback_ends_all_the_same(stopped):
     script = """
-    from tenset.files import replacing
+    from tenset.system.files import replacing
     tenset.cli.stopping._GRACE_SECONDS = 0.1
     def run(_):
         with replacing(Path("model.onnx")) as draft:

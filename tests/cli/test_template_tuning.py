@@ -9,8 +9,8 @@ import pytest
 
 import tenset
 from tenset.cli import main
+from tenset.measure.reference import open_reference, relative_error
 from tenset.records.autotvm import read_configs
-from tenset.runtime.reference import open_reference, relative_error
 from tests.models_for_tests import model_of, small_cnn
 
 

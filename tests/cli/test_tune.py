@@ -14,11 +14,11 @@ import pytest
 
 import tenset
 from benchmarks.avx512 import read_disassembly
-from tenset.dataset.programs import Programs
-from tenset.models.table import load_model, shipped_model_path
+from tenset.backend.targets import missing_features, resolve_target
+from tenset.learning.dataset.programs import Programs
+from tenset.learning.models.table import load_model, shipped_model_path
+from tenset.measure.reference import open_reference, relative_error
 from tenset.records.tuning_log import read_tuning_log
-from tenset.runtime.host import missing_features, resolve_target
-from tenset.runtime.reference import open_reference, relative_error
 from tests.models_for_tests import model_of, small_cnn
 
 LOG = "cnn-B1-llvm.json"
@@ -61,7 +61,7 @@ def test_the_three_commands_run_in_an_empty_folder_without_a_c_compiler(run_tens
 
 
 def test_a_frozen_mlp_is_adapted_once_half_of_the_tasks_have_trials(tune):
-    mlp = Path(__file__).parents[1] / "models" / "samples" / "mlp-v1.pkl"
+    mlp = Path(__file__).parents[1] / "learning" / "models" / "samples" / "mlp-v1.pkl"
     flags = "--cost-model", "mlp-no-update", "--load-model", mlp, "--transfer-tune"
     result, messages = tune("--n-trials", 12, "--verbose", *flags)
     before = messages[: messages.index("Adapted the cost model")]

@@ -1,7 +1,7 @@
 """A small dataset folder in the current one, and the programs that its logs hold."""
 
 from tenset.cli import main
-from tenset.machine.target import parse_target
+from tenset.program.target import parse_target
 from tenset.records.folders import MEASURE_RECORDS, NETWORK_INFO, TO_MEASURE_PROGRAMS
 from tenset.records.record import read_records
 from tenset.records.task_file import TaskFile, write_task_file

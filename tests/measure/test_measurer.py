@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import pytest
 
+from tenset.backend.targets import host_target
 from tenset.measure.measurer import Measurer
 from tenset.measure.peak import Peak
 from tenset.measure.timers import LocalTimer
-from tenset.measure.worker import CallFailed, CallTimedOut, Worker
 from tenset.program.graph import ComputeGraph, compute, placeholder
 from tenset.program.task import DIRECT, Program, Task
 from tenset.records.record import MeasureErrorNo
-from tenset.runtime.host import host_target
+from tenset.system.worker import CallFailed, CallTimedOut, Worker
 
 x = placeholder("x", (64,))
 

@@ -9,19 +9,20 @@ import onnx
 import pytest
 
 from benchmarks.loopback import HOST, KEY, Tracker, free_port, stop
+from tenset.backend.executable import Kernel
 from tenset.backend.export import export
+from tenset.backend.targets import host_target
 from tenset.cli import main
-from tenset.machine.hardware import machine_of
 from tenset.measure.example import PERIOD
 from tenset.measure.measurer import Measurer
 from tenset.measure.remote.servers import Servers
-from tenset.measure.worker import Worker
 from tenset.program.graph import ComputeGraph, compute, placeholder
+from tenset.program.machine import machine_of
 from tenset.records.record import MeasureErrorNo
 from tenset.records.tuning_log import read_tuning_log
-from tenset.runtime.executable import Kernel
-from tenset.runtime.host import default_threads, host_target, runnable_threads
+from tenset.runtime.cores import default_threads, runnable_threads
 from tenset.search.space import Space
+from tenset.system.worker import Worker
 from tests.measure.small_dataset import dump_small_tasks, measured, unmeasured
 from tests.models_for_tests import main_task, small_cnn
 from tests.runtime import toy

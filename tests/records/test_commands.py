@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 
 from tenset.cli import main
-from tenset.machine.target import Target
+from tenset.program.target import Target
 from tenset.records.record import AUTOTVM, append_records, own_record, read_records
 from tenset.records.task_file import TaskFile, read_task_file, workload_key, write_task_file
 from tenset.records.tenset_tasks import read_tenset_tasks
 from tenset.records.tuning_log import read_tuning_log
-from tenset.tuning.subject import built_in_tasks
+from tenset.tuning.imported import built_in_tasks
 
 SAMPLES = Path(__file__).parent / "samples"
 VERSIONS, TUNED = SAMPLES / "every-version.json", SAMPLES / "made-up-v1.json"
@@ -118,7 +118,7 @@ def test_migrate_matches_by_shapes_and_leaves_what_is_ambiguous(tenset, public_l
 def test_the_estimate_of_a_tuning_log_is_tunes_own(tenset):
     log = read_tuning_log(TUNED)
     tasks, name = log.task_file.tasks, log.task_file.network
-    expected = sum(tasks[task].weight * best.latency_seconds for task, best in log.best.items())
+    expected = sum(tasks[task].calls * best.latency_seconds for task, best in log.best.items())
     result = tenset("estimate-latency", "--network", name, "--log-file", TUNED)
     assert result["estimated_latency_ms"] == pytest.approx(1e3 * expected)
     assert "no task file of x.onnx" in tenset(
@@ -136,7 +136,7 @@ def test_a_built_in_network_takes_tasks_of_the_same_shape_on_one_machine(tenset)
     command = ["estimate_network_latency", "--network", "dcgan", "--log-file", log]
     assert "several machines" in tenset(*command)
     result = tenset(*command, "--target", "llvm -model=a")
-    assert result["estimated_latency_ms"] == pytest.approx(2 * first.weight)
+    assert result["estimated_latency_ms"] == pytest.approx(2 * first.calls)
     assert result["missing_tasks"] == len(tasks) - 1
 
 
@@ -154,7 +154,7 @@ def test_a_networks_records_are_gathered_and_added_up(tenset, public_cpu):
     records = list(read_records(Path("tmp.json")))
     assert gathered == {"records": 24158, "tasks": 27, "missing_tasks": 1, "skipped": {}}
     expected = sum(
-        task.weight * min((r.latency_seconds for r in records if r.key == task.key), default=0)
+        task.calls * min((r.latency_seconds for r in records if r.key == task.key), default=0)
         for task in read_tenset_tasks(public_cpu / "network_info" / RESNET_50)
     )
     result = tenset("estimate-latency", "--network", "resnet-50", "--log-file", "tmp.json")

@@ -14,7 +14,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tenset.operators.relay.candidates import candidates
 from tenset.program.evaluate import evaluate
 from tenset.program.nest import loop_nest
 from tenset.records import catalog as catalog_module
@@ -22,6 +21,7 @@ from tenset.records.catalog import Catalog, catalog_for
 from tenset.records.inferred import infer_graph
 from tenset.records.inferred_steps import fits
 from tenset.records.record import append_records, read_records
+from tenset.records.relay.candidates import candidates
 from tenset.records.tenset_tasks import read_tenset_tasks
 
 SAMPLES = Path(__file__).parent / "samples" / "relay"

@@ -25,7 +25,7 @@ def test_a_pickled_graph_computes_what_tvm_described():
     expected = np.where(np.arange(6)[:, None] > 3, dense, 0.5)
     expected[:, 2:] += np.exp(dense[:, :-2] / 2)
     np.testing.assert_allclose(evaluate(task.graph, [x, w]), expected, rtol=1e-5)
-    assert task.weight == 3
+    assert task.calls == 3
     assert [stage.is_weight for stage in task.graph.inputs] == [False, True]
     assert task.graph.main_stage.reduce_axes[0].name == "k_o"
     assert [stage.name for stage in task.graph.stages] == [
@@ -61,7 +61,7 @@ def test_all_tasks_is_a_list_without_weights(tmp_path):
     head, pair, _ = SAMPLE.read_bytes().rpartition(pickle.TUPLE2 + pickle.MEMOIZE)
     assert pair
     (tmp_path / "all_tasks.pkl").write_bytes(head + pickle.POP + pickle.MEMOIZE + pickle.STOP)
-    assert [task.weight for task in read_tenset_tasks(tmp_path / "all_tasks.pkl")] == [1, 1]
+    assert [task.calls for task in read_tenset_tasks(tmp_path / "all_tasks.pkl")] == [1, 1]
 
 
 def test_a_name_gives_the_network():

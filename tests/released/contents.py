@@ -35,7 +35,7 @@ def contents():
         yield f"{name}: {len(log.best)} winners {_digest([*map(_trial, log.best.values())])}"
         for task in file.tasks:
             graphs = [(variant, graph.digest) for variant, graph in task.variants.items()]
-            yield f"{name}: {task.weight} of {task.name} {task.graph.digest} {_digest(graphs)}"
+            yield f"{name}: {task.calls} of {task.name} {task.graph.digest} {_digest(graphs)}"
         nests = [str(record.program()) for record in tenset.load_records(path)]
         yield f"{name}: {len(nests)} loop nests {_digest(nests)}"
     for path in sorted(SAMPLES.glob("*.log")):

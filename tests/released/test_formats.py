@@ -9,11 +9,11 @@ import onnx
 import pytest
 
 import tenset
-from tenset.networks.importer import import_network
+from tenset.frontend.importer import import_network
+from tenset.measure.reference import open_reference, relative_error
 from tenset.records.tuning_log import read_tuning_log
-from tenset.runtime.reference import open_reference, relative_error
 from tenset.tuning.history import read_history
-from tenset.tuning.subject import tasks_of
+from tenset.tuning.imported import tasks_of
 from tests.backend.running import error_of
 from tests.released.contents import MODELS, SAMPLES, contents, scores
 from tests.released.networks import NETWORKS

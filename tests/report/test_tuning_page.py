@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tenset.machine.target import parse_target
 from tenset.program.graph import ComputeGraph, compute, placeholder
+from tenset.program.target import parse_target
 from tenset.program.task import DIRECT, Program, Task
 from tenset.records.tuning_log import (
     MeasureErrorNo,
@@ -28,17 +28,17 @@ from tenset.report.tuning_page import tuning_page
 PARALLEL_ROWS = Program(DIRECT, [["AN", 2, 0, 3]])
 
 
-def matmul(name, rows, weight=1):
+def matmul(name, rows, calls=1):
     a, b = placeholder("a", (rows, 100)), placeholder("b", (100, 50))
     c = compute("c", (rows, 50), lambda i, j, k: a(i, k) * b(k, j), "i j", over=(100,))
-    return Task(name, {DIRECT: ComputeGraph.of([a, b, c], ["a", "b", "c"])}, weight)
+    return Task(name, {DIRECT: ComputeGraph.of([a, b, c], ["a", "b", "c"])}, calls)
 
 
 def trial(task, milliseconds, predicted=None, error=0):
     return Trial(task, PARALLEL_ROWS, (milliseconds / 1e3,), error, 0.5, 0, predicted)
 
 
-TASKS = (matmul("small", 1000, weight=2), matmul("large", 3000), matmul("unlucky", 7))
+TASKS = (matmul("small", 1000, calls=2), matmul("large", 3000), matmul("unlucky", 7))
 TASK_FILE = TaskFile("net", parse_target("llvm -mcpu=haswell"), 2, TASKS)
 TRIALS = [
     trial(0, 4, 0.2),

@@ -8,12 +8,12 @@ import tenset
 from tenset.backend.export import export
 from tenset.backend.kernel import compile_kernel
 from tenset.backend.link import link
-from tenset.networks.importer import import_network
+from tenset.backend.targets import host_target
+from tenset.frontend.importer import import_network
+from tenset.measure.jit import run_in_process
+from tenset.measure.reference import example_inputs, open_reference, relative_error
+from tenset.measure.threads import ensure_threads_configured
 from tenset.program.steps import Annotation
-from tenset.runtime.host import host_target
-from tenset.runtime.jit import run_in_process
-from tenset.runtime.reference import example_inputs, open_reference, relative_error
-from tenset.runtime.threads import ensure_threads_configured
 from tests.runtime import toy
 
 

@@ -18,9 +18,9 @@ from hypothesis import strategies as st
 
 import tenset
 from tenset.backend.export import export
-from tenset.runtime.executable import Port
-from tenset.runtime.host import runnable_threads
+from tenset.runtime.cores import runnable_threads
 from tenset.runtime.manifest import format_manifest, parse_manifest
+from tenset.runtime.ports import Port
 from tests.runtime import toy
 from tests.runtime.toy import IDS, X
 

@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from tenset.machine.target import parse_target
-from tenset.runtime.executable import Call, Executable, Kernel, Place, Port
+from tenset.backend.executable import Call, Executable, Kernel, Place
+from tenset.program.target import parse_target
+from tenset.runtime.ports import Port
 
 VOCABULARY = 10
 OUT_OF_RANGE = "input 'ids' has an index outside 0 to 9"

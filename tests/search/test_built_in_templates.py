@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tenset.operators.blocked import Layout, from_blocks, to_blocks, transform
 from tenset.program.evaluate import evaluate
+from tenset.program.operators.blocked import Layout, from_blocks, to_blocks, transform
 from tenset.records.autotvm import read_configs
 from tenset.search.templates.built_in import template_for, workload_of
-from tenset.tuning.subject import built_in_tasks
+from tenset.tuning.imported import built_in_tasks
 from tests.backend.running import error_of
 from tests.models_for_tests import main_task
 from tests.search.test_rules import CASES, MACHINES

@@ -1,6 +1,6 @@
 import numpy as np
 
-from tenset.machine.hardware import Machine
+from tenset.program.machine import Machine
 from tenset.search.evolution import Evolution
 from tenset.search.space import Space
 from tests.models_for_tests import main_task

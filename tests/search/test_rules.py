@@ -2,10 +2,10 @@
 
 import pytest
 
-from tenset.machine.hardware import machine_of
-from tenset.machine.target import parse_target
+from tenset.program.machine import machine_of
 from tenset.program.nest import loop_nest
 from tenset.program.steps import Annotation
+from tenset.program.target import parse_target
 from tenset.search.space import Space
 from tests.backend.running import error_of
 from tests.models_for_tests import main_task

@@ -2,14 +2,14 @@ import itertools
 
 import pytest
 
-from tenset.machine.hardware import machine_of
-from tenset.machine.target import parse_target
+from tenset.program.machine import machine_of
 from tenset.program.nest import loop_nest
+from tenset.program.target import parse_target
 from tenset.program.task import Program
 from tenset.search.space import Space
 from tenset.search.transplant import transplant
+from tenset.tuning.imported import built_in_tasks
 from tenset.tuning.loaded import LoadedLogs
-from tenset.tuning.subject import built_in_tasks
 from tests.backend.running import error_of
 from tests.models_for_tests import main_task
 

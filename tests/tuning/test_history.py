@@ -1,7 +1,7 @@
 import pytest
 
 from tenset.errors import TensetError
-from tenset.machine.target import parse_target
+from tenset.program.target import parse_target
 from tenset.records.tuning_log import TaskFile
 from tenset.tuning.history import newest_log, read_history, start_log
 from tests.models_for_tests import main_task

@@ -3,10 +3,10 @@ import sys
 import zipfile
 from pathlib import Path
 
-from tenset.operators.recognise import signature
+from tenset.program.operators.recognise import signature
 from tenset.records.folders import SHIPPED_RECORDS
 from tenset.records.tuning_log import read_tuning_log
-from tenset.tuning.subject import built_in_tasks
+from tenset.tuning.imported import built_in_tasks
 
 ROOT = Path(__file__).parents[2]
 

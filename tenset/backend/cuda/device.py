@@ -14,11 +14,11 @@ import numpy as np
 
 from tenset.backend.compiled import CompiledKernel
 from tenset.backend.cuda.source import cuda_source
+from tenset.backend.executable import Kernel
 from tenset.errors import TensetError
-from tenset.machine.target import Target
 from tenset.program.graph import ComputeGraph
 from tenset.program.steps import Steps
-from tenset.runtime.executable import Kernel
+from tenset.program.target import Target
 
 
 def gpu_target() -> Target:

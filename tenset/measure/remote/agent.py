@@ -14,8 +14,8 @@ import numpy as np
 
 from tenset.backend.linker import DRIVER, linked
 from tenset.measure.example import PERIOD
-from tenset.measure.worker import CallFailed, CallTimedOut
 from tenset.runtime.instructions import Flag
+from tenset.system.worker import CallFailed, CallTimedOut
 
 HEADER = struct.Struct("<3q")
 POOL = 0  # the slot that cold weights come from

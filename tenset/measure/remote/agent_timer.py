@@ -13,12 +13,12 @@ import numpy as np
 from tenset.backend.compiled import CompiledKernel
 from tenset.backend.linker import kernel_library
 from tenset.backend.storage import Packing, aligned
-from tenset.measure.example import TOLERANCE, Examples, Inputs
+from tenset.measure.example import Examples, Inputs, tolerance_of
 from tenset.measure.remote.agent import POOL, Agent, Request, periodic_rows
 from tenset.measure.timer import MAX_RUNS, POOL_VALUE
-from tenset.operators.blocked import Layout, layout_of
 from tenset.program.evaluate import tabulate
 from tenset.program.graph import ComputeGraph, Stage
+from tenset.program.operators.blocked import Layout, layout_of
 
 _OUTPUT, _SCRATCH, _EXPECTED, _TRANSPOSED, _FIRST_WEIGHT = 1, 2, 3, 4, 5
 _FIRST_KEPT, _FIRST_OF_BATCH = 256, 1024
@@ -138,7 +138,9 @@ class AgentTimer:
             difference = self.agent.largest_difference(
                 _OUTPUT, _EXPECTED if layout else slot, expected.size
             )
-            if (error := difference / (float(np.abs(expected).max()) or 1)) <= TOLERANCE:
+            if (error := difference / (float(np.abs(expected).max()) or 1)) <= tolerance_of(
+                compiled.graph
+            ):
                 return error
         example.output[...] = self.agent.fetch(_OUTPUT, example.output)
         compiled.restore(example.output)

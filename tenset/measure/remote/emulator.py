@@ -11,11 +11,11 @@ import numpy as np
 
 from tenset.backend.linker import system_root
 from tenset.errors import TensetError
-from tenset.files import temporary_folder
 from tenset.measure.remote.agent import HEADER, Agent, build_agent
 from tenset.measure.remote.network import run_network
-from tenset.measure.worker import CallFailed
-from tenset.runtime.host import runnable_threads
+from tenset.runtime.cores import runnable_threads
+from tenset.system.files import temporary_folder
+from tenset.system.worker import CallFailed
 
 
 def emulator_for(architecture: str) -> str | None:

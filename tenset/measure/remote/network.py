@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tenset.measure.remote.agent import Agent, Request
+from tenset.measure.timing import PROFILED_RUNS, WANTED_RUNS
 from tenset.runtime.library import manifest_of
 from tenset.runtime.ports import bind, conform
-from tenset.runtime.timing import PROFILED_RUNS, WANTED_RUNS
 
 _LIBRARY, _FIRST_PORT = 1, 2
 _RUN_SECONDS = 3600

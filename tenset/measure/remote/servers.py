@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from tenset.backend.compiled import CompiledKernel
+from tenset.backend.targets import architecture_of, required_features, resolve_target, target_for
 from tenset.errors import TensetError
-from tenset.machine.target import Target
 from tenset.measure.example import Inputs
 from tenset.measure.fleet import Fleet, MachineLost
 from tenset.measure.remote import session
 from tenset.measure.remote.agent import build_programs
 from tenset.measure.remote.network import NetworkRun
 from tenset.measure.timers import SETUP_SECONDS
-from tenset.measure.worker import CallFailed, Worker
 from tenset.program.graph import ComputeGraph
-from tenset.runtime.host import architecture_of, required_features, resolve_target, target_for
+from tenset.program.target import Target
+from tenset.system.worker import CallFailed, Worker
 
 _MOST_SERVERS = 32  # each takes a process here
 _ANSWER_SECONDS = 5

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from tvm import rpc
 
+from tenset.backend.targets import model_name
 from tenset.measure.remote.agent import Agent, Programs
 from tenset.measure.remote.agent_timer import AgentTimer
 from tenset.measure.remote.network import NetworkRun, run_network
-from tenset.measure.worker import CallFailed
 from tenset.runtime.cores import usable_cores, usable_cpus
-from tenset.runtime.host import model_name
 from tenset.runtime.instructions import INSTRUCTION_SETS
+from tenset.system.worker import CallFailed
 
 _session: Any
 _timer: AgentTimer

@@ -10,10 +10,10 @@ parallel blocks of rows and columns:
 import math
 from functools import cache
 
-from tenset.machine.hardware import Machine
-from tenset.operators.contraction import contraction_of
 from tenset.program.graph import ComputeGraph, Stage
 from tenset.program.index import Index, Nonlinear
+from tenset.program.machine import Machine
+from tenset.program.operators.contraction import contraction_of
 from tenset.program.steps import PREFETCH
 from tenset.search.frame import frame_of
 from tenset.search.sketch import Choose, Sketch, block_sizes, is_winograd, parallel_options

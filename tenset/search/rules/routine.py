@@ -1,7 +1,7 @@
 """A sort or a running total, whose loops are its own. It only chooses whether to use threads."""
 
-from tenset.machine.hardware import Machine
 from tenset.program.graph import ComputeGraph
+from tenset.program.machine import Machine
 from tenset.search.sketch import Choose, Sketch, parallel_options
 from tenset.search.writer import Writer
 

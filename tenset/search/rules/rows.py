@@ -6,10 +6,10 @@ all the stages. Or else each stage runs over everything, in parallel, before the
 
 import math
 
-from tenset.machine.hardware import Machine
 from tenset.program.expression import variables
 from tenset.program.graph import ComputeGraph, Stage
 from tenset.program.index import Variable
+from tenset.program.machine import Machine
 from tenset.search.rules.register_tile import register_tile_rule
 from tenset.search.sketch import (
     Choose,

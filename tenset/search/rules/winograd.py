@@ -4,8 +4,8 @@ Either the three run one after another over the whole image, or each thread take
 rows through all three while the band is in its cache. That reads the weights once for each band.
 """
 
-from tenset.machine.hardware import Machine
 from tenset.program.graph import ComputeGraph
+from tenset.program.machine import Machine
 from tenset.search.rules.register_tile import Tiling
 from tenset.search.sketch import Choose, Sketch, block_sizes, is_gathered, spread
 from tenset.search.writer import Loop, Writer

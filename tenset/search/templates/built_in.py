@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from tenset.machine.hardware import Machine
+from tenset.program.machine import Machine
 from tenset.program.task import Task
 from tenset.search.templates.conv2d import conv2d_template
 from tenset.search.templates.matmul import matmul_template

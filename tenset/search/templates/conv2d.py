@@ -10,11 +10,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tenset.machine.hardware import Machine
-from tenset.operators.blocked import blocked, can_block
-from tenset.operators.contraction import contraction_of
 from tenset.program.graph import ComputeGraph, Stage
 from tenset.program.index import Index
+from tenset.program.machine import Machine
+from tenset.program.operators.blocked import blocked, can_block
+from tenset.program.operators.contraction import contraction_of
 from tenset.program.steps import PREFETCH
 from tenset.program.task import Program, Task
 from tenset.search.frame import Frame, frame_of

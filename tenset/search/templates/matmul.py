@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tenset.machine.hardware import Machine
-from tenset.operators.contraction import contraction_of
+from tenset.program.machine import Machine
+from tenset.program.operators.contraction import contraction_of
 from tenset.program.steps import PREFETCH
 from tenset.program.task import DIRECT, Program, Task
 from tenset.search.frame import Frame, frame_of

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tenset.machine.hardware import Machine
 from tenset.program.graph import Stage
+from tenset.program.machine import Machine
 from tenset.search.frame import Frame
 from tenset.search.sketch import Option
 from tenset.search.templates.knobs import Knob, Listed, Splits, factors_of, splits_of

@@ -1,0 +1,50 @@
+"""A compiled network: kernels, weights, and a plan of which memory each call touches."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from tenset.program.target import Target
+from tenset.runtime.ports import Port
+
+ALIGNMENT = 64  # of every offset, and of the weights and the arena themselves
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """An object file with `int32 symbol(void *argument, ..., void *scratch)`; 0 is success.
+
+    It may call libm, and runs its parallel loops through TVM's `__TVMBackendParallelLaunch`
+    pointer. Inputs and outputs need only their elements' alignment.
+    """
+
+    symbol: str
+    object_code: bytes
+    scratch_bytes: int
+
+
+class Place(NamedTuple):
+    area: Literal["input", "output", "weights", "arena"]
+    at: int  # the number of an input or output, else an offset in bytes
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str  # its task's
+    kernel: Kernel
+    places: tuple[Place, ...]  # the inputs, the output, the scratch
+    error: str = ""  # if set, the output is one int32, and any value but 0 ends the run with this
+
+
+@dataclass(frozen=True)
+class Executable:
+    target: Target
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    calls: tuple[Call, ...]
+    weights: Iterable[tuple[int, np.ndarray]]  # by rising offset; each pass may pack them anew
+    weights_bytes: int
+    arena_bytes: int
+    index_limits: Mapping[str, int] = field(default_factory=dict)  # as the Network has them

@@ -1,0 +1,158 @@
+"""Run an ONNX model's nodes one at a time: the careful reference, and constants of other kinds.
+
+Each node goes to ONNX Runtime, unoptimized, or to `onnx.reference` if that refuses it. Where ONNX
+Runtime's answer is known to depart from the standard's, it is put right.
+"""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import NodeProto, helper
+
+from tenset.frontend.nodes import domain_of, initializers_of, names_read, needed_nodes, opsets_of
+from tenset.frontend.onnx_runtime import open_session
+from tenset.frontend.stored_tensors import array_of
+
+_IR_VERSION = 10
+# In float32 their sums drift, by several percent over millions of equal terms. LogSoftmax's does
+# too, but in float64 ONNX Runtime gives it nothing under -46.
+_SUMS = frozenset(
+    """DFT STFT Einsum Gemm GlobalAveragePool GroupNormalization InstanceNormalization MatMul Mean
+    ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean ReduceSum ReduceSumSquare
+    Softmax""".split()  # noqa: SIM905
+)
+# They keep a NaN only in certain places. The numbers are what wins in each.
+_EXTREMES = {"ReduceMax": 1, "ReduceMin": -1, "MaxPool": 1, "GlobalMaxPool": 1}
+
+Values = Mapping[str, Any]  # arrays, or lists of them for sequences
+
+
+class NoReference(Exception):
+    """Neither implementation runs the node. The argument is ONNX Runtime's reason."""
+
+
+@dataclass
+class NodeRunner:
+    opsets: Mapping[str, int]
+    functions: Sequence[onnx.FunctionProto] = ()
+    left_to_onnx: set[str] = field(default_factory=set)  # operators that `onnx.reference` has run
+
+    def __call__(self, node: NodeProto, values: Values) -> list[Any]:
+        """The node's outputs that have a name."""
+        feed = {name: values[name] for name in names_read(node) if name in values}
+        first = feed.get(node.input[0]) if node.input else None
+        is_float = not domain_of(node) and getattr(first, "dtype", None) == np.float32
+        with np.errstate(all="ignore"):
+            # On integers, the second would round each power down before it adds them.
+            if (is_float and node.op_type in _SUMS) or node.op_type == "ReduceLogSumExp":
+                return self._in_float64(node, feed)
+            if is_float and node.op_type in _EXTREMES:
+                return self._with_every_nan(node, feed)
+        return self._run(node, feed)
+
+    def _in_float64(self, node: NodeProto, feed: Values) -> list[Any]:
+        dtype = feed[node.input[0]].dtype
+        wide = {name: x.astype(float) if x.dtype == np.float32 else x for name, x in feed.items()}
+        wide[node.input[0]] = feed[node.input[0]].astype(float, copy=False)
+        if node.op_type == "GroupNormalization" and self.opsets[""] >= 21:
+            kept = [each for each in node.attribute if each.name != "stash_type"]
+            node = NodeProto(op_type=node.op_type, input=node.input, output=node.output)
+            node.attribute.extend([*kept, helper.make_attribute("stash_type", 11)])
+        with suppress(NoReference):
+            return [np.asarray(each).astype(dtype) for each in self._run(node, wide)]
+        return self._run(node, feed)
+
+    def _with_every_nan(self, node: NodeProto, feed: Values) -> list[Any]:
+        name, sign = node.input[0], np.float32(_EXTREMES[node.op_type])
+        result, *rest = self._run(node, feed)
+        # The same operator finds each window's kind: all of the losing infinity, numbers, or a NaN.
+        kinds = np.where(np.isnan(feed[name]), 2, feed[name] * sign > -np.inf).astype(np.float32)
+        kind = self._run(node, {**feed, name: np.asarray(kinds * sign)})[0] * sign
+        return [
+            np.select([kind == 2, kind == 1], [np.float32("nan"), result], -sign * np.inf),
+            *rest,
+        ]
+
+    def _run(self, node: NodeProto, feed: Values) -> list[Any]:
+        graph = helper.make_graph(
+            [node],
+            "node",
+            [helper.make_value_info(name, _type_of(value)) for name, value in feed.items()],
+            [onnx.ValueInfoProto(name=name) for name in node.output if name],
+        )
+        causes = []
+        for opsets in (self.opsets, self._oldest_opsets(node)):
+            imports = [helper.make_opsetid(*pair) for pair in opsets.items()]
+            model = helper.make_model(
+                graph, opset_imports=imports, ir_version=_IR_VERSION, functions=self.functions
+            )
+            try:
+                return list(open_session(model, 1, is_optimized=False).run(None, dict(feed)))
+            except Exception as error:  # ONNX Runtime's errors share no narrower base
+                causes.append(error)
+        with suppress(Exception):
+            outputs = _by_onnx(model, feed)
+            self.left_to_onnx.add(node.op_type)
+            return outputs
+        raise NoReference(" ".join(str(causes[0]).split()))
+
+    def _oldest_opsets(self, node: NodeProto) -> Mapping[str, int]:
+        """In which the node means the same, for an ONNX Runtime that is older than the file."""
+        domain, version = domain_of(node), self.opsets.get(domain_of(node), 1)
+        has_graphs = any(each.type == each.GRAPH for each in node.attribute)
+        if has_graphs or not onnx.defs.has(node.op_type, version, domain):
+            return self.opsets
+        since = onnx.defs.get_schema(node.op_type, version, domain).since_version
+        return {**self.opsets, domain: max(since, min(version, 7))}
+
+
+def _type_of(value: Any) -> onnx.TypeProto:
+    if isinstance(value, list):
+        like = value[0].dtype if value else np.dtype(np.float32)
+        element = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(like), None)
+        return helper.make_sequence_type_proto(element)
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
+
+
+def _by_onnx(model: onnx.ModelProto, feed: Values) -> list[Any]:
+    """It gives many an old operator the newest one's meaning, so the node is converted first."""
+    from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
+
+    with suppress(RuntimeError):  # no converter knows the operator
+        converted = onnx.version_converter.convert_version(model, onnx.defs.onnx_opset_version())
+        converted.functions.extend(model.functions[len(converted.functions) :])
+        model = converted
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        outputs = ReferenceEvaluator(model).run(None, dict(feed))
+    return [each if isinstance(each, list) else np.asarray(each) for each in outputs]
+
+
+class NodeByNode:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._graph, self.runner = model.graph, NodeRunner(opsets_of(model), model.functions)
+
+    def steps(self, inputs: Values) -> Iterator[tuple[NodeProto, dict[str, Any]]]:
+        """Each node that an output needs, with the values so far that are still of use."""
+        outputs = [value.name for value in self._graph.output]
+        nodes = needed_nodes(self._graph.node, outputs)[0]
+        last_use = {name: node for node in nodes for name in (*node.output, *names_read(node))}
+        stored, values = initializers_of(self._graph), dict(inputs)
+        values |= {name: array_of(stored[name]) for name in outputs if name in stored}
+        yield NodeProto(), values  # an output may need no node
+        for node in nodes:
+            names = {*names_read(node)}
+            values |= {name: array_of(stored[name]) for name in names if name in stored}
+            values.update(zip(filter(None, node.output), self.runner(node, values), strict=True))
+            yield node, values
+            for name in names.union(node.output).difference(outputs):
+                if last_use[name] is node:
+                    values.pop(name, None)
+
+    def __call__(self, inputs: Values) -> list[np.ndarray]:
+        *_, (_, values) = self.steps(inputs)
+        return [values[value.name] for value in self._graph.output]

@@ -1,0 +1,37 @@
+"""A translator for each ONNX operator. To add one, write a function and list it in its file."""
+
+from tenset.frontend.translate import (
+    convolution,
+    elementwise,
+    gather,
+    matmul,
+    movement,
+    recurrent,
+    reduction,
+    resize,
+)
+from tenset.frontend.translate.site import Translator
+
+TRANSLATORS: dict[str, Translator] = {
+    name: translator
+    for module in (convolution, elementwise, gather, matmul, movement, recurrent, reduction, resize)
+    for name, translator in module.TRANSLATORS.items()
+}
+# Of a constant of any type, these give a view and no copy, or check the size first.
+KEEP_VIEWS = frozenset(
+    {
+        "Constant",
+        "ConstantOfShape",
+        "Expand",
+        "Flatten",
+        "Identity",
+        "Range",
+        "Reshape",
+        "Shape",
+        "Size",
+        "Squeeze",
+        "Tile",
+        "Transpose",
+        "Unsqueeze",
+    }
+)

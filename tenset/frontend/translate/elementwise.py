@@ -1,0 +1,293 @@
+"""Arithmetic, logic, casts and activations."""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+
+import numpy as np
+
+from tenset.frontend.builder import Builder, Element
+from tenset.frontend.ports import dtype_name
+from tenset.frontend.tensor import Tensor, put
+from tenset.frontend.translate.site import Site, Translator
+from tenset.program.expression import MATH, Constant, Expression, Operand, apply, cast, is_float
+
+_MAX_FLOAT = float(np.finfo(np.float32).max)
+
+add, sub, mul, div = (partial(apply, name) for name in ("add", "sub", "mul", "div"))
+maximum, minimum, less, select = (partial(apply, name) for name in ("max", "min", "lt", "select"))
+exp, tanh = partial(apply, "exp"), partial(apply, "tanh")
+
+
+def clamp(x: Operand, low: Operand, high: Operand) -> Expression:
+    return minimum(maximum(x, low), high)
+
+
+def _is_per_channel(x: Tensor, *factors: Tensor) -> bool:
+    """Whether they are constants along the channels of the convolution or matmul that made `x`."""
+    if not x.linear or not x.linear.weight.is_constant:
+        return False
+    channels = put((1,) * x.rank, x.linear.output_axis, x.shape[x.linear.output_axis])
+    return all(t.is_constant and (1,) * (x.rank - t.rank) + t.shape == channels for t in factors)
+
+
+def scale_and_shift(
+    builder: Builder, x: Tensor, scale: Tensor | None, shift: Tensor | None
+) -> Tensor:
+    """x * scale + shift, rounded twice. A shift alone may be the bias that `x` lacks."""
+    if x.linear and not (x.linear.bias or scale) and shift and _is_per_channel(x, shift):
+        return x.linear.build(x.linear.weight, shift.along(0, 1))
+    x = builder.map("multiply", mul, x, scale) if scale else x
+    return builder.map("add", add, x, shift) if shift else x
+
+
+def folded_scale_and_shift(builder: Builder, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """The same, in the weights and bias that made `x` where possible. That rounds differently."""
+    linear = x.linear
+    if not (
+        linear
+        and (not linear.bias or linear.bias.is_constant)
+        and _is_per_channel(x, scale, shift)
+        and np.isfinite(scale.value).all()
+    ):
+        return scale_and_shift(builder, x, scale, shift)
+    factors = scale.along(linear.weight_axis, linear.weight.rank)
+    bias = shift.along(0, 1)
+    if linear.bias:
+        bias = builder.map("add", lambda b, s, t: b * s + t, linear.bias, scale.along(0, 1), bias)
+    return linear.build(builder.map("scale", mul, linear.weight, factors), bias)
+
+
+def _same_type(*operands: Tensor) -> tuple[Tensor, ...]:
+    if len(dtypes := sorted({operand.dtype for operand in operands})) > 1:
+        raise ValueError(f"it mixes {' and '.join(dtypes)}")
+    return operands
+
+
+def _mapping(function: Element) -> Translator:
+    return lambda site: site.builder.map(
+        site.node.op_type.lower(), function, *_same_type(*site.tensors)
+    )
+
+
+def _activation(function: Element, **defaults: float | str) -> Translator:
+    def translate(site: Site) -> Tensor:
+        settings = {name: site.attribute(name, default) for name, default in defaults.items()}
+        return site.builder.map(site.node.op_type.lower(), partial(function, **settings), site[0])
+
+    return translate
+
+
+def _variadic(function: Element) -> Callable[[Site], Tensor]:
+    return lambda site: reduce(
+        partial(site.builder.map, site.node.op_type.lower(), function), _same_type(*site.tensors)
+    )
+
+
+def _add(site: Site) -> Tensor:
+    x, other = sorted(_same_type(site[0], site[1]), key=lambda tensor: tensor.is_constant)
+    return scale_and_shift(site.builder, x, None, other)
+
+
+def _mul(site: Site) -> Tensor:
+    x, other = sorted(_same_type(site[0], site[1]), key=lambda tensor: tensor.is_constant)
+    return site.builder.map("multiply", mul, x, other)
+
+
+def _divide_integers(name: str, a: Expression, b: Expression) -> Expression:
+    """Division by 0 gives 0. The CPU would trap on it, and on the lowest integer over -1."""
+    if isinstance(b, Constant) and b.value not in (0, -1):
+        return apply(name, a, b)
+    traps = apply("or", apply("eq", b, 0), apply("eq", b, -1))
+    return select(traps, mul(a, b) if name == "div" else 0, apply(name, a, select(traps, 1, b)))
+
+
+def _div(site: Site) -> Tensor:
+    function = div if is_float(site[0].dtype) else partial(_divide_integers, "div")
+    return site.builder.map("divide", function, *_same_type(site[0], site[1]))
+
+
+def _float_remainder(name: str, a: Expression, b: Expression) -> Expression:
+    rest = apply("mod", a, b)
+    if name == "mod":
+        return rest
+    return select(
+        less(b, 0),
+        select(less(0, rest), add(rest, b), mul(absolute(rest), -1)),
+        select(less(rest, 0), add(rest, b), absolute(rest)),
+    )
+
+
+def _mod(site: Site) -> Tensor:
+    name = "mod" if site.attribute("fmod", 0) else "floormod"
+    function = _divide_integers if site[0].dtype.startswith("int") else _float_remainder
+    return site.builder.map("mod", partial(function, name), *_same_type(site[0], site[1]))
+
+
+def _root(x: Expression) -> Expression:
+    """x ** 0.5, which differs from the square root at -0 and at minus infinity."""
+    return select(less(x, -_MAX_FLOAT), math.inf, apply("sqrt", add(x, 0)))
+
+
+def _power(x: Expression, exponent: Expression) -> Expression:
+    """An integer on either side takes float64, as in ONNX Runtime. That is exact up to 2**53."""
+    if isinstance(exponent, Constant):
+        if exponent.value in (1, 2, 3, 4):
+            return reduce(mul, [x] * int(exponent.value))
+        if x.dtype == "float32" and exponent.value in (0.5, -0.5, -1):
+            root = x if exponent.value == -1 else _root(x)
+            return root if exponent.value > 0 else div(1, root)
+    dtype = "float32" if x.dtype == exponent.dtype == "float32" else "float64"
+    return cast(apply("pow", cast(x, dtype), cast(exponent, dtype)), x.dtype)
+
+
+def _equal(a: Expression, b: Expression) -> Expression:
+    dtype = "int32" if a.dtype == "bool" else a.dtype  # TVM cannot compile a comparison of bools
+    return apply("eq", cast(a, dtype), cast(b, dtype))
+
+
+def _convert(builder: Builder, x: Tensor, dtype: str) -> Tensor:
+    if x.dtype == dtype:
+        return x
+    return builder.map(
+        "cast", lambda v: apply("ne", v, 0) if dtype == "bool" else cast(v, dtype), x
+    )
+
+
+def _clip(site: Site) -> Tensor:
+    """A float's missing bound is the largest finite number."""
+    x = site[0]
+    for number, name, function, sign in ((1, "min", maximum, -1), (2, "max", minimum, 1)):
+        limit = site.attribute(name, sign * _MAX_FLOAT if is_float(x.dtype) else None)
+        if bound := site.optional(number):
+            x = site.builder.map("clip", _clipping(function), *_same_type(x, bound.reshape(())))
+        elif limit is not None:
+            x = site.builder.map("clip", function, x, site.builder.constant(limit, x.dtype))
+    return x
+
+
+def _clipping(function: Element) -> Element:
+    """A zero keeps its sign, which the second operand's does."""
+    return lambda x, bound: (
+        function(x, bound) if isinstance(bound, Constant) else function(bound, x)
+    )
+
+
+def _dropout(site: Site) -> list[Tensor]:
+    if site.optional(2) and site.value(2, "training_mode").item():
+        raise ValueError("it is in training mode")
+    kept = site.builder.constant(1, "bool" if site.opset >= 10 else site[0].dtype)
+    return [site[0], kept.broadcast(site[0].shape)]
+
+
+def _gelu(x: Expression, approximate: str) -> Expression:
+    """Neither form adds 1 to nearly -1, which would lose all of the lower tail."""
+    if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
+        cubic = mul(x, add(mul(mul(x, x), 0.044715), 1))
+        return mul(x, apply("sigmoid", mul(cubic, math.sqrt(8 / math.pi))))
+    return mul(x, apply("normal_cdf", x))
+
+
+def _softplus(x: Expression) -> Expression:
+    return add(maximum(x, 0), apply("log1p", exp(mul(apply("abs", x), -1))))
+
+
+def _elu(x: Expression, alpha: float) -> Expression:
+    return select(less(x, 0), mul(apply("expm1", x), alpha), x)
+
+
+def _celu(x: Expression, alpha: float) -> Expression:
+    return select(less(x, 0), mul(apply("expm1", div(x, alpha)), alpha), x)
+
+
+def _sign(x: Expression) -> Expression:
+    """The absolute value is 0 for either zero, and NaN for a NaN."""
+    if is_float(x.dtype):
+        return select(less(0, x), 1, select(less(x, 0), -1, absolute(x)))
+    return sub(cast(less(0, x), x.dtype), cast(less(x, 0), x.dtype))
+
+
+def _is_infinite(x: Expression, detect_negative: int, detect_positive: int) -> Expression:
+    return apply(
+        "or",
+        apply("and", Constant(detect_negative, "bool"), less(x, -_MAX_FLOAT)),
+        apply("and", Constant(detect_positive, "bool"), less(_MAX_FLOAT, x)),
+    )
+
+
+def absolute(x: Expression) -> Expression:
+    return apply("abs", x) if is_float(x.dtype) else maximum(x, sub(0, x))
+
+
+TRANSLATORS: dict[str, Translator] = {
+    **{name.capitalize(): _mapping(partial(apply, name)) for name in MATH if name != "normal_cdf"},
+    **{
+        operator: _mapping(partial(apply, name))
+        for operator, name in (
+            ("Sub", "sub"),
+            ("And", "and"),
+            ("Or", "or"),
+            ("Not", "not"),
+            ("Less", "lt"),
+            ("LessOrEqual", "le"),
+        )
+    },
+    "Abs": _mapping(absolute),
+    "Add": _add,
+    "Cast": lambda site: _convert(site.builder, site[0], dtype_name(site.attribute("to"))),
+    "CastLike": lambda site: (
+        site.builder.constant(site[0].value, site[1].dtype)
+        if site[0].is_constant
+        else _convert(site.builder, site[0], site[1].dtype)
+    ),
+    "Ceil": _mapping(lambda x: mul(apply("floor", x * -1), -1)),
+    "Celu": _activation(_celu, alpha=1.0),
+    "Clip": _clip,
+    "Div": _div,
+    "Dropout": _dropout,
+    "Elu": _activation(_elu, alpha=1.0),
+    "Equal": _mapping(_equal),
+    "Gelu": _activation(_gelu, approximate="none"),
+    "Greater": _mapping(lambda a, b: less(b, a)),
+    "GreaterOrEqual": _mapping(lambda a, b: apply("le", b, a)),
+    "HardSigmoid": _activation(
+        lambda x, alpha, beta: clamp(x * alpha + beta, 0, 1), alpha=0.2, beta=0.5
+    ),
+    "HardSwish": _mapping(lambda x: x * clamp(x * (1 / 6) + 0.5, 0, 1)),
+    "Identity": lambda site: [value for value in site.inputs if value is not None],
+    "IsInf": _activation(_is_infinite, detect_negative=1, detect_positive=1),
+    "IsNaN": _mapping(lambda x: apply("not", apply("eq", x, x))),
+    "LeakyRelu": _activation(lambda x, alpha: select(less(x, 0), x * alpha, x), alpha=0.01),
+    "Max": _variadic(maximum),
+    "Mean": lambda site: site.builder.map(
+        "mean", lambda x: x / len(site.inputs), _variadic(add)(site)
+    ),
+    "Min": _variadic(minimum),
+    "Mish": _mapping(lambda x: x * tanh(_softplus(x))),
+    "Mod": _mod,
+    "Mul": _mul,
+    "Neg": _mapping(lambda x: x * -1),
+    "Pow": lambda site: site.builder.map("power", _power, site[0], site[1]),
+    "PRelu": _mapping(lambda x, slope: select(less(x, 0), x * slope, x)),
+    "Reciprocal": _mapping(partial(div, 1)),
+    "Relu": _mapping(lambda x: maximum(x, 0)),
+    "Selu": _activation(
+        lambda x, alpha, gamma: mul(_elu(x, alpha), gamma),
+        alpha=1.6732632423543772,
+        gamma=1.0507009873554805,
+    ),
+    "Shrink": _activation(
+        lambda x, bias, lambd: select(
+            less(x, -lambd), x + bias, select(less(lambd, x), x - bias, 0)
+        ),
+        bias=0.0,
+        lambd=0.5,
+    ),
+    "Sign": _mapping(_sign),
+    "Softplus": _mapping(_softplus),
+    "Softsign": _mapping(lambda x: x / add(absolute(x), 1)),
+    "Sum": _variadic(add),
+    "ThresholdedRelu": _activation(lambda x, alpha: select(less(alpha, x), x, 0), alpha=1.0),
+    "Where": lambda site: site.builder.map("where", select, site[0], *_same_type(site[1], site[2])),
+    "Xor": _mapping(lambda a, b: apply("not", _equal(a, b))),
+}

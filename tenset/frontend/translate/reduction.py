@@ -1,0 +1,306 @@
+"""Reductions, softmax and normalizations, as the maps and reductions that fusion joins again."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from tenset.frontend.builder import Builder, Element
+from tenset.frontend.tensor import Tensor, put
+from tenset.frontend.translate.elementwise import (
+    absolute,
+    add,
+    clamp,
+    div,
+    exp,
+    folded_scale_and_shift,
+    less,
+    mul,
+    scale_and_shift,
+    select,
+    sub,
+)
+from tenset.frontend.translate.site import Site, Translator, from_front
+from tenset.program.expression import Expression, all_of, apply, cast, is_float
+from tenset.program.index import Index
+
+Axes = Sequence[int]
+Reduction = Callable[[Builder, Tensor, Axes], Tensor]
+
+
+def _square(x: Expression) -> Expression:
+    return mul(x, x)
+
+
+def _function_of_sum(name: str, term: Element | None = None) -> Reduction:
+    """Integers take float64 throughout, as their sum may overflow where the result does not."""
+
+    def reduce(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
+        dtype = x.dtype
+        if not is_float(dtype):
+            x = builder.map("cast", lambda v: cast(v, "float64"), x)
+        return _reduction("sum", term, lambda v: cast(apply(name, v), dtype))(builder, x, axes)
+
+    return reduce
+
+
+def _reduction(
+    reducer: str, before: Element | None = None, after: Element | None = None
+) -> Reduction:
+    def reduce(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
+        if x.dtype == "bool":
+            counts = reduce(builder, builder.map("cast", lambda v: cast(v, "int32"), x), axes)
+            return builder.map("cast", lambda v: less(0, v), counts)
+        x = builder.reduce(reducer, builder.map("term", before, x) if before else x, axes, reducer)
+        return builder.map("result", after, x) if after else x
+
+    return reduce
+
+
+def _mean(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
+    """In 64 bits, so that the mean of equal numbers is that number, however many they are."""
+    count = max(math.prod(x.shape[axis] for axis in axes), 1)
+    if x.dtype == "int64":  # there is no wider type, so quotients and remainders are summed apart
+        wholes, rests = (
+            builder.reduce("sum", x, axes, term=lambda v, name=name: apply(name, v, count))
+            for name in ("floordiv", "floormod")
+        )
+        return builder.map("mean", partial(_towards_zero, count), wholes, rests)
+    wide = "float64" if is_float(x.dtype) else "int64"
+    total = builder.reduce("sum", x, axes, term=lambda v: cast(v, wide))
+    return builder.map("mean", lambda v: cast(v / count, x.dtype), total)
+
+
+def _towards_zero(count: int, whole: Expression, rest: Expression) -> Expression:
+    """whole + rest / count, for a rest that is not negative."""
+    floor = add(whole, div(rest, count))
+    return add(floor, cast(all_of(less(floor, 0), less(0, apply("mod", rest, count))), "int64"))
+
+
+def _mean_square(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
+    """Its terms cannot cancel, so 32 bits do."""
+    count = math.prod(x.shape[axis] for axis in axes)
+    return builder.map("mean", lambda v: v / count, _REDUCTIONS["SumSquare"](builder, x, axes))
+
+
+def _log_sum_exp(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
+    dtype, real, limit = (
+        x.dtype,
+        x.dtype if is_float(x.dtype) else "float64",
+        float(np.finfo(np.float32).max),
+    )
+    peak = builder.reduce("max", x, axes, "max")
+    peak = builder.map("finite", lambda v: clamp(cast(v, real), -limit, limit), peak)
+    powers = builder.map("exp", lambda v, m: exp(sub(cast(v, real), m)), x, peak)
+    total = builder.reduce("sum", powers, axes)
+    return builder.map("log", lambda v, m: cast(add(apply("log", v), m), dtype), total, peak)
+
+
+def _without(site: Site, x: Tensor, axes: Axes) -> Tensor:
+    if site.attribute("keepdims", 1):
+        return x
+    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+def _reduce(reduction: Reduction, site: Site) -> Tensor:
+    x = site[0]
+    axes = sorted({from_front(axis, x.rank) for axis in site.numbers(1, "axes", ())})
+    if not axes and not site.attribute("noop_with_empty_axes", 0):
+        axes = list(range(x.rank))
+    return _without(site, reduction(site.builder, x, axes), axes)
+
+
+def _global_pool(reduction: Reduction, site: Site) -> Tensor:
+    return reduction(site.builder, site[0], range(2, site[0].rank))
+
+
+def _position_of(builder: Builder, x: Tensor, axis: int, reducer: str, last: bool) -> Tensor:
+    """Of the first or last element that equals the extreme, as int32.
+
+    As in ONNX Runtime, a NaN is passed over unless it comes first. The result is then off the axis:
+    its length, or else -1.
+    """
+    length, worst = x.shape[axis], -math.inf if reducer == "max" else math.inf
+    if not length:
+        raise ValueError("it searches an empty axis")
+
+    def number(v: Expression) -> Expression:
+        return select(apply("eq", v, v), v, worst) if is_float(x.dtype) else v
+
+    def place(*at: Index) -> Expression:
+        value = x(*at)
+        found = select(apply("eq", value, best(*at)), at[axis], 0 if last else length - 1)
+        if not is_float(x.dtype):
+            return found
+        starts_with_nan = apply("and", less(at[axis], 1), apply("ne", value, value))
+        return select(starts_with_nan, length if last else -1, found)
+
+    best = builder.reduce(reducer, x, [axis], reducer, number).broadcast(x.shape)
+    places = builder.compute("place", x.shape, place, x.order)
+    return builder.reduce("position", places, [axis], "max" if last else "min")
+
+
+def _arg(reducer: str, site: Site) -> Tensor:
+    axis, last = site.axis(0), site.attribute("select_last_index", 0)
+
+    def position(v: Expression) -> Expression:
+        is_off = apply("eq", v, site[0].shape[axis] if last else -1)
+        return cast(select(is_off, 0, v), "int64")
+
+    found = _position_of(site.builder, site[0], axis, reducer, last)
+    return _without(site, site.builder.map("cast", position, found), [axis])
+
+
+def _softmax_axes(site: Site) -> Axes:
+    return [site.axis(-1)] if site.opset >= 13 else range(site.axis(1), site[0].rank)
+
+
+def _softmax(site: Site) -> Tensor:
+    builder, x, axes = site.builder, site[0], _softmax_axes(site)
+    powers = builder.map("exp", lambda v, m: exp(v - m), x, builder.reduce("max", x, axes, "max"))
+    # The only powers that are exact are 0 and 1, and for those this gives the quotient itself.
+    scale = builder.map("reciprocal", partial(div, 1), builder.reduce("sum", powers, axes))
+    return builder.map("softmax", mul, powers, scale)
+
+
+def _log_softmax(site: Site) -> Tensor:
+    builder, x, axes = site.builder, site[0], _softmax_axes(site)
+    x = builder.map("shifted", sub, x, builder.reduce("max", x, axes, "max"))
+    total = _reduction("sum", exp, partial(apply, "log"))(builder, x, axes)
+    return builder.map("log_softmax", sub, x, total)
+
+
+def _hardmax(site: Site) -> Tensor:
+    shape, axes = site[0].shape, _softmax_axes(site)
+    x = site[0].reshape(
+        (*shape[: axes[0]], math.prod(shape[axis] for axis in axes), *shape[axes[-1] + 1 :])
+    )
+    found = _position_of(site.builder, x, axes[0], "max", False).broadcast(x.shape)
+    return site.builder.compute(
+        "hardmax", x.shape, lambda *at: cast(apply("eq", found(*at), at[axes[0]]), x.dtype), x.order
+    ).reshape(shape)
+
+
+def _deviation(site: Site, variance: Tensor) -> Tensor:
+    epsilon = site.attribute("epsilon", 1e-5)
+    return site.builder.map("deviation", lambda v: apply("sqrt", v + epsilon), variance)
+
+
+def _standardize(site: Site, x: Tensor, axes: Axes) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, the mean and the deviation."""
+    builder = site.builder
+    mean = _mean(builder, x, axes)
+    centered = builder.map("centered", sub, x, mean)
+    deviation = _deviation(site, _mean_square(builder, centered, axes))
+    return builder.map("normalized", div, centered, deviation), mean, deviation
+
+
+def _layer_norm(site: Site) -> list[Tensor]:
+    x, mean, deviation = _standardize(site, site[0], range(site.axis(-1), site[0].rank))
+    inverse = site.builder.map("reciprocal", partial(div, 1), deviation)
+    return [scale_and_shift(site.builder, x, site[1], site.optional(2)), mean, inverse]
+
+
+def _rms_norm(site: Site) -> Tensor:
+    builder, x = site.builder, site[0]
+    root = _deviation(site, _mean_square(builder, x, range(site.axis(-1), x.rank)))
+    return builder.map("normalized", lambda v, r, s: v / r * s, x, root, site[1])
+
+
+def _group_norm(site: Site) -> Tensor:
+    """Instance normalization too, with a group for each channel."""
+    x = site[0]
+    groups = site.attribute("num_groups", x.shape[1])
+    grouped = x.reshape(put(x.shape, 1, groups, x.shape[1] // groups))
+    result = _standardize(site, grouped, range(2, grouped.rank))[0]
+    scale, shift = (
+        site[n].reshape((groups, site[n].size // groups) + (1,) * (x.rank - 2)) for n in (1, 2)
+    )
+    return scale_and_shift(site.builder, result, scale, shift).reshape(x.shape)
+
+
+def _batch_norm(site: Site) -> Tensor:
+    if site.attribute("training_mode", 0):
+        raise ValueError("it is in training mode")
+    builder, x = site.builder, site[0]
+    gamma, beta, mean, variance = (
+        site[n].reshape(site[n].shape + (1,) * (x.rank - 1 - site[n].rank)) for n in (1, 2, 3, 4)
+    )
+    scale = builder.map("scale", lambda g, d: g * (1 / d), gamma, _deviation(site, variance))
+    shift = builder.map("shift", lambda b, m, s: b - m * s, beta, mean, scale)
+    return folded_scale_and_shift(builder, x, scale, shift)
+
+
+def _lp_norm(site: Site) -> Tensor:
+    norm = _REDUCTIONS[f"L{site.attribute('p', 2)}"](site.builder, site[0], [site.axis(-1)])
+    return site.builder.map(
+        "normalized", lambda v, n: select(apply("eq", n, 0), 0, v / n), site[0], norm
+    )
+
+
+def _local_response_norm(site: Site) -> Tensor:
+    x, size = site[0], site.attribute("size")
+    alpha, beta, bias = (
+        site.attribute(name, default)
+        for name, default in (("alpha", 1e-4), ("beta", 0.75), ("bias", 1.0))
+    )
+
+    def neighbour(*at: Index) -> Expression:
+        c = at[1] + at[-1] - (size - 1) // 2
+        inside = all_of(apply("le", 0, c), apply("lt", c, x.shape[1]))
+        return apply("if", inside, _square(x(*put(at[:-1], 1, c))), 0)
+
+    total = site.builder.compute("sum", x.shape, neighbour, x.order, (size,), kind="window")
+    return site.builder.map(
+        "lrn", lambda v, s: v / apply("pow", s * (alpha / size) + bias, beta), x, total
+    )
+
+
+def _cumulative(reducer: str, site: Site) -> Tensor:
+    builder, x = site.builder, site[0]
+    axis = from_front(site.value(1, "axis").item(), x.rank)
+    length = x.shape[axis]
+    direction = range(length)[:: -1 if site.attribute("reverse", 0) else 1]
+    x = terms = x.slice(axis, direction)
+    if site.attribute("exclusive", 0):
+
+        def earlier(*at: Index) -> Expression:
+            before = terms(*put(at, axis, at[axis] - 1))
+            return apply("if", less(0, at[axis]), before, int(reducer == "prod"))
+
+        x = builder.compute("shifted", x.shape, earlier, x.order)
+    return builder.routine(f"running_{reducer}", x, axis, length).slice(axis, direction)
+
+
+_REDUCTIONS: dict[str, Reduction] = {
+    "L1": _reduction("sum", absolute),
+    "L2": _function_of_sum("sqrt", _square),
+    "LogSum": _function_of_sum("log"),
+    "LogSumExp": _log_sum_exp,
+    "Max": _reduction("max"),
+    "Mean": _mean,
+    "Min": _reduction("min"),
+    "Prod": _reduction("prod"),
+    "Sum": _reduction("sum"),
+    "SumSquare": _reduction("sum", _square),
+}
+TRANSLATORS: dict[str, Translator] = {
+    **{f"Reduce{name}": partial(_reduce, reduction) for name, reduction in _REDUCTIONS.items()},
+    "ArgMax": partial(_arg, "max"),
+    "ArgMin": partial(_arg, "min"),
+    "BatchNormalization": _batch_norm,
+    "CumProd": partial(_cumulative, "prod"),
+    "CumSum": partial(_cumulative, "sum"),
+    "GlobalAveragePool": partial(_global_pool, _mean),
+    "GlobalMaxPool": partial(_global_pool, _REDUCTIONS["Max"]),
+    "GroupNormalization": _group_norm,
+    "Hardmax": _hardmax,
+    "InstanceNormalization": _group_norm,
+    "LayerNormalization": _layer_norm,
+    "LogSoftmax": _log_softmax,
+    "LpNormalization": _lp_norm,
+    "LRN": _local_response_norm,
+    "RMSNormalization": _rms_norm,
+    "Softmax": _softmax,
+}

@@ -1,0 +1,337 @@
+"""Visit a model's nodes in order: fold the constant ones, inline functions, translate the rest."""
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, NodeProto, helper
+
+from tenset.errors import TensetError
+from tenset.frontend.builder import Builder, UnsupportedTypeError
+from tenset.frontend.node_by_node import NodeRunner, NoReference
+from tenset.frontend.nodes import (
+    domain_of,
+    initializers_of,
+    label_of,
+    names_read,
+    needed_nodes,
+    opsets_of,
+)
+from tenset.frontend.ports import type_error
+from tenset.frontend.stored_tensors import array_of
+from tenset.frontend.tensor import Tensor
+from tenset.frontend.translate import KEEP_VIEWS, TRANSLATORS
+from tenset.frontend.translate.site import Site, Value
+from tenset.program.expression import DTYPES
+from tenset.system.memory import forget_file_pages
+
+OLDEST_OPSET = 7
+_MAX_DEPTH = 50  # of functions and branches inside each other
+_MAX_NODES = 1_000_000  # with functions written out, which a few lines can double fifty times
+_REFUSALS = (ValueError, LookupError, TypeError, ArithmeticError)  # what a translator may raise
+_REASONS = {
+    **dict.fromkeys(("Loop", "Scan", "SequenceMap"), "control flow"),
+    **dict.fromkeys(
+        ("NonZero", "Unique", "Compress", "NonMaxSuppression"), "its shape depends on the data"
+    ),
+    **dict.fromkeys(
+        (
+            "RandomNormal",
+            "RandomNormalLike",
+            "RandomUniform",
+            "RandomUniformLike",
+            "Multinomial",
+            "Bernoulli",
+        ),
+        "random",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class _Scope:
+    values: MutableMapping[str, Value | None]  # None follows from a node that was refused
+    opsets: Mapping[str, int]
+    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # a function's
+    depth: int = 0
+
+
+def translate_model(
+    model: onnx.ModelProto, source: str, builder: Builder, inputs: Mapping[str, Tensor]
+) -> Mapping[str, Value | None]:
+    """The main graph's values, by name."""
+    opsets = opsets_of(model)
+    newest = onnx.defs.onnx_opset_version()
+    if not OLDEST_OPSET <= opsets.get("", newest) <= newest:
+        raise TensetError(
+            f"{source}: uses opset {opsets['']}; export it with an opset from "
+            f"{OLDEST_OPSET} to {newest}"
+        )
+    traversal = _Traversal(model, source, builder)
+    if traversal.count_of(model.graph.node) > _MAX_NODES:
+        raise TensetError(
+            f"{source}: has over {_MAX_NODES:,} nodes once its functions are written out; "
+            "export it in parts"
+        )
+    traversal.graph(model.graph, scope := _Scope(dict(inputs), opsets))
+    if traversal.refused:
+        listed = ", ".join(
+            f"{name} ({reason})" if reason else name
+            for name, reason in sorted(traversal.refused.items())
+        )
+        raise TensetError(
+            f"{source}: cannot import {listed}; check the input shapes, or export "
+            "the model without these operators"
+        )
+    return scope.values
+
+
+class _Traversal:
+    def __init__(self, model: onnx.ModelProto, source: str, builder: Builder) -> None:
+        self.source, self.builder = source, builder
+        self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self.refused: dict[str, str] = {}  # each operator's first reason
+        self._counts: dict[tuple[str, str, str], int] = {}
+
+    def count_of(self, nodes: Iterable[NodeProto], depth: int = 0) -> int:
+        """With functions written out, as far as `_call` would."""
+        count = 0
+        for node in nodes if depth <= _MAX_DEPTH else ():
+            key = node.domain, node.op_type, node.overload
+            if key in self.functions and key not in self._counts:
+                self._counts[key] = 1  # for one that calls itself
+                self._counts[key] = self.count_of(self.functions[key].node, depth + 1)
+            count += self._counts.get(key, 1)
+            count += sum(self.count_of(each.g.node, depth + 1) for each in node.attribute)
+        return count
+
+    def graph(self, graph: onnx.GraphProto, scope: _Scope) -> list[Value | None]:
+        for name, tensor in initializers_of(graph).items():
+            try:
+                scope.values[name] = self.builder.constant(array_of(tensor))
+            except (ValueError, TypeError, LookupError) as error:
+                raise TensetError(
+                    f"{self.source}: weight {name!r} cannot be read "
+                    f"({error}); export the model again"
+                ) from error
+        return self._nodes(graph.node, [output.name for output in graph.output], scope)
+
+    def _nodes(
+        self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope
+    ) -> list[Value | None]:
+        if scope.depth > _MAX_DEPTH:
+            raise TensetError(
+                f"{self.source}: its functions and branches are nested over {_MAX_DEPTH} deep; "
+                "export it with its functions inlined"
+            )
+        needed, readers = needed_nodes(nodes, outputs)
+        for name in filter(None, outputs):
+            readers[name].append(NodeProto())
+        used = {name for node in needed for name in node.input if name} | set(readers)
+        for node in needed:
+            if not scope.depth:
+                self.builder.origin = label_of(node)
+            results = self._node(node, scope, readers[node.output[0]])
+            for number, name in enumerate(node.output):
+                result = results[number] if number < len(results) else None
+                if results and result is None and name in used and not self.refused:
+                    self.refused[node.op_type] = f"its output {number + 1} is not supported"
+                if isinstance(result, Tensor) and result.linear and len(readers[name]) > 1:
+                    result = replace(result, linear=None)
+                scope.values[name] = result
+        return [self._look_up(name, scope) for name in outputs]
+
+    def _look_up(self, name: str, scope: _Scope) -> Value | None:
+        if name and name not in scope.values:
+            raise TensetError(f"{self.source}: nothing computes {name!r}; export the model again")
+        return scope.values[name] if name else None
+
+    def _node(
+        self, node: NodeProto, scope: _Scope, readers: list[NodeProto]
+    ) -> Sequence[Value | None]:
+        """The node's results, or none if it or one of its producers is refused."""
+        node, domain = _bound(node, scope.attributes), domain_of(node)
+        inputs = [self._look_up(name, scope) for name in node.input]
+        opset = scope.opsets.get(domain, 1)
+        name = f"{domain}.{node.op_type}" if domain else node.op_type
+        function = self.functions.get((node.domain, node.op_type, node.overload))
+        if any(given and value is None for given, value in zip(node.input, inputs, strict=True)):
+            if not (function or name in TRANSLATORS or name == "If" or _is_function(node, opset)):
+                self.refused.setdefault(name, _REASONS.get(name, ""))
+            return []
+        site = Site(self.builder, node, opset, inputs, readers)
+        where = f"at {node.name or node.output[0]!r}"
+        try:
+            if function:
+                return self._call(function, node, inputs, scope, {})
+            if name == "If":
+                branch = "then_branch" if site.value(0, "condition").item() else "else_branch"
+                inner = replace(scope, values=ChainMap({}, scope.values), depth=scope.depth + 1)
+                return self.graph(site.attribute(branch), inner)
+            if (results := self._standard(name, site, scope)) is not None:
+                return results
+            self.refused.setdefault(name, _REASONS.get(name, ""))
+        except UnsupportedTypeError as error:
+            raise type_error(f"{self.source}: {name} {where} uses", str(error)) from error
+        except _REFUSALS as error:
+            self.refused.setdefault(name, f"{where}: {' '.join(str(error).split())}")
+        return []
+
+    def _standard(self, name: str, site: Site, scope: _Scope) -> Sequence[Value | None] | None:
+        """Constants take the same translator as inputs, so that an operator has one meaning."""
+        read = [scope.values[each] for each in names_read(site.node) if each in scope.values]
+        if name in KEEP_VIEWS or None in read or not all(x.is_constant for x in _tensors(read)):
+            return self._translated(name, site, scope)
+        if any(tensor.dtype not in DTYPES for tensor in _tensors(read)):
+            return self._fold(site, scope) or self._translated(name, site, scope)
+        refused = dict(self.refused)
+        try:
+            results = self._translated(name, site, scope)
+        except (UnsupportedTypeError, TensetError, *_REFUSALS):
+            if folded := self._fold(site, scope):
+                return folded
+            raise
+        if results and None not in results and len(results) >= len(site.node.output):
+            return [self._constant(_array(value)) for value in results]
+        if folded := self._fold(site, scope):
+            self.refused = refused  # of the nodes in its definition
+        return folded or results
+
+    def _translated(self, name: str, site: Site, scope: _Scope) -> Sequence[Value | None] | None:
+        if not (translator := TRANSLATORS.get(name)):
+            is_defined = name not in _REASONS and _is_function(site.node, site.opset)
+            return self._expand(site, scope) if is_defined else None
+        result = translator(site)
+        results = [result] if isinstance(result, Tensor) else result
+        for tensor in _tensors(results):
+            if not tensor.is_constant and tensor.dtype not in DTYPES:
+                raise UnsupportedTypeError(tensor.dtype)
+        return [self.builder.simple(x) if isinstance(x, Tensor) else x for x in results]
+
+    def _call(
+        self,
+        function: onnx.FunctionProto,
+        node: NodeProto,
+        inputs: list[Value | None],
+        scope: _Scope,
+        defaults: Mapping[str, AttributeProto],
+    ) -> list[Value | None]:
+        values: dict[str, Value | None] = {
+            name: replace(value, linear=None) if isinstance(value, Tensor) else value
+            for name, value in zip(function.input, inputs, strict=False)
+            if value is not None
+        }
+        absent = set(function.input) - set(values)
+        nodes = [
+            NodeProto(
+                name=node.name,
+                op_type=inner.op_type,
+                domain=inner.domain,
+                overload=inner.overload,
+                attribute=inner.attribute,
+                output=inner.output,
+                input=["" if name in absent else name for name in inner.input],
+            )
+            for inner in function.node
+        ]
+        given = {a.name: a for a in (*function.attribute_proto, *node.attribute)}
+        outputs = [
+            name if used else "" for name, used in zip(function.output, node.output, strict=False)
+        ]
+        inner_scope = _Scope(
+            values, {**scope.opsets, **opsets_of(function)}, {**defaults, **given}, scope.depth + 1
+        )
+        return self._nodes(nodes, outputs, inner_scope)
+
+    def _expand(self, site: Site, scope: _Scope) -> list[Value | None]:
+        """Inline the function by which ONNX defines the operator."""
+        schema: Any = onnx.defs.get_schema(site.node.op_type, site.opset, domain_of(site.node))
+        if schema.has_function:
+            body = schema.get_function_with_opset_version(
+                _version(schema.function_opset_versions, site.opset)
+            )
+        else:
+            types = [
+                helper.make_tensor_type_proto(
+                    helper.np_dtype_to_tensor_dtype(np.dtype(value.dtype)), value.shape
+                )
+                if isinstance(value, Tensor)
+                else onnx.TypeProto()
+                for value in site.inputs
+            ]
+            body = schema.get_context_dependent_function_with_opset_version(
+                _version(schema.context_dependent_function_opset_versions, site.opset),
+                site.node.SerializeToString(),
+                [proto.SerializeToString() for proto in types],
+            )
+        if not body:
+            raise ValueError("ONNX does not define it for these inputs")
+        defaults = {
+            name: attribute.default_value
+            for name, attribute in schema.attributes.items()
+            if attribute.default_value.type
+        }
+        return self._call(
+            onnx.FunctionProto.FromString(body), site.node, site.inputs, scope, defaults
+        )
+
+    def _fold(self, site: Site, scope: _Scope) -> list[Value] | None:
+        """For a node on constants that no translator takes."""
+        node = site.node
+        is_random = _REASONS.get(node.op_type) == "random" or node.op_type == "Dropout"
+        if is_random or not onnx.defs.has(node.op_type, domain_of(node)):
+            return None
+        arrays = {
+            name: _array(scope.values[name]) for name in names_read(node) if name in scope.values
+        }
+        try:
+            results = iter(NodeRunner(scope.opsets, [*self.functions.values()])(node, arrays))
+        except NoReference:
+            return None
+        forget_file_pages(*(x for x in arrays.values() if isinstance(x, np.ndarray)))
+        return [self._constant(next(results) if name else []) for name in node.output]
+
+    def _constant(self, array: np.ndarray | list[np.ndarray]) -> Value:
+        if isinstance(array, list):
+            return tuple(map(self.builder.constant, array))
+        return self.builder.constant(array)
+
+
+def _tensors(values: Iterable[Value | None]) -> list[Tensor]:
+    return [
+        x for value in values if value for x in (value if isinstance(value, tuple) else [value])
+    ]
+
+
+def _array(value: Value | None) -> np.ndarray | list[np.ndarray]:
+    arrays = [np.asarray(tensor.value, order="C") for tensor in _tensors([value])]
+    return arrays[0] if isinstance(value, Tensor) else arrays
+
+
+def _bound(node: NodeProto, attributes: Mapping[str, AttributeProto]) -> NodeProto:
+    """The node, with its function's attributes in place of references to them."""
+    if not any(attribute.ref_attr_name for attribute in node.attribute):
+        return node
+    bound = NodeProto()
+    bound.CopyFrom(node)
+    del bound.attribute[:]
+    for attribute in node.attribute:
+        reference = attribute.ref_attr_name
+        if given := attributes.get(reference) if reference else attribute:
+            bound.attribute.append(given)
+            bound.attribute[-1].name = attribute.name
+    return bound
+
+
+def _is_function(node: NodeProto, opset: int) -> bool:
+    if not onnx.defs.has(node.op_type, opset, domain_of(node)):
+        return False
+    schema: Any = onnx.defs.get_schema(node.op_type, opset, domain_of(node))
+    return bool(schema.has_function or schema.has_context_dependent_function)
+
+
+def _version(versions: Sequence[int], opset: int) -> int:
+    return max((version for version in versions if version <= opset), default=min(versions))

@@ -1,0 +1,1 @@
+"""From records to a cost model: features, datasets and models."""

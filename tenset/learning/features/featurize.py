@@ -1,0 +1,229 @@
+"""Programs to rows of numbers. Old records and new candidates alike pass through here.
+
+Reading order: `names.py` (what the numbers mean), `encode.py` and `tables.py` (steps and graphs as
+arrays), `loops.py` and `bounds.py` (steps to loops), and then to numbers: `statement.py`,
+`layout.py` and `gpu.py`.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+
+from tenset.errors import ProgramError
+from tenset.learning.features.bounds import infer_bounds, is_for_gpu
+from tenset.learning.features.encode import Encoded, encode
+from tenset.learning.features.gpu import add_global_traffic, describe_kernel
+from tenset.learning.features.layout import describe_layout
+from tenset.learning.features.loops import MAX_DEPTH, State, compiled, new_state, replay
+from tenset.learning.features.names import (
+    FEATURE_NAMES,
+    GPU_FEATURES,
+    LAYOUT_FEATURES,
+    PROGRAM_FEATURES,
+    STATEMENT_FEATURES,
+    STATEMENT_SLOTS,
+)
+from tenset.learning.features.statement import (
+    ELEMENT_BYTES,
+    Context,
+    Footprints,
+    describe_statement,
+    region_elements,
+)
+from tenset.learning.features.tables import Tables, tables_of
+from tenset.program.graph import ComputeGraph
+from tenset.program.machine import Machine
+from tenset.program.steps import MAX_EXTENT, Steps
+from tenset.system.files import writing
+
+MISFIT = "steps do not fit the task"
+TOO_LARGE = "a stage of over 2**48 iterations"
+
+_LAST_FEATURES = GPU_FEATURES + LAYOUT_FEATURES
+_PROGRAM = np.dtype([(name, np.float32) for name in PROGRAM_FEATURES + _LAST_FEATURES])
+_STATEMENT = np.dtype([(name, np.float32) for name in STATEMENT_FEATURES])
+_PROGRAM_WIDTH, _STATEMENT_WIDTH = len(PROGRAM_FEATURES), len(STATEMENT_FEATURES)
+_LAST_WIDTH = len(_LAST_FEATURES)
+
+
+class Featurized(NamedTuple):
+    values: np.ndarray  # float16 [program, feature]
+    errors: list[str]  # why a program has no features, or ""
+
+
+def featurize(
+    graph: ComputeGraph, machine: Machine, programs: Sequence[Steps], packs_weights: bool = True
+) -> Featurized:
+    return featurize_encoded(graph, machine, list(map(encode, programs)), packs_weights)
+
+
+def featurize_encoded(
+    graph: ComputeGraph, machine: Machine, programs: Sequence[Encoded], packs_weights: bool
+) -> Featurized:
+    values = np.zeros((len(programs), len(FEATURE_NAMES)), np.float32)
+    if any(stage.iterations > MAX_EXTENT for stage in graph.stages):
+        return Featurized(values.astype(np.float16), [TOO_LARGE] * len(programs))
+    errors = [""] * len(programs)
+    code = bytearray()
+    groups: dict[tuple, list[tuple[int, int, int]]] = {}
+    for row, program in enumerate(programs):
+        if isinstance(program, str):
+            errors[row] = program
+        else:
+            start = len(code)
+            code += program[0]
+            groups.setdefault(program[1], []).append((row, start // 4, len(code) // 4))
+    flops = max(graph.flops, graph.output.size)
+    context = Context(
+        float(machine.lanes),
+        float(machine.registers),
+        float(machine.cores),
+        float(machine.l1_bytes),
+        float(machine.l2_bytes),
+        float(flops),
+        flops / (4 * machine.lanes * machine.cores),
+        bool(packs_weights),
+    )
+    words = np.frombuffer(code, np.int32).astype(np.int64)
+    for structure, members in groups.items():
+        spans = np.array(members, np.int64)
+        try:
+            fits = _run(tables_of(graph, structure), words, spans, context, values)
+        except (ProgramError, OverflowError):  # an index may have a factor past 64 bits
+            fits = np.zeros(len(spans), bool)
+        for row in spans[~fits, 0]:
+            errors[row] = MISFIT
+    # Datasets store float16. Rounding here too keeps a candidate on the same side of every split.
+    np.fmin(np.fmax(values, 0, out=values), np.finfo(np.float32).max, out=values)
+    values += 1
+    return Featurized(np.log2(values, out=values).astype(np.float16), errors)
+
+
+def _run(
+    tables: Tables, code: np.ndarray, spans: np.ndarray, context: Context, values: np.ndarray
+) -> np.ndarray:
+    shape = (MAX_DEPTH + 2, max(int(tables.stages["accesses"].max()), 3))
+    seen = Footprints(
+        np.zeros(shape), np.zeros(shape), np.zeros(shape), np.zeros(shape[0]), np.zeros(shape[0])
+    )
+    summary = np.zeros(_PROGRAM_WIDTH + _LAST_WIDTH, np.float32)
+    statements = np.zeros((len(tables.stages), _STATEMENT_WIDTH), np.float32)
+    fits = np.zeros(len(spans), bool)
+    cache = _featurize_all.stats.cache_path  # which the first call writes
+    with writing(cache, "free space there, or set NUMBA_CACHE_DIR to another folder"):
+        _featurize_all(
+            tables,
+            new_state(tables),
+            code,
+            spans,
+            context,
+            seen,
+            summary,
+            summary.view(_PROGRAM),
+            statements,
+            statements.view(_STATEMENT)[:, 0],
+            values,
+            fits,
+        )
+    return fits
+
+
+@compiled
+def _main_stage(tables: Tables) -> int:
+    """The one with the most arithmetic."""
+    main, most = 0, -1.0
+    for stage in range(len(tables.stages)):
+        row = tables.stages[stage]
+        arithmetic = row.size * (row.flops + 0.01)
+        for axis in range(row.spatial, row.axes):
+            arithmetic *= tables.extents[row.first_axis + axis]
+        if row.computed and arithmetic > most:
+            main, most = stage, arithmetic
+    return main
+
+
+@compiled
+def _summarise(
+    tables: Tables, state: State, main: int, context: Context, statements: np.ndarray, out: Any
+) -> None:
+    """Fill in the program's own features."""
+    argument_bytes, weight_bytes = 0.0, 0.0
+    for stage in range(len(tables.stages)):
+        row, statement = tables.stages[stage], statements[stage]
+        argument_bytes += row.is_argument * row.size * ELEMENT_BYTES
+        weight_bytes += row.is_weight * row.size * ELEMENT_BYTES
+        if not row.computed:
+            continue
+        out.statements += 1
+        out.work += statement.iterations * row.flops
+        out.time += statement.time
+        out.compute_time += statement.compute_time
+        out.serial_time += 0 if statement.parallel_launches else statement.time
+        vectors = statement.iterations * context.task_flops / context.lanes / context.peak_cycles
+        out.l2_traffic += statement.l1_traffic * vectors / context.cores
+        out.l3_traffic += statement.l2_traffic * vectors / context.cores
+        out.code_size += statement.unrolled
+        stored = region_elements(tables, state, stage) * ELEMENT_BYTES
+        if state.plans[stage].host >= 0:
+            out.private_scratch += stored / context.l1_bytes
+        else:
+            out.root_statements += 1
+            out.shared_scratch += 0 if row.is_argument else stored / context.l2_bytes
+    out.side_time = out.time - statements[main].time
+    out.task_cycles = context.peak_cycles / 1000
+    out.task_intensity = context.task_flops / argument_bytes
+    out.weights_in_l2 = weight_bytes / context.l2_bytes
+    out.weight_share = weight_bytes / context.peak_cycles
+    out.lanes, out.cores = context.lanes, context.cores
+
+
+@numba.njit(cache=True, error_model="numpy", no_cfunc_wrapper=True)
+def _featurize_all(
+    tables: Tables,
+    state: State,
+    code: np.ndarray,
+    spans: np.ndarray,
+    context: Context,
+    seen: Footprints,
+    summary_values: np.ndarray,
+    summary: np.ndarray,
+    statement_values: np.ndarray,
+    statements: np.ndarray,
+    values: np.ndarray,
+    fits: np.ndarray,
+) -> None:
+    """`summary` and `statements` are the `_values` arrays, with a name for each column."""
+    for number in range(len(spans)):
+        row, start, end = spans[number, 0], spans[number, 1], spans[number, 2]
+        fits[number] = replay(tables, state, code, start, end) and infer_bounds(tables, state)
+        if not fits[number]:
+            continue
+        summary_values.fill(0)
+        statement_values.fill(0)
+        on_gpu, chosen = is_for_gpu(state), _main_stage(tables)
+        for stage in range(len(tables.stages)):
+            if tables.stages[stage].computed:
+                describe_statement(tables, state, stage, context, seen, statements[stage])
+                if on_gpu:
+                    add_global_traffic(tables, state, stage, context, seen, summary[0])
+                elif stage == chosen:
+                    describe_layout(tables, state, stage, context, seen, summary[0])
+        _summarise(tables, state, chosen, context, statements, summary[0])
+        if on_gpu:
+            describe_kernel(tables, state, chosen, context, summary[0])
+        for column in range(1, _LAST_WIDTH + 1):
+            values[row, -column] = summary_values[-column]
+        for column in range(_PROGRAM_WIDTH):
+            values[row, column] = summary_values[column]
+        for slot in range(STATEMENT_SLOTS):
+            for column in range(_STATEMENT_WIDTH):
+                value = statement_values[chosen, column]
+                values[row, _PROGRAM_WIDTH + slot * _STATEMENT_WIDTH + column] = value
+            statements[chosen].time = 0
+            for stage in range(len(tables.stages)):
+                if statements[stage].time > statements[chosen].time:
+                    chosen = stage
+            if statements[chosen].time == 0:
+                break

@@ -1,0 +1,168 @@
+"""Graphs as the integer arrays that the compiled featurizer reads.
+
+Steps that change the graph (inlines, caches, rfactors) come in a few combinations for each task, so
+the plain interpreter applies them once. The rest is replayed for each program in `loops.py`.
+"""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from tenset.learning.features.encode import ADDING_STEPS
+from tenset.program.expression import MATH, Expression, Load, Operation, walk
+from tenset.program.graph import ComputeGraph, count_flops
+from tenset.program.index import Index, Variable
+from tenset.program.nest import inlined_bodies
+from tenset.program.replay import replay
+from tenset.program.steps import Scope
+
+GLOBAL, SHARED, LOCAL = range(3)
+_SCOPES = {None: GLOBAL, Scope.SHARED: SHARED, Scope.LOCAL: LOCAL}
+NO_LIMIT = 1 << 40
+
+
+def _record(integers: str, floats: str = "") -> np.dtype:
+    return np.dtype(
+        [(name, np.int64) for name in integers.split()]
+        + [(name, np.float64) for name in floats.split()]
+    )
+
+
+STAGE = _record(
+    "computed is_input is_weight is_argument scope restarts spatial axes first_axis first_access "
+    "accesses",
+    "size flops math_calls conditions divisions",
+)
+ACCESS = _record("tensor first_dimension dimensions", "count")  # a stage's first is its store
+DIMENSION = _record("size spread first_term terms")
+TERM = _record("axis factor divisor modulus")  # factor * (axis // divisor % modulus)
+
+
+class Tables(NamedTuple):
+    stages: np.ndarray
+    extents: np.ndarray
+    accesses: np.ndarray
+    dimensions: np.ndarray
+    terms: np.ndarray
+    order: np.ndarray  # rows of the graph's own stages, then of those that steps add, in turn
+    initial_stages: int
+
+
+class _ByDigest(NamedTuple):
+    """Lets the cache hash a graph in constant time."""
+
+    graph: ComputeGraph
+
+    def __hash__(self) -> int:
+        return hash(self.graph.digest)
+
+
+def tables_of(graph: ComputeGraph, structure: tuple) -> Tables:
+    return _tables(_ByDigest(graph), structure)
+
+
+@lru_cache(maxsize=2048)
+def _tables(key: _ByDigest, structure: tuple) -> Tables:
+    graph = key.graph
+    plans = replay(graph, structure)
+    bodies = inlined_bodies(graph, plans)
+    row_of = {plan.stage.name: row for row, plan in enumerate(plans)}
+    stages: list[tuple] = []
+    extents: list[int] = []
+    accesses: list[tuple] = []
+    dimensions: list[tuple] = []
+    terms: list[tuple] = []
+    arrivals, restarts = _arrivals(len(graph.stages), structure)
+    for plan, arrival in zip(plans, arrivals, strict=True):
+        stage, body = plan.stage, bodies.get(plan.stage.name)
+        axes = stage.axes + stage.reduce_axes
+        first_access, first_term = len(accesses), len(terms)
+        store = [[(stage(*map(Index.of, stage.axes)), 1.0)]]
+        for group in store + _similar_loads(body) if body else ():
+            tensor = plans[row_of[group[0][0].tensor]].stage
+            count = sum(share for _, share in group)
+            accesses.append((row_of[tensor.name], len(dimensions), len(tensor.axes), count))
+            for position, size in enumerate(tensor.shape):
+                indices = [load.indices[position] for load, _ in group]
+                offsets = [i.constant for i in indices if isinstance(i, Index)] or [0, size - 1]
+                found = [(axes.index(axis), *rest) for axis, *rest in _terms(indices[0])]
+                dimensions.append((size, max(offsets) - min(offsets), len(terms), len(found)))
+                terms += found
+        names = [node.name for node in walk(body) if isinstance(node, Operation)] if body else []
+        stages.append(
+            (
+                body is not None,
+                stage.body is None,
+                stage.is_weight,
+                stage.name in graph.arguments,
+                _SCOPES[plan.scope],
+                restarts.count(arrival),
+                len(stage.axes),
+                len(axes),
+                len(extents),
+                first_access,
+                len(accesses) - first_access,
+                stage.size,
+                count_flops(body) + bool(stage.reduce_axes) if body else 0,
+                sum(name in MATH or name == "pow" for name in names),
+                sum(name in ("if", "select") for name in names),
+                sum(term[2] > 1 or term[3] < NO_LIMIT for term in terms[first_term:]),
+            )
+        )
+        extents += [axis.extent for axis in axes]
+    return Tables(
+        np.array(stages, STAGE),
+        np.array(extents, np.int64),
+        np.array(accesses, ACCESS),
+        np.array(dimensions, DIMENSION),
+        np.array(terms, TERM),
+        np.argsort(arrivals).astype(np.int64),
+        len(graph.stages),
+    )
+
+
+def _arrivals(initial: int, structure: tuple) -> tuple[list[int], list[int]]:
+    """When each stage arrived; and the same for each stage that a CHW or RF gave new loops."""
+    arrivals, restarts = list(range(initial)), []
+    for step in structure:
+        if step[0] in ADDING_STEPS:
+            if step[0] != "CHR":
+                restarts.append(arrivals[step[1]])
+            arrivals.insert(step[1] + (step[0] == "CHR"), len(arrivals))
+    return arrivals, restarts
+
+
+def _similar_loads(body: Expression) -> list[list[tuple[Load, float]]]:
+    """Loads that differ only by constants, each with the share of iterations that make it."""
+    groups: dict[tuple, dict[Load, float]] = {}
+
+    def visit(expression: Expression, share: float) -> None:
+        if isinstance(expression, Load):
+            key = tuple(i.terms if isinstance(i, Index) else i for i in expression.indices)
+            group = groups.setdefault((expression.tensor, key), {})
+            group[expression] = min(group.get(expression, 0) + share, 1)
+        elif isinstance(expression, Operation):
+            choices = len(expression.operands) - 1 if expression.name == "pick" else 1
+            for operand in expression.operands:
+                visit(operand, share / choices)
+
+    visit(body, 1)
+    return [list(group.items()) for group in groups.values()]
+
+
+def _terms(index: Expression) -> Iterator[tuple[Variable, int, int, int]]:
+    """Exact for a division or remainder of one axis; of a sum, as if it were of each part."""
+    for atom, outer in index.terms if isinstance(index, Index) else ():
+        if isinstance(atom, Variable):
+            yield atom, abs(outer), 1, NO_LIMIT
+            continue
+        for axis, factor, divisor, modulus in _terms(atom.operand):
+            ratio = max(atom.constant // factor, 1)
+            if atom.kind == "//":
+                factor, divisor = max(factor // atom.constant, 1), divisor * ratio
+                modulus = modulus if modulus == NO_LIMIT else -(-modulus // ratio)
+            elif atom.kind == "%":
+                modulus = min(modulus, ratio)
+            yield axis, factor * abs(outer), divisor, modulus

@@ -1,0 +1,244 @@
+"""Gradient-boosted trees by XGBoost. It can learn from more records than the memory holds."""
+
+import math
+import shutil
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import xgboost
+
+from tenset.errors import TensetError
+from tenset.learning.dataset.scratch import scratch_folder
+from tenset.learning.dataset.stored_features import StoredFeatures
+from tenset.learning.models import trees
+from tenset.learning.models.calibration import Scale
+from tenset.learning.models.trees import BATCH_ROWS, FIT_SCALE, Growth, TreeModel, targets_of
+
+_IN_MEMORY_ROWS = 1_000_000  # with more, the binned features stay on disk
+_PAGE_ROWS = 1 << 18
+# XGBoost's own subsampling saves no time, so more rows are dealt into shares of this size.
+_TREE_ROWS = 4_000_000
+_SEEDS = 1 << 63
+_GRADIENT_STEPS = np.float32(1 << 18)  # in 1
+_RANKING = {
+    "objective": "rank:ndcg",
+    "ndcg_exp_gain": False,
+    "lambdarank_pair_method": "mean",
+    "lambdarank_num_pair_per_sample": 2,
+    "min_child_weight": 1e-3,  # a pair's curvature is tiny
+    "reg_lambda": 1e-2,
+}
+
+Rows = Callable[[], Iterator[np.ndarray]]  # each call starts again at the first batch
+
+
+class _Share(NamedTuple):
+    """The rows on which some of the trees grow."""
+
+    rows: Rows
+    positions: np.ndarray  # among all rows
+
+
+class _Forest:
+    def __init__(self, content: bytes | bytearray) -> None:
+        # One thread: idle OpenMP threads spin, on the cores where a search is about to time.
+        self._booster = xgboost.Booster({"nthread": 1}, model_file=bytearray(content))
+        self.width = self._booster.num_features()
+        self.scale = Scale(*map(float, (self._booster.attr("scale") or "").split()))
+
+    def score(self, features: np.ndarray) -> np.ndarray:
+        return self._booster.inplace_predict(features)
+
+    def to_bytes(self, scale: Scale) -> bytes:
+        self._booster.set_attr(scale=" ".join(str(float(each)) for each in scale))
+        return bytes(self._booster.save_raw("ubj"))
+
+
+class XgbModel(TreeModel):
+    name = "xgb"
+    can_use_gpu = True
+
+    def _fit_stored(self, features: StoredFeatures, labels: np.ndarray, groups: np.ndarray) -> None:
+        if len(labels) <= _IN_MEMORY_ROWS or self.settings.objective == "rank":
+            super()._fit_stored(features, labels, groups)
+            return
+
+        def pages(positions: np.ndarray) -> Iterator[np.ndarray]:
+            return features.take(positions).batches(_PAGE_ROWS)
+
+        def fit(cache: Path | None) -> None:
+            count = min(math.ceil(len(labels) / _TREE_ROWS), trees.FIT.rounds)
+            shares = [_Share(partial(pages, each), each) for each in features.dealt(count)]
+            forest = self._regress_shares(shares, *targets_of(labels), trees.FIT, cache)
+            forest.scale = FIT_SCALE
+            self._start_from([forest])
+
+        self.use_gpu = self.use_gpu and _finds_gpu()
+        if self.use_gpu:  # its external memory takes no NumPy arrays
+            fit(None)
+            return
+        with scratch_folder(Path(), Path.cwd()) as cache:
+            try:
+                fit(cache)
+            except (KeyboardInterrupt, xgboost.core.XGBoostError) as error:
+                # Frees the matrix while its files are there, as it warns if they are gone.
+                error.__traceback__ = None
+                if isinstance(error, KeyboardInterrupt):
+                    raise
+                raise TensetError(
+                    f"{Path.cwd()}: XGBoost failed with its cache here "
+                    f"({str(error).splitlines()[0]}); make room, or train in another folder"
+                ) from None
+
+    def _regress(
+        self, features: np.ndarray, targets: np.ndarray, weights: np.ndarray, growth: Growth
+    ) -> _Forest:
+        whole = _Share(partial(_slices, features), np.arange(len(features)))
+        return self._regress_shares([whole], targets, weights, growth)
+
+    def _regress_shares(
+        self,
+        shares: Sequence[_Share],
+        targets: np.ndarray,
+        weights: np.ndarray,
+        growth: Growth,
+        cache: Path | None = None,
+    ) -> _Forest:
+        """Each share in turn grows its part of the trees, on what the earlier ones get wrong."""
+        targets, weights = np.asarray(targets, np.float32), _rounded(weights.astype(np.float32))
+        settings = self._settings_for(growth, len(targets))
+        settings["base_score"] = float(np.average(targets.astype(float), weights=weights))
+        width = max(_used_width(share.rows) for share in shares)
+        if cache:  # it holds the first share and one other
+            _check_room(cache, sum(len(share.positions) for share in shares[:2]), width)
+        booster = first = None
+        for number, (rows, positions) in enumerate(shares):
+            batches = _Batches(rows, targets[positions], weights[positions], width, cache)
+            # All have the first one's bins, or earlier trees would misplace their rows.
+            matrix = batches.matrix(growth.bins, settings.get("nthread"), first)
+            first = first or matrix
+            settings["seed"] = (self.seed + number) % _SEEDS
+            rounds = len(range(number, growth.rounds, len(shares)))
+            booster = xgboost.train(
+                settings, matrix, rounds, obj=batches.gradients, xgb_model=booster
+            )
+            del matrix
+        assert booster
+        return _Forest(booster.save_raw())
+
+    def _rank(
+        self, features: np.ndarray, labels: np.ndarray, groups: np.ndarray, growth: Growth
+    ) -> _Forest:
+        # One thread, because the order of the sums would change the model.
+        settings = self._settings_for(growth, len(labels)) | _RANKING | {"nthread": 1}
+        used = features[:, : _used_width(lambda: _slices(features))].astype(np.float32)
+        matrix = xgboost.QuantileDMatrix(used, labels, qid=groups, max_bin=growth.bins, nthread=1)
+        return _Forest(xgboost.train(settings, matrix, growth.rounds).save_raw())
+
+    def _settings_for(self, growth: Growth, records: int) -> dict:
+        self.use_gpu = self.use_gpu and _finds_gpu()
+        return {
+            "max_depth": growth.depth,
+            "eta": growth.rate,
+            "min_child_weight": growth.least_leaf,
+            "subsample": growth.row_share,
+            "colsample_bytree": growth.column_share,
+            "max_bin": growth.bins,
+            "device": "cuda" if self.use_gpu else "cpu",
+            "seed": self.seed % _SEEDS,
+        } | ({"nthread": 1} if records < trees.PARALLEL_ROWS else {})
+
+    def _forest_from(self, part: bytes) -> _Forest:
+        return _Forest(part)
+
+
+class _Batches(xgboost.DataIter):
+    """With a `cache`, XGBoost keeps what it makes of the batches in that folder."""
+
+    def __init__(
+        self,
+        rows: Rows,
+        targets: np.ndarray,
+        weights: np.ndarray,
+        width: int,
+        cache: Path | None = None,
+    ) -> None:
+        super().__init__(cache_prefix=str(cache / "xgb") if cache else None, on_host=False)
+        self._rows, self._targets, self._weights, self._width = rows, targets, weights, width
+        self._is_given_up = False
+        self.reset()
+
+    def reset(self) -> None:
+        self._left, self._start = self._rows(), 0
+
+    def next(self, input_data: Callable) -> bool:
+        if self._is_given_up:
+            raise InterruptedError
+        if (features := next(self._left, None)) is None:
+            return False
+        taken = slice(self._start, self._start + len(features))
+        self._start = taken.stop
+        input_data(
+            data=features[:, : self._width].astype(np.float32),
+            label=self._targets[taken],
+            weight=self._weights[taken],
+        )
+        return True
+
+    def gradients(self, scores: np.ndarray, _: object) -> tuple[np.ndarray, np.ndarray]:
+        return _rounded((scores - self._targets) * self._weights), self._weights
+
+    def matrix(
+        self, max_bin: int, threads: int | None, bins_of: xgboost.DMatrix | None
+    ) -> xgboost.DMatrix:
+        kind = xgboost.ExtMemQuantileDMatrix if self.cache_prefix else xgboost.QuantileDMatrix
+        # In a thread, as a Ctrl-C that lands in a callback from C would be lost.
+        with ThreadPoolExecutor(1) as pool:
+            future = pool.submit(kind, self, max_bin=max_bin, nthread=threads, ref=bins_of)
+            try:
+                return future.result()
+            finally:
+                self._is_given_up = not future.done()
+
+
+def _slices(features: np.ndarray) -> Iterator[np.ndarray]:
+    return (features[start : start + BATCH_ROWS] for start in range(0, len(features), BATCH_ROWS))
+
+
+def _used_width(rows: Rows) -> int:
+    """Columns of zeros at the end, such as a GPU's features in a CPU's records, only cost time."""
+    width = 1
+    for batch in rows():
+        width += int(np.flatnonzero(batch[:, width:].any(axis=0)).max(initial=-1)) + 1
+    return width
+
+
+def _check_room(cache: Path, records: int, width: int) -> None:
+    """XGBoost aborts the process if the disk fills. It stores each bin by row and by column."""
+    needed, free = records * (2.25 * width + 16), shutil.disk_usage(cache).free
+    if needed > free:
+        raise TensetError(
+            f"{Path.cwd()}: has {free / 1e9:.1f} GB free, and XGBoost's cache needs "
+            f"{needed / 1e9:.1f} GB; make room, or train in another folder"
+        )
+
+
+def _rounded(values: np.ndarray) -> np.ndarray:
+    """To a grid on which XGBoost's float64 sums are exact, so that the number of threads, which
+    decides their order, cannot change the model."""
+    values *= _GRADIENT_STEPS
+    np.rint(values, out=values)
+    values /= _GRADIENT_STEPS
+    return values
+
+
+def _finds_gpu() -> bool:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*GPU")  # without one it takes the CPU
+        booster = xgboost.train({"device": "cuda"}, xgboost.DMatrix(np.eye(2), label=[0, 1]), 1)
+    return '"device":"cuda' in booster.save_config()

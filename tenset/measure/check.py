@@ -1,0 +1,163 @@
+"""Hold a network's outputs to a reference's, and say what was compared with what."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tenset.errors import TensetError
+from tenset.frontend.node_by_node import NodeByNode, NoReference
+from tenset.frontend.nodes import initializers_of, label_of
+from tenset.frontend.source import ModelSource
+from tenset.measure.reference import (
+    TOLERANCE,
+    CannotLoad,
+    Reference,
+    example_inputs,
+    open_reference,
+    relative_error,
+)
+from tenset.runtime.ports import Port
+from tenset.system.memory import trim_heap
+
+ONNX_RUNTIME = "ONNX Runtime"
+
+
+class Comparison(NamedTuple):
+    error: float | None  # as `relative_error` has it; None if there was nothing to compare
+    reference: str
+    unchecked: list[str]  # the outputs in which the reference has no finite number
+
+    @property
+    def fails(self) -> bool:
+        return (self.error or 0) > TOLERANCE
+
+    @property
+    def gap(self) -> str:
+        """For a user, what was not compared."""
+        subject = "Nothing was compared" if self.error is None else "Not all was compared"
+        return (
+            f"{subject}: the reference has only NaN or infinity in "
+            f"{', '.join(map(repr, self.unchecked))}; give other inputs with --example-input"
+        ) * bool(self.unchecked)
+
+
+class Check:
+    """ONNX Runtime is the reference, unless it cannot run the model or its own answer is off."""
+
+    def __init__(self, source: ModelSource, threads: int, note: Callable[[str], None]) -> None:
+        self.source, self._threads, self._note = source, threads, note
+        self._peer: Reference | None = None
+        self._has_peer, self._is_careful, self._reference = True, False, ONNX_RUNTIME
+        self.inputs: dict[str, np.ndarray] = {}
+        self.expected: list[np.ndarray] = []
+        self.is_random = False  # whether the inputs are
+        self.peer_seconds = 0.0  # of one cold run
+
+    def peer(self) -> Reference | None:
+        """ONNX Runtime with all its optimizations, which speed is compared with."""
+        if self._has_peer and not self._peer:
+            try:
+                self._peer = self.source.open(
+                    lambda model: open_reference(model, self._threads, self.source.name)
+                )
+            except CannotLoad as error:
+                self._do_without_peer(error)
+            trim_heap()
+        return self._peer
+
+    def port_names(self) -> tuple[list[str], list[str]]:
+        """Of the inputs, and of the outputs."""
+        if peer := self.peer():
+            return peer.input_names, peer.output_names
+        graph = self.source.load().graph
+        weights = initializers_of(graph)
+        inputs = [value.name for value in graph.input if value.name not in weights]
+        return inputs, [value.name for value in graph.output]
+
+    def close_peer(self) -> None:
+        """It holds a copy of the weights."""
+        self._peer = None
+        trim_heap()
+
+    def _do_without_peer(self, error: TensetError) -> None:
+        self._peer, self._has_peer = None, False
+        self._note(f"{error}. So its speed is not compared, and the reference is another")
+
+    def use_example(
+        self, ports: Sequence[Port], path: Path | None, seed: int, limits: Mapping[str, int]
+    ) -> None:
+        """Random inputs have both signs, unless an output then has no number to compare."""
+        names, self.is_random = [port.name for port in ports], path is None
+        self.use(dict(zip(names, example_inputs(ports, path, seed, limits), strict=True)))
+        if path is None and (blank := sum(map(_is_blank, self.expected))):
+            before = self.inputs, self.expected
+            self.use({name: _positive(values) for name, values in self.inputs.items()})
+            if sum(map(_is_blank, self.expected)) < blank:
+                self._note("Random inputs of both signs give only NaN, so they are from 0 to 1")
+            else:
+                self.inputs, self.expected = before
+
+    def use(self, inputs: dict[str, np.ndarray]) -> None:
+        self.inputs, refusal = inputs, None
+        if peer := self.peer():
+            try:
+                start = time.perf_counter()
+                self.expected = peer(inputs)
+                self.peer_seconds = time.perf_counter() - start
+                return
+            except TensetError as error:
+                refusal = error
+        try:
+            self.expected, self._reference = self._careful()
+        except NoReference as error:
+            raise refusal or TensetError(
+                f"{self.source.name}: neither ONNX Runtime nor onnx.reference runs it ({error}), "
+                "so nothing can check it; check its inputs, or upgrade onnxruntime"
+            ) from None
+        if refusal:
+            self._do_without_peer(refusal)
+        self._is_careful = True
+
+    def _careful(self) -> tuple[list[np.ndarray], str]:
+        reference = NodeByNode(self.source.load())
+        outputs, name = reference(self.inputs), f"{ONNX_RUNTIME} node by node"
+        if others := sorted(reference.runner.left_to_onnx):
+            name += f", with onnx.reference for {', '.join(others)}"
+        return outputs, name
+
+    def compare(self, outputs: Sequence[np.ndarray], names: Sequence[str]) -> Comparison:
+        error = relative_error(outputs, self.expected)
+        if error > TOLERANCE and not self._is_careful:
+            with suppress(NoReference):
+                expected, reference = self._careful()
+                if (second := relative_error(outputs, expected)) <= TOLERANCE:
+                    self._note(
+                        f"{ONNX_RUNTIME}'s own outputs are off by {error:.2g}: it drifts in long "
+                        f"sums, and drops some NaNs. The reference is {reference}, without those"
+                    )
+                    self.expected, self._reference, error = expected, reference, second
+                    self._is_careful = True
+        blank = [name for name, each in zip(names, self.expected, strict=False) if _is_blank(each)]
+        is_empty = len(blank) == len(names) and error <= TOLERANCE
+        return Comparison(None if is_empty else error, self._reference, blank)
+
+    def first_difference(self, values: Mapping[str, np.ndarray]) -> str:
+        """The first node whose result is not the one in `values`; empty if none is found."""
+        with suppress(NoReference):
+            for node, known in NodeByNode(self.source.load()).steps(self.inputs):
+                for name in filter(values.__contains__, node.output):
+                    if relative_error([values[name]], [known[name]]) > TOLERANCE:
+                        return label_of(node)
+        return ""
+
+
+def _is_blank(output: np.ndarray) -> bool:
+    return not np.isfinite(output).any()
+
+
+def _positive(values: np.ndarray) -> np.ndarray:
+    return np.asarray(np.tanh(np.abs(values))) if values.dtype.kind == "f" else values

@@ -1,0 +1,142 @@
+"""ONNX Runtime, the reference for our answers and the peer for our speed, and inputs to try."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tenset.errors import TensetError
+from tenset.frontend.onnx_runtime import open_session
+from tenset.runtime.cores import runnable_threads
+from tenset.runtime.ports import Port, bind, conform
+
+if TYPE_CHECKING:
+    import onnx
+
+TOLERANCE = 1e-3  # of `relative_error`, for a whole network
+_SHARE_OF_ONES = 0.8
+
+
+class CannotLoad(TensetError):
+    """ONNX Runtime refuses the model, which may be valid all the same."""
+
+
+class Reference:
+    """Takes the inputs, in the file's order or by name, and returns a list of the outputs."""
+
+    def __init__(self, model: "Path | onnx.ModelProto", threads: int, source: str) -> None:
+        self._source = source
+        with _as_one_line(f"{source}: ONNX Runtime cannot load it", CannotLoad):
+            self._session = open_session(model, runnable_threads(threads))
+        self.input_names: list[str] = [port.name for port in self._session.get_inputs()]
+        self.output_names: list[str] = [port.name for port in self._session.get_outputs()]
+
+    def __call__(self, inputs: Sequence[np.ndarray] | Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        with _as_one_line(f"{self._source}: ONNX Runtime cannot run it"):
+            if not isinstance(inputs, Mapping):
+                inputs = dict(zip(self.input_names, inputs, strict=True))
+            return self._session.run(self.output_names, inputs)
+
+
+def open_reference(model: "Path | onnx.ModelProto", threads: int, source: str) -> Reference:
+    """`source` is what error messages call the model."""
+    return Reference(model, threads, source)
+
+
+@contextmanager
+def _as_one_line(what: str, kind: type[TensetError] = TensetError) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        cause = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
+        raise kind(f"{what}: {cause}") from error
+
+
+def example_inputs(
+    ports: Sequence[Port],
+    path: Path | None,
+    seed: int,
+    limits: Mapping[str, int] = MappingProxyType({}),
+) -> list[np.ndarray]:
+    """The arrays in a user's .npz or .npy file, or else random ones.
+
+    A random integer input is below its entry in `limits`. Without one it is taken for a mask.
+    """
+    if path is not None:
+        return _read_inputs(ports, path)
+    generator = np.random.default_rng(seed)
+    return [_random_input(port, generator, limits.get(port.name)) for port in ports]
+
+
+def _random_input(port: Port, generator: np.random.Generator, limit: int | None) -> np.ndarray:
+    if np.dtype(port.dtype).kind == "f":
+        return np.asarray(generator.standard_normal(port.shape, np.float32), port.dtype)
+    if limit and port.dtype != "bool":
+        limit = min(limit, np.iinfo(port.dtype).max + 1)
+        return np.asarray(generator.integers(0, limit, port.shape), port.dtype)
+    mask = np.asarray(generator.random(port.shape) < _SHARE_OF_ONES, port.dtype)
+    np.atleast_1d(mask)[..., :1] = 1  # attention over nothing is ill-conditioned
+    return mask
+
+
+def _read_inputs(ports: Sequence[Port], path: Path) -> list[np.ndarray]:
+    try:
+        with path.open("rb") as file:
+            stored = np.load(file, allow_pickle=False)
+            named = {"arr_0": stored} if isinstance(stored, np.ndarray) else dict(stored)
+    except OSError as error:
+        raise TensetError(f"{path}: cannot be read ({error.strerror}); check the path") from error
+    except Exception as error:  # zipfile, zlib and NumPy each raise several kinds
+        raise TensetError(
+            f"{path}: is not a file of plain arrays; write it with numpy.savez(path, NAME=array)"
+        ) from error
+    positional: list[np.ndarray] = []
+    names = {port.name for port in ports}
+    while (key := f"arr_{len(positional)}") in named and key not in names:  # savez's own names
+        positional.append(named.pop(key))
+    try:
+        arrays = bind(ports, positional, named)
+        return [
+            conform(port, _cast(array, port)) for port, array in zip(ports, arrays, strict=True)
+        ]
+    except TensetError as error:
+        raise TensetError(f"{path}: {error}") from error
+
+
+def _cast(array: np.ndarray, port: Port) -> np.ndarray:
+    """NumPy's defaults are 64 bits wide, so convert wherever that keeps the values."""
+    array = np.asarray(array)
+    kinds = array.dtype.kind + np.dtype(port.dtype).kind
+    if kinds == "ff":
+        return array.astype(port.dtype, copy=False)
+    if kinds[0] in "biu" and np.array_equal(array.astype(port.dtype), array):
+        return array.astype(port.dtype, copy=False)
+    return array
+
+
+def relative_error(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
+    """The worst output's largest difference over its reference's largest value.
+
+    Never NaN. It is infinite where shapes differ, or only one side has a NaN or an infinity.
+    """
+    if len(actual) != len(expected):
+        return math.inf
+    return max(map(_error_of_output, actual, expected), default=0.0)
+
+
+def _error_of_output(actual: np.ndarray, expected: np.ndarray) -> float:
+    if np.shape(actual) != np.shape(expected):
+        return math.inf
+    ours, theirs = (np.asarray(side, np.float64).ravel() for side in (actual, expected))
+    finite = np.isfinite(ours) & np.isfinite(theirs)
+    if not finite.all():
+        if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
+            return math.inf
+        ours, theirs = ours[finite], theirs[finite]
+    # Beside a reference of all zeros, only the difference itself has a meaning.
+    return float(np.abs(ours - theirs).max(initial=0) / (np.abs(theirs).max(initial=0) or 1))

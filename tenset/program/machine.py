@@ -1,0 +1,120 @@
+"""What a target says about its machine, from tables, so that no compiler is needed to ask."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tenset.program.target import Target
+
+KIB, MIB = 1 << 10, 1 << 20
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A GPU's lanes are a warp's threads, its cores are multiprocessors, its L1 is shared memory,
+    its L2 is one multiprocessor's share of the device's cache, and its L3 is all of that cache."""
+
+    lanes: int  # float32 values in a vector register
+    registers: int  # vector registers
+    cores: int
+    l1_bytes: int  # of one core
+    l2_bytes: int  # of one core
+    l3_bytes: int  # shared
+
+
+class _Family(NamedTuple):
+    cpus: str  # LLVM's names
+    lanes: int
+    l1_bytes: int
+    l2_bytes: int
+    l3_bytes: int
+
+
+_FAMILIES = (
+    _Family(
+        "skylake-avx512 skx cascadelake cooperlake cannonlake knl knm x86-64-v4",
+        16,
+        32 * KIB,
+        MIB,
+        32 * MIB,
+    ),
+    _Family(
+        "icelake-client icelake-server tigerlake rocketlake", 16, 48 * KIB, 1280 * KIB, 48 * MIB
+    ),
+    _Family(
+        "sapphirerapids emeraldrapids graniterapids graniterapids-d diamondrapids",
+        16,
+        48 * KIB,
+        2 * MIB,
+        96 * MIB,
+    ),
+    _Family("znver4 znver5 znver6", 16, 32 * KIB, MIB, 32 * MIB),
+    _Family("znver1 znver2 znver3", 8, 32 * KIB, 512 * KIB, 32 * MIB),
+    _Family(
+        "core-avx2 haswell broadwell skylake x86-64-v3 core-avx-i corei7-avx sandybridge "
+        "ivybridge bdver1 bdver2 bdver3 bdver4 btver2",
+        8,
+        32 * KIB,
+        256 * KIB,
+        16 * MIB,
+    ),
+    _Family(
+        "alderlake raptorlake meteorlake arrowlake arrowlake-s lunarlake pantherlake "
+        "gracemont sierraforest grandridge clearwaterforest",
+        8,
+        48 * KIB,
+        1280 * KIB,
+        24 * MIB,
+    ),
+    _Family("cortex-a53 cortex-a55 cortex-a57 cortex-a72 cortex-a73", 4, 32 * KIB, 256 * KIB, MIB),
+    _Family("cortex-a76 cortex-a77 cortex-a78", 4, 64 * KIB, 512 * KIB, 2 * MIB),
+    _Family("neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2", 4, 64 * KIB, MIB, 32 * MIB),
+)
+_FAMILY_OF_CPU = {cpu: family for family in _FAMILIES for cpu in family.cpus.split()}
+_BASELINE = _Family("", 4, 32 * KIB, 256 * KIB, 16 * MIB)  # a bare x86 means SSE2
+
+# TenSet's records carry the cores of the host that sampled them, not of the one that measured.
+_TENSET_MACHINES = {  # cores, L1, L2, L3
+    "platinum-8272": (16, 32 * KIB, MIB, 36 * MIB),
+    "e5-2673": (8, 32 * KIB, 256 * KIB, 50 * MIB),
+    "epyc-7452": (4, 32 * KIB, 512 * KIB, 16 * MIB),
+    "graviton2": (16, 64 * KIB, MIB, 32 * MIB),
+}
+
+# A target names no more than an architecture, so each stands for a common card of its kind.
+_GPUS = {  # multiprocessors, shared memory of each, the device's cache
+    "sm_37": (13, 112 * KIB, 1536 * KIB),  # K80
+    "sm_60": (56, 64 * KIB, 4 * MIB),  # P100
+    "sm_61": (28, 96 * KIB, 2816 * KIB),  # GTX 1080 Ti
+    "sm_70": (80, 96 * KIB, 6 * MIB),  # V100
+    "sm_75": (40, 64 * KIB, 4 * MIB),  # T4
+    "sm_80": (108, 164 * KIB, 40 * MIB),  # A100
+    "sm_86": (82, 100 * KIB, 6 * MIB),  # RTX 3090
+    "sm_89": (128, 100 * KIB, 72 * MIB),  # RTX 4090
+    "sm_90": (132, 228 * KIB, 50 * MIB),  # H100
+    "metal": (8, 32 * KIB, 768 * KIB),  # M1
+    "rocm": (60, 64 * KIB, 4 * MIB),  # MI50
+}
+_TENSET_GPUS = {"k80": "sm_37", "t4": "sm_75"}
+
+
+def _gpu_of(target: Target) -> Machine:
+    names = _TENSET_GPUS.get(target.option("model")), target.option("arch")[:5], target.kind
+    cores, shared, cache = next((_GPUS[name] for name in names if name in _GPUS), _GPUS["sm_75"])
+    return Machine(64 if target.kind == "rocm" else 32, 255, cores, shared, cache // cores, cache)
+
+
+def machine_of(target: Target, cores: int) -> Machine:
+    """`cores` counts unless the target is a GPU, or its -model is one of TenSet's machines."""
+    if target.is_gpu:
+        return _gpu_of(target)
+    family = _FAMILY_OF_CPU.get(target.option("mcpu"), _BASELINE)
+    lanes = family.lanes
+    for attribute in target.option("mattr").split(","):
+        if attribute.startswith("+avx"):
+            lanes = max(lanes, 16 if attribute.startswith("+avx512") else 8)
+        elif attribute in ("-avx512f", "-avx"):
+            lanes = min(lanes, 8 if attribute == "-avx512f" else 4)
+    is_arm = target.option("mtriple").startswith(("aarch64", "arm64"))
+    sizes = (max(cores, 1), family.l1_bytes, family.l2_bytes, family.l3_bytes)
+    sizes = _TENSET_MACHINES.get(target.option("model"), sizes)
+    return Machine(lanes, 32 if is_arm or lanes == 16 else 16, *sizes)

@@ -1,0 +1,1 @@
+"""What the operating system gives: files, memory, worker processes and other machines."""
