@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from tenset.frontend.tensor import Shape, Tensor, Window, broadcast_shape, is_affine, put
+from tenset.program.dtype import UnsupportedTypeError
 from tenset.program.evaluate import evaluate_stage
 from tenset.program.expression import STAGE_DTYPES, Expression, Load, walk
 from tenset.program.graph import Stage, compute
@@ -23,10 +24,6 @@ from tenset.system.memory import forget_file_pages
 Kind = Literal["map", "pad", "window", "matmul", "row", "routine"]
 Element = Callable[..., Expression]
 _MAX_VIEW_DIVISIONS = 32  # each reshape of a transposed view multiplies them
-
-
-class UnsupportedTypeError(Exception):
-    """Its argument is the type's name."""
 
 
 @dataclass(frozen=True)

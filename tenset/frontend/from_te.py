@@ -9,6 +9,7 @@ from typing import Any
 from tvm import te
 
 from tenset.errors import TensetError
+from tenset.program.dtype import DType
 from tenset.program.evaluate import tabulate
 from tenset.program.expression import (
     DTYPES,
@@ -130,7 +131,7 @@ class _Converter:
             return placeholder(name, shape, _dtype_of(tensor), _key(tensor) in self._weights)
         if not isinstance(tensor.op, te.ComputeOp):
             raise _Unsupported(f"te.{type(tensor.op).__name__.removesuffix('Op').lower()}")
-        stage = Stage(name, body.bind(tensor.op.axis), _dtype_of(tensor))
+        stage = Stage(name, body.bind(tensor.op.axis), DType(_dtype_of(tensor)))
         node = tensor.op.body[tensor.value_index]
         if isinstance(node, te.Reduce):
             stage = body.reduction(stage, node)

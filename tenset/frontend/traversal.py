@@ -10,7 +10,7 @@ import onnx
 from onnx import AttributeProto, NodeProto, helper
 
 from tenset.errors import TensetError
-from tenset.frontend.builder import Builder, UnsupportedTypeError
+from tenset.frontend.builder import Builder
 from tenset.frontend.node_by_node import NodeRunner, NoReference
 from tenset.frontend.nodes import (
     domain_of,
@@ -25,6 +25,7 @@ from tenset.frontend.stored_tensors import array_of
 from tenset.frontend.tensor import Tensor
 from tenset.frontend.translate import KEEP_VIEWS, TRANSLATORS
 from tenset.frontend.translate.site import Site, Value
+from tenset.program.dtype import UnsupportedTypeError
 from tenset.program.expression import DTYPES
 from tenset.system.memory import forget_file_pages
 
@@ -190,7 +191,7 @@ class _Traversal:
         refused = dict(self.refused)
         try:
             results = self._translated(name, site, scope)
-        except (UnsupportedTypeError, TensetError, *_REFUSALS):
+        except (TensetError, *_REFUSALS):
             if folded := self._fold(site, scope):
                 return folded
             raise

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from tenset.program.dtype import FLOAT32, DType
 from tenset.program.expression import Expression, Load, Operation, loads, rewrite, walk
 from tenset.program.index import Index, Variable
 
@@ -27,7 +28,7 @@ class Stage:
 
     name: str
     axes: tuple[Variable, ...]
-    dtype: str = "float32"
+    dtype: DType = FLOAT32
     body: Expression | None = None
     reduce_axes: tuple[Variable, ...] = ()
     reducer: str = ""  # a key of REDUCERS, where there are axes to reduce
@@ -42,6 +43,10 @@ class Stage:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
     @property
     def iterations(self) -> int:
@@ -82,7 +87,7 @@ def _axes(shape: Sequence[int], names: str, prefix: str) -> tuple[Variable, ...]
 def placeholder(
     name: str, shape: Sequence[int], dtype: str = "float32", is_weight: bool = False
 ) -> Stage:
-    return Stage(name, _axes(shape, "", "i"), dtype, is_weight=is_weight)
+    return Stage(name, _axes(shape, "", "i"), DType(dtype), is_weight=is_weight)
 
 
 def compute(
@@ -100,7 +105,7 @@ def compute(
     """
     spatial, reduced = _axes(shape, axes, "i"), _axes(over, reduce_axes, "k")
     body = element(*map(Index.of, spatial + reduced))
-    return Stage(name, spatial, body.dtype, body, reduced, reducer if reduced else "")
+    return Stage(name, spatial, DType(body.dtype), body, reduced, reducer if reduced else "")
 
 
 def inline(expression: Expression, producers: Mapping[str, Stage]) -> Expression:

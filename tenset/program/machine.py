@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tenset.program.dtype import DType
 from tenset.program.target import Target
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -19,6 +20,10 @@ class Machine:
     l1_bytes: int  # of one core
     l2_bytes: int  # of one core
     l3_bytes: int  # shared
+
+    def lanes_of(self, dtype: DType) -> int:
+        """Values in a vector register while they are computed with: halves are widened first."""
+        return self.lanes * 32 // dtype.arithmetic.bits
 
 
 class _Family(NamedTuple):

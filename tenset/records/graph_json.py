@@ -11,6 +11,7 @@ Reading raises ValueError, TypeError or LookupError for what is not such a graph
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from tenset.program.dtype import DType
 from tenset.program.expression import (
     ARITY,
     STAGE_DTYPES,
@@ -86,7 +87,7 @@ def graph_from_json(value: Any) -> ComputeGraph:
         stage = Stage(
             typed(fields["name"], str),
             axes,
-            fields["dtype"],
+            DType(fields["dtype"]),
             body,
             reduce_axes,
             fields["reducer"],

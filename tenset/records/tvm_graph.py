@@ -6,6 +6,7 @@ from typing import Any
 import orjson
 
 from tenset.errors import ProgramError
+from tenset.program.dtype import DType
 from tenset.program.expression import (
     DTYPES,
     MATH,
@@ -179,7 +180,7 @@ class _Converter:
         return Stage(
             fields["name"],
             tuple(axes[: len(spatial)]),
-            element.dtype,
+            DType(element.dtype),
             element,
             tuple(axes[len(spatial) :]),
             reducer,

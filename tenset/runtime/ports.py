@@ -16,6 +16,11 @@ class Port(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
 
+    @property
+    def storage(self) -> np.dtype:
+        """The type of its arrays. NumPy has no bfloat16, so those hold the bits as uint16."""
+        return np.dtype("uint16" if self.dtype == "bfloat16" else self.dtype)
+
 
 def describe(ports: Sequence[Port]) -> str:
     return ", ".join(f"{port.name!r} {port.dtype}{list(port.shape)}" for port in ports)
