@@ -4,13 +4,14 @@ A sketch is a function that writes steps, and asks `choose` wherever it has a ch
 answers at random. Mutation answers as a parent did, but for a choice or two.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
 from typing import Protocol, TypeVar
 
+from tenset.program.dtype import DType
 from tenset.program.expression import MATH, Load, loads, variables
 from tenset.program.graph import ComputeGraph, Stage, inline, uses
-from tenset.program.index import Index, Variable, flatten
+from tenset.program.index import Index, flatten
 from tenset.program.machine import Machine
 from tenset.search.writer import Writer
 
@@ -28,18 +29,12 @@ Rule = Callable[[ComputeGraph, Machine], Sketch | None]
 
 @cache
 def block_sizes(count: int) -> tuple[int, ...]:
-    """Ways to group `count` tiles that leave little idle: small blocks, and a few large ones."""
-    sizes = {
-        *(-(-count // blocks) for blocks in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)),
-        1,
-        2,
-        3,
-        4,
-        6,
-        8,
-        12,
-        16,
-    }
+    """Ways to group `count` tiles that leave little idle: small blocks, and a few large ones.
+
+    14 tiles give 1, 2, 3, 5, 7 and 14. Blocks of 4 would cover 16, which is over 12% too many.
+    """
+    small = (1, 2, 3, 4, 6, 8, 12, 16)
+    sizes = {*small, *(-(-count // blocks) for blocks in (*small, 24, 32, 48, 64))}
     return tuple(
         size for size in sorted(sizes) if size <= count and -(-count // size) * size <= count * 1.12
     )
@@ -63,10 +58,6 @@ def always_inlined(graph: ComputeGraph) -> dict[str, Stage]:
     return inlined
 
 
-def is_winograd(graph: ComputeGraph) -> bool:
-    return any(stage.recipe and stage.is_weight for stage in graph.stages)
-
-
 def is_gathered(graph: ComputeGraph, stage: Stage) -> bool:
     return any(
         load.tensor == stage.name and not all(isinstance(i, Index) for i in load.indices)
@@ -75,13 +66,31 @@ def is_gathered(graph: ComputeGraph, stage: Stage) -> bool:
     )
 
 
-def loads_after_inlining(stage: Stage, inlined: dict[str, Stage]) -> list[Load]:
-    return loads(inline(stage.body, inlined)) if stage.body else []
+def loads_after_inlining(stage: Stage, inlined: Mapping[str, Stage]) -> list[Load]:
+    is_changed = any(name in inlined for name in stage.producers)
+    return loads(inline(stage.body, inlined)) if stage.body and is_changed else stage.loads
 
 
-def is_contiguous(graph: ComputeGraph, reads: Sequence[Load], axis: Variable) -> bool:
-    """Whether a vector along `axis` loads in one piece. Weights do: they are packed to fit."""
-    for load in reads:
+def lanes_for(stage: Stage, machine: Machine) -> int:
+    """Those of its own type. But a float64 sum of float32 values loads whole registers of them."""
+    floats = (
+        DType(load.dtype)
+        for load in stage.loads
+        if DType(load.dtype).is_float and stage.reduce_axes
+    )
+    return max(map(machine.lanes_of, (stage.dtype, *floats)))
+
+
+def is_contiguous(graph: ComputeGraph, stage: Stage, inlined: Mapping[str, Stage]) -> bool:
+    """Whether a vector along the last axis loads in one piece. Weights do: they are packed to fit.
+
+    In a 4 x 6 tensor `x[i, j]` is at `6*i + j`: it does along j, and not along i. Along an axis
+    that it lacks it is one value for all lanes, which does too.
+    """
+    if not stage.axes:
+        return False
+    axis = stage.axes[-1]
+    for load in loads_after_inlining(stage, inlined):
         tensor = graph.by_name[load.tensor]
         indices = [index if isinstance(index, Index) else Index() for index in load.indices]
         if any(axis in variables(index) for index in load.indices if not isinstance(index, Index)):
@@ -92,12 +101,19 @@ def is_contiguous(graph: ComputeGraph, reads: Sequence[Load], axis: Variable) ->
 
 
 def spread(writer: Writer, stage: Stage, machine: Machine, choose: Choose) -> None:
-    """A stage at the root with no reduction: vectorize its last axis, and share out the rest."""
+    """A stage at the root with no reduction: vectorize its last axis, and share out the rest.
+
+    On 2 cores of 8 lanes, 3 x 640 has too few rows, so its jobs are 3 x 20 chunks of 32. And
+    56 x 56 x 24 has plenty, so its jobs are 56 planes.
+    """
+    if not stage.axes:
+        return
     *outer, last = writer.loops(stage.name)
-    if stage.size // stage.shape[-1] < 4 * machine.cores and stage.shape[-1] >= 16 * machine.lanes:
-        chunks, last = writer.tile(stage.name, last, stage.shape[-1], 4 * machine.lanes)
+    lanes, rows = machine.lanes_of(stage.dtype), stage.size // stage.shape[-1]
+    if rows < 4 * machine.cores and stage.shape[-1] >= 16 * lanes:
+        chunks, last = writer.tile(stage.name, last, stage.shape[-1], 4 * lanes)
         outer.append(chunks)
-    elif len(outer) > 1 and stage.size // stage.shape[-1] // stage.shape[-2] >= 8 * machine.cores:
+    elif len(outer) > 1 and rows // stage.shape[-2] >= 8 * machine.cores:
         outer.pop()  # a short last axis would leave each job too little to do
     if outer and choose(f"{stage.name}.parallel", parallel_options(stage.size)):
         writer.parallel(stage.name, writer.fuse(stage.name, outer))

@@ -79,7 +79,7 @@ def _rewritten(steps: Steps, source: ComputeGraph, target: ComputeGraph, machine
             is_first = all(not target.by_name[name].body for name in stage.producers)
             if stage is not target.output and not (is_repeated and is_first):
                 writer.inline(stage.name)
-            elif stage.axes:
+            else:
                 spread(writer, stage, machine, lambda name, options: options[0])
     places, last = list(target.by_name), target.output
     if (
@@ -106,9 +106,9 @@ def _rewritten(steps: Steps, source: ComputeGraph, target: ComputeGraph, machine
             stands_for.insert(position + 1, partners[_COPY])
             continue
         if kind == "CA":
-            if (host := stands_for[rest[0]]) is None:
+            if (consumer := stands_for[rest[0]]) is None:
                 raise ProgramError(f"step {number} computes inside a stage that is missing")
-            rest[0] = places.index(host)
+            rest[0] = places.index(consumer)
         elif kind == "FSP":
             if rest[1] not in new_numbers:
                 raise ProgramError(f"step {number} follows a stage that is missing")

@@ -31,7 +31,7 @@ class Writer:
         return pieces
 
     def tile(self, stage: str, loop: Loop, extent: int, *lengths: int) -> list[Loop]:
-        """A split whose last tile shifts back to end at the edge."""
+        """A split whose last tile shifts back to end at the edge: 10 by 4 starts at 0, 4 and 6."""
         pieces = self.split(stage, loop, extent, *lengths)
         if extent % math.prod(lengths):
             self.pragma(stage, pieces[-1], SHIFT_TAIL)
@@ -70,15 +70,9 @@ class Writer:
     def pragma(self, stage: str, loop: Loop, text: str) -> None:
         self.steps.append(("PR", self._stages.index(stage), self._loops[stage].index(loop), text))
 
-    def compute_at(self, stage: str, host: str, loop: Loop) -> None:
-        self.steps.append(
-            (
-                "CA",
-                self._stages.index(stage),
-                self._stages.index(host),
-                self._loops[host].index(loop),
-            )
-        )
+    def compute_at(self, stage: str, consumer: str, loop: Loop) -> None:
+        position = self._loops[consumer].index(loop)
+        self.steps.append(("CA", self._stages.index(stage), self._stages.index(consumer), position))
 
     def inline(self, stage: str) -> None:
         self.steps.append(("CI", self._stages.index(stage)))
