@@ -11,6 +11,7 @@ from tvm import tirx
 
 from tenset.backend.executable import ALIGNMENT
 from tenset.backend.long_sums import LongSum, long_sum_of
+from tenset.backend.operations import NeedsScalars
 from tenset.backend.prefetch import prefetches
 from tenset.backend.routines import routine
 from tenset.backend.storage import (
@@ -19,7 +20,6 @@ from tenset.backend.storage import (
     plan_buffers,
 )
 from tenset.backend.values import (
-    NeedsScalars,
     Values,
     as_address,
     flat_buffer,
@@ -37,9 +37,11 @@ from tenset.program.expression import (
     all_of,
     apply,
     rewrite,
+    unchecked,
 )
 from tenset.program.index import Index, Variable, flatten, unflatten
 from tenset.program.nest import Loop, LoopNest
+from tenset.program.operations import CONVERSIONS
 from tenset.program.steps import PREFETCH, Annotation
 
 _MAX_STORES = 8192
@@ -316,8 +318,8 @@ def _as_first_lane(value: Expression, lane: Variable) -> tuple[Expression, list[
                 first, last = (rewrite(expression, {lane: Index(n)}) for n in (0, lane.extent - 1))
                 agreements.append(apply("eq", first, last))
                 return first
-            case Operation(name, operands) if name != "cast":
-                return apply(name, *map(visit, operands))
+            case Operation(name, operands) if name not in CONVERSIONS:
+                return unchecked(name, *map(visit, operands))
         return expression
 
     return visit(value), agreements

@@ -8,7 +8,7 @@ import numpy as np
 
 from tenset.backend.compiled import CompiledKernel
 from tenset.backend.executable import Call, Executable, Place
-from tenset.backend.storage import ITEM_BYTES, aligned
+from tenset.backend.storage import aligned
 from tenset.frontend.network import Network
 from tenset.program.graph import Stage
 from tenset.program.target import Target
@@ -50,7 +50,7 @@ class _Weights:
 
     def add(self, kernel: CompiledKernel, position: int, values: np.ndarray, stage: Stage) -> int:
         self._parts.append((offset := self.size, kernel, position, values, stage))
-        self.size += aligned(kernel.prepared_size(position) * ITEM_BYTES[stage.dtype])
+        self.size += aligned(kernel.prepared_size(position) * stage.dtype.itemsize)
         return offset
 
     def __iter__(self) -> Iterator[tuple[int, np.ndarray]]:
@@ -84,10 +84,7 @@ def link(
                 offset = weights.add(kernel, position, network.constants[name], stage)
                 stored[form] = Place("weights", offset)
             arguments.append(stored[form])
-        stage = node.graph.output
-        places[output] = outputs.get(output) or Place(
-            "arena", arena.take(stage.size * ITEM_BYTES[stage.dtype])
-        )
+        places[output] = outputs.get(output) or Place("arena", arena.take(node.graph.output.nbytes))
         scratch = Place("arena", arena.take(kernel.kernel.scratch_bytes))
         calls.append(
             Call(

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from tenset.backend.storage import Buffer
 from tenset.backend.work import Work
+from tenset.program.dtype import FLOAT32, FLOAT64
 from tenset.program.expression import Constant, Expression, Load, apply, cast
 from tenset.program.graph import LONG_SUM
 from tenset.program.index import Index, flatten
@@ -38,7 +39,7 @@ def long_sum_of(work: Work) -> LongSum | None:
     terms = [
         math.prod(each.extent for each in loops[at:] if each.reduces) for at in range(len(loops))
     ]
-    if not start or (stage.reducer, stage.dtype) != ("sum", "float32") or terms[0] <= LONG_SUM:
+    if not start or (stage.reducer, stage.dtype) != ("sum", FLOAT32) or terms[0] <= LONG_SUM:
         return None
     depth = max(at for at, count in enumerate(terms) if count > _SHORT_SUM)
     period = _SHORT_SUM // (terms[depth] // loops[depth].extent)
@@ -46,14 +47,17 @@ def long_sum_of(work: Work) -> LongSum | None:
     parts = [part for loop in start.loops for part in loop.parts]
     shape = tuple(part.extent for part in parts)
     totals = Buffer(
-        "stack" if 8 * math.prod(shape) <= _STACK_BYTES else "heap", "float64", shape, ()
+        "stack" if FLOAT64.itemsize * math.prod(shape) <= _STACK_BYTES else "heap",
+        FLOAT64,
+        shape,
+        (),
     )
     total, running = (
         (f"{work.tensor} total", flatten(map(Index.of, parts), shape)),
         (work.tensor, work.offset),
     )
     both = apply(
-        "add", Load(total[0], total[1:], "float64"), cast(Load(running[0], running[1:]), "float64")
+        "add", Load(total[0], total[1:], FLOAT64), cast(Load(running[0], running[1:]), FLOAT64)
     )
 
     def store(tensor: str, offset: Index, value: Expression, first: int = 0) -> Work:
@@ -65,9 +69,9 @@ def long_sum_of(work: Work) -> LongSum | None:
 
     return LongSum(
         totals,
-        store(*total, Constant(0, "float64")),
+        store(*total, Constant(0, FLOAT64)),
         loops[depth],
         (step % period, 1),
         (store(*total, both, depth), store(*running, Constant(0), depth)),
-        store(*running, cast(both, "float32")),
+        store(*running, cast(both, FLOAT32)),
     )

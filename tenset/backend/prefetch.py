@@ -7,8 +7,8 @@ from tenset.backend.storage import Buffer
 from tenset.program.index import Index, flatten
 from tenset.program.nest import Loop, Statement
 
-_LINE = 16  # float32 values
-_STREAM_AHEAD = 1024
+_LINE_BYTES = 64
+_LINES_AHEAD = 64  # in a weight that is read only once
 _MAX_LINES = 8
 
 
@@ -27,7 +27,7 @@ def prefetches(
     for tensor, buffer in buffers.items():
         if not buffer.packing or not around or around[-1] not in buffer.packing.axes:
             continue
-        axes = buffer.packing.axes
+        axes, line = buffer.packing.axes, _LINE_BYTES // buffer.dtype.itemsize
         start = buffer.packing.offset.substitute({a: Index() for a in axes if a not in around})
         consumed = start.stride(around[-1]) or 0
         reusing = [number for number, part in enumerate(around) if part not in axes]
@@ -42,7 +42,7 @@ def prefetches(
             next_block = consumed * math.prod(part.extent for part in block)
             start = start.substitute(dict.fromkeys(block, Index())) + next_block + progress * share
         else:
-            start, share = start + _STREAM_AHEAD, consumed
-        lines = min(-(-share // _LINE), _MAX_LINES)
-        requests += [(tensor, start + line * _LINE) for line in range(lines)]
+            start, share = start + _LINES_AHEAD * line, consumed
+        lines = min(-(-share // line), _MAX_LINES)
+        requests += [(tensor, start + number * line) for number in range(lines)]
     return requests

@@ -6,7 +6,6 @@ from typing import Any
 from tvm import tirx
 
 from tenset.backend.values import flat_buffer, integer, sequence
-from tenset.program.expression import is_float
 from tenset.program.graph import Stage
 from tenset.program.routines import RANKINGS
 
@@ -74,7 +73,7 @@ def _ranked(stage: Stage, source: Stage, x: _Line, heap: _Line) -> Statements:
     hole, child, held = range(3)
 
     def is_above(a: Any, b: Any) -> Any:
-        if is_float(source.dtype):  # a NaN is above all numbers, and level with another
+        if source.dtype.is_float:  # a NaN is above all numbers, and level with another
             return tirx.And(tirx.Not(tirx.LE(a, b)), tirx.EQ(b, b))
         return tirx.LT(b, a)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from tenset.backend.executable import ALIGNMENT
+from tenset.program.dtype import INT64, DType
 from tenset.program.expression import (
     Constant,
     Expression,
@@ -20,7 +21,6 @@ from tenset.program.index import Index, Variable, flatten
 from tenset.program.nest import LoopNest, Statement
 
 STACK_LIMIT_BYTES = 2 << 20
-ITEM_BYTES = {"float32": 4, "float64": 8, "int32": 4, "int64": 8, "bool": 1}
 
 
 class Packing(NamedTuple):
@@ -37,7 +37,7 @@ class Packing(NamedTuple):
 @dataclass(frozen=True)
 class Buffer:
     home: Literal["argument", "scratch", "stack", "heap"]
-    dtype: str
+    dtype: DType
     shape: tuple[int, ...]
     origin: tuple[Index, ...]
     packing: Packing | None = None
@@ -50,7 +50,7 @@ class Buffer:
 
     @property
     def nbytes(self) -> int:
-        return aligned(self.size * ITEM_BYTES[self.dtype])
+        return aligned(self.size * self.dtype.itemsize)
 
 
 def aligned(nbytes: int) -> int:
@@ -58,7 +58,7 @@ def aligned(nbytes: int) -> int:
 
 
 def fill_name(value: Constant) -> str:
-    return f"fill {value.value}"
+    return f"fill {value.dtype} {value.value}"
 
 
 def plan_buffers(nest: LoopNest) -> dict[str, Buffer]:
@@ -142,8 +142,8 @@ def flat_value(expression: Expression, buffers: dict[str, Buffer]) -> Expression
         case Operation(
             "if",
             (inside, Load(tensor, (*rows, Index() as column)), Constant() as fill),
-            "float32",
-        ):
+            dtype,
+        ) if dtype.is_float:
             source = buffers[tensor]
             if (
                 source.home in ("argument", "scratch")
@@ -155,11 +155,9 @@ def flat_value(expression: Expression, buffers: dict[str, Buffer]) -> Expression
             ):
                 known = buffers.get(fill_name(fill))
                 width = max(source.shape[-1], known.size if known else 0)
-                buffers[fill_name(fill)] = Buffer(
-                    "scratch", "float32", (width,), (Index(),), fill=fill
-                )
+                buffers[fill_name(fill)] = Buffer("scratch", dtype, (width,), (Index(),), fill=fill)
                 row = _offset(Load(tensor, (*rows, Index())), buffers)
-                return Load(tensor, (row, column, inside, fill))
+                return Load(tensor, (row, column, inside, fill), dtype)
     if isinstance(expression, Operation):
         return replace(
             expression, operands=tuple(flat_value(part, buffers) for part in expression.operands)
@@ -178,7 +176,7 @@ def _offset(load: Load, buffers: dict[str, Buffer]) -> Expression:
     offset: Expression = flatten(known, buffer.shape)
     for axis, index in enumerate(load.indices):
         if not isinstance(index, Index):
-            position = cast(flat_value(index, buffers), "int64")
+            position = cast(flat_value(index, buffers), INT64)
             stride = math.prod(buffer.shape[axis + 1 :])
-            offset = apply("add", apply("mul", position, stride), cast(offset, "int64"))
+            offset = apply("add", apply("mul", position, stride), cast(offset, INT64))
     return offset

@@ -1,64 +1,24 @@
 """Expressions to TIR, as scalars or as vectors."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from tvm import tirx
 
+from tenset.backend.operations import EMITTERS, NeedsScalars, Use, convert, is_vector
 from tenset.backend.storage import Buffer, fill_name
-from tenset.backend.vector_math import VECTOR_MATH, like
+from tenset.program.dtype import BOOL
 from tenset.program.expression import (
-    COMPARISONS,
     Constant,
     Expression,
     Load,
     Operation,
-    apply,
-    is_float,
     ordered_operands,
-    range_of,
+    unchecked,
     variables,
 )
 from tenset.program.index import Atom, Index, Variable
-
-_NODES = {
-    "add": tirx.Add,
-    "sub": tirx.Sub,
-    "mul": tirx.Mul,
-    "product": tirx.Mul,  # which may skip its rounding; see work.py
-    "div": tirx.Div,
-    "mod": tirx.Mod,
-    "floordiv": tirx.FloorDiv,
-    "floormod": tirx.FloorMod,
-    "min": tirx.Min,
-    "max": tirx.Max,
-    "lt": tirx.LT,
-    "le": tirx.LE,
-    "eq": tirx.EQ,
-    "ne": lambda a, b: tirx.Not(tirx.EQ(a, b)),  # TVM's own is false for a NaN
-    "and": tirx.And,
-    "or": tirx.Or,
-    "not": tirx.Not,
-    "select": tirx.Select,
-}
-_DIVISIONS = ("div", "mod", "floordiv", "floormod")
-_VECTOR_INTRINSICS = {
-    "sqrt": tirx.sqrt,
-    "abs": tirx.abs,
-    "floor": tirx.floor,
-    "ceil": tirx.ceil,
-    "round": tirx.nearbyint,
-    "log": tirx.log,
-    "sin": tirx.sin,
-    "cos": tirx.cos,
-    "pow": lambda x, y: tirx.call_llvm_pure_intrin(x.ty, "llvm.pow", x, y),  # TVM's own warns
-}
-
-
-class NeedsScalars(Exception):
-    """The expression has no vector form, so its lanes must run one by one."""
 
 
 def integer(value: int) -> Any:
@@ -72,7 +32,7 @@ def sequence(statements: list[Any]) -> Any:
 
 
 def flat_buffer(name: str, dtype: str, size: int) -> Any:
-    stored = "int8" if dtype == "bool" else dtype
+    stored = "int8" if dtype == BOOL else str(dtype)
     return tirx.decl_buffer((integer(size),), stored, name, layout=None)
 
 
@@ -125,15 +85,19 @@ class Values:
         def access(value: Any = None) -> Any:
             if value is None:
                 loaded = tirx.BufferLoad(buffer, at)
-                return _convert(loaded, "bool") if dtype == "bool" else loaded
+                return convert(loaded, "bool") if dtype == "bool" else loaded
             return tirx.BufferStore(
-                buffer, _convert(value, "int8") if dtype == "bool" else value, at
+                buffer, convert(value, "int8") if dtype == "bool" else value, at
             )
 
         return access
 
     def index(self, index: Index, lane: Variable | None = None) -> Any:
-        """An int64; a vector of them if it depends on `lane`."""
+        """An int64; a vector of them if it depends on `lane`.
+
+        With 4 lanes, `64*i + 2*lane + 1` is the ramp 64*i + 1, +2, +4, +6, and one address serves
+        it. `lane // 2` has no stride, so it is computed in each lane: 0, 0, 1, 1.
+        """
         if lane is None or lane not in index.variables:
             if not index.terms:
                 return integer(index.constant)
@@ -150,7 +114,10 @@ class Values:
         return total
 
     def _sum(self, index: Index) -> Any:
-        """Outer loops' terms first, so that LLVM can hoist the partial sums."""
+        """Outer loops' terms first, so that LLVM can hoist the partial sums.
+
+        In loops i, j, k, the index `k + 64*i + 8*j` is `(64*i + 8*j) + k`: one addition inside k.
+        """
         depth = {variable: number for number, variable in enumerate(self.counters)}
         total = None
         for atom, factor in sorted(
@@ -169,26 +136,27 @@ class Values:
         if lane and lane in atom.operand.variables:
             constant = _spread(constant, lane)
         if atom.kind in ("min", "max"):
-            return _NODES[atom.kind](operand, constant)
+            return (tirx.Min if atom.kind == "min" else tirx.Max)(operand, constant)
         if atom.operand.range[0] < 0:
-            return _NODES["floordiv" if atom.kind == "//" else "floormod"](operand, constant)
-        unsigned = _NODES["div" if atom.kind == "//" else "mod"](
-            _convert(operand, "uint64"), _convert(constant, "uint64")
+            return (tirx.FloorDiv if atom.kind == "//" else tirx.FloorMod)(operand, constant)
+        unsigned = (tirx.Div if atom.kind == "//" else tirx.Mod)(
+            convert(operand, "uint64"), convert(constant, "uint64")
         )
-        return _convert(unsigned, "int64")
+        return convert(unsigned, "int64")
 
     def value(self, expression: Expression, lane: Variable | None = None) -> Any:
         """A vector if it depends on `lane`, else a scalar."""
         match expression:
             case Index():
-                return _convert(self.index(expression, lane), "int32")
+                return convert(self.index(expression, lane), "int32")
             case Constant(number, dtype):
-                return tirx.const(np.array(number, dtype).item(), dtype)
+                return tirx.const(np.array(number, dtype).item(), str(dtype))
             case Load():
                 return self._load(expression, lane)
         return self._operation(expression, lane)
 
     def _offset(self, offset: Expression, lane: Variable | None) -> Any:
+        """A gathered row is contiguous: `table[ids[i], lane]` is a ramp from `ids[i] * width`."""
         match offset:
             case Index():
                 return self.index(offset, lane)
@@ -200,19 +168,24 @@ class Values:
         return self.value(offset, lane)
 
     def _load(self, load: Load, lane: Variable | None) -> Any:
+        """A load has one index, its offset, or the four of a padded row (see `flat_value`).
+
+        `if(0 <= h - 1, x[h - 1, c], 0)` on rows of 16 is `x[16*h - 16, c, 0 <= h - 1, 0]`. Its row
+        starts at `x + 16*h - 16` if the test holds, and else at 16 zeros; `c` indexes either.
+        """
         tensor = self.tensors[load.tensor]
         match load.indices:
             case (_, _, Constant(0), fill):
                 return self.value(fill)
             case (row, column, Constant(), _):
-                return tirx.BufferLoad(tensor, [self._offset(apply("add", row, column), lane)])
+                return tirx.BufferLoad(tensor, [self._offset(unchecked("add", row, column), lane)])
             case (row, column, inside, Constant() as fill):
                 if lane and lane in variables(row) | variables(inside):
                     raise NeedsScalars
                 key = load.tensor, row, inside, fill
                 if key not in self._rows:
-                    start = as_address(tensor.data) + _convert(
-                        self._offset(row, None) * 4, "uint64"
+                    start = as_address(tensor.data) + convert(
+                        self._offset(row, None) * load.dtype.itemsize, "uint64"
                     )
                     filled = as_address(self.tensors[fill_name(fill)].data)
                     self._rows[key] = view(
@@ -224,7 +197,7 @@ class Values:
                     )
                 return tirx.BufferLoad(self._rows[key], [self._offset(column, lane)])
         loaded = tirx.BufferLoad(tensor, [self._offset(load.indices[0], lane)])
-        return _convert(loaded, "bool") if load.dtype == "bool" else loaded
+        return convert(loaded, "bool") if load.dtype == BOOL else loaded
 
     def _operation(self, operation: Operation, lane: Variable | None) -> Any:
         name, operands = operation.name, operation.operands
@@ -232,10 +205,13 @@ class Values:
             case "pick", (position, *choices):
                 chain = choices[-1]
                 for number in reversed(range(len(choices) - 1)):
-                    chain = apply("select", apply("le", position, number), choices[number], chain)
+                    chain = unchecked(
+                        "select", unchecked("le", position, number), choices[number], chain
+                    )
                 return self.value(chain, lane)
             case "lt" | "le", (Index() as a, Index() as b) if lane:
-                # All lanes agree where the bound is a multiple of their number.
+                # All lanes agree where the bound is a multiple of their number: with 8 of them,
+                # `8*i + lane < 24` is `(8*i + lane - 24) // 8 < 0`, which is `i - 3 < 0`.
                 coarse = (a - b - (name == "le")) // lane.extent
                 if lane not in coarse.variables:
                     return tirx.LT(self.index(coarse), integer(0))
@@ -243,60 +219,13 @@ class Values:
                 return self._one_side(self.value(condition, lane), sides, lane)
         operands = ordered_operands(operation)
         parts = [self.value(operand, lane) for operand in operands]
-        is_vector = any(map(_is_vector, parts))
-        if name == "cast":
-            return self._cast(parts[0], operands[0].dtype, operation.dtype)
-        if lane and is_vector:
+        if lane and any(map(is_vector, parts)):
             parts = [_spread(part, lane) for part in parts]
-        if name in COMPARISONS and operands[0].dtype == "bool":  # TVM compares those as floats
-            parts = [_convert(part, "int32") for part in parts]
-        if name in ("min", "max") and operation.dtype == "bool":
-            name = "and" if name == "min" else "or"
-        if name in ("min", "max") and is_float(operation.dtype):
-            return self._extreme(_NODES[name], operands[0], *parts)
-        if name in ("add", "sub", "mul", "product") and operation.dtype.startswith("int"):
-            # TVM tells LLVM that these never overflow, and they must wrap. LLVM narrows them again.
-            wide = f"int{2 * np.iinfo(operation.dtype).bits}"
-            return _convert(
-                _NODES[name](*(_convert(part, wide) for part in parts)), operation.dtype
-            )
-        if name in _DIVISIONS and not (isinstance(operands[1], Constant) and operands[1].value):
-            # In a condition, TVM refuses a divisor that it can simplify to 0, such as x - x.
-            parts[1] = self.keep(parts[1])
-        if name == "mul" and is_float(operation.dtype):
-            return _rounded(tirx.Mul(*parts))
-        if name in _NODES:
-            return _NODES[name](*parts)
-        if name in VECTOR_MATH and operation.dtype == "float32":
-            return _rounded(VECTOR_MATH[name](self.keep, self.keep(parts[0])))
-        if not is_float(operation.dtype):
-            return _integer_math(name, parts, operation.dtype)
-        if is_vector and name not in _VECTOR_INTRINSICS:
-            raise NeedsScalars
-        if name in _VECTOR_INTRINSICS:
-            return _VECTOR_INTRINSICS[name](*parts)
-        suffix = "f" * (operation.dtype == "float32")
-        return tirx.call_pure_extern(operation.dtype, name + suffix, *parts)
-
-    def _extreme(self, node: Any, first: Expression, a: Any, b: Any) -> Any:
-        """TVM's is `b` where either is a NaN, so only `a` needs a test, and a number needs none."""
-        if isinstance(first, Constant) and not math.isnan(first.value):
-            return node(a, b)
-        a = self.keep(a)
-        return tirx.Select(tirx.EQ(a, a), node(a, b), a)
-
-    def _cast(self, value: Any, source: str, target: str) -> Any:
-        if not is_float(source) or is_float(target):
-            return _convert(value, target)
-        if target == "bool":
-            return _NODES["ne"](value, like(value, 0))
-        value, (lowest, _) = self.keep(value), range_of(target)
-        fits = tirx.LT(tirx.abs(value), like(value, -float(lowest)))  # LLVM leaves the rest open
-        return tirx.Select(fits, _convert(value, target), like(value, lowest, target))
+        return EMITTERS[name](Use(operation.dtype, operands, self.keep), *parts)
 
     def _one_side(self, condition: Any, sides: Sequence[Expression], lane: Variable | None) -> Any:
         """What a side declares runs only with it, as it may read past the end of a tensor."""
-        if _is_vector(condition):
+        if is_vector(condition):
             raise NeedsScalars
         outer, rows, values, blocks = self.declarations, self._rows, [], []
         for side in sides:
@@ -304,7 +233,7 @@ class Values:
             values.append(self.value(side, lane))
             blocks.append(self.declarations)
         self.declarations, self._rows = outer, rows
-        if lane and any(map(_is_vector, values)):
+        if lane and any(map(is_vector, values)):
             values = [_spread(value, lane) for value in values]
         if not any(blocks):
             return tirx.if_then_else(condition, *values)
@@ -315,8 +244,8 @@ class Values:
 
     def store(self, tensor: str, offset: Index, value: Expression, lane: Variable | None) -> Any:
         stored = self.value(value, lane)
-        if self.buffers[tensor].dtype == "bool":
-            stored = _convert(stored, "int8")
+        if self.buffers[tensor].dtype == BOOL:
+            stored = convert(stored, "int8")
         return tirx.BufferStore(
             self.tensors[tensor],
             _spread(stored, lane) if lane else stored,
@@ -324,28 +253,5 @@ class Values:
         )
 
 
-def _integer_math(name: str, parts: list[Any], dtype: str) -> Any:
-    if name == "abs":
-        return tirx.Max(parts[0], parts[0] * -1)
-    if name != "pow":
-        return parts[0]  # floor, ceil and round
-    doubles = [_convert(part, "float64") for part in parts]
-    return _convert(_VECTOR_INTRINSICS["pow"](*doubles), dtype)
-
-
-def _rounded(value: Any) -> Any:
-    """TVM has LLVM fuse any product with the sum that reads it, unless this stands between them."""
-    return tirx.call_llvm_pure_intrin(value.ty, "llvm.arithmetic.fence", value)
-
-
-def _is_vector(value: Any) -> bool:
-    return bool(value.ty.dtype.lanes > 1)
-
-
 def _spread(value: Any, lane: Variable) -> Any:
-    return value if _is_vector(value) else tirx.Broadcast(value, lane.extent)
-
-
-def _convert(value: Any, dtype: str) -> Any:
-    lanes = value.ty.dtype.lanes
-    return tirx.Cast(f"{dtype}x{lanes}" if lanes > 1 else dtype, value)
+    return value if is_vector(value) else tirx.Broadcast(value, lane.extent)

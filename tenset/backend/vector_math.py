@@ -41,7 +41,7 @@ _EXP_IS_ZERO = -(127 + _SUBNORMAL_SHIFT) * math.log(2)
 
 def like(x: Any, value: float, dtype: str = "") -> Any:
     """A constant with the lanes of `x`, and by default its type."""
-    scalar = tirx.const(value, dtype or str(x.ty.dtype).partition("x")[0])
+    scalar = tirx.const(value, str(dtype or x.ty.dtype).partition("x")[0])
     return tirx.Broadcast(scalar, x.ty.dtype.lanes) if x.ty.dtype.lanes > 1 else scalar
 
 

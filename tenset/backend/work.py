@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from tenset.backend.storage import Buffer, flat_value, store_offset
 from tenset.errors import ProgramError
-from tenset.program.expression import Expression, Load, Operation, apply
+from tenset.program.expression import Expression, Load, Operation, unchecked
 from tenset.program.graph import REDUCERS, Stage, uses
 from tenset.program.index import Index
 from tenset.program.nest import Loop, LoopNest, Statement
@@ -54,11 +54,14 @@ class Work:
 
 
 def work_inside(
-    nest: LoopNest, host: tuple[str, int] | None, buffers: dict[str, Buffer], unroll_limit: int = 0
+    nest: LoopNest,
+    consumer: tuple[str, int] | None,
+    buffers: dict[str, Buffer],
+    unroll_limit: int = 0,
 ) -> tuple[Work, ...]:
     return tuple(
         _work_of(nest, statement, buffers, max(unroll_limit, statement.auto_unroll))
-        for statement in nest.inside(host)
+        for statement in nest.inside(consumer)
     )
 
 
@@ -83,7 +86,7 @@ def _work_of(nest: LoopNest, statement: Statement, buffers: dict[str, Buffer], l
     )
     # The first operand of `min` or `max` is tested for a NaN, which must not wait for the total.
     operands = (value, total) if stage.reducer in ("min", "max") else (total, value)
-    return replace(work, value=apply(REDUCERS[stage.reducer], *operands), start=start)
+    return replace(work, value=unchecked(REDUCERS[stage.reducer], *operands), start=start)
 
 
 def _skipping(

@@ -10,9 +10,9 @@ from typing import Literal
 import numpy as np
 
 from tenset.frontend.tensor import Shape, Tensor, Window, broadcast_shape, is_affine, put
-from tenset.program.dtype import UnsupportedTypeError
+from tenset.program.dtype import STAGE_DTYPES, UnsupportedTypeError
 from tenset.program.evaluate import evaluate_stage
-from tenset.program.expression import STAGE_DTYPES, Expression, Load, walk
+from tenset.program.expression import Expression, Load, walk
 from tenset.program.graph import Stage, compute
 from tenset.program.index import Index, nonlinear_count
 from tenset.program.replay import identity_of

@@ -9,11 +9,9 @@ from typing import Any
 from tvm import te
 
 from tenset.errors import TensetError
-from tenset.program.dtype import DType
+from tenset.program.dtype import BOOL, DTYPES, DType
 from tenset.program.evaluate import tabulate
 from tenset.program.expression import (
-    DTYPES,
-    MATH,
     Constant,
     Expression,
     Load,
@@ -25,6 +23,7 @@ from tenset.program.expression import (
 )
 from tenset.program.graph import ComputeGraph, Stage, placeholder
 from tenset.program.index import Index, Variable
+from tenset.program.operations import MATH
 from tenset.program.replay import identity_of
 
 _INDEX_LIMIT = 1 << 31
@@ -99,11 +98,11 @@ class _Unsupported(Exception):
     """Names what a stage uses."""
 
 
-def _dtype_of(node: Any) -> str:
+def _dtype_of(node: Any) -> DType:
     dtype = str(node.dtype if isinstance(node, te.Tensor) else node.ty)
     if dtype not in DTYPES:
         raise _Unsupported(f"type {dtype} (the types are {', '.join(DTYPES)})")
-    return dtype
+    return DType(dtype)
 
 
 class _Converter:
@@ -118,6 +117,8 @@ class _Converter:
             name = _free_name(tensor.name, {stage.name for stage in self.stages.values()})
             try:
                 self.stages[key] = self._convert(tensor, name)
+            except TypeError as error:
+                raise TensetError(f"stage {name}: {error}; convert it with .astype") from None
             except _Unsupported as what:
                 raise TensetError(f"stage {name}: {what} is not supported") from None
         return self.stages[key]
@@ -131,7 +132,7 @@ class _Converter:
             return placeholder(name, shape, _dtype_of(tensor), _key(tensor) in self._weights)
         if not isinstance(tensor.op, te.ComputeOp):
             raise _Unsupported(f"te.{type(tensor.op).__name__.removesuffix('Op').lower()}")
-        stage = Stage(name, body.bind(tensor.op.axis), DType(_dtype_of(tensor)))
+        stage = Stage(name, body.bind(tensor.op.axis), _dtype_of(tensor))
         node = tensor.op.body[tensor.value_index]
         if isinstance(node, te.Reduce):
             stage = body.reduction(stage, node)
@@ -228,20 +229,20 @@ class _Body:
             return apply(kind.lower(), *self._operands(node.a, node.b))
         if kind in _SWAPPED:
             return apply(_SWAPPED[kind], *self._operands(node.b, node.a))
-        if kind in _LOGICAL and dtype == "bool":
+        if kind in _LOGICAL and dtype == BOOL:
             return apply(_LOGICAL[kind], *self._operands(node.a, node.b))
         match kind:
-            case "IntImm" if dtype != "bool" and abs(node.value) < _INDEX_LIMIT:
+            case "IntImm" if dtype != BOOL and abs(node.value) < _INDEX_LIMIT:
                 return Index(node.value)
             case "IntImm" | "FloatImm":
                 return Constant(node.value, dtype)
-            case "Not" | "BitwiseNot" if dtype == "bool":
+            case "Not" | "BitwiseNot" if dtype == BOOL:
                 return apply("not", self.value(node.a))
             case "Select":
                 return self._choice(node.condition, node.true_value, node.false_value)
             case "Cast":
                 value = self.value(node.value)
-                is_index = isinstance(value, Index) and dtype.startswith("int")
+                is_index = isinstance(value, Index) and dtype.is_integer
                 return value if is_index else cast(value, dtype)
             case "Let":
                 self._values[node.var] = self.value(node.value)
@@ -252,7 +253,7 @@ class _Body:
 
     def _choice(self, condition: Any, *sides: Any) -> Expression:
         """A test of indices may guard a read, so only its chosen side is evaluated."""
-        test = cast(self.value(condition), "bool")  # topi writes numbers here too
+        test = cast(self.value(condition), BOOL)  # topi writes numbers here too
         return apply("select" if loads(test) else "if", test, *self._operands(*sides))
 
     def _call(self, full_name: str, arguments: Sequence[Any]) -> Expression:
@@ -261,7 +262,9 @@ class _Body:
             source = self._stages[_key(arguments[0])]
             return source(*map(self._position, arguments[1:], source.shape))
         if name == "if_then_else":
-            return apply("if", self.value(arguments[0]), *self._operands(*arguments[1:]))
+            return apply(
+                "if", cast(self.value(arguments[0]), BOOL), *self._operands(*arguments[1:])
+            )
         if name in _RENAMED:
             return apply(_RENAMED[name], *self._operands(*arguments))
         if name in _COMPOSED:

@@ -19,7 +19,7 @@ from tenset.frontend.network import Network
 from tenset.frontend.ports import input_ports, type_error
 from tenset.frontend.tensor import Tensor
 from tenset.frontend.traversal import translate_model
-from tenset.program.expression import DTYPES
+from tenset.program.dtype import DTYPES
 from tenset.runtime.ports import Port
 
 
@@ -56,11 +56,11 @@ def import_network(
                 f"{source}: output {name!r} is empty or is not a tensor; "
                 "export the model without it"
             )
-        if result.dtype not in DTYPES:
-            raise type_error(f"{source}: output {name!r} is", result.dtype)
+        if result.stored not in DTYPES:
+            raise type_error(f"{source}: output {name!r} is", result.stored)
         if name in outputs:
             raise TensetError(f"{source}: lists output {name!r} twice; list it once")
-        outputs[name] = Port(name, result.shape, result.dtype)
+        outputs[name] = Port(name, result.shape, str(result.stored))
         buffer = result.window.buffer
         if buffer not in builder.drafts or buffer in renamed or not result.is_contiguous:
             buffer = builder.compute("copy", result.shape, result, fold=False).window.buffer
@@ -80,7 +80,7 @@ def import_network(
 
 
 def _can_be_output(value: object) -> bool:
-    return isinstance(value, Tensor) and value.size > 0 and value.dtype in DTYPES
+    return isinstance(value, Tensor) and value.size > 0 and value.stored in DTYPES
 
 
 def _refuse_quantized(model: onnx.ModelProto, source: str) -> None:

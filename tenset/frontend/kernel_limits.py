@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from tenset.frontend.builder import Draft
 from tenset.frontend.tensor import Window, position
-from tenset.program.expression import MATH, Expression, Load, Operation
+from tenset.program.expression import Expression, Load, Operation
 from tenset.program.index import Index, flatten, nonlinear_count
+from tenset.program.operations import MATH
 
 _MATH_OPERATIONS = 8  # what a polynomial counts as
 

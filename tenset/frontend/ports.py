@@ -9,7 +9,7 @@ import onnx
 from tenset.errors import TensetError
 from tenset.frontend.nodes import initializers_of
 from tenset.frontend.tensor import MAX_ELEMENTS, Shape
-from tenset.program.expression import DTYPES
+from tenset.program.dtype import DTYPES
 from tenset.runtime.ports import Port
 
 Dimension = int | str  # an open dimension is its name, or "?"

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tenset.program.dtype import DType
 from tenset.program.evaluate import tabulate
-from tenset.program.expression import Constant, Expression, Load, is_float
+from tenset.program.expression import Constant, Expression, Load
 from tenset.program.index import Index, Nonlinear, Variable, flatten, unflatten
 
 Shape = tuple[int, ...]
@@ -62,14 +63,21 @@ def is_affine(*indices: Index) -> bool:
 
 
 def dense_axes(offset: Index, size: int) -> list[Variable] | None:
-    """The variables in memory order, if `offset` visits each of `size` elements once."""
+    """The variables in memory order, if `offset` visits each of `size` elements once.
+
+    For i < 2 and j < 3 in 6 elements, `2*j + i` gives [j, i]. `4*j + i` has gaps, and gives None.
+    """
     axes = [atom for atom, _ in offset.terms if isinstance(atom, Variable)]
     covers = math.prod(axis.extent for axis in axes) == size
     return axes if covers and offset == position(axes) else None
 
 
 def simplest(window: Window, indices: Sequence[Index]) -> tuple[Window, tuple[Index, ...]]:
-    """The same element through the window that needs the least arithmetic."""
+    """The same element through the window that needs the least arithmetic.
+
+    A [2, 3] buffer that is reshaped to [6] is read at [i // 3, i % 3]. That is the offset i, so it
+    becomes [i] in a window of [6].
+    """
     offset = flatten(indices, window.shape)
     if axes := dense_axes(offset, window.size):
         return Window(window.buffer, tuple(a.extent for a in axes)), tuple(map(Index.of, axes))
@@ -81,7 +89,7 @@ def simplest(window: Window, indices: Sequence[Index]) -> tuple[Window, tuple[In
 @dataclass(frozen=True, eq=False)
 class Tensor:
     shape: Shape  # as ONNX has it
-    dtype: str
+    stored: str  # the buffer's type. A constant may have any that NumPy has
     window: Window
     indices: tuple[Index, ...]  # into the window, in terms of `axes_of(shape)`
     data: np.ndarray | None = None  # the buffer's contents, if it is a constant
@@ -92,6 +100,10 @@ class Tensor:
         axes = [axis for axis in axes_of(_checked(shape)) if axis.extent != 1] or axes_of([1])
         window = Window(buffer, tuple(axis.extent for axis in axes))
         return Tensor(tuple(shape), dtype, window, tuple(map(Index.of, axes)), data)
+
+    @property
+    def dtype(self) -> DType:
+        return DType(self.stored)
 
     @property
     def rank(self) -> int:
@@ -120,7 +132,11 @@ class Tensor:
 
     @cached_property
     def order(self) -> Shape:
-        """The axes from the slowest in memory to the fastest. Broadcast ones keep their place."""
+        """The axes from the slowest in memory to the fastest. Broadcast ones keep their place.
+
+        An image of [1, 8, 5, 5] with its channels last has the offset `40*h + 8*w + c`. Its axes 1,
+        2 and 3 have strides 1, 40 and 8, so the order is (0, 2, 3, 1).
+        """
         strides = {
             number: max(
                 abs(factor)
@@ -139,15 +155,19 @@ class Tensor:
         if not self.size or self.is_contiguous:
             return self.data.reshape(self.shape)
         stored = {self.window.name: np.ascontiguousarray(self.data).reshape(self.window.shape)}
-        load = Load(self.window.name, self.indices, self.dtype)
+        load = Load(self.window.name, self.indices)
         return np.broadcast_to(tabulate(load, axes_of(self.shape), stored), self.shape)
 
     def __call__(self, *indices: Expression) -> Expression:
-        """One element. Only a dense tensor takes indices that depend on data."""
+        """One element. Only a dense tensor takes indices that depend on data.
+
+        A transposed view has the `indices` (@1, @0). So `view(i, ids[j])` is `buffer[ids[j], i]`:
+        an exact index is substituted, and a loaded one takes the place of its whole axis.
+        """
         if self.data is not None and self.data.size == 1:
             number = self.data.item()
-            if is_float(self.dtype) or float(number) == number:  # a digest has it as a float
-                return Constant(number if is_float(self.dtype) else int(number), self.dtype)
+            if self.dtype.is_float or float(number) == number:  # a digest has it as a float
+                return Constant(number if self.dtype.is_float else int(number), self.dtype)
         given = dict(zip(axes_of(self.shape), indices, strict=True))
         exact = {axis: index for axis, index in given.items() if isinstance(index, Index)}
         loaded = {
@@ -162,13 +182,17 @@ class Tensor:
         )
 
     def view(self, shape: Iterable[int], source: Callable[..., Iterable[Index]]) -> Tensor:
-        """`source` maps the view's indices to this tensor's."""
+        """`source` maps the view's indices to this tensor's.
+
+        Every second row of a transposed matrix is `lambda i, j: (2*i, j)`. Put into the transpose's
+        `indices`, (@1, @0), that gives (@1, 2*@0): views of views still read the buffer directly.
+        """
         sizes = _checked(shape)
         if 0 in sizes:
-            return Tensor.of("", sizes, self.dtype, np.zeros(sizes, self.dtype))
+            return Tensor.of("", sizes, self.stored, np.zeros(sizes, self.stored))
         values = dict(zip(axes_of(self.shape), source(*map(Index.of, axes_of(sizes))), strict=True))
         window, indices = simplest(self.window, [i.substitute(values) for i in self.indices])
-        return Tensor(sizes, self.dtype, window, indices, self.data)
+        return Tensor(sizes, self.stored, window, indices, self.data)
 
     def transpose(self, order: Sequence[int]) -> Tensor:
         if sorted(order) != list(range(self.rank)):

@@ -25,8 +25,7 @@ from tenset.frontend.stored_tensors import array_of
 from tenset.frontend.tensor import Tensor
 from tenset.frontend.translate import KEEP_VIEWS, TRANSLATORS
 from tenset.frontend.translate.site import Site, Value
-from tenset.program.dtype import UnsupportedTypeError
-from tenset.program.expression import DTYPES
+from tenset.program.dtype import DTYPES, UnsupportedTypeError
 from tenset.system.memory import forget_file_pages
 
 OLDEST_OPSET = 7
@@ -186,7 +185,7 @@ class _Traversal:
         read = [scope.values[each] for each in names_read(site.node) if each in scope.values]
         if name in KEEP_VIEWS or None in read or not all(x.is_constant for x in _tensors(read)):
             return self._translated(name, site, scope)
-        if any(tensor.dtype not in DTYPES for tensor in _tensors(read)):
+        if any(tensor.stored not in DTYPES for tensor in _tensors(read)):
             return self._fold(site, scope) or self._translated(name, site, scope)
         refused = dict(self.refused)
         try:
@@ -257,7 +256,7 @@ class _Traversal:
         else:
             types = [
                 helper.make_tensor_type_proto(
-                    helper.np_dtype_to_tensor_dtype(np.dtype(value.dtype)), value.shape
+                    helper.np_dtype_to_tensor_dtype(np.dtype(value.stored)), value.shape
                 )
                 if isinstance(value, Tensor)
                 else onnx.TypeProto()

@@ -32,8 +32,12 @@ class Comparison(NamedTuple):
     unchecked: list[str]  # the outputs in which the reference has no finite number
 
     @property
+    def tolerance(self) -> float:
+        return TOLERANCE
+
+    @property
     def fails(self) -> bool:
-        return (self.error or 0) > TOLERANCE
+        return (self.error or 0) > self.tolerance
 
     @property
     def gap(self) -> str:

@@ -82,3 +82,5 @@ class DType(StrEnum):
 
 
 FLOAT32, FLOAT64, INT32, INT64, BOOL = map(DType, ("float32", "float64", "int32", "int64", "bool"))
+DTYPES = (FLOAT32, INT32, INT64, BOOL)  # of a network's or a user's tensors
+STAGE_DTYPES = (*DTYPES, FLOAT64)  # means and integer powers pass through the last

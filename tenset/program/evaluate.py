@@ -9,18 +9,19 @@ from typing import Any
 import numpy as np
 import scipy.special
 
+from tenset.program.dtype import DType
 from tenset.program.expression import (
     Constant,
     Expression,
     Load,
     Operation,
-    is_float,
     ordered_operands,
     rewrite,
     variables,
 )
 from tenset.program.graph import LONG_SUM, ComputeGraph, Stage
 from tenset.program.index import Index, Variable, flatten
+from tenset.program.operations import OPERATIONS
 from tenset.program.routines import ROUTINES
 
 _CHUNK_ELEMENTS = 1 << 22
@@ -28,12 +29,12 @@ Tensors = Mapping[str, np.ndarray]
 
 
 def _divide(a: Any, b: Any) -> Any:
-    return a / b if is_float(a.dtype.name) else (a - np.fmod(a, b)) // b
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
-def _cast(values: np.ndarray, dtype: str) -> np.ndarray:
-    if is_float(values.dtype.name) and dtype in ("int32", "int64"):
-        lowest = float(np.iinfo(dtype).min)
+def _cast(values: np.ndarray, dtype: DType) -> np.ndarray:
+    if values.dtype.kind == "f" and dtype.is_integer:
+        lowest = float(dtype.range[0])
         values = np.where(np.abs(values) < np.float64(-lowest), values, np.float64(lowest))
     return values.astype(dtype)
 
@@ -43,7 +44,8 @@ def _extreme(beats: np.ufunc, a: Any, b: Any) -> Any:
     return np.where(beats(a, b) | (a != a), a, b)
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in OPERATIONS if hasattr(np, name)},
     "sub": np.subtract,
     "mul": np.multiply,
     "div": _divide,
@@ -111,9 +113,8 @@ def tabulate(expression: Expression, axes: Sequence[Variable], tensors: Tensors)
             return _load(expression, axes, tensors)
         case Operation("cast", (operand,), dtype):
             return _cast(tabulate(operand, axes, tensors), dtype)
-    function = _FUNCTIONS.get(expression.name) or getattr(np, expression.name)
     operands = (tabulate(part, axes, tensors) for part in ordered_operands(expression))
-    return np.asarray(function(*operands), expression.dtype)
+    return np.asarray(FUNCTIONS[expression.name](*operands), expression.dtype)
 
 
 def _load(load: Load, axes: Sequence[Variable], tensors: Tensors) -> np.ndarray:
@@ -150,7 +151,7 @@ def _reduce(stage: Stage, body: Expression, tensors: Tensors) -> np.ndarray:
         looped.append(kept.pop(kept.index(min(kept, key=lambda axis: axis.extent))))
     axes = [*stage.axes, *kept]
     combine, total = _REDUCERS[stage.reducer], None
-    wide = "float64" if stage.reducer == "sum" and is_float(stage.dtype) else stage.dtype
+    wide = "float64" if stage.reducer == "sum" and stage.dtype.is_float else stage.dtype
     for point in itertools.product(*(range(axis.extent) for axis in looped)):
         values = {axis: Index(value) for axis, value in zip(looped, point, strict=True)}
         arrays = [tabulate(rewrite(factor, values), axes, tensors) for factor in factors]

@@ -6,71 +6,15 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-import numpy as np
-
+from tenset.program.dtype import BOOL, FLOAT32, INT32, DType
 from tenset.program.index import Index, Variable
-
-DTYPES = ("float32", "int32", "int64", "bool")  # of a network's or a user's tensors
-STAGE_DTYPES = (*DTYPES, "float64")  # means and integer powers pass through the last
-COMPARISONS = ("lt", "le", "eq", "ne")
-MATH = (
-    "exp",
-    "erf",
-    "tanh",
-    "sigmoid",
-    "log",
-    "sqrt",
-    "abs",
-    "floor",
-    "ceil",
-    "round",
-    "sin",
-    "cos",
-    "tan",
-    "asin",
-    "acos",
-    "atan",
-    "sinh",
-    "cosh",
-    "asinh",
-    "acosh",
-    "atanh",
-    "expm1",
-    "log1p",
-    "normal_cdf",
-)
-# Operands of each operation. `div` and `mod` truncate on integers, and `round` goes to even.
-# Each rounds its result, but for the products that backend/work.py names. `min` and `max` are NaN
-# if either operand is. A float that an integer type cannot hold is cast to that type's lowest.
-# `select` may evaluate both sides. `if` evaluates one, so it can guard a load. `pick(i, a, b, ...)`
-# is the i-th of the rest, and costs nothing once the loop of i is unrolled.
-ARITY: dict[str, int | None] = {
-    **dict.fromkeys(
-        (
-            "add",
-            "sub",
-            "mul",
-            "div",
-            "mod",
-            "floordiv",
-            "floormod",
-            "min",
-            "max",
-            "pow",
-            "and",
-            "or",
-            *COMPARISONS,
-        ),
-        2,
-    ),
-    **dict.fromkeys(("not", "cast", *MATH), 1),
-    "select": 3,
-    "if": 3,
-    "pick": None,
-}
+from tenset.program.operations import COMPARISONS, OPERATIONS
+from tenset.program.operations import MATH as MATH
 
 
 class _Arithmetic:
+    dtype: DType
+
     def __add__(self, other: Operand) -> Expression:
         return apply("add", self, other)
 
@@ -99,7 +43,7 @@ class _Arithmetic:
 @dataclass(frozen=True)
 class Constant(_Arithmetic):
     value: float
-    dtype: str = "float32"
+    dtype: DType = FLOAT32
     _sign: float = field(init=False, repr=False)  # keeps -0.0 unequal to 0.0
 
     def __post_init__(self) -> None:
@@ -115,7 +59,7 @@ class Load(_Arithmetic):
 
     tensor: str
     indices: tuple[Expression, ...]
-    dtype: str = "float32"
+    dtype: DType = FLOAT32
 
     def __str__(self) -> str:
         return f"{self.tensor}[{', '.join(map(str, self.indices))}]"
@@ -125,7 +69,7 @@ class Load(_Arithmetic):
 class Operation(_Arithmetic):
     name: str
     operands: tuple[Expression, ...]
-    dtype: str = "float32"
+    dtype: DType = FLOAT32
 
     def __str__(self) -> str:
         if symbol := {
@@ -146,52 +90,65 @@ class Operation(_Arithmetic):
 
 Expression = Index | Constant | Load | Operation
 Operand = Expression | _Arithmetic | float
-TRUE, FALSE = Constant(1, "bool"), Constant(0, "bool")
-
-
-def is_float(dtype: str) -> bool:
-    """Constants are folded in any type that NumPy has."""
-    return "float" in dtype
-
-
-def range_of(dtype: str) -> tuple[float, float]:
-    if is_float(dtype):
-        return -math.inf, math.inf
-    return (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+TRUE, FALSE = Constant(1, BOOL), Constant(0, BOOL)
+_CHOICES = {name for name, signature in OPERATIONS.items() if signature.selector}
+_RESULTS = {name: signature.result for name, signature in OPERATIONS.items() if signature.result}
 
 
 def apply(name: str, *operands: Operand) -> Expression:
-    """The operation, folded where indices decide it. A number takes its neighbours' type."""
-    first_value = int(name in ("select", "if", "pick"))
-    typed = [operand for operand in operands[first_value:] if isinstance(operand, Expression)]
-    dtype = next(
-        (value.dtype for value in typed if not isinstance(value, Index)),
-        "int32" if typed else "float32",
-    )
-    values = [_typed(operand, dtype) for operand in operands[first_value:]]
-    values[:0] = [_typed(operand, "int32") for operand in operands[:first_value]]
-    return _fold(name, values) or Operation(
-        name, tuple(values), "bool" if name in COMPARISONS else dtype
-    )
+    """The operation, folded where indices decide it. A number or an index takes its neighbours'
+    type. Raises TypeError for operands that the table of operations does not allow."""
+    count, accepts, _, selector = OPERATIONS[name]
+    dtype, values = _typed(name, operands)
+    if len(values) != (count or max(len(values), 2)):
+        raise TypeError(f"{name} cannot take {len(values)} operands")
+    if selector and values[0].dtype != selector:
+        raise TypeError(f"{name} chooses by {selector}, not by {values[0].dtype}")
+    for value in values[1:] if selector else values:
+        if value.dtype != dtype:
+            raise TypeError(f"it mixes {' and '.join(sorted((dtype, value.dtype)))}")
+    if dtype.kind not in accepts:
+        raise TypeError(f"{name} does not take {dtype}")
+    return _operation(name, dtype, values)
 
 
-def cast(value: Expression, dtype: str) -> Expression:
+def unchecked(name: str, *operands: Operand) -> Expression:
+    """`apply`, for operations that exist already. Those in other programs' files may mix types."""
+    return _operation(name, *_typed(name, operands))
+
+
+def _operation(name: str, dtype: DType, values: list[Expression]) -> Expression:
+    return _fold(name, values) or Operation(name, tuple(values), _RESULTS.get(name, dtype))
+
+
+def cast(value: Expression, dtype: DType) -> Expression:
     if value.dtype == dtype:
         return value
     if isinstance(value, Index) and not value.terms:
-        return Constant(bool(value.constant) if dtype == "bool" else value.constant, dtype)
+        return Constant(bool(value.constant) if dtype == BOOL else value.constant, dtype)
     return Operation("cast", (value,), dtype)
 
 
-def _typed(operand: Operand, dtype: str) -> Expression:
+def _typed(name: str, operands: tuple[Operand, ...]) -> tuple[DType, list[Expression]]:
+    """The type of the first operand that has its own, and all operands as expressions."""
+    first, dtype = int(name in _CHOICES), FLOAT32
+    for operand in operands[first:]:
+        if isinstance(operand, _Arithmetic):
+            dtype = operand.dtype
+            break
+        if isinstance(operand, Index):
+            dtype = INT32
+    return dtype, [_as(each, INT32 if at < first else dtype) for at, each in enumerate(operands)]
+
+
+def _as(operand: Operand, dtype: DType) -> Expression:
     if isinstance(operand, Index):
         return cast(operand, dtype)
-    if isinstance(operand, Expression):
-        return operand
-    assert not isinstance(operand, _Arithmetic)
-    if dtype == "int32":
+    if isinstance(operand, _Arithmetic):
+        return operand  # type: ignore[return-value]
+    if dtype == INT32:
         return Index(int(operand))
-    return Constant(float(operand) if is_float(dtype) else int(operand), dtype)
+    return Constant(float(operand) if dtype.is_float else int(operand), dtype)
 
 
 def _fold(name: str, operands: list[Expression]) -> Expression | None:
@@ -265,9 +222,9 @@ def rewrite(
             return cast(rewrite(operand, values, on_load), dtype)
         case Operation(name, (head, *rest)):
             head = rewrite(head, values, on_load)
-            if name in ("pick", "select", "if") and (chosen := _fold(name, [head, *rest])):
+            if name in _CHOICES and (chosen := _fold(name, [head, *rest])):
                 return rewrite(chosen, values, on_load)
-            return apply(name, head, *(rewrite(operand, values, on_load) for operand in rest))
+            return unchecked(name, head, *(rewrite(operand, values, on_load) for operand in rest))
     return expression
 
 

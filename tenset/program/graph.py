@@ -105,7 +105,7 @@ def compute(
     """
     spatial, reduced = _axes(shape, axes, "i"), _axes(over, reduce_axes, "k")
     body = element(*map(Index.of, spatial + reduced))
-    return Stage(name, spatial, DType(body.dtype), body, reduced, reducer if reduced else "")
+    return Stage(name, spatial, body.dtype, body, reduced, reducer if reduced else "")
 
 
 def inline(expression: Expression, producers: Mapping[str, Stage]) -> Expression:
@@ -222,7 +222,7 @@ def count_flops(expression: Expression) -> float:
         return sum(counts[1:]) / len(counts[1:])
     if expression.name in ("select", "if"):
         return max(counts)
-    return sum(counts) + (expression.dtype == "float32")
+    return sum(counts) + (expression.dtype == FLOAT32)
 
 
 def uses(expression: Expression, *names: str) -> bool:

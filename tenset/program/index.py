@@ -14,6 +14,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
+from tenset.program.dtype import INT32, DType
+
 
 class Variable(NamedTuple):
     """Runs from 0 to extent - 1."""
@@ -35,7 +37,7 @@ Atom = Variable | Nonlinear
 class Index:
     constant: int = 0
     terms: tuple[tuple[Atom, int], ...] = ()
-    dtype: ClassVar[str] = "int32"
+    dtype: ClassVar[DType] = INT32
 
     @staticmethod
     def of(value: Index | Atom | int) -> Index:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from operator import index
 
 from tenset.errors import ProgramError
-from tenset.program.expression import Constant, Load, apply, range_of, rewrite
+from tenset.program.expression import Constant, Load, apply, rewrite
 from tenset.program.graph import ComputeGraph, Stage, label, unique_name
 from tenset.program.index import Index, Variable, unflatten
 from tenset.program.plan import Fuse, Iterator, Plan, Split
@@ -218,7 +218,7 @@ def _cache_write(plans: list[Plan], position: int, scope: str) -> None:
 
 def identity_of(stage: Stage) -> Constant:
     """Where a reduction starts."""
-    lowest, highest = range_of(stage.dtype)
+    lowest, highest = stage.dtype.range
     return Constant(
         {"sum": 0, "prod": 1, "max": lowest, "min": highest}[stage.reducer], stage.dtype
     )

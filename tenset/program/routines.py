@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tenset.program.dtype import INT32, DType
 from tenset.program.expression import Load, cast
 from tenset.program.graph import Stage, compute
 
@@ -30,9 +31,9 @@ ROUTINES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-def routine_stage(routine: str, source: str, dtype: str, shape: tuple[int, ...]) -> Stage:
+def routine_stage(routine: str, source: str, dtype: DType, shape: tuple[int, ...]) -> Stage:
     """`shape` is the result's, which has the first elements of each line."""
-    result = "int32" if routine in RANKINGS else dtype
+    result = INT32 if routine in RANKINGS else dtype
     stage = compute(
         routine, shape, lambda *at: cast(Load(source, at, dtype), result), "outer along inner"
     )

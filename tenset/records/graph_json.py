@@ -11,18 +11,16 @@ Reading raises ValueError, TypeError or LookupError for what is not such a graph
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from tenset.program.dtype import DType
+from tenset.program.dtype import STAGE_DTYPES, DType
 from tenset.program.expression import (
-    ARITY,
-    STAGE_DTYPES,
     Constant,
     Expression,
     Load,
     Operation,
-    is_float,
 )
 from tenset.program.graph import REDUCERS, ComputeGraph, Stage
 from tenset.program.index import Atom, Index, Nonlinear, Variable
+from tenset.program.operations import OPERATIONS
 from tenset.program.routines import is_routine
 
 T = TypeVar("T")
@@ -63,7 +61,7 @@ def _expression_to_json(expression: Expression) -> list[Any]:
         case Index(constant, terms):
             return ["index", constant, [[_atom_to_json(atom), factor] for atom, factor in terms]]
         case Constant(value, dtype):
-            return ["constant", dtype, repr(float(value) if is_float(dtype) else int(value))]
+            return ["constant", dtype, repr(float(value) if dtype.is_float else int(value))]
         case Load(tensor, indices):
             return ["load", tensor, *map(_expression_to_json, indices)]
     return [expression.name, expression.dtype, *map(_expression_to_json, expression.operands)]
@@ -87,7 +85,7 @@ def graph_from_json(value: Any) -> ComputeGraph:
         stage = Stage(
             typed(fields["name"], str),
             axes,
-            DType(fields["dtype"]),
+            _dtype(fields["dtype"]),
             body,
             reduce_axes,
             fields["reducer"],
@@ -97,7 +95,6 @@ def graph_from_json(value: Any) -> ComputeGraph:
         )
         _require(
             stage.name not in stages
-            and stage.dtype in STAGE_DTYPES
             and stage.reducer in (REDUCERS if reduce_axes else ("",))
             and (not stage.routine or is_routine(stage, stages))
             and all(0 < axis.extent < 1 << 31 for axis in axes + reduce_axes)
@@ -116,15 +113,20 @@ def _expression(
     if kind == "index":
         return _index(value, axes, depth)
     if kind == "constant":
-        _require(head in STAGE_DTYPES)
-        _require(is_float(head) or abs(int(rest[0])) <= 1 << 63)
-        return Constant(float(rest[0]) if is_float(head) else int(rest[0]), head)
+        dtype = _dtype(head)
+        _require(dtype.is_float or abs(int(rest[0])) <= 1 << 63)
+        return Constant(float(rest[0]) if dtype.is_float else int(rest[0]), dtype)
     operands = tuple(_expression(operand, axes, stages, depth + 1) for operand in rest)
     if kind == "load":
         _require(len(operands) == len(stages[head].axes))
         return stages[head](*operands)
-    _require(head in STAGE_DTYPES and len(operands) == (ARITY[kind] or max(len(operands), 2)))
-    return Operation(kind, operands, head)
+    _require(len(operands) == (OPERATIONS[kind].operands or max(len(operands), 2)))
+    return Operation(kind, operands, _dtype(head))
+
+
+def _dtype(name: Any) -> DType:
+    _require(name in STAGE_DTYPES)
+    return DType(name)
 
 
 def _index(value: Any, axes: Mapping[str, Variable], depth: int) -> Index:

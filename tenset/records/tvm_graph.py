@@ -6,19 +6,18 @@ from typing import Any
 import orjson
 
 from tenset.errors import ProgramError
-from tenset.program.dtype import DType
+from tenset.program.dtype import BOOL, DTYPES, DType
 from tenset.program.expression import (
-    DTYPES,
-    MATH,
     TRUE,
     Constant,
     Expression,
     Load,
-    apply,
     cast,
+    unchecked,
 )
 from tenset.program.graph import ComputeGraph, Stage, ansor_order, placeholder, unique_name
 from tenset.program.index import Index, Variable
+from tenset.program.operations import MATH
 
 _BINARY = {
     f"tir.{name}": name.lower()
@@ -65,10 +64,10 @@ def _loop_name(name: str) -> str:
     return name
 
 
-def _supported(dtype: str) -> str:
+def _supported(dtype: str) -> DType:
     if dtype not in DTYPES:
         raise ProgramError(f"its type {dtype} is not supported")
-    return dtype
+    return DType(dtype)
 
 
 class _Converter:
@@ -158,7 +157,7 @@ class _Converter:
                     self.extent(domain["extent"], values),
                 )
             )
-            values[int(iterator["var"])] = apply(
+            values[int(iterator["var"])] = unchecked(
                 "add", Index.of(axes[-1]), self.expression(domain["min"], values, [])
             )
 
@@ -180,7 +179,7 @@ class _Converter:
         return Stage(
             fields["name"],
             tuple(axes[: len(spatial)]),
-            DType(element.dtype),
+            element.dtype,
             element,
             tuple(axes[len(spatial) :]),
             reducer,
@@ -207,21 +206,21 @@ class _Converter:
             return [self.expression(item, values, producers) for item in self.items(fields[name])]
 
         if kind in _BINARY:
-            return apply(_BINARY[kind], *operands("a", "b"))
+            return unchecked(_BINARY[kind], *operands("a", "b"))
         if kind in _SWAPPED:
-            return apply(_SWAPPED[kind], *reversed(operands("a", "b")))
+            return unchecked(_SWAPPED[kind], *reversed(operands("a", "b")))
         match kind:
             case "IntImm":
                 value = int(fields["value"])
-                return Constant(value, "bool") if fields["dtype"] == "bool" else Index(value)
+                return Constant(value, BOOL) if fields["dtype"] == "bool" else Index(value)
             case "FloatImm":
                 return Constant(float(fields["value"]), _supported(fields["dtype"]))
             case "tir.Var" | "tir.SizeVar":
                 raise ProgramError("its shapes are not fixed")
             case "tir.Not":
-                return apply("not", *operands("a"))
+                return unchecked("not", *operands("a"))
             case "tir.Select":
-                return apply("select", *operands("condition", "true_value", "false_value"))
+                return unchecked("select", *operands("condition", "true_value", "false_value"))
             case "tir.Cast":
                 (operand,) = operands("value")
                 stays_index = isinstance(operand, Index) and fields["dtype"].startswith("int")
@@ -239,7 +238,7 @@ class _Converter:
             case "tir.Call":
                 kind = self.text(fields["op"])
                 if kind == "tir.rsqrt":
-                    return apply("div", 1.0, apply("sqrt", *listed("args")))
+                    return unchecked("div", 1.0, unchecked("sqrt", *listed("args")))
                 if kind in _CALLS:
-                    return apply(_CALLS[kind], *listed("args"))
+                    return unchecked(_CALLS[kind], *listed("args"))
         raise ProgramError(f"its operation {kind} is not supported")

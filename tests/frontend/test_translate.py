@@ -14,7 +14,7 @@ from tenset.errors import TensetError
 from tenset.frontend.importer import import_network
 from tenset.frontend.interpret import interpret
 from tenset.frontend.translate import TRANSLATORS
-from tenset.program.expression import DTYPES
+from tenset.program.dtype import DTYPES
 
 seeded = settings(derandomize=True, deadline=None, max_examples=120, database=None)
 DOCUMENTED_REFUSALS = (

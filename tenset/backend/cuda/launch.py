@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from tenset.backend.storage import ITEM_BYTES, Buffer
+from tenset.backend.storage import Buffer
 from tenset.errors import InstantiationError
 from tenset.program.index import Index, Variable
 from tenset.program.nest import Loop, LoopNest, Statement
@@ -65,7 +65,7 @@ class Launch:
         """Raises InstantiationError, naming the limit."""
         used = dict.fromkeys(Scope, 0)
         for name, each in self.statements.items():
-            item_bytes = ITEM_BYTES[each.stage.dtype]
+            item_bytes = each.stage.dtype.itemsize
             used[self.scope(each)] += self.elements(each, buffers[name]) * item_bytes
             used[Scope.SHARED] += self.threads * item_bytes * bool(reduction_threads(each))
             self._check_bindings(each)

@@ -3,7 +3,6 @@
 from tenset.backend.cuda.body import Body
 from tenset.backend.cuda.launch import BLOCK, GRID, buffers_of, launches_of
 from tenset.backend.cuda.text import HELPERS, TYPES
-from tenset.backend.storage import ITEM_BYTES
 from tenset.backend.work import work_inside
 from tenset.errors import ProgramError
 from tenset.program.graph import ComputeGraph
@@ -13,15 +12,15 @@ from tenset.program.steps import Steps
 _RUN = """\
 #define TRY(call) if (!status) status = (call)
 
-// `host` has the inputs and then the output. Returns NULL, or CUDA's message.
-extern "C" const char *run(void *const *host, int runs, float *milliseconds) {
+// `arrays` has the inputs and then the output. Returns NULL, or CUDA's message.
+extern "C" const char *run(void *const *arrays, int runs, float *milliseconds) {
   cudaError_t status = cudaSuccess;
   Tensors tensors = {};
   cudaEvent_t start = 0, end = 0;
   for (int i = 0; i < TENSORS; i++) {
     TRY(cudaMalloc(&tensors.at[i], bytes[i]));
     // An element that a kernel skips must not pass on an old value.
-    TRY(i < INPUTS ? cudaMemcpy(tensors.at[i], host[i], bytes[i], cudaMemcpyHostToDevice)
+    TRY(i < INPUTS ? cudaMemcpy(tensors.at[i], arrays[i], bytes[i], cudaMemcpyHostToDevice)
                    : cudaMemset(tensors.at[i], 0xFF, bytes[i]));
   }
   TRY(cudaEventCreate(&start));
@@ -35,7 +34,7 @@ extern "C" const char *run(void *const *host, int runs, float *milliseconds) {
     TRY(cudaEventSynchronize(end));
     TRY(cudaEventElapsedTime(&milliseconds[i], start, end));
   }
-  TRY(cudaMemcpy(host[INPUTS], tensors.at[INPUTS], bytes[INPUTS], cudaMemcpyDeviceToHost));
+  TRY(cudaMemcpy(arrays[INPUTS], tensors.at[INPUTS], bytes[INPUTS], cudaMemcpyDeviceToHost));
   for (void *each : tensors.at) cudaFree(each);
   if (start) cudaEventDestroy(start);
   if (end) cudaEventDestroy(end);
@@ -61,7 +60,7 @@ def cuda_source(graph: ComputeGraph, steps: Steps) -> str:
     names = {
         name: f"t{number}" for number, name in enumerate(dict.fromkeys([*in_memory, *buffers]))
     }
-    sizes = (buffers[name].size * ITEM_BYTES[buffers[name].dtype] for name in in_memory)
+    sizes = (buffers[name].size * buffers[name].dtype.itemsize for name in in_memory)
     lines = [
         "#include <cuda_runtime.h>\n#include <math.h>\n",
         HELPERS,

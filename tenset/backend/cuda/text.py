@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
+from tenset.program.dtype import FLOAT32, DType
 from tenset.program.expression import Constant, Expression, Load, Operation
 from tenset.program.index import Atom, Index, Variable
+from tenset.program.operations import MATH
 
 TYPES = {
     "float32": "float",
@@ -24,12 +27,6 @@ template <class T> __device__ inline T floordiv(T a, T b) {
 template <class T> __device__ inline T floormod(T a, T b) { return a - floordiv(a, b) * b; }
 template <> __device__ inline float floordiv(float a, float b) { return floorf(a / b); }
 """
-_INFIX = {
-    "add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%", "lt": "<", "le": "<=", "eq": "==",
-    "product": "*", "ne": "!=", "and": "&&", "or": "||",
-}  # fmt: skip
-_HELPER_OF = {"min": "least", "max": "most", "floordiv": "floordiv", "floormod": "floormod"}
-_FLOAT_FUNCTIONS = {"abs": "fabs", "round": "nearbyint", "mod": "fmod"}
 
 
 class Printer:
@@ -49,10 +46,10 @@ class Printer:
                 ]
                 parts += [str(constant)] * bool(constant or not terms)
                 return f"({' + '.join(parts)})" if len(parts) > 1 or " " in parts[0] else parts[0]
-            case Constant(value, "float32" | "float64" as dtype):
+            case Constant(value, dtype) if dtype.is_float:
                 number = np.array(value, dtype).item()
                 if math.isfinite(number):
-                    return repr(number) + "f" * (dtype == "float32")
+                    return repr(number) + "f" * (dtype == FLOAT32)
                 return "NAN" if math.isnan(number) else "-" * (number < 0) + "INFINITY"
             case Constant(value, dtype):
                 return (
@@ -63,7 +60,7 @@ class Printer:
             case Load(tensor, (offset, *_)):
                 return self._element(tensor, self(offset))
         assert isinstance(expression, Operation)
-        return _operation(expression, [*map(self, expression.operands)])
+        return WRITERS[expression.name](expression.dtype, *map(self, expression.operands))
 
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Variable):
@@ -71,33 +68,49 @@ class Printer:
         operand = self(atom.operand)
         if atom.kind in ("//", "%") and atom.operand.range[0] >= 0:
             return f"({operand} {atom.kind[0]} {atom.constant})"
-        helper = _HELPER_OF[{"//": "floordiv", "%": "floormod"}.get(atom.kind, atom.kind)]
+        helper = {"//": "floordiv", "%": "floormod", "min": "least", "max": "most"}[atom.kind]
         return f"{helper}<int>({operand}, {atom.constant})"
 
 
-def _operation(operation: Operation, parts: list[str]) -> str:
-    name, kind, is_float = operation.name, TYPES[operation.dtype], operation.dtype == "float32"
-    if name in _INFIX and not (is_float and name == "mod"):
-        return f"({parts[0]} {_INFIX[name]} {parts[1]})"
-    if name in _HELPER_OF:
-        return f"{_HELPER_OF[name]}<{kind}>({parts[0]}, {parts[1]})"
-    match name:
-        case "select" | "if":
-            return f"({parts[0]} ? {parts[1]} : {parts[2]})"
-        case "pick":
-            tests = (
-                f"{parts[0]} <= {number} ? {each} : " for number, each in enumerate(parts[1:-1])
-            )
-            return f"({''.join(tests)}{parts[-1]})"
-        case "not":
-            return f"(!{parts[0]})"
-        case "cast":
-            return f"({kind})({parts[0]})"
-        case "normal_cdf":
-            return f"(0.5f * erfcf(-0.70710678f * ({parts[0]})))"
-        case "sigmoid":
-            return f"(1.0f / (1.0f + expf(-({parts[0]}))))"
-    function = _FLOAT_FUNCTIONS.get(name, name)
-    if is_float:
-        return f"{function}f({', '.join(parts)})"
-    return f"({kind}){function}({', '.join(f'(double)({part})' for part in parts)})"
+def _template(text: str) -> Callable[..., str]:
+    """{T} is the result's type, and {f} the suffix of its functions and numbers."""
+    return lambda dtype, *parts: text.format(*parts, T=TYPES[dtype], f="f" * (dtype == FLOAT32))
+
+
+def _function(name: str, dtype: DType, *parts: str) -> str:
+    if dtype == FLOAT32:
+        return f"{name}f({', '.join(parts)})"
+    return f"({TYPES[dtype]}){name}({', '.join(f'(double)({part})' for part in parts)})"
+
+
+def _infix(symbol: str, dtype: DType, a: str, b: str) -> str:
+    if symbol == "%" and dtype.is_float:
+        return _function("fmod", dtype, a, b)
+    return f"({a} {symbol} {b})"
+
+
+def _pick(dtype: DType, position: str, *choices: str) -> str:
+    tests = (f"{position} <= {number} ? {each} : " for number, each in enumerate(choices[:-1]))
+    return f"({''.join(tests)}{choices[-1]})"
+
+
+_INFIX = {
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%", "lt": "<", "le": "<=", "eq": "==",
+    "product": "*", "ne": "!=", "and": "&&", "or": "||",
+}  # fmt: skip
+WRITERS: dict[str, Callable[..., str]] = {
+    **{name: partial(_infix, symbol) for name, symbol in _INFIX.items()},
+    **{name: partial(_function, name) for name in (*MATH, "pow")},
+    "abs": partial(_function, "fabs"),
+    "round": partial(_function, "nearbyint"),
+    "normal_cdf": _template("(0.5f * erfcf(-0.70710678f * ({0})))"),
+    "sigmoid": _template("(1.0{f} / (1.0{f} + exp{f}(-({0}))))"),
+    "min": _template("least<{T}>({0}, {1})"),
+    "max": _template("most<{T}>({0}, {1})"),
+    "floordiv": _template("floordiv<{T}>({0}, {1})"),
+    "floormod": _template("floormod<{T}>({0}, {1})"),
+    "not": _template("(!{0})"),
+    "cast": _template("({T})({0})"),
+    **dict.fromkeys(("select", "if"), _template("({0} ? {1} : {2})")),
+    "pick": _pick,
+}

@@ -11,6 +11,7 @@ from tenset.frontend.builder import Builder
 from tenset.frontend.tensor import Linear, Tensor
 from tenset.frontend.translate.elementwise import absolute, add, div, mul
 from tenset.frontend.translate.site import Site, Translator
+from tenset.program.dtype import FLOAT32
 from tenset.program.expression import TRUE, Expression, all_of, apply
 from tenset.program.graph import compute
 from tenset.program.index import Index
@@ -314,7 +315,7 @@ def _average_pool(site: Site) -> Tensor:
         )
         counts.append(inside.sum(1))
     sizes = np.maximum(math.prod(np.ix_(*counts)), 1)
-    size = site.builder.constant(sizes if np.ptp(sizes) else sizes.flat[0], "float32")
+    size = site.builder.constant(sizes if np.ptp(sizes) else sizes.flat[0], FLOAT32)
     return site.builder.map("average", div, _pool(site.builder, site[0], slides, "sum"), size)
 
 

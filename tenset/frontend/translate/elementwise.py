@@ -10,7 +10,9 @@ from tenset.frontend.builder import Builder, Element
 from tenset.frontend.ports import dtype_name
 from tenset.frontend.tensor import Tensor, put
 from tenset.frontend.translate.site import Site, Translator
-from tenset.program.expression import MATH, Constant, Expression, Operand, apply, cast, is_float
+from tenset.program.dtype import BOOL, FLOAT32, FLOAT64, INT32, DType
+from tenset.program.expression import Constant, Expression, Operand, apply, cast
+from tenset.program.operations import MATH
 
 _MAX_FLOAT = float(np.finfo(np.float32).max)
 
@@ -58,16 +60,8 @@ def folded_scale_and_shift(builder: Builder, x: Tensor, scale: Tensor, shift: Te
     return linear.build(builder.map("scale", mul, linear.weight, factors), bias)
 
 
-def _same_type(*operands: Tensor) -> tuple[Tensor, ...]:
-    if len(dtypes := sorted({operand.dtype for operand in operands})) > 1:
-        raise ValueError(f"it mixes {' and '.join(dtypes)}")
-    return operands
-
-
 def _mapping(function: Element) -> Translator:
-    return lambda site: site.builder.map(
-        site.node.op_type.lower(), function, *_same_type(*site.tensors)
-    )
+    return lambda site: site.builder.map(site.node.op_type.lower(), function, *site.tensors)
 
 
 def _activation(function: Element, **defaults: float | str) -> Translator:
@@ -80,17 +74,17 @@ def _activation(function: Element, **defaults: float | str) -> Translator:
 
 def _variadic(function: Element) -> Callable[[Site], Tensor]:
     return lambda site: reduce(
-        partial(site.builder.map, site.node.op_type.lower(), function), _same_type(*site.tensors)
+        partial(site.builder.map, site.node.op_type.lower(), function), site.tensors
     )
 
 
 def _add(site: Site) -> Tensor:
-    x, other = sorted(_same_type(site[0], site[1]), key=lambda tensor: tensor.is_constant)
+    x, other = sorted((site[0], site[1]), key=lambda tensor: tensor.is_constant)
     return scale_and_shift(site.builder, x, None, other)
 
 
 def _mul(site: Site) -> Tensor:
-    x, other = sorted(_same_type(site[0], site[1]), key=lambda tensor: tensor.is_constant)
+    x, other = sorted((site[0], site[1]), key=lambda tensor: tensor.is_constant)
     return site.builder.map("multiply", mul, x, other)
 
 
@@ -103,8 +97,8 @@ def _divide_integers(name: str, a: Expression, b: Expression) -> Expression:
 
 
 def _div(site: Site) -> Tensor:
-    function = div if is_float(site[0].dtype) else partial(_divide_integers, "div")
-    return site.builder.map("divide", function, *_same_type(site[0], site[1]))
+    function = div if site[0].dtype.is_float else partial(_divide_integers, "div")
+    return site.builder.map("divide", function, site[0], site[1])
 
 
 def _float_remainder(name: str, a: Expression, b: Expression) -> Expression:
@@ -120,8 +114,8 @@ def _float_remainder(name: str, a: Expression, b: Expression) -> Expression:
 
 def _mod(site: Site) -> Tensor:
     name = "mod" if site.attribute("fmod", 0) else "floormod"
-    function = _divide_integers if site[0].dtype.startswith("int") else _float_remainder
-    return site.builder.map("mod", partial(function, name), *_same_type(site[0], site[1]))
+    function = _divide_integers if site[0].dtype.is_integer else _float_remainder
+    return site.builder.map("mod", partial(function, name), site[0], site[1])
 
 
 def _root(x: Expression) -> Expression:
@@ -134,33 +128,31 @@ def _power(x: Expression, exponent: Expression) -> Expression:
     if isinstance(exponent, Constant):
         if exponent.value in (1, 2, 3, 4):
             return reduce(mul, [x] * int(exponent.value))
-        if x.dtype == "float32" and exponent.value in (0.5, -0.5, -1):
+        if x.dtype == FLOAT32 and exponent.value in (0.5, -0.5, -1):
             root = x if exponent.value == -1 else _root(x)
             return root if exponent.value > 0 else div(1, root)
-    dtype = "float32" if x.dtype == exponent.dtype == "float32" else "float64"
+    dtype = FLOAT32 if x.dtype == exponent.dtype == FLOAT32 else FLOAT64
     return cast(apply("pow", cast(x, dtype), cast(exponent, dtype)), x.dtype)
 
 
 def _equal(a: Expression, b: Expression) -> Expression:
-    dtype = "int32" if a.dtype == "bool" else a.dtype  # TVM cannot compile a comparison of bools
+    dtype = INT32 if a.dtype == BOOL else a.dtype  # TVM cannot compile a comparison of bools
     return apply("eq", cast(a, dtype), cast(b, dtype))
 
 
-def _convert(builder: Builder, x: Tensor, dtype: str) -> Tensor:
+def _convert(builder: Builder, x: Tensor, dtype: DType) -> Tensor:
     if x.dtype == dtype:
         return x
-    return builder.map(
-        "cast", lambda v: apply("ne", v, 0) if dtype == "bool" else cast(v, dtype), x
-    )
+    return builder.map("cast", lambda v: apply("ne", v, 0) if dtype == BOOL else cast(v, dtype), x)
 
 
 def _clip(site: Site) -> Tensor:
     """A float's missing bound is the largest finite number."""
     x = site[0]
     for number, name, function, sign in ((1, "min", maximum, -1), (2, "max", minimum, 1)):
-        limit = site.attribute(name, sign * _MAX_FLOAT if is_float(x.dtype) else None)
+        limit = site.attribute(name, sign * _MAX_FLOAT if x.dtype.is_float else None)
         if bound := site.optional(number):
-            x = site.builder.map("clip", _clipping(function), *_same_type(x, bound.reshape(())))
+            x = site.builder.map("clip", _clipping(function), x, bound.reshape(()))
         elif limit is not None:
             x = site.builder.map("clip", function, x, site.builder.constant(limit, x.dtype))
     return x
@@ -176,7 +168,7 @@ def _clipping(function: Element) -> Element:
 def _dropout(site: Site) -> list[Tensor]:
     if site.optional(2) and site.value(2, "training_mode").item():
         raise ValueError("it is in training mode")
-    kept = site.builder.constant(1, "bool" if site.opset >= 10 else site[0].dtype)
+    kept = site.builder.constant(1, BOOL if site.opset >= 10 else site[0].dtype)
     return [site[0], kept.broadcast(site[0].shape)]
 
 
@@ -202,7 +194,7 @@ def _celu(x: Expression, alpha: float) -> Expression:
 
 def _sign(x: Expression) -> Expression:
     """The absolute value is 0 for either zero, and NaN for a NaN."""
-    if is_float(x.dtype):
+    if x.dtype.is_float:
         return select(less(0, x), 1, select(less(x, 0), -1, absolute(x)))
     return sub(cast(less(0, x), x.dtype), cast(less(x, 0), x.dtype))
 
@@ -210,13 +202,13 @@ def _sign(x: Expression) -> Expression:
 def _is_infinite(x: Expression, detect_negative: int, detect_positive: int) -> Expression:
     return apply(
         "or",
-        apply("and", Constant(detect_negative, "bool"), less(x, -_MAX_FLOAT)),
-        apply("and", Constant(detect_positive, "bool"), less(_MAX_FLOAT, x)),
+        apply("and", Constant(detect_negative, BOOL), less(x, -_MAX_FLOAT)),
+        apply("and", Constant(detect_positive, BOOL), less(_MAX_FLOAT, x)),
     )
 
 
 def absolute(x: Expression) -> Expression:
-    return apply("abs", x) if is_float(x.dtype) else maximum(x, sub(0, x))
+    return apply("abs", x) if x.dtype.is_float else maximum(x, sub(0, x))
 
 
 TRANSLATORS: dict[str, Translator] = {
@@ -234,7 +226,7 @@ TRANSLATORS: dict[str, Translator] = {
     },
     "Abs": _mapping(absolute),
     "Add": _add,
-    "Cast": lambda site: _convert(site.builder, site[0], dtype_name(site.attribute("to"))),
+    "Cast": lambda site: _convert(site.builder, site[0], DType(dtype_name(site.attribute("to")))),
     "CastLike": lambda site: (
         site.builder.constant(site[0].value, site[1].dtype)
         if site[0].is_constant
@@ -288,6 +280,6 @@ TRANSLATORS: dict[str, Translator] = {
     "Softsign": _mapping(lambda x: x / add(absolute(x), 1)),
     "Sum": _variadic(add),
     "ThresholdedRelu": _activation(lambda x, alpha: select(less(alpha, x), x, 0), alpha=1.0),
-    "Where": lambda site: site.builder.map("where", select, site[0], *_same_type(site[1], site[2])),
+    "Where": lambda site: site.builder.map("where", select, site[0], site[1], site[2]),
     "Xor": _mapping(lambda a, b: apply("not", _equal(a, b))),
 }

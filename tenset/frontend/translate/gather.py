@@ -8,6 +8,7 @@ from tenset.frontend.builder import Builder, Element
 from tenset.frontend.tensor import Tensor, put
 from tenset.frontend.translate.elementwise import add, clamp, less, select
 from tenset.frontend.translate.site import Site, Translator, from_front
+from tenset.program.dtype import INT32, INT64
 from tenset.program.expression import Expression, apply, cast
 from tenset.program.index import Index, weighted_sum
 
@@ -20,7 +21,7 @@ def _wrapped(indices: np.ndarray, size: int) -> np.ndarray:
 
 def _checked(builder: Builder, indices: Tensor, size: int) -> Element:
     """The indices as safe int32s. One that is out of range ends the run before it is used."""
-    if not indices.dtype.startswith("int"):
+    if indices.dtype not in (INT32, INT64):
         raise ValueError(f"its indices are {indices.dtype}")
     if indices.is_constant:
         table = builder.constant(_wrapped(indices.value, size))
@@ -31,7 +32,7 @@ def _checked(builder: Builder, indices: Tensor, size: int) -> Element:
     subject = "in" if sources == [buffer] else "computed from"
     flags = builder.map(
         "outside",
-        lambda i: cast(apply("or", less(i, -size), apply("le", size, i)), "int32"),
+        lambda i: cast(apply("or", less(i, -size), apply("le", size, i)), INT32),
         indices,
     )
     builder.require_zero(
@@ -44,7 +45,7 @@ def _checked(builder: Builder, indices: Tensor, size: int) -> Element:
 
     def index(*at: Index) -> Expression:
         given = indices(*at)
-        return cast(clamp(select(less(given, 0), add(given, size), given), 0, size - 1), "int32")
+        return cast(clamp(select(less(given, 0), add(given, size), given), 0, size - 1), INT32)
 
     return index
 
@@ -141,10 +142,10 @@ def _one_hot(site: Site) -> Tensor:
     builder, indices, depth = site.builder, site[0], int(site.value(1, "depth").item())
     axis = from_front(site.attribute("axis", -1), indices.rank + 1)
     off, on = (site[2].slice(0, range(n, n + 1)) for n in (0, 1))
-    classes = builder.constant(np.arange(depth), "int64").along(axis, indices.rank + 1)
+    classes = builder.constant(np.arange(depth), INT64).along(axis, indices.rank + 1)
     chosen = builder.map(
         "one_hot",
-        lambda i, c: apply("or", *(apply("eq", cast(i, "int64"), c - n) for n in (0, depth))),
+        lambda i, c: apply("or", *(apply("eq", cast(i, INT64), c - n) for n in (0, depth))),
         indices.reshape((*indices.shape[:axis], 1, *indices.shape[axis:])),
         classes,
     )
@@ -162,7 +163,7 @@ def _top_k(site: Site) -> list[Tensor]:
     shape = places.shape
     return [
         builder.compute("top", shape, lambda *at: x(*put(at, axis, places(*at))), x.order),
-        builder.map("cast", lambda place: cast(place, "int64"), places),
+        builder.map("cast", lambda place: cast(place, INT64), places),
     ]
 
 

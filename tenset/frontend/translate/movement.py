@@ -11,6 +11,7 @@ from tenset.frontend.ports import dtype_name
 from tenset.frontend.stored_tensors import array_of
 from tenset.frontend.tensor import MAX_ELEMENTS, Tensor, broadcast_shape, put
 from tenset.frontend.translate.site import Site, Translator, from_front
+from tenset.program.dtype import FLOAT32, INT64
 from tenset.program.expression import Expression, all_of, apply
 from tenset.program.index import Index
 
@@ -21,7 +22,7 @@ def _constant(site: Site) -> Tensor:
     name = site.node.attribute[0].name
     if name in ("value", "sparse_value"):
         return site.builder.constant(array_of(site.attribute(name)))
-    return site.builder.constant(site.attribute(name), "float32" if "float" in name else None)
+    return site.builder.constant(site.attribute(name), FLOAT32 if "float" in name else None)
 
 
 def _constant_of_shape(site: Site) -> Tensor:
@@ -100,8 +101,8 @@ def _split(site: Site) -> list[Tensor]:
 
 def concatenate(builder: Builder, tensors: Sequence[Tensor], axis: int) -> Tensor:
     parts = [tensor for tensor in tensors if tensor.size] or tensors[:1]
-    if len({(put(part.shape, axis), part.dtype) for part in parts}) > 1:
-        listed = ", ".join(dict.fromkeys(f"{part.dtype} {list(part.shape)}" for part in parts))
+    if len({(put(part.shape, axis), part.stored) for part in parts}) > 1:
+        listed = ", ".join(dict.fromkeys(f"{part.stored} {list(part.shape)}" for part in parts))
         raise ValueError(f"{listed} cannot be joined along axis {axis}")
     if len(parts) == 1:
         return parts[0]
@@ -262,11 +263,11 @@ TRANSLATORS: dict[str, Translator] = {
     "SequenceConstruct": lambda site: [tuple(site.tensors)],
     "SequenceEmpty": lambda site: [()],
     "SequenceInsert": _sequence_insert,
-    "SequenceLength": lambda site: site.builder.constant(len(_sequence(site)), "int64"),
+    "SequenceLength": lambda site: site.builder.constant(len(_sequence(site)), INT64),
     "Shape": lambda site: site.builder.constant(
-        site[0].shape[site.attribute("start", 0) : site.attribute("end", None)], "int64"
+        site[0].shape[site.attribute("start", 0) : site.attribute("end", None)], INT64
     ),
-    "Size": lambda site: site.builder.constant(site[0].size, "int64"),
+    "Size": lambda site: site.builder.constant(site[0].size, INT64),
     "Slice": _slice,
     "SpaceToDepth": _space_to_depth,
     "Split": _split,

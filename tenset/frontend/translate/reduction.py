@@ -22,7 +22,8 @@ from tenset.frontend.translate.elementwise import (
     sub,
 )
 from tenset.frontend.translate.site import Site, Translator, from_front
-from tenset.program.expression import Expression, all_of, apply, cast, is_float
+from tenset.program.dtype import BOOL, FLOAT64, INT32, INT64
+from tenset.program.expression import Expression, all_of, apply, cast
 from tenset.program.index import Index
 
 Axes = Sequence[int]
@@ -38,8 +39,8 @@ def _function_of_sum(name: str, term: Element | None = None) -> Reduction:
 
     def reduce(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
         dtype = x.dtype
-        if not is_float(dtype):
-            x = builder.map("cast", lambda v: cast(v, "float64"), x)
+        if not dtype.is_float:
+            x = builder.map("cast", lambda v: cast(v, FLOAT64), x)
         return _reduction("sum", term, lambda v: cast(apply(name, v), dtype))(builder, x, axes)
 
     return reduce
@@ -49,8 +50,8 @@ def _reduction(
     reducer: str, before: Element | None = None, after: Element | None = None
 ) -> Reduction:
     def reduce(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
-        if x.dtype == "bool":
-            counts = reduce(builder, builder.map("cast", lambda v: cast(v, "int32"), x), axes)
+        if x.dtype == BOOL:
+            counts = reduce(builder, builder.map("cast", lambda v: cast(v, INT32), x), axes)
             return builder.map("cast", lambda v: less(0, v), counts)
         x = builder.reduce(reducer, builder.map("term", before, x) if before else x, axes, reducer)
         return builder.map("result", after, x) if after else x
@@ -61,13 +62,13 @@ def _reduction(
 def _mean(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
     """In 64 bits, so that the mean of equal numbers is that number, however many they are."""
     count = max(math.prod(x.shape[axis] for axis in axes), 1)
-    if x.dtype == "int64":  # there is no wider type, so quotients and remainders are summed apart
+    if x.dtype == INT64:  # there is no wider type, so quotients and remainders are summed apart
         wholes, rests = (
             builder.reduce("sum", x, axes, term=lambda v, name=name: apply(name, v, count))
             for name in ("floordiv", "floormod")
         )
         return builder.map("mean", partial(_towards_zero, count), wholes, rests)
-    wide = "float64" if is_float(x.dtype) else "int64"
+    wide = FLOAT64 if x.dtype.is_float else INT64
     total = builder.reduce("sum", x, axes, term=lambda v: cast(v, wide))
     return builder.map("mean", lambda v: cast(v / count, x.dtype), total)
 
@@ -75,7 +76,7 @@ def _mean(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
 def _towards_zero(count: int, whole: Expression, rest: Expression) -> Expression:
     """whole + rest / count, for a rest that is not negative."""
     floor = add(whole, div(rest, count))
-    return add(floor, cast(all_of(less(floor, 0), less(0, apply("mod", rest, count))), "int64"))
+    return add(floor, cast(all_of(less(floor, 0), less(0, apply("mod", rest, count))), INT64))
 
 
 def _mean_square(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
@@ -87,7 +88,7 @@ def _mean_square(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
 def _log_sum_exp(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
     dtype, real, limit = (
         x.dtype,
-        x.dtype if is_float(x.dtype) else "float64",
+        x.dtype if x.dtype.is_float else FLOAT64,
         float(np.finfo(np.float32).max),
     )
     peak = builder.reduce("max", x, axes, "max")
@@ -126,12 +127,12 @@ def _position_of(builder: Builder, x: Tensor, axis: int, reducer: str, last: boo
         raise ValueError("it searches an empty axis")
 
     def number(v: Expression) -> Expression:
-        return select(apply("eq", v, v), v, worst) if is_float(x.dtype) else v
+        return select(apply("eq", v, v), v, worst) if x.dtype.is_float else v
 
     def place(*at: Index) -> Expression:
         value = x(*at)
         found = select(apply("eq", value, best(*at)), at[axis], 0 if last else length - 1)
-        if not is_float(x.dtype):
+        if not x.dtype.is_float:
             return found
         starts_with_nan = apply("and", less(at[axis], 1), apply("ne", value, value))
         return select(starts_with_nan, length if last else -1, found)
@@ -146,7 +147,7 @@ def _arg(reducer: str, site: Site) -> Tensor:
 
     def position(v: Expression) -> Expression:
         is_off = apply("eq", v, site[0].shape[axis] if last else -1)
-        return cast(select(is_off, 0, v), "int64")
+        return cast(select(is_off, 0, v), INT64)
 
     found = _position_of(site.builder, site[0], axis, reducer, last)
     return _without(site, site.builder.map("cast", position, found), [axis])

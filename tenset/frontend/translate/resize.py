@@ -10,13 +10,14 @@ from tenset.frontend.tensor import MAX_ELEMENTS, Tensor, put
 from tenset.frontend.translate.elementwise import add, mul
 from tenset.frontend.translate.gather import take
 from tenset.frontend.translate.site import Site, Translator, from_front
+from tenset.program.dtype import FLOAT32, INT32
 from tenset.program.expression import Expression
 from tenset.program.index import Index
 
 
 def _resize(site: Site) -> Tensor:
     x, mode = site[0], site.attribute("mode", "nearest")
-    if mode != "nearest" and x.dtype != "float32":
+    if mode != "nearest" and x.dtype != FLOAT32:
         raise ValueError(f"it interpolates {x.dtype}")
     for axis, (length, scale) in _targets(site).items():
         if not 0 < length * x.size // x.shape[axis] <= MAX_ELEMENTS:
@@ -111,7 +112,7 @@ def _blend(
     builder: Builder, x: Tensor, axis: int, places: np.ndarray, weights: np.ndarray
 ) -> Tensor:
     x, (length, taps) = builder.dense(x), places.shape
-    place, weight = builder.constant(places, "int32"), builder.constant(weights, "float32")
+    place, weight = builder.constant(places, INT32), builder.constant(weights, FLOAT32)
 
     def term(*at: Index) -> Expression:
         return mul(x(*put(at[:-1], axis, place(at[axis], at[-1]))), weight(at[axis], at[-1]))

@@ -11,10 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tenset.learning.features.encode import ADDING_STEPS
-from tenset.program.expression import MATH, Expression, Load, Operation, walk
+from tenset.program.expression import Expression, Load, Operation, walk
 from tenset.program.graph import ComputeGraph, count_flops
 from tenset.program.index import Index, Variable
 from tenset.program.nest import inlined_bodies
+from tenset.program.operations import MATH
 from tenset.program.replay import replay
 from tenset.program.steps import Scope
 

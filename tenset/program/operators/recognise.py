@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
+from tenset.program.dtype import INT32
 from tenset.program.expression import (
     Constant,
     Expression,
@@ -65,7 +66,7 @@ def _movement(graph: ComputeGraph) -> str:
         return "gather"
     if (
         any(stage.body and count_flops(stage.body) for stage in graph.stages)
-        or graph.output.dtype != "float32"
+        or not graph.output.dtype.is_float
     ):
         return "elementwise"
     return "concat" if len(graph.inputs) > 1 else "copy"
@@ -218,7 +219,7 @@ def _reduction(graph: ComputeGraph, stage: Stage) -> _Core:
         kind, text = "softmax", f"softmax {_sizes(graph.output.shape)}"
     elif graph.output.size > stage.size and any(uses(body, "sqrt", "pow") for body in bodies):
         kind, text = "norm", f"norm {_sizes(graph.output.shape)}"
-    elif stage.dtype == "int32" and stage.reducer == "max" and graph.output.size == 1:
+    elif stage.dtype == INT32 and stage.reducer == "max" and graph.output.size == 1:
         kind, text = "check", f"index check {_sizes(shape)}"
     elif window:
         kind, text = stage.reducer, f"{pool} {_window_text(window, stride)} {_image(shape)}"
@@ -241,7 +242,7 @@ def _epilogue(graph: ComputeGraph, last: Stage) -> list[str]:
 
 
 def _word(graph: ComputeGraph, node: Expression, derived: set[str], size: int) -> str:
-    if not isinstance(node, Operation) or node.dtype != "float32":
+    if not isinstance(node, Operation) or not node.dtype.is_float:
         return ""
     others = [
         graph.by_name[operand.tensor]
@@ -253,6 +254,6 @@ def _word(graph: ComputeGraph, node: Expression, derived: set[str], size: int) -
         return "bias" if is_bias else "add"
     if node.name == "mul" and others:
         return "mul"
-    if node.name == "max" and Constant(0) in node.operands:
+    if node.name == "max" and Constant(0, node.dtype) in node.operands:
         return "relu"
     return _ACTIVATIONS.get(node.name, "")

@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 
-from tenset.program.dtype import DType
 from tenset.program.expression import Expression, Load, rewrite, variables
 from tenset.program.graph import ComputeGraph, Stage, unique_name
 from tenset.program.index import Index, Variable, flatten, unflatten
@@ -98,7 +97,7 @@ def _copied_operand(graph: ComputeGraph, contraction: Contraction) -> dict[str, 
         for axis in (*stage.axes[:-1], *stage.reduce_axes, stage.axes[-1])
         if axis in variables(weight)
     )
-    copy = Stage(unique_name("operand", graph.by_name), axes, DType(weight.dtype), weight)
+    copy = Stage(unique_name("operand", graph.by_name), axes, weight.dtype, weight)
     assert stage.body
     copied = copy(*map(Index.of, axes))
     product = replace(stage, body=rewrite(stage.body, {}, lambda x: copied if x == weight else x))
