@@ -77,7 +77,8 @@ def _shapes(
                     for number, extent in enumerate(stage.shape)
                 ]
                 shape = tuple(extent for _, extent in region)
-                if stage is link.head and math.prod(extents + shape) <= _MAX_REPEATS * stage.size:
+                is_shared_out = shape and math.prod(extents + shape) <= _MAX_REPEATS * stage.size
+                if stage is link.head and is_shared_out:
                     shapes[stage.name] = shape
             if link.head.name not in shapes:
                 outside.update(tensor for tensor, _, _ in reads[stage.name])

@@ -10,6 +10,7 @@ does, and the search chooses its place.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from tenset.program.expression import Load, variables
@@ -48,7 +49,7 @@ class Chain:
     inlined: Mapping[str, Stage]
     places: Mapping[str, tuple[str, ...]]  # where each feeder may go
 
-    @property
+    @cached_property
     def products(self) -> list[Link]:
         return [link for link in self.links if link.kind == "product"]
 

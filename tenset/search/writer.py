@@ -13,7 +13,11 @@ class Writer:
     def __init__(self, graph: ComputeGraph) -> None:
         self.steps: list[Step] = []
         self._stages = list(graph.by_name)
-        self._loops = {s.name: list(range(len(s.axes) + len(s.reduce_axes))) for s in graph.stages}
+        self._loops = {
+            stage.name: list(range(len(stage.axes) + len(stage.reduce_axes)))
+            for stage in graph.stages
+            if stage.body
+        }
         self._tickets = 1000
 
     def loops(self, stage: str) -> list[Loop]:

@@ -28,7 +28,8 @@ class ProductLoops:
 
     def __init__(self, graph: ComputeGraph, link: Link, machine: Machine) -> None:
         reduction = link.stages[0]
-        self._head, self._reduction = link.head, reduction
+        self._head, self._shape = link.head.name, link.head.shape
+        self._extents = tuple(axis.extent for axis in reduction.reduce_axes)
         self._lanes, self._registers = lanes_for(reduction, machine), machine.registers
         # The evolution keeps its picks varied by the choice "tile", which is the largest product's.
         self._prefix = "" if reduction is graph.main_stage else f"{reduction.name}."
@@ -54,8 +55,8 @@ class ProductLoops:
         self, writer: Writer, choose: Choose, band: Band, accumulators: str, is_parallel: bool
     ) -> tuple[Loop, Loop]:
         """Returns the head's loop over blocks, and the one over lines of tiles in a block."""
-        head, prefix = self._head.name, self._prefix
-        shape, loops = band.shapes.get(head, self._head.shape), writer.loops(head)
+        head, prefix = self._head, self._prefix
+        shape, loops = band.shapes.get(head, self._shape), writer.loops(head)
         jobs, (*leading, column) = loops[: -len(shape)], loops[-len(shape) :]
         row_axis = self._rows[-1] if self._rows else None
         height, width = 1 if row_axis is None else shape[row_axis], shape[-1]
@@ -92,9 +93,8 @@ class ProductLoops:
         return block_loop, tiles[0]
 
     def _write_reduction(self, writer: Writer, choose: Choose, stage: str, vectors: int) -> None:
-        loops, count = writer.loops(stage), len(self._reduction.axes)
-        spatial, reducing = loops[:count], loops[count:]
-        extents = tuple(axis.extent for axis in self._reduction.reduce_axes)
+        loops, count = writer.loops(stage), len(self._shape)
+        spatial, reducing, extents = loops[:count], loops[count:], self._extents
         unrollings = _unrollings(extents, MAX_UNROLLED // vectors)
         whole, factor = choose(f"{self._prefix}unroll", unrollings)
         rolled = len(extents) - whole

@@ -24,20 +24,20 @@ class TransformLoops:
         self.points = _points(chain, link)
 
     def write(self, writer: Writer, band: Band) -> None:
-        head, name = self._link.head, self._link.head.name
+        name, shape = self._link.head.name, self._link.head.shape
         *leading, channel = writer.loops(name)
         tiles, points = [], []
         for axis, loop in enumerate(leading):
             if axis not in self.points:
                 tiles.append(loop)
-            elif not self._is_last and self.points[axis] == head.shape[axis]:
+            elif not self._is_last and self.points[axis] == shape[axis]:
                 points.append(loop)
             else:  # an image's rows or columns; the first of these is the one that bands cut
                 lengths = [self.points[axis]] if points else [band.size or 1, self.points[axis]]
-                *pieces, point = writer.split(name, loop, head.shape[axis], *lengths)
+                *pieces, point = writer.split(name, loop, shape[axis], *lengths)
                 tiles += pieces
                 points.append(point)
-        vectors, channel = writer.tile(name, channel, head.shape[-1], self._lanes)
+        vectors, channel = writer.tile(name, channel, shape[-1], self._lanes)
         writer.reorder(name, [*tiles, vectors, *points, channel])
         if self._is_last:
             jobs = tiles[: band.axis + 1] if band.size else tiles
