@@ -8,11 +8,11 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
 from typing import Protocol, TypeVar
 
-from tenset.program.dtype import DType
-from tenset.program.expression import MATH, Load, loads, variables
+from tenset.program.expression import Load, loads, variables
 from tenset.program.graph import ComputeGraph, Stage, inline, uses
 from tenset.program.index import Index, flatten
 from tenset.program.machine import Machine
+from tenset.program.operations import MATH
 from tenset.search.writer import Writer
 
 Option = TypeVar("Option", bound=Hashable)
@@ -73,11 +73,7 @@ def loads_after_inlining(stage: Stage, inlined: Mapping[str, Stage]) -> list[Loa
 
 def lanes_for(stage: Stage, machine: Machine) -> int:
     """Those of its own type. But a float64 sum of float32 values loads whole registers of them."""
-    floats = (
-        DType(load.dtype)
-        for load in stage.loads
-        if DType(load.dtype).is_float and stage.reduce_axes
-    )
+    floats = (load.dtype for load in stage.loads if load.dtype.is_float and stage.reduce_axes)
     return max(map(machine.lanes_of, (stage.dtype, *floats)))
 
 
