@@ -14,14 +14,15 @@ from pathlib import Path
 
 from tenset.backend.targets import host_target
 from tenset.learning.models.table import new_model
-from tenset.measure.measurer import Measurer
+from tenset.measure.device import DeviceOptions
+from tenset.measure.devices.cpu import Cpu
 from tenset.program.machine import machine_of
 from tenset.program.operators.recognise import signature
 from tenset.program.task import Task
 from tenset.records.tuning_log import TaskFile, append_trials, read_tuning_log
 from tenset.runtime.cores import default_threads
-from tenset.tuning.history import start_log
 from tenset.tuning.imported import built_in_tasks
+from tenset.tuning.run_log import start_log
 from tenset.tuning.task_search import TaskSearch, examples_of
 
 _SOURCES = (
@@ -103,18 +104,18 @@ def collect(log: Path, seed: int, tasks_of_a_network: int) -> None:
         for position, task in enumerate(history.task_file.tasks)
     ]
     learnt = 4
-    with Measurer(target, threads, build_timeout=20, run_timeout=10) as measurer:
+    with Cpu(DeviceOptions(target, threads, build_timeout=20, run_timeout=10)) as device:
         for done, search in enumerate(searches):
             if not search.trials:
                 if done > 1.25 * learnt:
                     model.fit(examples_of(searches[:done]))
                     learnt = done
-                proposals = search.evolution.propose(
+                candidates = search.evolution.propose(
                     _RECORDS_OF_A_TASK - _RANDOM_RECORDS, effort=0.5
                 )
-                proposals += search.sample(2 * _RECORDS_OF_A_TASK)
+                candidates += search.sample(2 * _RECORDS_OF_A_TASK)
                 results = search.measure(
-                    proposals[:_RECORDS_OF_A_TASK], measurer, _NETWORK_WEIGHT_BYTES
+                    candidates[:_RECORDS_OF_A_TASK], device, _NETWORK_WEIGHT_BYTES
                 )
                 append_trials(log, history.task_file, [trial for trial, _ in results])
             print(f"{done + 1} of {len(searches)} tasks", flush=True)

@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING, Any
 from tenset.errors import InstantiationError, TensetError
 
 if TYPE_CHECKING:
+    from tenset.api.compile import compile
     from tenset.api.cost_model import CostModel
     from tenset.api.dataset import Dataset, load_dataset
     from tenset.api.logs import Record, load_records, load_tasks, save_records
     from tenset.api.program import Program
     from tenset.api.task import Task, register
-    from tenset.api.template import template
-    from tenset.api.tuner import Tuner, log_to_file, progress_bar
     from tenset.api.tuning import TunedProgram, tune
     from tenset.runtime.library import load
+    from tenset.templates.template import template
+    from tenset.templates.tuner import Tuner, log_to_file, progress_bar
 
 __all__ = [
     "CostModel",
@@ -26,6 +27,7 @@ __all__ = [
     "TensetError",
     "TunedProgram",
     "Tuner",
+    "compile",
     "load",
     "load_dataset",
     "load_records",
@@ -39,13 +41,14 @@ __all__ = [
 ]
 
 _NAMES_BY_MODULE = {
+    "api.compile": ("compile",),
     "api.cost_model": ("CostModel",),
     "api.dataset": ("Dataset", "load_dataset"),
     "api.logs": ("Record", "load_records", "load_tasks", "save_records"),
     "api.program": ("Program",),
     "api.task": ("Task", "register"),
-    "api.template": ("template",),
-    "api.tuner": ("Tuner", "log_to_file", "progress_bar"),
+    "templates.template": ("template",),
+    "templates.tuner": ("Tuner", "log_to_file", "progress_bar"),
     "api.tuning": ("TunedProgram", "tune"),
     "runtime.library": ("load",),
 }

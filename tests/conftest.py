@@ -11,9 +11,17 @@ import pytest
 from tenset.backend.cuda.device import gpu_target
 from tenset.cli import main
 from tenset.errors import TensetError
+from tenset.measure import threads
 from tenset.records.tenset_tasks import read_tenset_tasks
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def thread_pools():
+    """Before a test hides the compiler from ours, or lets TVM's pin the tests' own thread."""
+    threads.ensure_threads_configured()
+    threads._configure_tvm(2)
 
 
 @pytest.fixture(scope="session")
@@ -71,14 +79,13 @@ def run_tenset():
 @pytest.fixture
 def one_builder(monkeypatch):
     """Each takes seconds to import TVM, and the other core is busy with other tests."""
-    monkeypatch.setattr("tenset.measure.measurer._MAX_BUILDERS", 1)
+    monkeypatch.setattr("tenset.measure.device._MAX_BUILDERS", 1)
 
 
 @pytest.fixture
 def call_tenset(capfd, monkeypatch, one_builder):
     """`run_tenset` for half the time: in this process, and with short last timings."""
-    monkeypatch.setattr("tenset.tuning.finish._TIMING_SECONDS", 0.05)
-    monkeypatch.setattr("tenset.tuning.winners._RETIMING_SECONDS", 0.1)
+    monkeypatch.setattr("tenset.tuning.build._TIMING_SECONDS", 0.05)
 
     def call(*arguments, cwd="."):
         capfd.readouterr()

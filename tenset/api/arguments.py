@@ -1,6 +1,9 @@
 """Check what a caller passes, and report it as the command line would."""
 
+import math
+import numbers
 import operator
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
@@ -22,12 +25,19 @@ def whole_number(what: str, value: Any, least: int = 1, most: int = 2**31 - 1) -
     return operator.index(value)
 
 
+def duration(what: str, value: Any) -> float:
+    if not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf):
+        raise TensetError(f"{what} must be a positive number of seconds, not {value!r}")
+    return float(value)
+
+
 def thread_count(threads: Any) -> int:
     return whole_number("threads", threads, most=_MAX_THREADS)
 
 
 def path_of(name: FileName) -> Path:
-    return path_named(name).expanduser()
+    """`Path.expanduser` would raise for a name such as "~draft.json"."""
+    return Path(os.path.expanduser(path_named(name)))  # noqa: PTH111
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from tenset.cli.output import Output, flush_or_discard
 from tenset.cli.stopping import Stopped, end_process, stoppable
 from tenset.errors import TensetError
 from tenset.system.files import printable
+from tenset.system.imports import claim_process
 
 COMMANDS = {
     "make-dataset": "featurize measurement records",
@@ -112,6 +113,7 @@ def _run(argv: list[str]) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     """Without `argv` the process is ours, and a command that is stopped ends it."""
     words = list(sys.argv[1:] if argv is None else argv)
+    claim_process()
     if words:
         words[0] = TENSET_SCRIPT_NAMES.get(words[0], words[0])
     try:

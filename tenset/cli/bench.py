@@ -1,19 +1,16 @@
 """`tenset bench`: time an exported library, alone or in turns with ONNX Runtime."""
 
 import argparse
-import functools
 import statistics
-import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from tenset.cli.elsewhere import add_rpc_arguments, rpc_servers
+from tenset.cli.elsewhere import add_rpc_arguments, note
 from tenset.cli.values import at_least
 from tenset.errors import TensetError
 from tenset.frontend import zoo
-from tenset.measure.timing import PROFILED_RUNS, WANTED_RUNS, NoiseWatch, time_in_turns
 
 if TYPE_CHECKING:
     import numpy as np
@@ -22,7 +19,7 @@ if TYPE_CHECKING:
     from tenset.measure.check import Check, Comparison
     from tenset.runtime.manifest import Manifest
 
-_LEAST_SECONDS, _MOST_SECONDS = 1.0, 10.0
+_SECONDS = 1.0, 10.0  # the least and the most to time each for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,87 +42,53 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_rpc_arguments(parser)
 
 
-class _Timings(NamedTuple):
-    threads: int
-    samples: list[list[float]]  # ours, and ONNX Runtime's if it ran on the same machine
-    noise: str
-    comparison: "Comparison | None"
-    profiles: list[list[float]]
-
-
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    from tenset.measure.device import DeviceOptions
+    from tenset.measure.devices import open_device
+    from tenset.measure.network import NetworkJob
     from tenset.runtime.library import manifest_of
 
     manifest = manifest_of(arguments.library)
-    is_remote = arguments.rpc_tracker is not None or arguments.rpc_key is not None
-    threads, samples, noise, comparison, profiles = (_on_server if is_remote else _here)(
-        arguments, manifest
+    options = DeviceOptions(
+        threads=arguments.threads, rpc_tracker=arguments.rpc_tracker, rpc_key=arguments.rpc_key
     )
-    print(f"{arguments.library}, threads: {threads}" + ", on an RPC server" * is_remote)
+    with open_device(options, note) as device:
+        inputs, check = _example(arguments, manifest, device.threads)
+
+        def judge(outputs: Any, *_: object) -> "Comparison | None":
+            return _compare(arguments, manifest, check, outputs) if check else None
+
+        timed = device.run_network(
+            NetworkJob(arguments.library, None, inputs, judge, check, _SECONDS, arguments.profile)
+        )
+    print(f"{arguments.library}, on {timed.place}")
     print(f"{'':<14}{'median ms':>11}{'p90 ms':>11}{'p99 ms':>11}{'runs':>9}")
-    result = {"threads": threads, **_report_latency("tenset", samples[0]), "noisy": bool(noise)}
-    if len(samples) > 1:
-        peer = _report_latency("ONNX Runtime", samples[1])
-        ratio = result["median_ms"] / peer["median_ms"]
+    latency = _report_latency("tenset", timed.samples)
+    result = {"threads": device.threads, **latency, "noisy": bool(timed.noise)}
+    if timed.peer_samples:
+        peer = _report_latency("ONNX Runtime", timed.peer_samples)
+        ratio = latency["median_ms"] / peer["median_ms"]
         verdict = "slower than" if ratio > 1 else "faster than"
         print(f"Ratio: {ratio:.2f} times its latency, so tenset is {verdict} ONNX Runtime")
         result |= {"onnxruntime": peer, "ratio": ratio}
-    if noise:
-        print(noise)
-    if comparison:
-        error, reference, unchecked = comparison
-        if error is not None:
+    if timed.noise:
+        print(timed.noise)
+    if comparison := timed.comparison:
+        if comparison.error is not None:
             print(
-                f"Largest difference in output: {error:.1e} of the largest value, from {reference}"
+                f"Largest difference in output: {comparison.error:.1e} of the largest value, "
+                f"from {comparison.reference}"
             )
-        if unchecked:
+        if comparison.unchecked:
             print(comparison.gap)
         result |= {
-            "max_relative_error": error,
-            "reference": reference,
-            "unchecked_outputs": unchecked,
+            "max_relative_error": comparison.error,
+            "reference": comparison.reference,
+            "unchecked_outputs": comparison.unchecked,
         }
     if arguments.profile:
-        result["kernels"] = _report_profile(manifest.calls, profiles)
+        result["kernels"] = _report_profile(manifest.calls, timed.profiles)
     return result
-
-
-def _here(arguments: argparse.Namespace, manifest: "Manifest") -> _Timings:
-    from tenset.runtime.library import load
-
-    library = load(arguments.library, arguments.threads)
-    inputs, check = _example(arguments, manifest, library.threads)
-    ours = functools.partial(library, *inputs)
-    outputs = ours() if len(library.outputs) != 1 else [ours()]
-    rivals: list[Callable[[], Any]] = [ours]
-    comparison = _compare(arguments, manifest, check, outputs) if check else None
-    if check and (peer := check.peer()):
-        rivals.append(functools.partial(peer, check.inputs))
-    watch = NoiseWatch()
-    samples = time_in_turns(rivals, _seconds_to_spend(ours))
-    noise = watch.complaint(samples)
-    runs = (library.profile(*inputs) for _ in range(PROFILED_RUNS * arguments.profile))
-    profiles = [[each for _, each in run] for run in runs]
-    return _Timings(library.threads, samples, noise, comparison, profiles)
-
-
-def _on_server(arguments: argparse.Namespace, manifest: "Manifest") -> _Timings:
-    from tenset.runtime.elf import read_elf
-
-    library, seconds = arguments.library.absolute(), (_LEAST_SECONDS, _MOST_SECONDS)
-    inputs, check = _example(arguments, manifest, 0)
-    with rpc_servers(arguments, None) as servers, library.open("rb") as file:
-        assert servers
-        if (architecture := read_elf(file).architecture) != servers.architecture:
-            raise TensetError(
-                f"{arguments.library}: is built for {architecture}, and the server is "
-                f"{servers.architecture}; name another --rpc-key, or export it for that server"
-            )
-        threads = arguments.threads or servers.cores
-        run = servers.use(lambda server: server.run_network(library, inputs, threads, seconds))
-    comparison = _compare(arguments, manifest, check, run.outputs) if check else None
-    noise = NoiseWatch().complaint([run.samples], is_here=False)
-    return _Timings(threads, [run.samples], noise, comparison, run.profiles)
 
 
 def _compare(
@@ -184,13 +147,7 @@ def _find_model(against: str, library: "Manifest") -> "Path | onnx.ModelProto":
     return zoo.build(against, input_shape=next(shapes, None))
 
 
-def _seconds_to_spend(function: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    function()
-    return min(max((time.perf_counter() - start) * WANTED_RUNS, _LEAST_SECONDS), _MOST_SECONDS)
-
-
-def _report_latency(name: str, seconds: list[float]) -> dict[str, Any]:
+def _report_latency(name: str, seconds: Sequence[float]) -> dict[str, Any]:
     import numpy as np
 
     median, p90, p99 = (np.percentile(seconds, [50, 90, 99]) * 1e3).tolist()
@@ -198,7 +155,9 @@ def _report_latency(name: str, seconds: list[float]) -> dict[str, Any]:
     return {"median_ms": median, "p90_ms": p90, "p99_ms": p99, "runs": len(seconds)}
 
 
-def _report_profile(names: Sequence[str], profiles: list[list[float]]) -> list[dict[str, Any]]:
+def _report_profile(
+    names: Sequence[str], profiles: Sequence[Sequence[float]]
+) -> list[dict[str, Any]]:
     """Each kernel's calls added up, the slowest first. A call's time is its median."""
     times_ms = defaultdict(list)
     for name, *seconds in zip(names, *profiles, strict=True):

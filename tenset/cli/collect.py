@@ -35,13 +35,13 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from tenset.tuning.remeasure import Remeasurer
 
     model = load_model(shipped_model_path())
-    with collecting.stations_named(arguments, collecting.BUILD_TIMEOUT_SECONDS) as stations:
-        machine = stations.target, stations.threads
+    with collecting.device_named(arguments, collecting.BUILD_TIMEOUT_SECONDS) as device:
+        machine = device.target, device.threads
         files = [] if arguments.network else sorted(NETWORK_INFO.glob(f"*{SUFFIX}"))
         files = files or list(
             dump_networks([(name, zoo.default_shape(name)) for name in names], *machine)
         )
-        remeasurer = Remeasurer(stations, catalog_for([], files), _BATCH)
+        remeasurer = Remeasurer(device, catalog_for([], files), _BATCH)
         jobs = jobs_to_collect(
             all_tasks(files), remeasurer, *machine, model, arguments.seed, deadline
         )

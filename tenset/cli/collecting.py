@@ -5,15 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tenset.cli.elsewhere import note, rpc_servers
+from tenset.cli.elsewhere import note
 from tenset.cli.progress import shown_progress
 from tenset.cli.values import at_least, counted
-from tenset.errors import TensetError
-from tenset.system.cluster import ray_cluster
-from tenset.system.imports import import_without_torch
+from tenset.system.imports import import_quickly
 
 if TYPE_CHECKING:
-    from tenset.measure.station import Stations
+    from tenset.measure.device import Device
     from tenset.program.target import Target
     from tenset.tuning.remeasure import Job, Remeasurer
 
@@ -45,7 +43,7 @@ def in_range(tasks: Sequence[T], arguments: argparse.Namespace) -> Sequence[T]:
 
 
 def machine_named(arguments: argparse.Namespace) -> "tuple[Target, int]":
-    import_without_torch("tvm")
+    import_quickly("tvm")
     from tenset.backend.targets import resolve_target
     from tenset.runtime.cores import default_threads
 
@@ -53,38 +51,16 @@ def machine_named(arguments: argparse.Namespace) -> "tuple[Target, int]":
 
 
 @contextmanager
-def stations_named(arguments: argparse.Namespace, build_timeout: float) -> "Iterator[Stations]":
-    """This machine, RPC servers or Ray's nodes."""
-    import_without_torch("tvm")
-    from tenset.backend.targets import missing_features
-    from tenset.measure.measurer import Measurer
-    from tenset.measure.station import Station
+def device_named(arguments: argparse.Namespace, build_timeout: float) -> "Iterator[Device]":
+    from tenset.measure.device import DeviceOptions
+    from tenset.measure.devices import open_device
 
+    where = arguments.rpc_tracker, arguments.rpc_key, arguments.ray
     timeouts = build_timeout, RUN_TIMEOUT_SECONDS
-    if arguments.ray is not None:
-        if arguments.rpc_tracker or arguments.rpc_key:
-            raise TensetError("--ray and --rpc-tracker each name the machines; give only one")
-        from tenset.measure.ray_nodes import RayNodes
-
-        with (
-            ray_cluster(arguments.ray) as ray,
-            RayNodes(ray, arguments.target, arguments.threads, timeouts, note) as nodes,
-        ):
-            yield nodes
-        return
-    with rpc_servers(arguments, arguments.target) as servers:
-        target, threads = (
-            (servers.target, arguments.threads or servers.cores)
-            if servers
-            else machine_named(arguments)
-        )
-        if not servers and (missing := missing_features(target)):
-            raise TensetError(
-                f"this CPU lacks {', '.join(missing)}, so it cannot time programs for "
-                "that --target; measure on such a machine, or name one with --rpc-tracker"
-            )
-        with Measurer(target, threads, *timeouts, servers) as measurer:
-            yield Station(measurer)
+    options = DeviceOptions(arguments.target, arguments.threads, *timeouts, *where)
+    with open_device(options, note) as device:
+        device.require_timing("measure on one")
+        yield device
 
 
 def follow(remeasurer: "Remeasurer", jobs: "Iterable[Job]") -> dict[str, Any]:

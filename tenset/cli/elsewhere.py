@@ -2,16 +2,6 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING
-
-from tenset.errors import TensetError
-from tenset.system.cluster import reachable
-from tenset.system.imports import import_without_torch
-
-if TYPE_CHECKING:
-    from tenset.measure.remote.servers import Servers
 
 
 def add_rpc_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,25 +18,3 @@ def add_ray_argument(parser: argparse.ArgumentParser) -> None:
 
 def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
-
-
-@contextmanager
-def rpc_servers(
-    arguments: argparse.Namespace, target: str | None, note: Callable[[str], None] = note
-) -> "Iterator[Servers | None]":
-    address, key = arguments.rpc_tracker, arguments.rpc_key
-    if address is None and key is None:
-        yield None
-        return
-    if not (address and key):
-        raise TensetError("--rpc-tracker and --rpc-key go together; give both")
-    from tenset.system.worker import Worker
-
-    starter = "python -m tvm.exec.rpc_tracker --host 127.0.0.1 --port {port}"
-    where = reachable(address, "--rpc-tracker", starter)
-    with closing(Worker("tenset.measure.remote.session")) as worker:  # it imports TVM while we do
-        import_without_torch("tvm")
-        from tenset.measure.remote.servers import Servers
-
-        with Servers(*where, key, target, note, worker) as servers:
-            yield servers

@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
     from tenset.tuning.remeasure import Remeasurer
 
-    with collecting.stations_named(arguments, arguments.build_timeout) as stations:
-        remeasurer = Remeasurer(stations, catalog, arguments.batch_size)
+    with collecting.device_named(arguments, arguments.build_timeout) as device:
+        remeasurer = Remeasurer(device, catalog, arguments.batch_size)
         jobs = (job for file in files for job in remeasurer.jobs_of(file))
         return collecting.follow(remeasurer, jobs)

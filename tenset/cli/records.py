@@ -60,11 +60,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    from tenset.api.seam import other_format
     from tenset.records.folders import find_logs
     from tenset.records.new_log import check_new
     from tenset.records.scan import Scan
 
-    scan = Scan(find_logs(arguments.logs), takes_autotvm=arguments.verb != "migrate")
+    scan = Scan(find_logs(arguments.logs), None if arguments.verb == "migrate" else other_format())
     if getattr(arguments, "out_file", None):
         check_new(arguments.out_file)
     verb = {"stats": _stats, "best": _best, "merge": _merge, "migrate": _migrate}[arguments.verb]

@@ -1,6 +1,5 @@
 """How `tune` shows its progress: a table that updates in place, or plain lines in a pipe."""
 
-import math
 from collections.abc import Sequence
 from typing import Self
 
@@ -10,15 +9,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from tenset.tuning.progress import Status, TaskRow
-
-
-def estimated_seconds(rows: Sequence[TaskRow]) -> float:
-    return sum(row.calls * row.latency_seconds for row in rows)
-
-
-def _milliseconds(seconds: float) -> str:
-    return f"{seconds * 1e3:.3f}" if math.isfinite(seconds) else "-"
+from tenset.tuning.progress import Event, TaskRow, milliseconds
 
 
 def _table(rows: Sequence[TaskRow], shown: range) -> Table:
@@ -32,7 +23,7 @@ def _table(rows: Sequence[TaskRow], shown: range) -> Table:
             str(position),
             Text(row.name),
             str(row.calls),
-            _milliseconds(row.latency_seconds),
+            milliseconds(row.latency_seconds),
             f"{gflops:.1f}" if gflops else "-",
             str(row.trials),
         )
@@ -59,33 +50,20 @@ class Display:
     def __exit__(self, *_: object) -> None:
         self._live.stop()
 
-    def say(self, text: str) -> None:
-        self._console.print(text, soft_wrap=True)
-
-    def note(self, text: str) -> None:
-        if self._verbosity > 0:
-            self.say(text)
-
-    def detail(self, text: str) -> None:
-        if self._verbosity > 1:
-            self.say(text)
-
-    def status(self, status: Status) -> None:
-        minutes, seconds = divmod(round(status.seconds_left), 60)
-        summary = f"trial {status.trials}, {minutes}:{seconds:02} left"
-        if math.isfinite(estimate := estimated_seconds(status.rows)):
-            summary += f", estimated {_milliseconds(estimate)} ms"
-        if not self._console.is_interactive:
-            row = status.rows[status.current]
-            self.note(f"[{summary}] {row.name}: {_milliseconds(row.latency_seconds)} ms")
-        elif self._verbosity > 0:
-            room = min(max(self._console.height - 5, 1), len(status.rows))
-            first = min(max(status.current - room // 2, 0), len(status.rows) - room)
-            self._live.update(Group(_table(status.rows, range(first, first + room)), Text(summary)))
+    def show(self, event: Event) -> None:
+        rows, is_status = event._rows, event.trials is not None
+        if rows and not is_status:
+            self._live.stop()
+            if self._verbosity > 0:
+                self._console.print(_table(rows, range(len(rows))))
+        if event.level > self._verbosity:
+            return
+        if is_status and self._console.is_interactive:
+            room = min(max(self._console.height - 5, 1), len(rows))
+            first = min(max(event._current - room // 2, 0), len(rows) - room)
+            line = Text(event.text, no_wrap=True, overflow="ellipsis")
+            self._live.update(Group(_table(rows, range(first, first + room)), line))
             self._live.start()
             self._live.refresh()
-
-    def final_table(self, rows: Sequence[TaskRow]) -> None:
-        self._live.stop()
-        if self._verbosity > 0:
-            self._console.print(_table(rows, range(len(rows))))
+        else:
+            self._console.print(event.text, soft_wrap=True)

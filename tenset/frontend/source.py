@@ -1,5 +1,6 @@
 """Where a model comes from. It is read again when needed, as it may be too large to keep."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import onnx
+from onnx.external_data_helper import uses_external_data
 
 from tenset.errors import TensetError
 from tenset.frontend import stored_tensors
@@ -76,3 +78,16 @@ def built_source(name: str, build: Callable[[], onnx.ModelProto]) -> Iterator[Mo
         onnx.save(model, path, save_as_external_data=True, location="weights")
         model = onnx.ModelProto()
         yield ModelSource.of_file(path, name)
+
+
+@contextmanager
+def given_source(name: str, model: onnx.ModelProto) -> Iterator[ModelSource]:
+    """A caller's model, which stays as it is."""
+    if not (model.graph.output and model.opset_import):
+        raise TensetError(f"{name}: has no outputs or no opset; pass a whole ONNX model")
+    if any(map(uses_external_data, model.graph.initializer)):
+        raise TensetError(
+            f"{name}: its weights are in other files; pass its path, or load them too"
+        )
+    with built_source(name, partial(copy.deepcopy, model)) as source:
+        yield source

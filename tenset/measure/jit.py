@@ -1,4 +1,4 @@
-"""Run kernels and whole networks in this process, with no C compiler."""
+"""Run kernels and whole networks in this process, through LLVM's JIT linker."""
 
 import ctypes
 import functools
@@ -13,17 +13,9 @@ import numpy as np
 
 from tenset.backend.executable import Call, Executable, Kernel, Place
 from tenset.errors import TensetError
-from tenset.measure.threads import ensure_threads_configured, tvm_runtime
+from tenset.measure.threads import CONTEXT_FUNCTIONS, context_function, ensure_threads_configured
 from tenset.runtime.ports import bind, conform
 from tenset.system.memory import allocate
-
-# A kernel reaches each of these through a pointer named "__" + the name, if it uses it at all.
-CONTEXT_FUNCTIONS = (
-    "TVMBackendParallelLaunch",
-    "TVMBackendParallelBarrier",
-    "TVMBackendAllocWorkspace",
-    "TVMBackendFreeWorkspace",
-)
 
 
 @functools.cache
@@ -47,7 +39,6 @@ class _Code:
     """
 
     def __init__(self, kernel: Kernel) -> None:
-        runtime = tvm_runtime()
         builder = llvm.JITLibraryBuilder().add_object_img(kernel.object_code).add_current_process()
         context = [name for name in CONTEXT_FUNCTIONS if f"__{name}".encode() in kernel.object_code]
         for symbol in (kernel.symbol, *(f"__{name}" for name in context)):
@@ -61,7 +52,7 @@ class _Code:
         weakref.finalize(self, _unload, symbols, linker).atexit = False
         for name in context:
             pointer = ctypes.c_void_p.from_address(symbols[f"__{name}"])
-            pointer.value = ctypes.cast(runtime[name], ctypes.c_void_p).value
+            pointer.value = context_function(name)
         self.address: int = symbols[kernel.symbol]
 
     def function(self, arguments: int) -> Callable[..., int]:
@@ -141,7 +132,7 @@ class InProcessNetwork:
         """`after_call` gets the address of each call's result, and `start` the first one's time."""
         ensure_threads_configured()
         inputs = list(map(conform, self._inputs, bind(self._inputs, inputs, {})))
-        outputs = [np.empty(port.shape, port.dtype) for port in self._outputs]
+        outputs = [np.empty(port.shape, port.storage) for port in self._outputs]
         with self._lock:
             pointers = self._ports["input"] + self._ports["output"]
             for pointer, array in zip(pointers, [*inputs, *outputs], strict=True):

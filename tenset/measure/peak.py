@@ -1,19 +1,19 @@
-"""A fixed kernel that only multiplies and adds: the machine's peak, and a gauge of its drift."""
+"""A fixed kernel that only multiplies and adds: the machine's peak, and a measure of its drift."""
 
-from tenset.measure.measurer import Measurer
+from tenset.measure.device import Device
 from tenset.program.graph import ComputeGraph, compute, placeholder
 from tenset.program.machine import machine_of
 from tenset.search.writer import Writer
 
 
 class Peak:
-    def __init__(self, measurer: Measurer) -> None:
-        machine = machine_of(measurer.target, measurer.threads)
+    def __init__(self, device: Device) -> None:
+        machine = machine_of(device.target, device.threads)
         rows, columns, depth = machine.registers * 3 // 8, 2 * machine.lanes, 128  # all in L1
         a, b = placeholder("a", (rows, depth)), placeholder("b", (depth, columns))
         product = compute(
             "product",
-            (measurer.threads, rows, columns),
+            (device.threads, rows, columns),
             lambda _, i, j, repeat, k: a(i, k) * b(k, j),
             over=(512, depth),
         )
@@ -29,9 +29,9 @@ class Peak:
             writer.vectorize(stage, j)
         writer.parallel("product", job)
         writer.compute_at(local, "product", job)
-        self._measurer, self._built = measurer, measurer.build([(self._graph, writer.steps)])
+        self._device, self._built = device, device.build([(self._graph, writer.steps)])
 
     def gflops(self) -> float:
         """Measured now; 0 if the kernel failed."""
-        (result,) = self._measurer.run(self._graph, self._built, 0)
+        (result,) = self._device.run(self._graph, self._built, 0)
         return self._graph.flops / result.latency_seconds / 1e9

@@ -1,23 +1,70 @@
-"""TVM's runtime library, and its pool of threads, which kernels loaded in this process run on."""
+"""The thread pool of kernels that are loaded in this process: that of exported libraries, so that a
+trial times what is shipped. It takes a C compiler, as they do. Without one, TVM's stands in."""
 
 import ctypes
 import functools
 import importlib.util
 import os
+import platform
 import threading
 from pathlib import Path
 
+from tenset.backend.linker import DRIVER, linked
 from tenset.errors import TensetError
 from tenset.runtime.cores import default_threads, runnable_threads
 
-_SHARE_ALL_CORES = -3  # the mode in which the length of the list of CPUs sizes a new pool
+POOL_SOURCES = Path(__file__).with_name("launcher.c"), DRIVER / "team.c", DRIVER / "machine.c"
+# A kernel reaches each of TVM's names through a pointer, "__" + the name, if it uses it at all.
+CONTEXT_FUNCTIONS = (
+    "TVMBackendParallelLaunch",
+    "TVMBackendAllocWorkspace",
+    "TVMBackendFreeWorkspace",
+)
+_SHARE_ALL_CORES = -3  # the mode in which the length of the list of CPUs sizes TVM's pool
 _BINDING = "TVM_BIND_THREADS"
-_environment_lock = threading.Lock()
+_lock = threading.Lock()
 _this_thread = threading.local()
 
 
 @functools.cache
-def tvm_runtime() -> ctypes.CDLL:
+def _our_pool() -> ctypes.CDLL | None:
+    try:
+        code = linked(platform.machine(), "threads", ["-shared", "-Wl,-Bsymbolic", *POOL_SOURCES])
+        # It stays open, so that no other library takes its path.
+        os.write(descriptor := os.memfd_create("threads"), code)
+        return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+    except (TensetError, OSError):  # there is no compiler, or CC names one for another machine
+        return None
+
+
+def context_function(name: str) -> int | None:
+    """The address for one of `CONTEXT_FUNCTIONS`."""
+    with _lock:
+        pool = _our_pool()
+    return ctypes.cast((pool or _tvm_runtime())[name], ctypes.c_void_p).value
+
+
+def configure_threads(threads: int) -> None:
+    """Run the calling thread's kernels on this many threads, itself included, and pin none.
+
+    Only those that can run at once are started.
+    """
+    if threads < 1:
+        raise TensetError(f"cannot run on {threads} threads; ask for at least 1")
+    if getattr(_this_thread, "threads", 0) != threads:
+        with _lock:
+            pool = _our_pool()
+            (pool.use_threads if pool else _configure_tvm)(runnable_threads(threads))
+        _this_thread.threads = threads
+
+
+def ensure_threads_configured() -> None:
+    if not hasattr(_this_thread, "threads"):
+        configure_threads(default_threads())
+
+
+@functools.cache
+def _tvm_runtime() -> ctypes.CDLL:
     """Loaded as `import tvm` loads it, which may follow, but without the compiler."""
     import tvm_ffi.libinfo
 
@@ -29,40 +76,17 @@ def tvm_runtime() -> ctypes.CDLL:
     return tvm_ffi.libinfo.load_lib_ctypes("tvm", "tvm_runtime", "RTLD_GLOBAL", folders)
 
 
-def configure_threads(threads: int) -> None:
-    """Run the calling thread's kernels on this many threads, itself included, and pin none.
-
-    Only those that can run at once are started. TVM keeps a pool for each calling thread, and
-    never grows it: later calls can ask for at most the larger of the first call's count and
-    `default_threads()`. The pool does not survive a fork.
-    """
-    if threads < 1:
-        raise TensetError(f"cannot run on {threads} threads; ask for at least 1")
+def _configure_tvm(threads: int) -> None:
+    """Left alone, it takes half of the CPUs and pins them. It never grows, so it gets them all."""
     import tvm_ffi
 
-    tvm_runtime()
-    threads = runnable_threads(threads)
-    cpus = ["0"] * max(threads, default_threads())
-    # Only this variable stops TVM from pinning, and it is read during this call alone.
-    with _environment_lock:
-        os.putenv(_BINDING, "0")
-        try:
-            tvm_ffi.get_global_func("runtime.config_threadpool")(_SHARE_ALL_CORES, threads, cpus)
-        finally:
-            if _BINDING in os.environ:
-                os.putenv(_BINDING, os.environ[_BINDING])
-            else:
-                os.unsetenv(_BINDING)
-    _this_thread.is_configured = True
-    granted = tvm_ffi.get_global_func("runtime.NumThreads")()
-    if granted != threads:
-        raise TensetError(
-            f"TVM's pool already has {granted} threads and cannot grow to {threads}; "
-            "ask for the larger count first"
-        )
-
-
-def ensure_threads_configured() -> None:
-    """Left alone, TVM would take half of the CPUs and pin them."""
-    if not getattr(_this_thread, "is_configured", False):
-        configure_threads(default_threads())
+    _tvm_runtime()
+    cpus = ["0"] * runnable_threads(os.cpu_count() or threads)
+    os.putenv(_BINDING, "0")  # only this stops the pinning, and it is read during this call alone
+    try:
+        tvm_ffi.get_global_func("runtime.config_threadpool")(_SHARE_ALL_CORES, threads, cpus)
+    finally:
+        if _BINDING in os.environ:
+            os.putenv(_BINDING, os.environ[_BINDING])
+        else:
+            os.unsetenv(_BINDING)

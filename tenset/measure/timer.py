@@ -2,6 +2,9 @@
 
 There its inputs were just written, so they are warm. Its weights were last read a whole run ago. So
 each run here takes its weights from the next stretch of a pool as large as the network's weights.
+
+remote/agent_timer.py is its twin for machines without Python; tests/measure/test_rpc.py holds them
+to the same verdicts.
 """
 
 import time
@@ -15,11 +18,12 @@ from tenset.backend.storage import aligned
 from tenset.measure.example import Examples, Inputs, placed
 from tenset.measure.jit import load_kernel
 from tenset.measure.threads import configure_threads
-from tenset.program.graph import ComputeGraph
+from tenset.program.graph import ComputeGraph, Stage
 from tenset.system.memory import allocate
 
 MAX_RUNS = 30
-POOL_VALUE = 0.01
+POOL_BYTE = 0x3C  # repeated, it is an ordinary number in every floating type: 0.01 in float32
+UNWRITTEN_BYTE = 0xFF  # a NaN in each of them
 
 
 class _Loaded(NamedTuple):
@@ -33,6 +37,11 @@ _examples = Examples()
 _loaded: dict[str, _Loaded] = {}
 _memory = {"pool": np.zeros(0, np.uint8), "scratch": np.zeros(0, np.uint8)}
 _cursor = 0
+
+
+def is_pooled(stage: Stage) -> bool:
+    """Integers may be indices, which must keep their values."""
+    return stage.is_weight and stage.dtype.is_float
 
 
 def begin_batch(
@@ -56,15 +65,15 @@ def check(graph: ComputeGraph, compiled: CompiledKernel) -> float:
             inputs[position] = placed(compiled.prepare(position, inputs[position], stage))
     addresses = [array.ctypes.data for array in (*inputs, example.output, _memory["scratch"])]
     # An element that the kernel skips, or reads before writing, must not pass on an old value.
-    example.output.view(np.uint8).fill(0xFF)
-    _memory["scratch"][: compiled.kernel.scratch_bytes].fill(0xFF)
+    example.output.view(np.uint8).fill(UNWRITTEN_BYTE)
+    _memory["scratch"][: compiled.kernel.scratch_bytes].fill(UNWRITTEN_BYTE)
     if function(*addresses):
         raise RuntimeError("the kernel reported a failure")
     compiled.restore(example.output)
     pooled = {
         position: aligned(inputs[position].nbytes)
         for position, stage in enumerate(graph.inputs)
-        if stage.is_weight and stage.dtype == "float32"
+        if is_pooled(stage)
     }
     kept = [array for position, array in enumerate(inputs) if position not in pooled]
     _loaded[compiled.kernel.symbol] = _Loaded(function, addresses, pooled, kept)
@@ -79,8 +88,8 @@ def time_runs(symbol: str, seconds: float, network_weight_bytes: int) -> list[fl
     cycle = network_weight_bytes * (network_weight_bytes > needed)  # else each run takes it all
     if len(_memory["pool"]) <= cycle + needed:
         _memory["pool"] = np.zeros(0, np.uint8)  # or both would be held for a moment
-        _memory["pool"] = allocate(cycle + needed + 4)
-        _memory["pool"].view(np.float32).fill(POOL_VALUE)
+        _memory["pool"] = allocate(cycle + needed + 1)
+        _memory["pool"].fill(POOL_BYTE)
     samples: list[float] = []
     spent = 0.0
     while len(samples) < 2 or (spent < seconds and len(samples) <= MAX_RUNS):

@@ -1,4 +1,4 @@
-"""Time rivals in turns, so that each meets the same noise and neither disturbs the other."""
+"""Time functions in turns, so that each meets the same noise and neither disturbs the other."""
 
 import math
 import statistics
@@ -15,9 +15,16 @@ _LEAST_TURNS = 2
 _WARM_UP_SECONDS = 0.02  # after a pause, cores take a while to speed up
 _QUIET_SECONDS = 0.02  # two ticks of the clock that counts CPU time
 _LONGEST_PAUSE_SECONDS = 1.0
-_STRETCHES = 4  # into which a rival's runs are cut, to see the host drift
-_LEAST_DRIFT, _MOST_DRIFT = 1.05, 1.3  # between these, it matters if the rivals are closer than it
+_STRETCHES = 4  # into which a function's runs are cut, to see the machine drift
+_LEAST_DRIFT, _MOST_DRIFT = 1.05, 1.3  # between these, it matters if two are closer than it
 _MOST_WAITING = 0.15
+
+
+def seconds_to_spend(function: Callable[[], object], least: float, most: float) -> float:
+    """For `WANTED_RUNS` of it."""
+    if least == most:
+        return least
+    return min(max(_time_block(function, 1, 0)[0] * WANTED_RUNS, least), most)
 
 
 def time_in_turns(
@@ -46,13 +53,13 @@ def time_in_turns(
 
 
 class NoiseWatch:
-    """From when it is made, whether the host lets timings be trusted."""
+    """From when it is made, whether the machine lets timings be trusted."""
 
     def __init__(self) -> None:
         self._before = _thread_times()
 
     def complaint(self, samples: Sequence[Sequence[float]], is_here: bool = True) -> str:
-        """For a user; empty if there is none. `samples` are those of one rival or two."""
+        """For a user; empty if there is none. `samples` are those of one function or two."""
         changes = [
             [now - then for now, then in zip(times, self._before.get(thread, (0, 0)), strict=True)]
             for thread, times in _thread_times().items()

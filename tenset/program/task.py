@@ -20,6 +20,10 @@ class Task:
     def graph(self) -> ComputeGraph:
         return self.variants[DIRECT]
 
+    def paired(self, program: "Program") -> tuple[ComputeGraph, Steps]:
+        """As a device builds it."""
+        return self.variants[program.variant], program.steps
+
 
 class Program(NamedTuple):
     variant: str

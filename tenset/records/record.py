@@ -75,10 +75,10 @@ class Record(NamedTuple):
     target_host: str = ""
     input_names: tuple[str, ...] = ()  # of buffers that were registered with the task
     version: str = "v0.6"
-    task_fields: int = 6  # how many the line spells out; 0 where it is AutoTVM's
+    task_fields: int = 6  # how many the line spells out; 0 where it is of another format
 
     @property
-    def is_autotvm(self) -> bool:
+    def is_foreign(self) -> bool:
         """Then `steps` are its knobs."""
         return not self.task_fields
 

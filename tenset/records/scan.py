@@ -1,13 +1,12 @@
 """Stream the records of many logs, and count the lines that are none."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from tenset.errors import TensetError
-from tenset.records.autotvm import parse_config_record
-from tenset.records.record import AUTOTVM, Record, RecordError, log_lines, parse_record
+from tenset.records.record import Record, RecordError, log_lines, parse_record
 
 
 class Line(NamedTuple):
@@ -23,10 +22,19 @@ class Skip(NamedTuple):
     line: int
 
 
+class OtherFormat(NamedTuple):
+    """Of logs whose lines can be counted and merged, though they hold no steps."""
+
+    name: str
+    refusal: str  # what `parse_record` says of its lines
+    parse: Callable[[bytes], Record]
+    task_name: Callable[[str], str]  # from a key
+
+
 @dataclass
 class Scan:
     logs: Sequence[Path]
-    takes_autotvm: bool = False
+    other: OtherFormat | None = None
     skipped: dict[str, Skip] = field(default_factory=dict)  # by cause, in the latest pass
 
     def lines(self) -> Iterator[Line]:
@@ -43,7 +51,7 @@ class Scan:
                 has_records = has_records or record is not None
                 yield Line(log, number, text, record)
         if not has_records:
-            writers = "auto_scheduler" + ", AutoTVM" * self.takes_autotvm
+            writers = "auto_scheduler" + (f", {self.other.name}" if self.other else "")
             raise TensetError(f"{self._why_empty()}; name logs that {writers} or tune wrote")
 
     def records(self) -> Iterator[tuple[Line, Record]]:
@@ -53,8 +61,8 @@ class Scan:
         try:
             return parse_record(text)
         except RecordError as error:
-            if self.takes_autotvm and str(error) == AUTOTVM:
-                return parse_config_record(text).as_record()
+            if self.other and str(error) == self.other.refusal:
+                return self.other.parse(text)
             raise
 
     def _why_empty(self) -> str:

@@ -9,11 +9,10 @@ from pathlib import Path
 from tenset.errors import ProgramError, TensetError
 from tenset.program.operators.recognise import describe
 from tenset.program.target import parse_target
-from tenset.records.autotvm import short_name
 from tenset.records.catalog import Catalog, Workload, identity, machine_name
 from tenset.records.folders import machine_folder_of
 from tenset.records.record import Record, canonical_key, error_name
-from tenset.records.scan import Line, Scan
+from tenset.records.scan import Line, OtherFormat, Scan
 
 
 @dataclass
@@ -24,7 +23,7 @@ class Tally:
     target_kind: str
     model: str  # the target's -model or the machine's folder, if there is either
     machine: str  # the model, or else the target and the hardware
-    is_autotvm: bool
+    other: OtherFormat | None  # the format of its records, if they are not ours
     records: int = 0
     unmeasured: int = 0
     errors: Counter[str] = field(default_factory=Counter)
@@ -36,7 +35,7 @@ class Tally:
         with suppress(ProgramError):
             if self.workload:
                 return describe(self.workload.task.graph)
-        return short_name(self.key) if self.is_autotvm else self.key
+        return self.other.task_name(self.key) if self.other else self.key
 
     def add(self, line: Line, record: Record) -> None:
         self.records += 1
@@ -49,7 +48,7 @@ class Tally:
             self.best, self.key, self.latency_seconds = line, record.key, latency
 
 
-def _empty_tally(log: Path, record: Record, catalog: Catalog) -> Tally:
+def _empty_tally(log: Path, record: Record, catalog: Catalog, other: OtherFormat | None) -> Tally:
     kind, model, text = "", "", record.target
     with suppress(TensetError):
         target = parse_target(text)
@@ -58,7 +57,9 @@ def _empty_tally(log: Path, record: Record, catalog: Catalog) -> Tally:
     workload = catalog.find(log, record.key)
     machine = machine_name(model, text, record, workload)
     name = identity(workload.task) if workload else canonical_key(record.key)
-    return Tally(name, record.key, workload, kind, model, machine, record.is_autotvm)
+    return Tally(
+        name, record.key, workload, kind, model, machine, other if record.is_foreign else None
+    )
 
 
 def tally_tasks(scan: Scan, catalog: Catalog) -> list[Tally]:
@@ -68,7 +69,7 @@ def tally_tasks(scan: Scan, catalog: Catalog) -> list[Tally]:
     for line, record in scan.records():
         source = (line.log, record.key, record.target, record.hardware)
         if not (tally := owners.get(source)):
-            new = _empty_tally(line.log, record, catalog)
+            new = _empty_tally(line.log, record, catalog, scan.other)
             tally = tallies.setdefault((new.identity, new.target_kind, new.machine), new)
             owners[source] = tally
         tally.add(line, record)

@@ -4,23 +4,18 @@ import math
 import random
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from tenset.program.task import Program
-from tenset.search.space import Candidate, Space
+from tenset.search.candidate import Candidate
+from tenset.search.space import Space
 
 Score = Callable[[Sequence[Program]], np.ndarray]  # higher is better; NaN rules a program out
 
 _SAMPLES, _GENERATIONS, _CHILDREN, _PARENTS, _KEPT = 512, 3, 256, 32, 512
 # A score is a little less telling each time that a program's sketch, or its tile too, is picked.
 _SAME_SKETCH, _SAME_TILE = 0.98, 0.97
-
-
-class Proposal(NamedTuple):
-    candidate: Candidate
-    score: float
 
 
 def _sketch(candidate: Candidate) -> Hashable:
@@ -37,75 +32,75 @@ class Evolution:
     ) -> None:
         self._space, self._score, self._random = space, score, random.Random(seed)
         self._taken = {program.frozen() for program in measured}
-        self._pool: dict[Program, Proposal] = {}
-        self._results: list[tuple[float, Proposal]] = []
+        self._pool: dict[Program, Candidate] = {}
+        self._results: list[tuple[float, Candidate]] = []
         self._picks: Counter[Hashable] = Counter()
 
     def exclude(self, programs: Iterable[Program]) -> None:
-        """Call it before the first proposal."""
+        """Call it before the first `propose`."""
         self._taken.update(programs)
 
-    def observe(self, proposal: Proposal, latency_seconds: float) -> None:
-        if math.isfinite(latency_seconds) and proposal.candidate.choices:  # or it cannot breed
-            self._results.append((latency_seconds, proposal))
+    def observe(self, candidate: Candidate, latency_seconds: float) -> None:
+        if math.isfinite(latency_seconds) and candidate.choices:  # or it cannot breed
+            self._results.append((latency_seconds, candidate))
             self._results.sort(key=lambda result: result[0])
 
-    def propose(self, count: int, rescore: bool = False, effort: float = 1) -> list[Proposal]:
+    def propose(self, count: int, rescore: bool = False, effort: float = 1) -> list[Candidate]:
         """Fewer than `count` only when the space runs out. `rescore` says that scores changed."""
         if rescore:
             known, self._pool = self._pool, {}
-            self._add(proposal.candidate for proposal in known.values())
+            self._add(known.values())
         effort *= max(count / 16, 0.25 if self._pool else 1)
         self._add(self._space.sample() for _ in range(int(_SAMPLES * effort) + count))
         for _ in range(_GENERATIONS):
             self._breed(self._varied(_PARENTS, Counter()), int(_CHILDREN * effort))
         # Half of the picks stay near what ran fastest, wherever the model would rather go.
-        fastest = [proposal for _, proposal in self._results[:2]]
+        fastest = [candidate for _, candidate in self._results[:2]]
         near = self._breed(fastest, 32 * count)
-        picks = self._take(sorted(near, key=lambda proposal: -proposal.score)[: count // 2])
+        picks = self._take(sorted(near, key=lambda candidate: -candidate.score)[: count // 2])
         picks += self._take(self._varied(count - len(picks), self._picks))
-        best = sorted(self._pool.values(), key=lambda proposal: -proposal.score)[:_KEPT]
-        self._pool = {proposal.candidate.program: proposal for proposal in best}
+        best = sorted(self._pool.values(), key=lambda candidate: -candidate.score)[:_KEPT]
+        self._pool = {candidate.program: candidate for candidate in best}
         return picks
 
-    def _add(self, candidates: Iterable[Candidate]) -> list[Proposal]:
+    def _add(self, candidates: Iterable[Candidate]) -> list[Candidate]:
         """Score the new ones; return all that are open to being picked."""
         distinct = {each.program: each for each in candidates if each.program not in self._taken}
         new = [each for program, each in distinct.items() if program not in self._pool]
         scores = self._score([each.program for each in new]).tolist() if new else []
         for candidate, score in zip(new, scores, strict=True):
             if not math.isnan(score):
-                self._pool[candidate.program] = Proposal(candidate, score)
+                self._pool[candidate.program] = candidate._replace(score=score)
         return [self._pool[program] for program in distinct if program in self._pool]
 
-    def _breed(self, parents: Sequence[Proposal], count: int) -> list[Proposal]:
+    def _breed(self, parents: Sequence[Candidate], count: int) -> list[Candidate]:
         chosen = self._random.choices(parents, k=count) if parents else []
-        return self._add(self._space.mutate(parent.candidate) for parent in chosen)
+        return self._add(self._space.mutate(parent) for parent in chosen)
 
-    def _varied(self, count: int, picks: Counter[Hashable]) -> list[Proposal]:
+    def _varied(self, count: int, picks: Counter[Hashable]) -> list[Candidate]:
         """The best, where each pick counts against its like."""
-        families: dict[Hashable, list[Proposal]] = {}
-        for proposal in sorted(self._pool.values(), key=lambda proposal: proposal.score):
-            families.setdefault(_tile(proposal.candidate), []).append(proposal)
+        families: dict[Hashable, list[Candidate]] = {}
+        for candidate in sorted(self._pool.values(), key=lambda candidate: candidate.score):
+            families.setdefault(_tile(candidate), []).append(candidate)
         picks = picks.copy()
 
         def worth(tile: Hashable) -> float:
             best = families[tile][-1]
-            discount = _SAME_TILE ** picks[tile] * _SAME_SKETCH ** picks[_sketch(best.candidate)]
+            discount = _SAME_TILE ** picks[tile] * _SAME_SKETCH ** picks[_sketch(best)]
             return best.score - abs(best.score) * (1 - discount)
 
-        chosen: list[Proposal] = []
+        chosen: list[Candidate] = []
         while families and len(chosen) < count:
             tile = max(families, key=worth)
             chosen.append(families[tile].pop())
-            picks.update((tile, _sketch(chosen[-1].candidate)))
+            picks.update((tile, _sketch(chosen[-1])))
             if not families[tile]:
                 del families[tile]
         return chosen
 
-    def _take(self, proposals: list[Proposal]) -> list[Proposal]:
-        for candidate, _ in proposals:
+    def _take(self, candidates: list[Candidate]) -> list[Candidate]:
+        for candidate in candidates:
             del self._pool[candidate.program]
             self._taken.add(candidate.program)
             self._picks.update((_tile(candidate), _sketch(candidate)))
-        return proposals
+        return candidates

@@ -2,20 +2,16 @@
 
 import random
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from tenset.program.machine import Machine
 from tenset.program.operators.blocked import is_relaid
 from tenset.program.task import DIRECT, Program, Task
+from tenset.search.candidate import Candidate
 from tenset.search.rules import RULES
 from tenset.search.rules.rows import generic_sketch
 from tenset.search.sketch import Option
 from tenset.search.writer import Writer
-
-
-class Candidate(NamedTuple):
-    program: Program  # hashable: its steps are tuples
-    choices: Mapping[str, Hashable]  # what was chosen wherever there was more than one option
 
 
 class Space:

@@ -77,13 +77,11 @@ def dump_programs(
         return 0
     search = TaskSearch(0, task, machine, model, seed + len(known))
     searched = round(missing * searched_share)
-    proposals = search.evolution.propose(searched) if searched else []
-    programs = dict.fromkeys([*known, *(each.candidate.program for each in proposals)])
+    favourites = search.evolution.propose(searched) if searched else []
+    programs = dict.fromkeys([*known, *(each.program for each in favourites)])
     while len(programs) < size:
         before = len(programs)
-        programs |= dict.fromkeys(
-            each.candidate.program for each in search.sample(max(missing, 256))
-        )
+        programs |= dict.fromkeys(each.program for each in search.sample(max(missing, 256)))
         if len(programs) == before:
             break
     new = list(programs)[len(set(known)) :][:missing]

@@ -1,9 +1,6 @@
-"""Which log a run writes to, and what an earlier run left in it. No log is ever overwritten."""
+"""What an earlier run left in a log."""
 
-import fcntl
-import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -11,59 +8,15 @@ from pathlib import Path
 from tenset.errors import TensetError
 from tenset.program.machine import machine_of
 from tenset.program.task import Task
-from tenset.records.compression import OPENERS
 from tenset.records.task_file import IMPORTER
-from tenset.records.tuning_log import TaskFile, Trial, read_tuning_log, write_task_file
-from tenset.system.files import check_writable
-from tenset.tuning.inheritance import heirs_of, inherited, is_same_network, with_variants_of
-
-
-def _numbered(base: Path) -> dict[int, Path]:
-    """x.json is number 0; x.1.json, x.2.json and so on follow."""
-    pattern = re.compile(rf"{re.escape(base.stem)}(?:\.([1-9]\d*))?{re.escape(base.suffix)}")
-    matches = ((pattern.fullmatch(path.name), path) for path in base.parent.iterdir())
-    return {int(match[1] or 0): path for match, path in matches if match}
-
-
-def newest_log(base: Path, needs_trials: bool = False) -> Path | None:
-    """A run that is stopped early leaves an empty log, which must not hide a good one."""
-    logs = _numbered(base) if base.parent.is_dir() else {}
-    logs = {number: log for number, log in logs.items() if not needs_trials or log.stat().st_size}
-    return logs[max(logs)] if logs else None
-
-
-def start_log(base: Path, task_file: TaskFile) -> Path:
-    number = max(_numbered(base), default=-1)
-    while True:
-        number += 1
-        log = base.with_name(f"{base.stem}.{number}{base.suffix}") if number else base
-        try:
-            log.touch(exist_ok=False)
-        except FileExistsError:  # another run was quicker
-            continue
-        write_task_file(log, task_file)
-        return log
-
-
-@contextmanager
-def locked(log: Path) -> Iterator[None]:
-    """Two runs would each write the task file without the other's variants, and repeat trials."""
-    with log.open("ab") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise TensetError(
-                f"{log}: another tune is writing to it; wait for that, or name another --log-file"
-            ) from None
-        yield
-
-
-def check_appendable(log: Path) -> None:
-    if log.suffix in OPENERS:
-        raise TensetError(
-            f"{log}: a compressed log cannot grow; decompress it, or name one that ends in .json"
-        )
-    check_writable(log)
+from tenset.records.tuning_log import TaskFile, Trial, read_tuning_log
+from tenset.tuning.inheritance import (
+    VariantOf,
+    heirs_of,
+    inherited,
+    is_same_network,
+    with_variants_of,
+)
 
 
 @dataclass(frozen=True)
@@ -84,7 +37,9 @@ class History:
         )
 
 
-def read_history(log: Path, n_lines: int | None, tasks: Sequence[Task]) -> History:
+def read_history(
+    log: Path, n_lines: int | None, tasks: Sequence[Task], variant_of: VariantOf = lambda *_: None
+) -> History:
     history = read_tuning_log(log, n_lines)
     file, digests = history.task_file, [task.graph.digest for task in tasks]
     current = [task for task in file.tasks if task.calls]
@@ -106,7 +61,7 @@ def read_history(log: Path, n_lines: int | None, tasks: Sequence[Task]) -> Histo
     names: list[list[str]] = [[] for _ in tasks]
     for old, positions in zip(file.tasks, heirs, strict=True):
         for at in positions:
-            own[at] = with_variants_of(own[at], old)
+            own[at] = with_variants_of(own[at], old, variant_of)
             names[at].append(old.graph.digest)
     machine = machine_of(file.target, file.cores)
 

@@ -1,8 +1,8 @@
-"""The network to tune: imported, cut into tasks, and held to a reference's answers."""
+"""Phase 1. The network to tune: imported, cut into tasks, and held to a reference's answers."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,24 +10,29 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from tenset.backend.compiled import CompiledKernel
+from tenset.backend.executable import Executable
+from tenset.backend.link import link
 from tenset.errors import TensetError
 from tenset.frontend import zoo
 from tenset.frontend.importer import import_network
 from tenset.frontend.interpret import interpreted_nodes
 from tenset.frontend.network import Network
-from tenset.frontend.source import ModelSource, built_source
+from tenset.frontend.source import ModelSource, built_source, given_source
 from tenset.measure.check import Check
+from tenset.measure.device import Device
+from tenset.measure.mismatch import check_import
 from tenset.program.graph import ComputeGraph
 from tenset.program.operators.variants import task_of
 from tenset.program.operators.winograd import keeps_exact
+from tenset.program.target import Target
 from tenset.program.task import Task
-
-Shapes = Mapping[str, tuple[int, ...]]
+from tenset.tuning.options import Options, Shapes
+from tenset.tuning.progress import Progress
 
 
 @dataclass(frozen=True)
 class Imported:
-    source: ModelSource
     network: Network
     tasks: tuple[Task, ...]
     check: Check
@@ -39,6 +44,11 @@ class Imported:
     @property
     def weight_bytes(self) -> int:
         return sum(array.nbytes for array in self.network.constants.values())
+
+    def executable(self, kernels: Sequence[CompiledKernel], target: Target) -> Executable:
+        """From a kernel for each task."""
+        names = {task.graph.digest: task.name for task in self.tasks}
+        return link(self.network, dict(zip(names, kernels, strict=True)), names, target)
 
     def activations(self, graph: ComputeGraph) -> list[np.ndarray] | None:
         """What a task's first call reads, given the example input."""
@@ -74,20 +84,36 @@ def built_in_tasks(name: str, shape: tuple[int, ...] | None = None) -> tuple[Tas
 
 
 @contextmanager
-def imported_network(
-    name: str, batch_size: int | None, shapes: Shapes, threads: int, note: Callable[[str], None]
-) -> Iterator[Imported]:
-    """Its check has no inputs yet."""
-    is_file = zoo.is_file_name(name)
-    with (
-        nullcontext(ModelSource.of_file(Path(name), name))
-        if is_file
-        else built_source(name, partial(_built_in, name, batch_size, shapes))
-    ) as source:
-        if not is_file:  # it was built in that shape
-            shapes, batch_size = {}, None
-        network = import_network(source.load(), name, shapes, batch_size)
-        yield Imported(source, network, tasks_of(network), Check(source, threads, note))
+def import_phase(options: Options, device: Device, progress: Progress) -> Iterator[Imported]:
+    """Yields the network once NumPy has run it, and given the reference's outputs."""
+    with _source_of(options) as source:
+        is_shaped = options.model is None and not options.is_file  # it was built in that shape
+        shapes = ({}, None) if is_shaped else (options.input_shape, options.batch_size)
+        network = import_network(source.load(), source.name, *shapes)
+        imported = Imported(
+            network, tasks_of(network), Check(source, device.threads, progress.note)
+        )
+        device.activations, check = imported.activations, imported.check
+        if not source.is_large:  # or both at once would take too much memory
+            device.start()
+        check.use_example(network.inputs, options.example_input, options.seed, network.index_limits)
+        if source.is_large:
+            check.close_peer()
+        found = check_import(check, network)
+        within = f"; the import is within {found.error or 0:.1e} of {found.reference}"
+        progress.note(
+            f"{source.name}: {len(imported.tasks)} tasks" + within * (found.error is not None)
+        )
+        yield imported
+
+
+def _source_of(options: Options) -> AbstractContextManager[ModelSource]:
+    name = options.network
+    if options.model is not None:
+        return given_source(name, options.model)
+    if options.is_file:
+        return nullcontext(ModelSource.of_file(Path(name), name))
+    return built_source(name, partial(_built_in, name, options.batch_size, options.input_shape))
 
 
 def _built_in(name: str, batch_size: int | None, shapes: Shapes) -> onnx.ModelProto:

@@ -6,17 +6,19 @@ its schedules: each is rewritten for the task that has taken the old one's place
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 from tenset.program.graph import ComputeGraph, label
 from tenset.program.machine import Machine
 from tenset.program.task import Program, Task
-from tenset.search.templates.conv2d import blocked_variant
 from tenset.search.transplant import transplant
 
 _CONTRACTIONS = ("conv", "conv_transpose", "dense", "batch_matmul")
 _GONE = ("rank", "cumulative_sum", "cumulative_prod")  # routines do their work now
+
+
+VariantOf = Callable[[ComputeGraph, str], ComputeGraph | None]  # from a graph and a name
 
 
 def _outline(graph: ComputeGraph) -> Hashable:
@@ -75,11 +77,9 @@ def is_same_network(old: Sequence[Task], new: Sequence[Task]) -> bool:
     )
 
 
-def with_variants_of(heir: Task, old: Task) -> Task:
-    """`heir` with the layouts that a template has added to `old`."""
-    added = {
-        name: blocked_variant(heir.graph, name) for name in old.variants.keys() - heir.variants
-    }
+def with_variants_of(heir: Task, old: Task, variant_of: VariantOf) -> Task:
+    """`heir` with the variants that a search has added to `old`."""
+    added = {name: variant_of(heir.graph, name) for name in old.variants.keys() - heir.variants}
     return replace(
         heir, variants={**heir.variants, **{n: g for n, g in sorted(added.items()) if g}}
     )

@@ -1,4 +1,4 @@
-"""The best programs of other logs, ours, Ansor's or AutoTVM's, for the tasks that they fit."""
+"""The best programs of other logs, ours or Ansor's, for the tasks that they fit."""
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
@@ -13,12 +13,9 @@ from tenset.program.operators.blocked import is_relaid
 from tenset.program.operators.recognise import signature
 from tenset.program.target import parse_target
 from tenset.program.task import Program, Task
-from tenset.records.autotvm import ConfigRecord, parse_config_record
 from tenset.records.catalog import Workload, catalog_for
 from tenset.records.record import Record
-from tenset.records.scan import Scan
-from tenset.search.templates.built_in import workload_of
-from tenset.search.templates.space import Template
+from tenset.records.scan import OtherFormat, Scan
 from tenset.search.transplant import transplant
 
 _KEPT = 4  # records of a key, as some may not fit or be the same
@@ -31,17 +28,12 @@ class _Entry(NamedTuple):
 
 
 class LoadedLogs:
-    def __init__(self, logs: Sequence[Path]) -> None:
-        scan, catalog = Scan(logs, takes_autotvm=True), catalog_for(logs)
+    def __init__(self, logs: Sequence[Path], other: OtherFormat | None = None) -> None:
+        """Lines of the `other` format give no program, and are not counted as damaged."""
+        scan, catalog = Scan(logs, other), catalog_for(logs)
         fastest: dict[tuple[Path, str, str], list[Record]] = {}
-        self._configs: dict[Hashable, list[ConfigRecord]] = {}
         for line, record in scan.records():
-            if record.is_autotvm:
-                config = parse_config_record(line.text)
-                if config.target.startswith("llvm"):
-                    operator = workload_of(config.template, config.args)
-                    self._configs.setdefault(operator, []).append(config)
-            elif 0 < record.latency_seconds < math.inf:
+            if not record.is_foreign and 0 < record.latency_seconds < math.inf:
                 kept = fastest.setdefault((line.log, record.key, record.target), [])
                 kept[:] = sorted([*kept, record], key=lambda each: each.latency_seconds)[:_KEPT]
         self.skipped_lines = sum(skip.lines for skip in scan.skipped.values())
@@ -52,15 +44,6 @@ class LoadedLogs:
                 if workload and not is_relaid(workload.graph):
                     entries = self._by_signature.setdefault(signature(workload.task.graph), [])
                     entries += [_Entry(record, workload) for record in records]
-
-    @property
-    def has_configs(self) -> bool:
-        return bool(self._configs)
-
-    def configs_for(self, template: Template) -> list[ConfigRecord]:
-        """Its own task's records, or else those of the same operator on the same shapes."""
-        records = self._configs.get(workload_of(template.name, template.args), [])
-        return [record for record in records if record.kwargs == template.kwargs] or records
 
     def programs_for(self, task: Task, machine: Machine) -> list[Program]:
         """The task's own records come before those of a task with another epilogue."""

@@ -1,6 +1,11 @@
 """What a run tells its caller while it works."""
 
-from typing import NamedTuple, Protocol
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+RESULT, NOTE, DETAIL = range(3)  # the levels of --verbose
 
 
 class TaskRow(NamedTuple):
@@ -11,17 +16,44 @@ class TaskRow(NamedTuple):
     trials: int
 
 
-class Status(NamedTuple):
-    rows: list[TaskRow]
-    current: int  # the task of the last batch
-    trials: int
-    seconds_left: float
+def estimated_seconds(rows: Sequence[TaskRow]) -> float:
+    return sum(row.calls * row.latency_seconds for row in rows)
 
 
-class Progress(Protocol):
-    def note(self, text: str) -> None: ...
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.3f}" if math.isfinite(seconds) else "-"
+
+
+@dataclass(frozen=True)
+class Event:
+    text: str  # one line
+    level: int = NOTE
+    trials: int | None = None  # this and the next are set after each batch
+    seconds_left: float | None = None
+    _rows: Sequence[TaskRow] = ()  # for the command's table: after each batch, and at the end
+    _current: int = 0  # the row of the last batch
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Progress:
+    send: Callable[[Event], object] = lambda event: None
+
+    def say(self, text: str) -> None:
+        self.send(Event(text, RESULT))
+
+    def note(self, text: str) -> None:
+        self.send(Event(text))
 
     def detail(self, text: str) -> None:
-        """For those who asked for more."""
+        self.send(Event(text, DETAIL))
 
-    def status(self, status: Status) -> None: ...
+    def status(self, rows: Sequence[TaskRow], current: int, trials: int, left: float) -> None:
+        minutes, seconds = divmod(round(left), 60)
+        summary, row = f"trial {trials}, {minutes}:{seconds:02} left", rows[current]
+        if math.isfinite(estimate := estimated_seconds(rows)):
+            summary += f", estimated {milliseconds(estimate)} ms"
+        text = f"[{summary}] {row.name}: {milliseconds(row.latency_seconds)} ms"
+        self.send(Event(text, NOTE, trials, left, rows, current))

@@ -11,8 +11,9 @@ from pathlib import Path
 import orjson
 
 from tenset.errors import ProgramError, TensetError
+from tenset.measure.device import Device
 from tenset.measure.fleet import as_finished
-from tenset.measure.station import Stations, Timed
+from tenset.measure.steady import SteadyBatches, Timed
 from tenset.program.graph import ComputeGraph
 from tenset.records.catalog import Catalog
 from tenset.records.compression import uncompressed_name
@@ -42,13 +43,14 @@ class Job:
 
 
 class Remeasurer:
-    def __init__(self, stations: Stations, catalog: Catalog, batch_size: int) -> None:
-        self._stations, self._catalog, self._batch_size = stations, catalog, batch_size
-        self.folder, self.tally = folder_of_machine(stations.target.option("model")), Tally()
+    def __init__(self, device: Device, catalog: Catalog, batch_size: int) -> None:
+        self._batches = SteadyBatches(device)
+        self._device, self._catalog, self._batch_size = device, catalog, batch_size
+        self.folder, self.tally = folder_of_machine(device.target.option("model")), Tally()
         self._in_flight: set[tuple[Path, bytes]] = set()
 
     def jobs_of(self, source: Path) -> Iterator[Job]:
-        """What this machine's log lacks, and no station has in hand."""
+        """What this machine's log lacks, and no machine has in hand."""
         log = self.folder / uncompressed_name(source).name
         done = {_identity(record) for record in read_records(log)} if log.exists() else set()
         done |= {identity for other, identity in self._in_flight if other == log}
@@ -75,15 +77,15 @@ class Remeasurer:
     def measure(self, jobs: Iterable[Job]) -> Iterator[int]:
         """Yields each batch's size once it is logged. Only this thread writes, so a batch that had
         to start again is logged once."""
-        stations, tally = self._stations, self.tally
+        machines, tally = self._device.timers.size, self.tally
 
         def work(job: Job) -> Timed:
-            return stations.measure(
+            return self._batches.measure(
                 job.graph, [(graph, each.steps) for each, graph in job.programs]
             )
 
         # With several machines, one more batch is built while they all time.
-        for job, timed in as_finished(work, jobs, stations.size + (stations.size > 1)):
+        for job, timed in as_finished(work, jobs, machines + (machines > 1)):
             records = self._records(job, timed)
             self.folder.mkdir(parents=True, exist_ok=True)
             append_records(job.log, records)
@@ -100,8 +102,8 @@ class Remeasurer:
         return [
             own_record(
                 record.key,
-                self._stations.target,
-                self._stations.threads,
+                self._device.target,
+                self._device.threads,
                 record.steps,
                 [each.latency_seconds if math.isfinite(each.latency_seconds) else FAILED_COST],
                 int(each.error),

@@ -4,30 +4,25 @@ import math
 import time
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
-from tenset.backend.compiled import CompiledKernel
 from tenset.backend.storage import STACK_LIMIT_BYTES
 from tenset.learning.dataset.programs import Examples, Programs, Source, joined, labels_of
 from tenset.learning.features.featurize import featurize
 from tenset.learning.features.names import FEATURE_NAMES
 from tenset.learning.models.cost_model import CostModel
-from tenset.measure.measurer import Measurement, Measurer
+from tenset.measure.device import Device, Measurement
 from tenset.program.machine import Machine
 from tenset.program.task import Program, Task
 from tenset.records.tuning_log import Trial
-from tenset.search.evolution import Evolution, Proposal
-from tenset.search.space import Candidate, Space
+from tenset.search.candidate import Candidate
+from tenset.search.evolution import Evolution
+from tenset.search.space import Space
 
-RIVALS = 4
+_FINALISTS = 4
+_GIVE_UP_AFTER = 24  # failures of a task without any success
 _SAFE_TILE = (0.49, 0.76)  # of the registers
-
-
-class Rival(NamedTuple):
-    trial: Trial
-    compiled: CompiledKernel | None  # None if an earlier run measured it
 
 
 def features_of(task: Task, machine: Machine, programs: Sequence[Program]) -> np.ndarray:
@@ -60,7 +55,73 @@ def examples_of(searches: Sequence["TaskSearch"]) -> Examples:
     return Examples(programs, labels_of(latencies, groups), groups)
 
 
-class TaskSearch:
+class Search:
+    """What the search loop drives. A subclass says where candidates come from."""
+
+    has_starters = False  # candidates from other logs, which wait to be measured
+
+    def __init__(self, position: int, task: Task, earlier: Sequence[Trial] = ()) -> None:
+        self.position, self.task, self.trials = position, task, list(earlier)
+        self.finalists: list[Candidate] = []  # the fastest first
+        self.trials_without_gain = 0
+        for trial in earlier:
+            self.keep(Candidate(trial.program, trial=trial))
+
+    @property
+    def best_seconds(self) -> float:
+        return self.finalists[0].latency_seconds if self.finalists else math.inf
+
+    def patience(self, early_stopping: float) -> float:
+        """How many more trials it may take without a gain."""
+        return (early_stopping if self.finalists else _GIVE_UP_AFTER) - self.trials_without_gain
+
+    def propose(self, count: int, rescore: bool) -> list[Candidate]:
+        """None once the space has run out. `rescore` says that the cost model has changed."""
+        raise NotImplementedError
+
+    def measure(
+        self, candidates: Sequence[Candidate], device: Device, network_weight_bytes: int
+    ) -> list[tuple[Trial, str]]:
+        """The new trials, each with the cause of its failure if it failed."""
+        results, new = self._results(candidates, device, network_weight_bytes), []
+        for candidate, result in zip(candidates, results, strict=True):
+            trial = Trial(
+                self.position,
+                candidate.program,
+                (result.latency_seconds,),
+                int(result.error),
+                round(result.seconds, 3),
+                round(time.time(), 1),
+                None if math.isnan(candidate.score) else round(candidate.score, 4),
+            )
+            self._observe(candidate, trial, result.message)
+            self.keep(candidate._replace(trial=trial, compiled=result.compiled))
+            self.trials.append(trial)
+            new.append((trial, result.message))
+        return new
+
+    def _results(
+        self, candidates: Sequence[Candidate], device: Device, network_weight_bytes: int
+    ) -> list[Measurement]:
+        built = (each for each in self.finalists if each.compiled)
+        baseline = next((Measurement(each.compiled, each.latency_seconds) for each in built), None)
+        programs = [self.task.paired(each.program) for each in candidates]
+        return device.measure(self.task.graph, programs, network_weight_bytes, baseline)
+
+    def _observe(self, candidate: Candidate, trial: Trial, cause: str) -> None:
+        raise NotImplementedError
+
+    def keep(self, measured: Candidate) -> None:
+        is_gain = measured.latency_seconds < self.best_seconds
+        self.trials_without_gain = 0 if is_gain else self.trials_without_gain + 1
+        if measured.latency_seconds < math.inf:
+            ranked = sorted([*self.finalists, measured], key=lambda each: each.latency_seconds)
+            self.finalists = ranked[:_FINALISTS]
+
+
+class TaskSearch(Search):
+    """Evolves the programs of the sketch rules under a cost model."""
+
     def __init__(
         self,
         position: int,
@@ -70,24 +131,12 @@ class TaskSearch:
         seed: int,
         earlier: Sequence[Trial] = (),
     ) -> None:
-        self.position, self.task, self.model, self.machine = position, task, model, machine
-        self.seed, self.trials = seed, list(earlier)
-        self.rivals: list[Rival] = []  # the fastest first
+        super().__init__(position, task, earlier)
+        self.model, self.machine, self.seed = model, machine, seed
         self.space = Space(task, machine, seed + len(earlier))
         self.evolution = Evolution(self.space, self.score, seed, (each.program for each in earlier))
         self._shown = 0  # trials that the model has observed
         self._starters: list[Program] = []
-        self._keep([Rival(trial, None) for trial in earlier])
-
-    @property
-    def best_seconds(self) -> float:
-        return self.rivals[0].trial.latency_seconds if self.rivals else math.inf
-
-    @property
-    def trials_without_gain(self) -> int:
-        return len(self.trials) - (
-            self.trials.index(self.rivals[0].trial) + 1 if self.rivals else 0
-        )
 
     def score(self, programs: Sequence[Program], is_cautious: bool = False) -> np.ndarray:
         features = features_of(self.task, self.machine, programs)
@@ -103,29 +152,24 @@ class TaskSearch:
         stack_bytes = column("private_scratch") * self.machine.l1_bytes
         return np.where(stack_bytes < STACK_LIMIT_BYTES * 0.8, scores, np.nan)
 
+    def scored(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        scores = self.score([each.program for each in candidates]).tolist() if candidates else []
+        return [each._replace(score=score) for each, score in zip(candidates, scores, strict=True)]
+
     def start_from(self, programs: Sequence[Program]) -> None:
         tried = {trial.program.frozen() for trial in self.trials}
         self._starters = [program for program in programs if program not in tried]
+        self.has_starters |= bool(self._starters)
         self.evolution.exclude(self._starters)
 
-    @property
-    def has_starters(self) -> bool:
-        return bool(self._starters)
-
-    def propose(self, count: int, rescore: bool) -> list[Proposal]:
+    def propose(self, count: int, rescore: bool) -> list[Candidate]:
         """Programs to start from take half of a batch at most: the model's may well be faster."""
         half = math.ceil(count / 2)
         taken, self._starters = self._starters[:half], self._starters[half:]
-        scores = self.score(taken).tolist() if taken else []
-        proposals = [
-            Proposal(Candidate(program, {}), score)
-            for program, score in zip(taken, scores, strict=True)
-        ]
-        if count > len(proposals):
-            proposals += self._new_proposals(count - len(proposals), rescore)
-        return proposals
+        new = self._new_candidates(count - len(taken), rescore) if count > len(taken) else []
+        return self.scored([*map(Candidate, taken)]) + new
 
-    def _new_proposals(self, count: int, rescore: bool) -> list[Proposal]:
+    def _new_candidates(self, count: int, rescore: bool) -> list[Candidate]:
         return self.evolution.propose(count, rescore)
 
     def favourites(self, count: int) -> list[Program]:
@@ -133,52 +177,16 @@ class TaskSearch:
         their accumulators must be many enough to hide latency, and few enough not to spill."""
         tried = (trial.program for trial in self.trials)
         evolution = Evolution(self.space, partial(self.score, is_cautious=True), count, tried)
-        programs = [proposal.candidate.program for proposal in evolution.propose(count)]
+        programs = [each.program for each in evolution.propose(count)]
         return programs or [self.space.sample().program]  # the features may not fit its indices
 
-    def sample(self, count: int) -> list[Proposal]:
+    def sample(self, count: int) -> list[Candidate]:
         """Programs drawn at random, whatever the model thinks of them."""
-        candidates = [self.space.sample() for _ in range(count)]
-        scores = self.score([candidate.program for candidate in candidates]).tolist()
-        return [
-            Proposal(*pair)
-            for pair in zip(candidates, scores, strict=True)
-            if not math.isnan(pair[1])
-        ]
+        drawn = self.scored([self.space.sample() for _ in range(count)])
+        return [each for each in drawn if not math.isnan(each.score)]
 
-    def measure(
-        self, proposals: Sequence[Proposal], measurer: Measurer, network_weight_bytes: int
-    ) -> list[tuple[Trial, str]]:
-        """The new trials, each with the cause of its failure if it failed."""
-        programs = [proposal.candidate.program for proposal in proposals]
-        gauge = next(
-            (
-                Measurement(compiled, trial.latency_seconds)
-                for trial, compiled in self.rivals
-                if compiled
-            ),
-            None,
-        )
-        results = measurer.measure(self.task, programs, network_weight_bytes, gauge)
-        new = []
-        for proposal, result in zip(proposals, results, strict=True):
-            trial = Trial(
-                self.position,
-                proposal.candidate.program,
-                (result.latency_seconds,),
-                int(result.error),
-                round(result.seconds, 3),
-                round(time.time(), 1),
-                None if math.isnan(proposal.score) else round(proposal.score, 4),
-            )
-            self._observe(proposal, trial)
-            self._keep([Rival(trial, result.compiled)])
-            self.trials.append(trial)
-            new.append((trial, result.message))
-        return new
-
-    def _observe(self, proposal: Proposal, trial: Trial) -> None:
-        self.evolution.observe(proposal, trial.latency_seconds)
+    def _observe(self, candidate: Candidate, trial: Trial, cause: str) -> None:
+        self.evolution.observe(candidate, trial.latency_seconds)
 
     def show_new_trials(self) -> None:
         """To the model, for its next update."""
@@ -191,9 +199,3 @@ class TaskSearch:
         programs = [trial.program for trial in trials]
         features = features_of(self.task, self.machine, programs)
         return with_sources(self.task, self.machine, programs, features)
-
-    def _keep(self, rivals: Sequence[Rival]) -> None:
-        working = [
-            each for each in (*self.rivals, *rivals) if each.trial.latency_seconds < math.inf
-        ]
-        self.rivals = sorted(working, key=lambda each: each.trial.latency_seconds)[:RIVALS]

@@ -15,7 +15,6 @@ import tvm
 import tenset
 from tenset.backend.export import check_exportable, export
 from tenset.backend.targets import missing_features, resolve_target
-from tenset.measure.threads import configure_threads
 from tenset.runtime.ports import Port
 from tests.runtime import toy
 from tests.runtime.toy import IDS, X
@@ -34,7 +33,6 @@ def path(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def module(path):
-    configure_threads(1)  # or TVM would pin the tests' own thread
     return tvm.runtime.load_module(str(path))
 
 

@@ -11,7 +11,7 @@ from tenset.backend.export import export
 from tenset.backend.kernel import compile_kernel
 from tenset.backend.targets import architecture_of, resolve_target
 from tenset.errors import TensetError
-from tenset.measure.remote.emulator import emulated_outputs
+from tenset.measure.devices.emulated import emulated_outputs
 from tenset.program.graph import ComputeGraph, compute, placeholder
 from tenset.runtime.ports import Port
 

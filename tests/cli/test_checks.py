@@ -14,12 +14,15 @@ import tenset
 from tenset.backend.kernel import compile_kernel
 from tenset.backend.targets import host_target
 from tenset.errors import TensetError
+from tenset.frontend.importer import import_network
+from tenset.frontend.source import ModelSource
+from tenset.measure.check import Check
+from tenset.measure.device import DeviceOptions
+from tenset.measure.devices.cpu import Cpu
 from tenset.measure.jit import run_in_process
-from tenset.measure.measurer import Measurer
 from tenset.measure.mismatch import check_import, check_outputs
 from tenset.measure.timing import NoiseWatch
-from tenset.tuning.imported import imported_network
-from tenset.tuning.winners import executable_of
+from tenset.tuning.imported import Imported, tasks_of
 from tests.models_for_tests import model_of, with_constants
 
 
@@ -36,9 +39,9 @@ def tune(call_tenset, tmp_path):
     return run
 
 
-def opened(model, tmp_path):
-    onnx.save(model, tmp_path / "m.onnx")
-    return imported_network(str(tmp_path / "m.onnx"), None, {}, 1, print)
+def opened(model):
+    network = import_network(model, "m")
+    return Imported(network, tasks_of(network), Check(ModelSource("m", lambda: model), 1, print))
 
 
 def test_a_check_that_compared_nothing_says_so(tune, call_tenset, tmp_path):
@@ -51,27 +54,25 @@ def test_a_check_that_compared_nothing_says_so(tune, call_tenset, tmp_path):
         assert json.loads(result.stdout).items() >= expected.items()
 
 
-def test_positive_inputs_are_tried_where_others_give_only_nan(tmp_path):
-    with opened(model_of("float[64] x", "l = Log(x) y = ReduceSum(l)"), tmp_path) as imported:
-        imported.check.use_example(imported.network.inputs, None, 0, {})
-        error, _, unchecked = check_import(imported.check, imported.network)
+def test_positive_inputs_are_tried_where_others_give_only_nan():
+    imported = opened(model_of("float[64] x", "l = Log(x) y = ReduceSum(l)"))
+    imported.check.use_example(imported.network.inputs, None, 0, {})
+    error, _, unchecked = check_import(imported.check, imported.network)
     assert error < 1e-5 and not unchecked
 
 
-def test_a_kernel_is_checked_on_activations_where_random_inputs_leave_its_domain(
-    tmp_path, one_builder
-):
+def test_a_kernel_is_checked_on_activations_where_random_inputs_leave_its_domain(one_builder):
     def model(function):
         body = f"d = Sub(x, a) s = Sqrt(d) y = {function}(s)"
         return with_constants(model_of("float[64] x", body), a=np.float32(5))
 
-    with Measurer(host_target(), 1, 60, 60) as measurer:
-        with opened(model("Neg"), tmp_path) as other:
-            (wrong,) = measurer.build([(other.tasks[0].graph, [])])
-        with opened(model("Abs"), tmp_path) as imported:
-            imported.check.use({"x": np.arange(6, 70, dtype=np.float32)})
-            graph, measurer.activations = imported.tasks[0].graph, imported.activations
-            results = measurer.run(graph, [wrong, *measurer.build([(graph, [])])], 0, rounds=0)
+    with Cpu(DeviceOptions(None, 1, 60, 60)) as device:
+        other = opened(model("Neg"))
+        (wrong,) = device.build([(other.tasks[0].graph, [])])
+        imported = opened(model("Abs"))
+        imported.check.use({"x": np.arange(6, 70, dtype=np.float32)})
+        graph, device.activations = imported.tasks[0].graph, imported.activations
+        results = device.run(graph, [wrong, *device.build([(graph, [])])], 0, rounds=0)
     assert [each.error.name for each in results] == ["WRONG_ANSWER_ERROR", "NO_ERROR"]
 
 
@@ -83,19 +84,19 @@ def test_the_first_node_that_differs_is_named(tune):
     )
 
 
-def test_the_first_kernel_that_differs_is_named(tmp_path):
+def test_the_first_kernel_that_differs_is_named():
     def model(function):
         body = f"a = MatMul(x, w) b = MatMul(a, v) c = {function}(b) y = MatMul(c, u)"
         return model_of("float[2,3] x", body, w=(3, 4), v=(4, 5), u=(5, 6))
 
-    with opened(model("Neg"), tmp_path) as other:
-        kernels = [compile_kernel(task.graph, [], host_target()) for task in other.tasks]
-    with opened(model("Abs"), tmp_path) as imported:
-        imported.check.use_example(imported.network.inputs, None, 0, {})
-        executable = executable_of(imported, kernels, host_target())
-        outputs = run_in_process(executable)(imported.inputs)
-        with pytest.raises(TensetError, match=r"differs is 'c' \(Abs\), or 'b' \(MatMul\) in the"):
-            check_outputs(imported.check, imported.network, outputs, "it", executable)
+    other = opened(model("Neg"))
+    kernels = [compile_kernel(task.graph, [], host_target()) for task in other.tasks]
+    imported = opened(model("Abs"))
+    imported.check.use_example(imported.network.inputs, None, 0, {})
+    executable = imported.executable(kernels, host_target())
+    outputs = run_in_process(executable)(imported.inputs)
+    with pytest.raises(TensetError, match=r"differs is 'c' \(Abs\), or 'b' \(MatMul\) in the"):
+        check_outputs(imported.check, imported.network, outputs, "it", executable)
 
 
 def test_a_file_that_onnx_runtime_cannot_load_has_another_reference(tune, call_tenset, tmp_path):
@@ -119,22 +120,22 @@ def test_a_file_that_onnx_runtime_cannot_load_has_another_reference(tune, call_t
         ("y = ReduceMax<axes=[1]>(x)", np.float32([[1, np.nan, 2], [1, 2, 3]])),
     ],
 )
-def test_onnx_runtimes_own_faults_do_not_refuse_a_right_network(tmp_path, body, x):
-    with opened(model_of(f"float{list(x.shape)} x", body), tmp_path) as imported:
-        imported.check.use({"x": x})
-        error, reference, _ = check_import(imported.check, imported.network)
-        assert error < 1e-6 and "node by node" in reference
-        with pytest.raises(TensetError, match="differs"):
-            check_outputs(
-                imported.check, imported.network, imported.check.peer()([x]), "its own answer"
-            )
+def test_onnx_runtimes_own_faults_do_not_refuse_a_right_network(body, x):
+    imported = opened(model_of(f"float{list(x.shape)} x", body))
+    imported.check.use({"x": x})
+    error, reference, _ = check_import(imported.check, imported.network)
+    assert error < 1e-6 and "node by node" in reference
+    with pytest.raises(TensetError, match="differs"):
+        check_outputs(
+            imported.check, imported.network, imported.check.peer()([x]), "its own answer"
+        )
 
 
 def test_a_large_model_stays_on_disk_and_its_name_need_not_be_utf8(
     tune, call_tenset, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("tenset.frontend.stored_tensors.LARGE_BYTES", 1000)
-    monkeypatch.setattr("tenset.tuning.finish._SIDE_BY_SIDE_BYTES", 1000)
+    monkeypatch.setattr("tenset.measure.devices.cpu._SIDE_BY_SIDE_BYTES", 1000)
     model, name = (
         model_of("float[2,256] x", "y = MatMul(x, w)", w=(256, 128)),
         os.fsdecode(b"\xe9.onnx"),

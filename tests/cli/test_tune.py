@@ -72,7 +72,7 @@ def test_a_frozen_mlp_is_adapted_once_half_of_the_tasks_have_trials(tune):
 def test_no_log_is_overwritten_and_the_newest_exports_new_weights(tune, folder):
     (folder / LOG).write_text("precious")
     result, messages = tune("--n-trials", 10, "--cost-model", "xgb", "--search-type", "random")
-    assert "Mixes of close rivals" in messages
+    assert "Mixes of finalists" in messages
     newest = folder / result["log_file"]
     assert newest.name == "cnn-B1-llvm.1.json" and (folder / LOG).read_text() == "precious"
     before, retrained = newest.read_bytes(), small_cnn()

@@ -2,6 +2,7 @@ import gc
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -70,41 +71,56 @@ def test_no_more_threads_start_than_can_run():
         assert pool.submit(network, [IDS, X]).result()[1] == runnable_threads(1024) < 1024
 
 
-def test_threads_are_as_asked_and_nothing_is_pinned(capfd, monkeypatch):
+def test_threads_are_as_asked_are_not_pinned_and_end_with_their_caller(capfd, monkeypatch):
     monkeypatch.setattr("tenset.measure.threads.runnable_threads", lambda threads: threads)
-    many = os.cpu_count() + 1
-    affinity = os.sched_getaffinity(0)
+    many, affinity = os.cpu_count() + 1, os.sched_getaffinity(0)
     network = run_in_process(toy.executable(counts_tasks=True))
 
+    def new_threads():
+        return {int(task.name) for task in Path("/proc/self/task").iterdir()} - earlier
+
     def in_a_fresh_thread():
-        for threads in (many, 1, 2):
+        for threads in (2, 1, many):
             configure_threads(threads)
             assert network([IDS, X])[1] == threads
-        for task in Path("/proc/self/task").iterdir():
-            assert task.name in earlier or os.sched_getaffinity(int(task.name)) == affinity
-        with pytest.raises(TensetError, match="cannot grow"):
-            configure_threads(many + 1)
+        assert [*map(os.sched_getaffinity, new_threads())] == [affinity] * many
 
-    earlier = {task.name for task in Path("/proc/self/task").iterdir()}
+    earlier = set()
+    earlier = new_threads()
     with ThreadPoolExecutor(1) as pool:
         pool.submit(in_a_fresh_thread).result()
-    inherited = subprocess.check_output(["sh", "-c", "echo $TVM_BIND_THREADS"], text=True)
-    assert inherited.strip() == os.environ.get("TVM_BIND_THREADS", "")
-    assert capfd.readouterr().err == ""
+    end = time.monotonic() + 10
+    while new_threads() and time.monotonic() < end:
+        time.sleep(0.01)
+    assert not new_threads() and capfd.readouterr().err == ""
 
 
-def test_the_runtime_loads_alone_and_tvm_can_follow():
-    script = (
-        "import sys; from tenset.measure.threads import configure_threads; configure_threads(1)\n"
-        "print('tvm' in sys.modules); import tvm; print(tvm.runtime.num_threads())"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"False", b"1"]
+@pytest.mark.parametrize("compiler", ["", "missing"])
+def test_kernels_run_on_the_librarys_pool_and_without_a_compiler_on_tvms(compiler):
+    script = """import ctypes, os, sys
+sys.modules["torch"] = None
+from tenset.measure.jit import run_in_process
+from tenset.measure.threads import configure_threads, context_function, _tvm_runtime
+from tests.runtime import toy
+affinity, counts = os.sched_getaffinity(0), []
+network = run_in_process(toy.executable(counts_tasks=True))
+for threads in (1, 2):
+    configure_threads(threads)
+    counts.append(int(network([toy.IDS, toy.X])[1]))
+name = "TVMBackendParallelLaunch"
+is_tvms = context_function(name) == ctypes.cast(_tvm_runtime()[name], ctypes.c_void_p).value
+print(*counts, is_tvms, os.sched_getaffinity(0) == affinity)
+os.system("echo $TVM_BIND_THREADS")"""
+    environment = os.environ | {"CC": compiler, "PYTHONPATH": os.pathsep.join(sys.path)}
+    words = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert words.split() == ["1", str(runnable_threads(2)), str(bool(compiler)), "True"]
 
 
 def test_tvm_loads_without_pytorch_which_can_follow():
     script = """import sys
-from tenset.system.imports import import_without_torch
-import_without_torch("tvm")
+from tenset.system.imports import claim_process, import_quickly
+claim_process()
+import_quickly("tvm")
 import tenset.tuning.tune
 assert "tvm" in sys.modules and "torch" not in sys.modules
 import torch"""

@@ -13,16 +13,16 @@ from tenset.backend.executable import Kernel
 from tenset.backend.export import export
 from tenset.backend.targets import host_target
 from tenset.cli import main
+from tenset.measure.device import DeviceOptions
+from tenset.measure.devices import open_device
 from tenset.measure.example import PERIOD
-from tenset.measure.measurer import Measurer
-from tenset.measure.remote.servers import Servers
+from tenset.measure.network import NetworkJob
 from tenset.program.graph import ComputeGraph, compute, placeholder
 from tenset.program.machine import machine_of
 from tenset.records.record import MeasureErrorNo
 from tenset.records.tuning_log import read_tuning_log
 from tenset.runtime.cores import default_threads, runnable_threads
 from tenset.search.space import Space
-from tenset.system.worker import Worker
 from tests.measure.small_dataset import dump_small_tasks, measured, unmeasured
 from tests.models_for_tests import main_task, small_cnn
 from tests.runtime import toy
@@ -32,6 +32,11 @@ from tests.runtime import toy
 def tracker():
     with Tracker() as tracker:
         yield tracker
+
+
+def servers_of(tracker, threads, run_timeout=25, note=print):
+    address = f"{HOST}:{tracker.port}"
+    return open_device(DeviceOptions(None, threads, 60, run_timeout, address, KEY), note)
 
 
 def test_a_network_is_tuned_checked_and_timed_on_servers(tracker, call_tenset, tmp_path):
@@ -88,17 +93,14 @@ def test_a_kernel_that_crashes_hangs_or_is_wrong_costs_one_trial_and_no_server(t
         subprocess.run(command, input=f"int bad(void) {{ {body} }}".encode(), check=True)
         return Kernel("bad", (tmp_path / "k.o").read_bytes(), 0)
 
-    with (
-        Servers(HOST, tracker.port, KEY, None, notes.append, Worker("tvm.rpc")) as servers,
-        Measurer(servers.target, 2, 60, 1, servers) as measurer,
-    ):
-        (good,) = measurer.build([(graph, [])])
+    with servers_of(tracker, 2, 1, notes.append) as device:
+        (good,) = device.build([(graph, [])])
         bodies = "return *(volatile int *)0;", "for (;;);", "return 0;"
         bad = [
             replace(good, compiled=replace(good.compiled, kernel=kernel_of(each)))
             for each in bodies
         ]
-        results = measurer.run(graph, [good, *bad], 0)
+        results = device.run(graph, [good, *bad], 0)
     assert [each.error for each in results] == [
         MeasureErrorNo.NO_ERROR,
         MeasureErrorNo.RUNTIME_DEVICE_ERROR,
@@ -119,26 +121,31 @@ def test_a_server_may_work_in_any_folder_and_starts_only_threads_that_can_run(tm
         "time.sleep(600)"
     )
     export(toy.executable(counts_tasks=True), tmp_path / "toy.so")
-    request = tmp_path / "toy.so", [toy.IDS, toy.X], 1024, None
+    seen = []
+    job = NetworkJob(
+        tmp_path / "toy.so",
+        None,
+        [toy.IDS, toy.X],
+        lambda each, *_: seen.extend(each),
+        None,
+        (0.01, 0.01),
+    )
     with Tracker() as tracker:
         tracker.serve(1, ("-c", server))
-        with Servers(HOST, tracker.port, KEY, None, print, Worker("tvm.rpc")) as servers:
-            run = servers.use(lambda server: server.run_network(*request))
-    assert run.outputs[1] == runnable_threads(1024)
+        with servers_of(tracker, 1024) as device:
+            device.run_network(job)
+    assert seen[1] == runnable_threads(1024)
 
 
 def test_arrays_of_several_periods_arrive_whole_for_every_variant(tracker):
     tracker.serve(max(len(tracker.servers), 1))
     task = main_task("float[1,96,10,10] x", "y = Conv<pads=[1,1,1,1]>(x, w)", w=(112, 96, 3, 3))
     assert min(task.graph.inputs[0].size, 96 * 112) > PERIOD
-    with (
-        Servers(HOST, tracker.port, KEY, None, print, Worker("tvm.rpc")) as servers,
-        Measurer(servers.target, 2, 60, 25, servers) as measurer,
-    ):
-        space = Space(task, machine_of(servers.target, 2), 0)
+    with servers_of(tracker, 2, 25, print) as device:
+        space = Space(task, machine_of(device.target, 2), 0)
         programs = {each.variant: each for each in (space.sample().program for _ in range(60))}
         assert {"direct", "winograd2"} <= programs.keys()
-        results = measurer.measure(task, list(programs.values()), 0)
+        results = device.measure(task.graph, [*map(task.paired, programs.values())], 0)
     assert [each.message for each in results] == [""] * len(programs)
 
 

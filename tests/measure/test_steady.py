@@ -2,12 +2,12 @@ import itertools
 
 import pytest
 
-from tenset.measure.measurer import Measurement
+from tenset.measure.device import Measurement
 from tenset.measure.steady import SteadyTimer
 
 
 def timed(speeds, latencies):
-    """After five readings at the usual speed of 100, the gauge reads `speeds`."""
+    """After five readings at the usual speed of 100, the peak reads `speeds`."""
     readings, batches = itertools.chain([100] * 15, speeds), iter(latencies)
     timer = SteadyTimer(lambda: next(readings))
     for _ in range(5):

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 import tenset
-from tenset.records.autotvm import read_configs
 from tenset.records.tuning_log import read_tuning_log
 from tenset.runtime.library import manifest_of
+from tenset.templates.config_log import read_configs
 from tests.released.own_model import Linear
 
 SAMPLES = Path(__file__).parent / "samples"

@@ -12,9 +12,9 @@ import onnx
 
 import tenset
 from tenset import cli
-from tenset.api.config import Config
-from tenset.api.template import Space, TemplateFunction, TemplateTask
 from tenset.runtime.library import Library
+from tenset.templates.config import Config
+from tenset.templates.template import Space, TemplateFunction, TemplateTask
 from tests.released.networks import row_of_an_index
 
 SAMPLES = Path(__file__).parent / "samples"

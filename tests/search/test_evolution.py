@@ -18,7 +18,7 @@ def closeness_to(wanted):
 def test_it_climbs_to_the_program_that_scores_best():
     wanted = Space(MATMUL, MACHINE, 1).sample().program
     evolution = Evolution(Space(MATMUL, MACHINE, 2), closeness_to(wanted), 0)
-    assert wanted in [proposal.candidate.program for proposal in evolution.propose(4, effort=4)]
+    assert wanted in [each.program for each in evolution.propose(4, effort=4)]
 
 
 def test_it_never_proposes_a_measured_program_and_ends_with_the_space():
@@ -28,7 +28,7 @@ def test_it_never_proposes_a_measured_program_and_ends_with_the_space():
         steps=[[list(p) if isinstance(p, tuple) else p for p in step] for step in first.steps]
     )
     evolution = Evolution(Space(task, MACHINE, 0), lambda each: np.ones(len(each)), 0, [logged])
-    programs = [proposal.candidate.program for proposal in evolution.propose(50)]
+    programs = [each.program for each in evolution.propose(50)]
     assert programs and first not in programs and len(set(programs)) == len(programs)
     assert evolution.propose(1) == []
 

@@ -3,7 +3,8 @@ import pytest
 from tenset.errors import TensetError
 from tenset.program.target import parse_target
 from tenset.records.tuning_log import TaskFile
-from tenset.tuning.history import newest_log, read_history, start_log
+from tenset.tuning.history import read_history
+from tenset.tuning.run_log import newest_log, start_log
 from tests.models_for_tests import main_task
 
 TASKS = (main_task("float[4,8] x", "y = Relu(x)"),)

@@ -2,22 +2,17 @@
 
 import gc
 import itertools
-import multiprocessing
-import os
-import signal
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from typing import Any, TypeVar
+from functools import partial
+from typing import TypeVar
 
 from tenset.errors import TensetError
+from tenset.system.pool import Pool
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-_function: Callable[[Any], Any]  # in a worker
+Ticket = TypeVar("Ticket")
 
 
 def ordered_map(
@@ -25,25 +20,34 @@ def ordered_map(
 ) -> Iterator[tuple[Item, Result]]:
     """Workers are forked, so `function` is never pickled. The first item runs here, so that one
     small log needs none."""
-    items = iter(items)
+    items, work = iter(items), partial(_without_collector, function)
     for item in itertools.islice(items, 1 if workers > 1 else None):
-        yield item, _without_collector(function, item)
-    pending: deque[tuple[Item, Future[Result]]] = deque()
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start, (function,))
+        yield item, work(item)
+    pool = Pool(work, workers)
     try:
-        for item in items:
-            pending.append((item, pool.submit(_call, item)))
-            if len(pending) > 2 * workers:
-                yield pending[0][0], pending.popleft()[1].result()
-        for item, future in pending:
-            yield item, future.result()
-    except BrokenProcessPool as error:
-        raise TensetError(
-            "a worker was killed, perhaps for lack of memory; "
-            "free some, or run on fewer cores with taskset"
-        ) from error
+        for item, future in submitted_ahead(partial(pool.submit, "__call__"), items, 2 * workers):
+            result, failure, _ = future.result()
+            if failure:
+                raise failure.error or TensetError(
+                    f"a worker failed ({failure}), perhaps for lack of memory; "
+                    "free some, or run on fewer cores with taskset"
+                )
+            yield item, result
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.stop()
+
+
+def submitted_ahead(
+    submit: Callable[[Item], Ticket], items: Iterable[Item], ahead: int
+) -> Iterator[tuple[Item, Ticket]]:
+    """Each item with what `submit` gave for it, once `ahead` later ones are submitted too."""
+    pending: deque[tuple[Item, Ticket]] = deque()
+    for item in items:
+        pending.append((item, submit(item)))
+        if len(pending) > ahead:
+            yield pending.popleft()
+    while pending:
+        yield pending.popleft()
 
 
 def _without_collector(function: Callable[[Item], Result], item: Item) -> Result:
@@ -53,21 +57,3 @@ def _without_collector(function: Callable[[Item], Result], item: Item) -> Result
         return function(item)
     finally:
         gc.enable()
-
-
-def _start(function: Callable[[Any], Any]) -> None:
-    global _function
-    _function = function
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-
-
-def _exit_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
-
-
-def _call(item: object) -> Any:
-    return _without_collector(_function, item)

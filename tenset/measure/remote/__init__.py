@@ -1,1 +1,1 @@
-"""Running kernels and networks elsewhere: on TVM's RPC servers, or under an emulator."""
+"""The agent, which runs kernels and networks on an RPC server or under an emulator."""

@@ -25,8 +25,11 @@ static struct Slot {
   void *library;
   int file;
 } slots[SLOTS];
-static int threads;
-static Team team;
+
+/* launcher.c */
+void use_threads(int count), dismiss_threads(void);
+int TVMBackendParallelLaunch(LoopBody, void *, int), TVMBackendFreeWorkspace(int, int, void *);
+void *TVMBackendAllocWorkspace(int, int, uint64_t, int, int);
 
 static void reply(int64_t has_failed, const void *data, size_t bytes) {
   fwrite(&(Header){has_failed, 0, bytes}, sizeof(Header), 1, stdout);
@@ -79,31 +82,42 @@ static void store(int64_t number, size_t rows, size_t row_bytes, size_t sent) {
   reply(0, "", 0);
 }
 
-/* Copies floats into a new order. An element's place in the source is the sum of an entry of each
- * table. The words are the target, the source, the numbers of elements, axes and tables, each
- * table's start, and for each axis its extent and its step in each table. */
+static inline void copy_row(char *to, const char *from, const int64_t *offsets, int64_t count,
+                            size_t size) {
+  for (int64_t j = 0; j < count; j++) memcpy(to + size * j, from + size * offsets[j], size);
+}
+
+/* Copies elements into a new order. An element's place in the source is the sum of an entry of each
+ * table. The words are the target, the source, the numbers of elements, axes and tables, an
+ * element's bytes, each table's start,
+ * and for each axis its extent and its step in each table. */
 static void gather(const int64_t *words, size_t sent) {
   int32_t *entries = malloc(sent);
   receive(entries, sent);
-  float *target = with_room(words[0], 4 * words[2]), *source = (float *)slots[words[1]].data;
-  int64_t axes = words[3], tables = words[4], at[tables], counts[axes];
-  const int64_t(*axis)[1 + tables] = (void *)(words + 5 + tables);
-  memcpy(at, words + 5, sizeof at);
+  int64_t axes = words[3], tables = words[4], size = words[5], at[tables], counts[axes];
+  char *target = with_room(words[0], size * words[2]), *source = slots[words[1]].data;
+  const int64_t(*axis)[1 + tables] = (void *)(words + 6 + tables);
+  memcpy(at, words + 6, sizeof at);
   memset(counts, 0, sizeof counts);
   /* The last axis is a loop of its own, over the tables that change along it. */
   const int64_t *last = axis[axes - 1];
   int64_t length = last[0], *offsets = calloc(length, sizeof(int64_t)), known[tables];
   memset(known, -1, sizeof known);
   for (int64_t i = 0; i < words[2]; i += length) {
-    const float *row = source;
+    const char *row = source;
     for (int t = 0; t < tables; t++) {
-      if (!last[1 + t]) row += entries[at[t]];
+      if (!last[1 + t]) row += size * entries[at[t]];
       for (int64_t j = 0; last[1 + t] && known[t] != at[t] && j < length; j++)
         offsets[j] += entries[at[t] + j * last[1 + t]] -
                       (known[t] < 0 ? 0 : entries[known[t] + j * last[1 + t]]);
       known[t] = at[t];
     }
-    for (int64_t j = 0; j < length; j++) target[i + j] = row[offsets[j]];
+    switch (size) { /* a copy of a known size is one instruction */
+      case 1: copy_row(target + i, row, offsets, length, 1); break;
+      case 2: copy_row(target + 2 * i, row, offsets, length, 2); break;
+      case 4: copy_row(target + 4 * i, row, offsets, length, 4); break;
+      default: copy_row(target + size * i, row, offsets, length, size);
+    }
     for (int a = axes - 2; a >= 0; counts[a--] = 0) {
       int64_t steps = ++counts[a] < axis[a][0] ? 1 : 1 - axis[a][0];
       for (int t = 0; t < tables; t++) at[t] += steps * axis[a][1 + t];
@@ -120,19 +134,6 @@ static void largest_difference(const float *a, const float *b, size_t count) {
   for (size_t i = 0; i < count && !isnan(largest); i++)
     if (!(fabsf(a[i] - b[i]) <= largest)) largest = fabsf(a[i] - b[i]);
   reply(0, &largest, sizeof largest);
-}
-
-static int launch(LoopBody body, void *closure, int task_count) {
-  return tenset_team_launch(&team, threads, body, closure);
-}
-
-static void *allocate_workspace(int device, int id, uint64_t bytes, int type_code, int type_bits) {
-  return aligned_alloc(64, (bytes + 63) / 64 * 64);
-}
-
-static int free_workspace(int device, int id, void *workspace) {
-  free(workspace);
-  return 0;
 }
 
 static void provide(void *library, const char *name, void *function) {
@@ -154,9 +155,9 @@ static void open_library(int64_t number, size_t name_bytes, size_t sent) {
   sprintf(path, "/proc/self/fd/%d", slot->file);
   if (!(slot->library = dlopen(path, RTLD_NOW)) || !(slot->data = dlsym(slot->library, name)))
     complain(dlerror());
-  provide(slot->library, "__TVMBackendParallelLaunch", launch);
-  provide(slot->library, "__TVMBackendAllocWorkspace", allocate_workspace);
-  provide(slot->library, "__TVMBackendFreeWorkspace", free_workspace);
+  provide(slot->library, "__TVMBackendParallelLaunch", TVMBackendParallelLaunch);
+  provide(slot->library, "__TVMBackendAllocWorkspace", TVMBackendAllocWorkspace);
+  provide(slot->library, "__TVMBackendFreeWorkspace", TVMBackendFreeWorkspace);
   reply(0, "", 0);
 }
 
@@ -172,7 +173,7 @@ static void time_kernel(const int64_t *words, int count) {
   int64_t most_runs = words[2], cycle = words[4], runs = 0;
   double budget = words[3] * 1e-6, spent = 0, seconds[most_runs];
   void *a[MOST_ARGUMENTS] = {0};
-  threads = words[1];
+  use_threads(words[1]);
   if (count - 5 > MOST_ARGUMENTS) complain("the kernel has too many arguments");
   while (runs < most_runs && (spent < budget || !runs || (runs == 1 && spent < 10 * budget))) {
     cursor *= cursor < cycle;
@@ -195,7 +196,7 @@ static void time_network(const int64_t *words, int count) {
   double *seconds = calloc(runs * width, sizeof(double));
   void *ports[count];
   for (int i = 4; i < count; i++) ports[i - 4] = slots[words[i]].data;
-  tenset_team_dismiss(&team);
+  dismiss_threads();
   for (double *row = seconds; row < seconds + runs * width; row += width) {
     double start = tenset_clock_seconds();
     const char *problem = run(ports, words[1], width > 1 ? row + 1 : NULL);

@@ -12,8 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tenset.backend.linker import DRIVER, linked
+from tenset.backend.linker import linked
 from tenset.measure.example import PERIOD
+from tenset.measure.threads import POOL_SOURCES
+from tenset.measure.timer import UNWRITTEN_BYTE
 from tenset.runtime.instructions import Flag
 from tenset.system.worker import CallFailed, CallTimedOut
 
@@ -43,8 +45,19 @@ class Programs(NamedTuple):
     relay: bytes
 
 
+class Identity(NamedTuple):
+    triple: str  # this and the next are empty where the server's TVM has no LLVM
+    cpu: str
+
+
+class Hardware(NamedTuple):
+    model: str
+    cores: int
+    features: frozenset[str]
+
+
 def build_agent(architecture: str, purpose: str) -> bytes:
-    sources = _FOLDER / "agent.c", DRIVER / "team.c", DRIVER / "machine.c"
+    sources = _FOLDER / "agent.c", *POOL_SOURCES
     # Kernels find the mathematical functions in the agent.
     return linked(architecture, purpose, ["-O2", *sources, "-Wl,--no-as-needed", "-lm", "-ldl"])
 
@@ -98,21 +111,26 @@ class Agent:
         data = np.ascontiguousarray(start).reshape(-1).view(np.uint8).data
         self.ask(Request.STORE, [slot, count, array.nbytes // count], data)
 
-    def fill(self, slot: int, nbytes: int, value: float = np.nan) -> None:
-        self.ask(Request.STORE, [slot, 1, nbytes], np.float32(value).tobytes()[:nbytes])
+    def fill(self, slot: int, nbytes: int, byte: int = UNWRITTEN_BYTE) -> None:
+        self.ask(Request.STORE, [slot, 1, nbytes], bytes([byte])[:nbytes])
 
     def fetch(self, slot: int, like: np.ndarray) -> np.ndarray:
         data = self.ask(Request.FETCH, [slot, like.nbytes])
         return np.frombuffer(data, like.dtype).reshape(like.shape)
 
     def gather(
-        self, slot: int, source: int, shape: Sequence[int], tables: Sequence[np.ndarray]
+        self,
+        slot: int,
+        source: int,
+        itemsize: int,
+        shape: Sequence[int],
+        tables: Sequence[np.ndarray],
     ) -> None:
-        """`source[sum(tables)]`, where each table broadcasts to `shape`. It is for floats."""
+        """`source[sum(tables)]`, where each table broadcasts to `shape`."""
         tables = [np.ascontiguousarray(each, "<i4") for each in tables]
         starts = np.cumsum([0, *(each.size for each in tables[:-1])])
         steps = np.array([np.broadcast_to(each, shape).strides for each in tables]).T // 4
-        head = [slot, source, math.prod(shape), len(shape), len(tables)]
+        head = [slot, source, math.prod(shape), len(shape), len(tables), itemsize]
         words = [*head, *starts, *np.column_stack([shape, steps]).ravel()]
         self.ask(Request.GATHER, words, *(each.tobytes() for each in tables))
 

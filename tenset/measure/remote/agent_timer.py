@@ -1,4 +1,4 @@
-"""What timer.py does in a worker, done by an agent.
+"""The twin of timer.py: what that does in a worker, done by an agent.
 
 TVM's RPC copies byte by byte, which is slow even on loopback. So a task's arrays are sent once,
 and the agent packs each kernel's weights and compares its output.
@@ -15,7 +15,7 @@ from tenset.backend.linker import kernel_library
 from tenset.backend.storage import Packing, aligned
 from tenset.measure.example import Examples, Inputs, tolerance_of
 from tenset.measure.remote.agent import POOL, Agent, Request, periodic_rows
-from tenset.measure.timer import MAX_RUNS, POOL_VALUE
+from tenset.measure.timer import MAX_RUNS, POOL_BYTE, is_pooled
 from tenset.program.evaluate import tabulate
 from tenset.program.graph import ComputeGraph, Stage
 from tenset.program.operators.blocked import Layout, layout_of
@@ -28,6 +28,7 @@ _KEPT_BYTES, _KEPT_ARRAYS = 256 << 20, 256
 class AgentTimer:
     def __init__(self, agent: Agent, architecture: str) -> None:
         self.agent, self._architecture, self._examples = agent, architecture, Examples()
+        self.timeout = math.inf  # of the next call
         self.forget()
 
     def forget(self) -> None:
@@ -68,20 +69,15 @@ class AgentTimer:
         self.agent.store(_TRANSPOSED, np.ascontiguousarray(weights.swapaxes(-1, -2)))
         *rows, channels, filters = weights.shape
         shape = math.prod(rows), channels, filters
-        self._gather(slot, _TRANSPOSED, shape, (channels * filters, 1, channels))
+        self._gather(slot, _TRANSPOSED, weights.itemsize, shape, (channels * filters, 1, channels))
 
     def _input(self, position: int, original: Stage, compiled: CompiledKernel) -> tuple[int, int]:
         """Its slot, and the bytes that a timed run takes from the pool in its place, if any."""
         values, stage = self._example.inputs[position], compiled.graph.inputs[position]
         packing, layout = compiled.packings[position], layout_of(stage)
-        if stage.dtype != "float32" and (packing or layout):
-            self.agent.store(
-                slot := next(self._slots), compiled.prepare(position, values, original)
-            )
-            return slot, 0
         if layout:
             plain = self._sent(f"{position} ", lambda: values)
-            self._block(slot := next(self._slots), plain, stage.size, layout)
+            self._block(slot := next(self._slots), plain, stage, layout)
             return slot, 0
         slot = self._sent(
             f"{position} {stage.recipe}",
@@ -92,7 +88,7 @@ class AgentTimer:
         if packing:
             size = self._pack(_FIRST_WEIGHT + position, slot, stage, packing)
             slot = _FIRST_WEIGHT + position
-        return slot, aligned(4 * size) if stage.is_weight and stage.dtype == "float32" else 0
+        return slot, aligned(stage.dtype.itemsize * size) * is_pooled(stage)
 
     def _pack(self, slot: int, source: int, stage: Stage, packing: Packing) -> int:
         tables = [
@@ -101,19 +97,21 @@ class AgentTimer:
             for at, (index, size) in enumerate(zip(packing.load.indices, stage.shape, strict=True))
         ]
         shape = [1, *(axis.extent for axis in packing.axes)]
-        self.agent.gather(slot, source, shape, tables or [np.zeros(1)])
+        self.agent.gather(slot, source, stage.dtype.itemsize, shape, tables or [np.zeros(1)])
         return math.prod(shape)
 
-    def _block(self, slot: int, source: int, size: int, layout: Layout) -> None:
-        batch, pixels, blocks, block = layout.plain_shape(size)
+    def _block(self, slot: int, source: int, stage: Stage, layout: Layout) -> None:
+        batch, pixels, blocks, block = layout.plain_shape(size := stage.size)
         shape, strides = (batch, blocks, pixels, block), (size // batch, block, blocks * block, 1)
-        self._gather(slot, source, shape, strides)
+        self._gather(slot, source, stage.dtype.itemsize, shape, strides)
 
-    def _gather(self, slot: int, source: int, shape: Sequence[int], strides: Sequence[int]) -> None:
+    def _gather(
+        self, slot: int, source: int, itemsize: int, shape: Sequence[int], strides: Sequence[int]
+    ) -> None:
         tables = [*map(np.multiply, np.indices(shape, sparse=True), strides)]
-        self.agent.gather(slot, source, shape, tables)
+        self.agent.gather(slot, source, itemsize, shape, tables)
 
-    def check(self, graph: ComputeGraph, compiled: CompiledKernel, timeout: float) -> float:
+    def check(self, graph: ComputeGraph, compiled: CompiledKernel) -> float:
         agent, kernel = self.agent, next(self._slots)
         library = kernel_library(self._architecture, compiled.kernel.object_code)
         agent.open(kernel, compiled.kernel.symbol, library)
@@ -123,7 +121,7 @@ class AgentTimer:
         if compiled.kernel.scratch_bytes:
             agent.fill(_SCRATCH, compiled.kernel.scratch_bytes)
         words = [kernel, self._threads, 1, 0, 0, *(slot for slot, _ in inputs), _OUTPUT, _SCRATCH]
-        agent.ask(Request.TIME_KERNEL, words, seconds=timeout)
+        agent.ask(Request.TIME_KERNEL, words, seconds=self.timeout)
         timed = (-pooled or slot for slot, pooled in inputs)
         self._calls[compiled.kernel.symbol] = [kernel, *timed, _OUTPUT, _SCRATCH]
         return self._error(compiled)
@@ -134,7 +132,7 @@ class AgentTimer:
         if expected.dtype == np.float32 and example.is_finite:
             slot = self._sent("expected", lambda: expected)
             if layout := layout_of(compiled.graph.output):
-                self._block(_EXPECTED, slot, expected.size, layout)
+                self._block(_EXPECTED, slot, compiled.graph.output, layout)
             difference = self.agent.largest_difference(
                 _OUTPUT, _EXPECTED if layout else slot, expected.size
             )
@@ -146,17 +144,15 @@ class AgentTimer:
         compiled.restore(example.output)
         return example.error()
 
-    def time_runs(
-        self, symbol: str, seconds: float, network_weight_bytes: int, timeout: float
-    ) -> list[float]:
+    def time_runs(self, symbol: str, seconds: float, network_weight_bytes: int) -> list[float]:
         kernel, *arguments = self._calls[symbol]
         needed = -sum(each for each in arguments if each < 0)
         cycle = max(network_weight_bytes, needed)
         if self._pool_bytes < cycle + needed:
-            self.agent.fill(POOL, cycle + needed, POOL_VALUE)
+            self.agent.fill(POOL, cycle + needed, POOL_BYTE)
             self._pool_bytes = cycle + needed
         words = [kernel, self._threads, MAX_RUNS + 1, int(seconds * 1e6), cycle, *arguments]
         samples = np.frombuffer(
-            self.agent.ask(Request.TIME_KERNEL, words, seconds=timeout)
+            self.agent.ask(Request.TIME_KERNEL, words, seconds=self.timeout)
         ).tolist()
         return samples[1:] or samples  # the first run woke the threads and warmed the inputs

@@ -17,7 +17,7 @@ _LEAST_RUNS = 6
 _WARM_UP_SECONDS = 0.05
 
 
-class NetworkRun(NamedTuple):
+class AgentRun(NamedTuple):
     outputs: list[np.ndarray]
     samples: list[float]  # seconds
     profiles: list[list[float]]  # the seconds of each call, in some runs
@@ -29,11 +29,11 @@ def run_network(
     inputs: Sequence[np.ndarray],
     threads: int,
     seconds: tuple[float, float] | None,
-) -> NetworkRun:
+) -> AgentRun:
     """`seconds` are the least and the most to time it for. With None it runs once, untimed."""
     manifest = manifest_of(library)
     agent.open(_LIBRARY, "tenset_run", library.read_bytes())
-    outputs = [np.empty(port.shape, port.dtype) for port in manifest.outputs]
+    outputs = [np.empty(port.shape, port.storage) for port in manifest.outputs]
     arrays = [*map(conform, manifest.inputs, bind(manifest.inputs, inputs, {})), *outputs]
     ports = range(_FIRST_PORT, _FIRST_PORT + len(arrays))
     for slot, array in zip(ports, arrays, strict=True):
@@ -47,10 +47,10 @@ def run_network(
     run(1)
     outputs = [*map(agent.fetch, ports[len(manifest.inputs) :], outputs)]
     if not seconds:
-        return NetworkRun(outputs, [], [])
+        return AgentRun(outputs, [], [])
     once = run(2).min()
     warm_up = int(_WARM_UP_SECONDS / once) + 1
     runs = max(np.clip(WANTED_RUNS * once, *seconds) / once, _LEAST_RUNS)
     samples = run(warm_up + runs)[warm_up:, 0]
     profiles = run(min(PROFILED_RUNS, runs), len(manifest.calls))[:, 1:]
-    return NetworkRun(outputs, samples.tolist(), profiles.tolist())
+    return AgentRun(outputs, samples.tolist(), profiles.tolist())

@@ -3,31 +3,20 @@
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from tvm import rpc
 
 from tenset.backend.targets import model_name
-from tenset.measure.remote.agent import Agent, Programs
+from tenset.measure.remote.agent import Agent, Hardware, Identity, Programs
 from tenset.measure.remote.agent_timer import AgentTimer
-from tenset.measure.remote.network import NetworkRun, run_network
+from tenset.measure.remote.network import AgentRun, run_network
 from tenset.runtime.cores import usable_cores, usable_cpus
 from tenset.runtime.instructions import INSTRUCTION_SETS
 from tenset.system.worker import CallFailed
 
 _session: Any
 _timer: AgentTimer
-
-
-class Identity(NamedTuple):
-    triple: str  # this and the next are empty where the server's TVM has no LLVM
-    cpu: str
-
-
-class Hardware(NamedTuple):
-    model: str
-    cores: int
-    features: frozenset[str]
 
 
 def servers_by_key(host: str, port: int) -> list[str]:
@@ -74,9 +63,10 @@ def install(programs: Programs, architecture: str, fallback_name: str) -> Hardwa
     )
 
 
-def perform(name: str, *arguments: Any) -> tuple[Any, CallFailed | None]:
+def perform(timeout: float, name: str, *arguments: Any) -> tuple[Any, CallFailed | None]:
     """A kernel's failure is returned. Whatever is raised is the server's or the network's."""
     function: Callable[..., Any] = _network if name == "run_network" else getattr(_timer, name)
+    _timer.timeout = timeout
     try:
         return function(*arguments), None
     except CallFailed as failure:
@@ -84,6 +74,6 @@ def perform(name: str, *arguments: Any) -> tuple[Any, CallFailed | None]:
         return None, failure
 
 
-def _network(*arguments: Any) -> NetworkRun:
+def _network(*arguments: Any) -> AgentRun:
     _timer.forget()
     return run_network(_timer.agent, *arguments)

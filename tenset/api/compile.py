@@ -1,0 +1,145 @@
+"""Make a library from a network. `tenset tune` is this function with flags."""
+
+import inspect
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from tenset.api.arguments import (
+    FileName,
+    duration,
+    file_errors,
+    path_of,
+    whole_number,
+)
+from tenset.api.seam import strategy_for
+from tenset.errors import TensetError
+from tenset.frontend import zoo
+from tenset.system.imports import import_quickly
+from tenset.tuning.options import Options, Shapes
+from tenset.tuning.progress import Event, Progress
+
+if TYPE_CHECKING:
+    import onnx
+
+    from tenset.tuning.result import Result
+
+_count = partial(whole_number, most=10**18)  # as on the command line
+
+
+def compile(
+    network: "FileName | onnx.ModelProto",
+    output: FileName | None = None,
+    *,
+    batch_size: int | None = None,
+    input_shape: Mapping[str, Sequence[int]] | Sequence[int] | None = None,
+    example_input: FileName | None = None,
+    target: str | None = None,
+    target_host: str | None = None,
+    threads: int | None = None,
+    n_trials: int | None = None,
+    trials_per_task: int | None = None,
+    time_budget: float | None = None,
+    cost_model: str | None = None,
+    load_model: FileName | None = None,
+    transfer_tune: bool = False,
+    num_measure_per_iter: int = 64,
+    early_stopping: int = -1,
+    search_type: str = "default",
+    build_timeout: float = 10,
+    run_timeout: float = 25,
+    seed: int = 0,
+    tuner: str | None = None,
+    graph_tuner: str | None = None,
+    rpc_tracker: str | None = None,
+    rpc_key: str | None = None,
+    log_file: FileName | None = None,
+    load_log: FileName | Iterable[FileName] = (),
+    continue_tuning: bool = False,
+    eval_only: bool = False,
+    n_lines: int | None = None,
+    result_file: FileName | None = None,
+    progress: Callable[[Event], object] | None = None,
+) -> "Result":
+    """Import, tune, check and time a network, and export it to `output` for `tenset.load`.
+
+    Each argument is the flag of `tenset tune` with that name; times are in seconds. `progress` is
+    called with each line that the command would print. Nothing is printed.
+    """
+    given = locals() | {"input_shape": {} if input_shape is None else input_shape}
+    if not (progress is None or callable(progress)):
+        raise TensetError("progress must be a function of one event, such as print")
+    checked: dict[str, Any] = {}
+    for names, check in _CHECKS.items():
+        for name in names.split():
+            value = given[name]
+            is_left_out = value is None and _PARAMETERS[name].default is None
+            checked[name] = None if is_left_out else check(name, value)
+    with file_errors():
+        options = Options(*_network(network), **checked)
+        import_quickly("tvm")
+        from tenset.tuning.run_log import log_for
+        from tenset.tuning.tune import tune
+
+        told = Progress(progress) if progress else Progress()
+        return tune(strategy_for(options)(options, log_for(options, told), told))
+
+
+def _network(network: Any) -> "tuple[str, onnx.ModelProto | None]":
+    if isinstance(network, str) and not zoo.is_file_name(network):
+        name, *more = zoo.resolve(network)
+        if more:
+            raise TensetError(f"{network!r} is several networks; compile each by its own name")
+        return name, None
+    if isinstance(network, str | os.PathLike):
+        name = str(path_of(network))
+        return name if zoo.is_file_name(name) else f"./{name}", None
+    import onnx
+
+    if not isinstance(network, onnx.ModelProto):
+        raise TensetError(
+            f"a {type(network).__name__} is no network; pass a path, an onnx.ModelProto, "
+            "or the name of a built-in network"
+        )
+    return "model", network
+
+
+def _shapes(what: str, value: Any) -> Shapes:
+    named = value if isinstance(value, Mapping) else {"": value}
+    if not all(isinstance(n, str) and isinstance(s, tuple | list) for n, s in named.items()):
+        raise TensetError(f"{what} must be like (1, 128) or {{'ids': (1, 128)}}, not {value!r}")
+    size = partial(_count, f"each size in {what}")
+    return {name: tuple(map(size, shape)) for name, shape in named.items()}
+
+
+def _text(what: str, value: Any) -> str:
+    choices = CHOICES.get(what)
+    if not isinstance(value, str) or (choices and value not in choices):
+        wanted = f"one of {', '.join(choices)}" if choices else "a string"
+        raise TensetError(f"{what} must be {wanted}, not {value!r}")
+    return value
+
+
+def _paths(_: str, value: Any) -> list:
+    is_many = isinstance(value, Iterable) and not isinstance(value, str | bytes)
+    return [*map(path_of, value if is_many else [value])]
+
+
+_PARAMETERS = inspect.signature(compile).parameters
+CHOICES = {
+    "search_type": ("default", "random"),
+    "tuner": ("xgb", "xgb-rank", "xgb-reg", "ga", "random", "gridsearch"),
+    "graph_tuner": ("dp", "pbqp"),
+}
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "output example_input load_model log_file result_file": lambda _, value: path_of(value),
+    "batch_size threads trials_per_task num_measure_per_iter n_lines": _count,
+    "n_trials seed": partial(_count, least=0),
+    "early_stopping": partial(_count, least=-1),
+    "time_budget build_timeout run_timeout": duration,
+    "target target_host cost_model search_type tuner graph_tuner rpc_tracker rpc_key": _text,
+    "transfer_tune continue_tuning eval_only": lambda _, value: bool(value),
+    "input_shape": _shapes,
+    "load_log": _paths,
+}

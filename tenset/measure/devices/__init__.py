@@ -1,0 +1,37 @@
+"""The kinds of device. To add one, subclass Device in a file here, and give it a line below."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import replace
+
+from tenset.backend.targets import missing_features, resolve_target
+from tenset.errors import TensetError
+from tenset.measure.device import Device, DeviceOptions
+from tenset.program.target import Target
+from tenset.system.imports import import_quickly
+
+
+def _is_foreign(options: DeviceOptions) -> bool:
+    return isinstance(options.target, Target) and bool(missing_features(options.target))
+
+
+# The first that fits is opened, and only its module is imported.
+_DEVICES: dict[str, Callable[[DeviceOptions], bool]] = {
+    "ray_nodes.RayNodes": lambda options: options.ray is not None,
+    "rpc.RpcServers": lambda options: (options.rpc_tracker, options.rpc_key) != (None, None),
+    "gpu.Gpu": lambda options: isinstance(options.target, Target) and options.target.is_gpu,
+    "emulated.Emulated": _is_foreign,
+    "cpu.Cpu": lambda options: True,
+}
+
+
+def open_device(options: DeviceOptions, note: Callable[[str], None] = print) -> Device:
+    """Use it in a `with`."""
+    places = [options.ray is not None, (options.rpc_tracker, options.rpc_key) != (None, None)]
+    if all(places):
+        raise TensetError("--ray and --rpc-tracker each name the machines; give only one")
+    if isinstance(options.target, str) and not any(places):  # elsewhere, "native" is another CPU
+        import_quickly("tvm")
+        options = replace(options, target=resolve_target(options.target))
+    module, name = next(path for path, fits in _DEVICES.items() if fits(options)).split(".")
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)(options, note)

@@ -1,0 +1,89 @@
+"""This machine's CPU."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+from tenset.backend.targets import host_target
+from tenset.measure.device import Device, DeviceOptions
+from tenset.measure.fleet import Fleet
+from tenset.measure.jit import run_in_process
+from tenset.measure.network import NetworkJob, NetworkRun
+from tenset.measure.threads import configure_threads
+from tenset.measure.timing import PROFILED_RUNS, NoiseWatch, seconds_to_spend, time_in_turns
+from tenset.program.target import Target
+from tenset.runtime.cores import default_threads, runnable_threads
+from tenset.runtime.library import load
+from tenset.system.imports import import_quickly
+from tenset.system.worker import Worker
+
+_SIDE_BY_SIDE_BYTES = 512 << 20  # with more weights, ours and the peer's are not in memory at once
+
+
+class Cpu(Device):
+    timer = "tenset.measure.timer"  # the module of the worker that checks and times
+
+    def __init__(self, options: DeviceOptions, note: Callable[[str], None] = print) -> None:
+        super().__init__(options, note)
+        self.threads, self._timer = options.threads or default_threads(), Worker(self.timer)
+        self.timers = Fleet("this machine", 1, note, self._timer)
+
+    @cached_property
+    def target(self) -> Target:
+        """Running a library needs none, and so no TVM."""
+        import_quickly("tvm")
+        return self._options.target if isinstance(self._options.target, Target) else host_target()
+
+    def start(self) -> None:
+        super().start()
+        self._timer.start()
+
+    def rest(self) -> None:
+        super().rest()
+        self._timer.stop()
+
+    def run(self, *arguments: Any, **named: Any) -> Any:
+        self.builders.wait_until_ready()  # one that was replaced would import TVM while we time
+        return super().run(*arguments, **named)
+
+    def run_network(self, job: NetworkJob) -> NetworkRun:
+        ours = self._loaded(job)
+        outputs = ours()
+        what = "the library" if job.library else "the compiled network"
+        comparison = job.judge(
+            outputs if type(outputs) is list else [outputs], what, job.executable
+        )
+        seconds = seconds_to_spend(ours, *job.seconds)
+
+        def peers() -> Sequence[Callable[[], object]]:
+            peer = job.check and job.check.peer()
+            return [partial(peer, job.check.inputs)] if job.check and peer else []
+
+        if not job.executable or job.executable.weights_bytes <= _SIDE_BY_SIDE_BYTES:
+            both: list[Callable[[], object]] = [ours, *peers()]
+            watch = NoiseWatch()
+            samples = time_in_turns(both, seconds)
+        else:  # ours before and after, which shows the machine's drift
+            watch, samples = NoiseWatch(), time_in_turns([ours], seconds / 2)
+            del ours
+            samples += [time_in_turns([peer], seconds)[0] for peer in peers()]
+            if job.check:
+                job.check.close_peer()
+            samples[0] += time_in_turns([ours := self._loaded(job)], seconds / 2)[0]
+        noise, running = watch.complaint(samples), runnable_threads(self.threads)
+        runs = (ours.func.profile(*ours.args) for _ in range(PROFILED_RUNS * job.is_profiled))  # type: ignore[attr-defined]
+        return NetworkRun(
+            comparison,
+            f"{self.threads} threads" + f", {running} at a time" * (running < self.threads),
+            samples[0],
+            samples[1] if samples[1:] else (),
+            noise,
+            [[each for _, each in run] for run in runs],
+        )
+
+    def _loaded(self, job: NetworkJob) -> partial:
+        if job.library:
+            return partial(load(job.library, self.threads), *job.inputs)
+        assert job.executable
+        configure_threads(self.threads)
+        return partial(run_in_process(job.executable), job.inputs)

@@ -1,0 +1,179 @@
+"""The servers that TVM's tracker has under one key, each behind a worker of ours."""
+
+import platform
+from collections.abc import Callable
+from typing import Any
+
+from tenset.backend.targets import architecture_of, required_features, resolve_target, target_for
+from tenset.errors import TensetError
+from tenset.measure.device import SETUP_SECONDS, Device, DeviceOptions
+from tenset.measure.fleet import Fleet, MachineLost
+from tenset.measure.network import NetworkJob, NetworkRun
+from tenset.measure.remote.agent import Hardware, build_programs
+from tenset.measure.timing import NoiseWatch
+from tenset.program.target import Target
+from tenset.runtime.elf import read_elf
+from tenset.system.cluster import reachable
+from tenset.system.imports import import_quickly
+from tenset.system.worker import CallFailed, Worker
+
+_SESSION = "tenset.measure.remote.session"
+_MOST_SERVERS = 32  # each takes a process here
+_ANSWER_SECONDS = 5
+_GRACE_SECONDS = 60  # beyond a kernel's own limit; a server that stays silent so long is gone
+_FOREVER = 1e6
+
+
+class RpcServers(Device):
+    needs_library = True
+    timers: "_Servers"
+
+    def __init__(self, options: DeviceOptions, note: Callable[[str], None] = print) -> None:
+        super().__init__(options, note)
+        if not (options.rpc_tracker and options.rpc_key):
+            raise TensetError("--rpc-tracker and --rpc-key go together; give both")
+        starter = "python -m tvm.exec.rpc_tracker --host 127.0.0.1 --port {port}"
+        where = reachable(options.rpc_tracker, "--rpc-tracker", starter)
+        worker, target = Worker(_SESSION), options.target_text
+        try:
+            worker.start()  # it imports TVM while we do
+            import_quickly("tvm")
+            self.timers = _Servers(*where, options.rpc_key, target, note, worker)
+        except BaseException:
+            worker.close()
+            raise
+        self.threads = options.threads or self.timers.cores
+
+    @property
+    def target(self) -> Target:
+        return self.timers.target
+
+    def run_network(self, job: NetworkJob) -> NetworkRun:
+        assert job.library
+        with job.library.open("rb") as file:
+            if (architecture := read_elf(file).architecture) != self.timers.architecture:
+                raise TensetError(
+                    f"{job.library}: is built for {architecture}, and the server is "
+                    f"{self.timers.architecture}; name another --rpc-key, or export it for that one"
+                )
+        request = "run_network", job.library.absolute(), job.inputs, self.threads, job.seconds
+        try:
+            outputs, samples, profiles = self.timers.use(
+                lambda server: server.call(SETUP_SECONDS, *request)
+            )
+        except CallFailed as failure:
+            raise TensetError(f"{job.library}: fails on the RPC server ({failure})") from None
+        return NetworkRun(
+            job.judge(outputs, "the library on the RPC server", None),
+            f"{self.threads} threads of the RPC server, {self.target.option('model')}",
+            samples,
+            noise=NoiseWatch().complaint([samples], is_here=False),
+            profiles=profiles,
+        )
+
+
+class _Server:
+    """A Timer."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.worker = worker
+
+    def call(self, seconds: float, *call: Any) -> Any:
+        try:
+            value, failure = self.worker.call(seconds + _GRACE_SECONDS, "perform", seconds, *call)
+        except CallFailed as error:
+            raise MachineLost(str(error)) from None
+        if failure:
+            raise failure
+        return value
+
+    def close(self) -> None:
+        self.worker.close()
+
+
+class _Servers(Fleet[_Server]):
+    """`architecture`, `target` and `cores` are the first server's. The others must match."""
+
+    def __init__(
+        self,
+        address: str,
+        port: int,
+        key: str,
+        target: str | None,
+        note: Callable[[str], None],
+        worker: Worker,
+    ) -> None:
+        """`worker` takes the first server."""
+        self._name, self._where = f"--rpc-key {key}", (address, port, key)
+        named = None if target in (None, "native") else resolve_target(target, model="")
+        count = self._count(f"{address}:{port}", key, worker)
+        note(f"RPC servers with the key {key}: {count}; taking each once it is free")
+        self._identity = self._call(worker, _FOREVER, "connect", *self._where)
+        self.target = self._settle(named, worker)
+        super().__init__(self._name, min(count, _MOST_SERVERS), note, _Server(worker))
+
+    def _count(self, address: str, key: str, worker: Worker) -> int:
+        try:
+            keys = worker.call(_ANSWER_SECONDS, "servers_by_key", *self._where[:2])
+        except CallFailed:
+            raise TensetError(
+                f"--rpc-tracker {address}: what listens there is not TVM's tracker; "
+                "name the port that it prints when it starts"
+            ) from None
+        if key not in keys:
+            raise TensetError(
+                f"{self._name}: the tracker has no such server (its keys: "
+                f"{', '.join(sorted(set(keys))) or 'none'}); start one with 'python -m "
+                f"tvm.exec.rpc_server --host 127.0.0.1 --tracker {address} --key {key}'"
+            )
+        return keys.count(key)
+
+    def _call(self, worker: Worker, seconds: float, *call: Any) -> Any:
+        try:
+            return worker.call(seconds, *call)
+        except CallFailed as failure:
+            raise TensetError(
+                f"{self._name}: the server cannot be used ({failure}); check that its port is "
+                "open to this machine, that --target has its -mtriple, and that its C library is "
+                "no older than this one's"
+            ) from None
+
+    def _settle(self, named: Target | None, worker: Worker) -> Target:
+        triple, cpu = self._identity
+        self.architecture = triple.partition("-")[0] or (
+            architecture_of(named) if named else platform.machine()
+        )
+        if named and architecture_of(named) != self.architecture:
+            raise TensetError(
+                f"{self._name}: the server is {self.architecture}, and --target is for "
+                f"{architecture_of(named)}; leave --target out"
+            )
+        self._programs = build_programs(self.architecture, "measuring over RPC")
+        self._hardware = self._install(worker, cpu)
+        self.cores = self._hardware.cores
+        target = named or target_for(f"{self.architecture}-linux-gnu", cpu, self._hardware.features)
+        if missing := sorted(set(required_features(target)) - self._hardware.features):
+            raise TensetError(
+                f"{self._name}: the server's CPU lacks {', '.join(missing)}; leave --target out"
+            )
+        return target.with_options(model=target.option("model") or self._hardware.model)
+
+    def _install(self, worker: Worker, cpu: str) -> Hardware:
+        arguments = self._programs, self.architecture, cpu or self._where[2]
+        return self._call(worker, _GRACE_SECONDS, "install", *arguments)
+
+    def _connect(self) -> _Server | None:
+        worker = self._owned(_Server(Worker(_SESSION))).worker
+        try:
+            identity = self._call(worker, _FOREVER, "connect", *self._where)
+            hardware = self._install(worker, identity.cpu) if identity == self._identity else None
+        except TensetError:
+            worker.close()
+            return None
+        if hardware != self._hardware:
+            # It stays held, or the tracker would hand it out again at once.
+            self._note(
+                f"{self._name}: a server is left out, as its CPU differs from the first one's"
+            )
+            return None
+        return _Server(worker)

@@ -1,0 +1,39 @@
+/* Runs kernels that are not in a library on the pool that a library has, runtime/driver/team.c.
+ * Each calling thread has a team of its own. threads.py loads this, and agent.c links it. */
+#include "driver.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+
+static _Thread_local Team team;
+static _Thread_local int threads = 1;
+static pthread_key_t on_exit_of_thread;
+
+static void dismiss(void *own) { tenset_team_dismiss(own); }
+
+static void forget_after_fork(void) { team = (Team){0}; }
+
+__attribute__((constructor)) static void on_load(void) {
+  pthread_key_create(&on_exit_of_thread, dismiss);
+  pthread_atfork(NULL, NULL, forget_after_fork);
+}
+
+void dismiss_threads(void) { dismiss(&team); }
+
+void use_threads(int count) {
+  threads = count;
+  pthread_setspecific(on_exit_of_thread, &team);
+}
+
+int TVMBackendParallelLaunch(LoopBody body, void *closure, int task_count) {
+  return tenset_team_launch(&team, threads, body, closure);
+}
+
+void *TVMBackendAllocWorkspace(int device, int id, uint64_t bytes, int type_code, int type_bits) {
+  return aligned_alloc(64, (bytes + 63) / 64 * 64);
+}
+
+int TVMBackendFreeWorkspace(int device, int id, void *workspace) {
+  free(workspace);
+  return 0;
+}

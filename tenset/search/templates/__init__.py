@@ -1,1 +1,0 @@
-"""Schedules with knobs, as AutoTVM had them, and the tuners that search their spaces."""

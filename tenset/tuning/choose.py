@@ -1,0 +1,101 @@
+"""Phase 3. From each task's trials to one checked kernel for it."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tenset.errors import TensetError
+from tenset.measure.device import PATIENT_BUILD_SECONDS, Device, Measurement
+from tenset.program.graph import ComputeGraph
+from tenset.records.tuning_log import Trial, append_winners
+from tenset.search.candidate import Candidate
+from tenset.tuning.imported import Imported
+from tenset.tuning.search import Searched
+from tenset.tuning.strategy import Strategy
+from tenset.tuning.task_search import TaskSearch
+
+_CLOSE = 1.2  # a finalist within this of the best may win when they are timed again
+_RETIMING_ROUNDS = 8
+_FAVOURITES = (0, 1, 4, 16)  # of the cost model, in each attempt to find a kernel that works
+
+
+@dataclass(frozen=True)
+class Chosen:
+    searched: Searched
+    imported: Imported  # the search's, unless the strategy has added nodes
+    winners: list[Candidate]  # by its tasks; all are built
+    task_seconds: list[float]  # by the search's tasks
+    other_seconds: float = 0  # of the added nodes
+
+
+def choose_phase(searched: Searched, strategy: Strategy, device: Device) -> Chosen:
+    imported, searches, log = searched.imported, searched.searches, strategy.log
+    if searched.new_trials and log.path:
+        finalists = [
+            retimed(search.task.graph, each, device, imported.weight_bytes)
+            for search, each in zip(searches, built_finalists(searches, device), strict=True)
+        ]
+        winners = strategy.winners(searched, finalists, device)
+        append_winners(log.path, log.task_file, [each.trial for each in winners if each.trial])
+    else:
+        winners = [each[0] for each in built_finalists(searches, device, searched.history.best)]
+    seconds = [each.latency_seconds for each in winners]
+    return strategy.arranged(Chosen(searched, imported, winners, seconds), device)
+
+
+def built_finalists(
+    searches: Sequence[TaskSearch], device: Device, logged: Mapping[int, Trial] | None = None
+) -> list[list[Candidate]]:
+    """For each task, its close finalists, or only its `logged` winner; each built and checked here.
+
+    A task without a successful trial gets the cost model's best program that works.
+    """
+    wanted = [_wanted(search, logged) for search in searches]
+    working = [[each for each in own if each.compiled] for own in wanted]
+    pending = [(at, each) for at, own in enumerate(wanted) for each in own if not each.compiled]
+    causes: dict[int, str] = defaultdict(str)
+    for count in _FAVOURITES:
+        for at, search in enumerate(searches):
+            if count and not working[at]:
+                if count == _FAVOURITES[-1]:  # the fault may be with the random inputs
+                    device.use_activations(search.task.graph)
+                pending += [(at, Candidate(program)) for program in search.favourites(count)]
+        programs = [searches[at].task.paired(each.program) for at, each in pending]
+        built = device.build(programs, timeout=PATIENT_BUILD_SECONDS)
+        for (at, candidate), result in zip(pending, built, strict=True):
+            (result,) = device.run(searches[at].task.graph, [result], 0, rounds=0)
+            causes[at] = result.message
+            if result.compiled:
+                working[at].append(candidate._replace(compiled=result.compiled))
+        pending = []
+    for at, search in enumerate(searches):
+        if not working[at]:
+            raise TensetError(
+                f"no program for {search.task.name} works ({causes[at]}); "
+                "if it ran out of time, raise the run timeout"
+            )
+    return working
+
+
+def _wanted(search: TaskSearch, logged: Mapping[int, Trial] | None) -> list[Candidate]:
+    if logged is None:
+        limit = _CLOSE * search.best_seconds
+        return [each for each in search.finalists if each.latency_seconds <= limit]
+    if (best := logged.get(search.position)) and best.program.variant in search.task.variants:
+        return [Candidate(best.program, trial=best)]
+    return search.finalists[:1]
+
+
+def retimed(
+    graph: ComputeGraph, finalists: Sequence[Candidate], device: Device, network_weight_bytes: int
+) -> list[Candidate]:
+    """Timed again in one batch, since the fastest of many trials was partly lucky. The fastest of
+    this timing comes first."""
+    built = [Measurement(each.compiled) for each in finalists if each.trial]
+    results = device.run(graph, built, network_weight_bytes, _RETIMING_ROUNDS)
+    again = [
+        each._replace(trial=replace(each.trial, costs=(result.latency_seconds,)))
+        for each, result in zip(finalists, results, strict=False)
+        if each.trial and not result.error
+    ]
+    return sorted(again, key=lambda each: each.latency_seconds) or list(finalists)

@@ -1,0 +1,132 @@
+"""What a run is asked for. The names are those of `tenset tune`'s flags, and docs/tuning.md's."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tenset.errors import TensetError
+from tenset.frontend import zoo
+
+if TYPE_CHECKING:
+    import onnx
+
+DEFAULT_TRIALS = 200
+_FROZEN = "-no-update"
+
+Shapes = Mapping[str, tuple[int, ...]]  # by input; "" stands for the only one
+
+
+@dataclass(frozen=True)
+class Options:
+    network: str  # a built-in network, an ONNX file, or what to call `model`
+    model: "onnx.ModelProto | None"
+    output: Path | None
+    batch_size: int | None
+    input_shape: Shapes
+    example_input: Path | None
+    target: str | None
+    target_host: str | None
+    threads: int | None
+    n_trials: int | None
+    trials_per_task: int | None
+    time_budget: float | None
+    cost_model: str | None
+    load_model: Path | None
+    transfer_tune: bool
+    num_measure_per_iter: int
+    early_stopping: int
+    search_type: str
+    build_timeout: float
+    run_timeout: float
+    seed: int
+    tuner: str | None
+    graph_tuner: str | None
+    rpc_tracker: str | None
+    rpc_key: str | None
+    log_file: Path | None
+    load_log: Sequence[Path]
+    continue_tuning: bool
+    eval_only: bool
+    n_lines: int | None
+    result_file: Path | None
+    started: float = field(default_factory=time.monotonic)
+
+    @property
+    def is_file(self) -> bool:
+        return self.model is None and zoo.is_file_name(self.network)
+
+    @property
+    def stated_batch_size(self) -> int:
+        """For the names of logs and results."""
+        return self.batch_size or next((each[0] for each in self.input_shape.values() if each), 1)
+
+    @property
+    def log(self) -> Path:
+        """The first of the numbered names."""
+        usual = f"{Path(self.network).stem}-B{self.stated_batch_size}-llvm.json"
+        return self.log_file or Path(usual)
+
+    @property
+    def trials(self) -> float:
+        """That the log should have in the end; 0 if nothing is to be measured."""
+        if self.eval_only or self.n_trials is not None:
+            return 0 if self.eval_only else self.n_trials or 0
+        return math.inf if self.time_budget or self.trials_per_task else DEFAULT_TRIALS
+
+    @property
+    def deadline(self) -> float:
+        """For the whole run, by time.monotonic."""
+        return self.started + (self.time_budget or math.inf)
+
+    @property
+    def model_kind(self) -> str | None:
+        """None leaves it to `load_model`."""
+        if self.cost_model is None:
+            return None if self.load_model else "xgb"
+        return self.cost_model.removesuffix(_FROZEN)
+
+    @property
+    def updates_model(self) -> bool:
+        return self.cost_model == self.model_kind not in (None, "random")
+
+    def __post_init__(self) -> None:
+        """Refuses what does not go together."""
+        network = Path(self.network) if self.is_file else None
+        if network and not network.exists():
+            raise TensetError(
+                f"{self.network}: no such file; name an ONNX file or a built-in network"
+            )
+        if self.eval_only and self.continue_tuning:
+            raise TensetError(
+                "--eval-only does not search, and --continue-tuning does; give only one"
+            )
+        if self.n_lines and not (self.eval_only or self.continue_tuning):
+            raise TensetError(
+                "--n-lines limits a log that is read; add --eval-only or --continue-tuning"
+            )
+        if self.load_log and (self.eval_only or self.n_trials == 0):
+            raise TensetError(
+                "--load-log measures its programs again; leave out --eval-only and --n-trials 0"
+            )
+        if self.graph_tuner and not (self.tuner or self.eval_only):
+            raise TensetError("--graph-tuner chooses among templates' configs; add --tuner xgb")
+        if self.tuner and self.search_type == "random":
+            raise TensetError(
+                "--search-type random mixes sketches; with --tuner, use --graph-tuner"
+            )
+        if self.rpc_tracker and self.search_type == "random":
+            raise TensetError(
+                "--search-type random times its mixes here; leave it out with --rpc-tracker"
+            )
+        if self.model_kind == "random" and (self.load_model or self.transfer_tune):
+            raise TensetError(
+                "--cost-model random uses no model; leave out --load-model and --transfer-tune"
+            )
+        files = network, self.load_model, self.example_input, self.output, self.result_file
+        logs = {self.log_file, *self.load_log}
+        paths = [path.resolve() for path in (*files, *logs) if path]
+        if twice := [path for path in paths if paths.count(path) > 1]:
+            raise TensetError(f"{twice[0]}: is named by two flags; give each a file of its own")

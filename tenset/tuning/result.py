@@ -1,0 +1,147 @@
+"""What a run found: as data, as lines for people, and as a row of TenSet's table of results."""
+
+import json
+import math
+import statistics
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from tenset.errors import TensetError
+from tenset.records.record import first_line
+from tenset.system.files import check_writable, writing
+from tenset.tuning.build import Checked
+from tenset.tuning.options import Options
+from tenset.tuning.progress import RESULT, Event, Progress, estimated_seconds
+from tenset.tuning.search_loop import rows_of
+from tenset.tuning.strategy import Strategy
+
+_RESULT_COLUMNS = 8
+
+
+@dataclass(frozen=True)
+class Result:
+    """Its fields are the keys of `tenset tune --json`, which docs/tuning.md describes."""
+
+    tasks: int
+    tuned_tasks: int
+    trials: int
+    generic_tasks: list[str]
+    loaded_tasks: int
+    search_seconds: float
+    estimated_latency_ms: float | None
+    latency_ms: float | None
+    onnxruntime_latency_ms: float | None
+    noisy: bool
+    max_relative_error: float | None
+    reference: str
+    unchecked_outputs: list[str]
+    threads: int
+    log_file: str | None
+    output: str | None
+    tuner: str | None = None
+    graph_tuner: str | None = None
+    kernel_log: str | None = None
+    graph_log: str | None = None
+
+
+def reported(checked: Checked, strategy: Strategy, threads: int) -> Result:
+    chosen, run, options = checked.chosen, checked.run, strategy.options
+    searched, log = chosen.searched, strategy.log.path
+    rows = [
+        row._replace(latency_seconds=seconds)
+        for row, seconds in zip(rows_of(searched.searches), chosen.task_seconds, strict=True)
+    ]
+    estimate = estimated_seconds(rows) + chosen.other_seconds
+    assert run.comparison
+    result = Result(
+        tasks=len(rows),
+        tuned_tasks=sum(map(math.isfinite, chosen.task_seconds)),
+        trials=searched.history.count + searched.new_trials,
+        generic_tasks=[each.task.name for each in searched.searches if each.space.is_generic],
+        loaded_tasks=searched.loaded_tasks,
+        search_seconds=searched.seconds,
+        estimated_latency_ms=estimate * 1e3 if math.isfinite(estimate) else None,
+        latency_ms=statistics.median(run.samples) * 1e3 if run.samples else None,
+        onnxruntime_latency_ms=statistics.median(run.peer_samples) * 1e3
+        if run.peer_samples
+        else None,
+        noisy=bool(run.noise),
+        max_relative_error=run.comparison.error,
+        reference=run.comparison.reference,
+        unchecked_outputs=run.comparison.unchecked,
+        threads=threads,
+        log_file=str(log) if log else None,
+        output=str(options.output) if options.output else None,
+    )
+    result = strategy.amended(result)
+    if options.result_file and run.samples:
+        _append_row(options.result_file, options, list(run.samples))
+    summary = (
+        f"Tasks tuned: {result.tuned_tasks} of {result.tasks}, trials: {result.trials}, "
+        f"search: {result.search_seconds:.0f} s"
+    )
+    strategy.progress.send(Event(summary, RESULT, _rows=rows))
+    _tell(result, checked, options, strategy.progress)
+    return result
+
+
+def _tell(result: Result, checked: Checked, options: Options, progress: Progress) -> None:
+    say, run = progress.say, checked.run
+    for name in result.generic_tasks:
+        say(f"No sketch rule fits {name}; it is only made parallel and vectorized")
+    if result.tuned_tasks < result.tasks:
+        is_limited = bool(options.time_budget) and result.trials < options.trials
+        say(
+            "The cost model alone chose the programs of the tasks that are not tuned"
+            + "; --time-budget left no time to measure them" * is_limited
+        )
+    if result.estimated_latency_ms is not None:
+        say(f"Estimated latency: {result.estimated_latency_ms:.3f} ms")
+    ours, theirs = result.latency_ms, result.onnxruntime_latency_ms
+    if ours and theirs:
+        say(
+            f"Measured latency: {ours:.3f} ms on {run.place}; "
+            f"{'SLOWER' if ours > theirs else 'faster'} than ONNX Runtime "
+            f"({ours / theirs:.2f} times its {theirs:.3f} ms)"
+        )
+    elif ours:
+        say(f"Measured latency: {ours:.3f} ms on {run.place}")
+    else:
+        say(
+            "This CPU cannot run the target's code, so nothing was timed. "
+            f"What was checked is {run.place}"
+        )
+    if run.noise:
+        say(run.noise)
+    if (error := result.max_relative_error) is not None:
+        outputs = "The other outputs" if result.unchecked_outputs else "Outputs"
+        say(f"{outputs} match {result.reference} within {error:.1e} of the largest value")
+    if run.comparison and result.unchecked_outputs:
+        say(run.comparison.gap)
+    written = {
+        "Kernel log:": result.kernel_log,
+        "Graph log:": result.graph_log,
+        "Wrote": result.output,
+    }
+    for words, path in written.items():
+        if path:
+            say(f"{words} {path}")
+    if (overrun := time.monotonic() - options.deadline) > 1:
+        say(f"Building and checking took {overrun:.0f} s more than --time-budget")
+
+
+def check_result_file(path: Path) -> None:
+    if path.is_char_device():
+        return
+    check_writable(path)
+    if (line := first_line(path)) and line.count(b"\t") != _RESULT_COLUMNS - 1:
+        raise TensetError(f"{path}: exists, and is no table of results; name another --result-file")
+
+
+def _append_row(path: Path, options: Options, samples: list[float]) -> None:
+    name = f"{' '.join(Path(options.network).stem.split())}.B{options.stated_batch_size}"
+    costs = json.dumps({"costs": [round(sample, 7) for sample in samples[:100]]})
+    row = "llvm", "cpu", "network", name, "ours", "default", costs, f"{time.time():.0f}"
+    with writing(path), path.open("a", encoding="utf-8", errors="surrogateescape") as file:
+        print(*row, sep="\t", file=file)
