@@ -94,12 +94,10 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 def _compare(
     arguments: argparse.Namespace, library: "Manifest", check: "Check", outputs: Any
 ) -> "Comparison":
-    from tenset.measure.reference import TOLERANCE
-
     if (comparison := check.compare(outputs, [port.name for port in library.outputs])).fails:
         raise TensetError(
             f"{arguments.library}: its outputs differ from those of {arguments.against} by "
-            f"{comparison.error:.2g} of the largest value, and {TOLERANCE} is allowed; "
+            f"{comparison.error:.2g} of the largest value, and {comparison.tolerance} is allowed; "
             "check that it was exported from this network, with these weights"
         )
     return comparison

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from tenset.program.dtype import FLOAT32
 from tenset.program.machine import Machine
 from tenset.program.task import Task
 from tenset.templates.conv2d import conv2d_template
@@ -15,7 +16,8 @@ _FAMILIES = ("depthwise_conv2d_NCHWc", "conv2d_NCHWc", "dense_pack", "batch_matm
 
 
 def template_for(task: Task, machine: Machine) -> Template | None:
-    if task.graph.main_stage.dtype != "float32":
+    """AutoTVM's are for float32."""
+    if task.graph.main_stage.dtype != FLOAT32 or any(s.dtype.is_half for s in task.graph.stages):
         return None
     return next(filter(None, (make(task, machine) for make in _TEMPLATES)), None)
 
