@@ -19,6 +19,8 @@ def task_of(graph: ComputeGraph, calls: int = 1) -> Task:
     if contraction and is_alone and epilogue_of(graph, contraction.stage) is not None:
         for rule in (_merged_rows, _copied_operand, winograd_variants):
             variants |= rule(graph, contraction)
+    elif not is_alone:
+        variants |= _transposed_operands(graph)
     return Task(describe(graph), variants, calls)
 
 
@@ -102,3 +104,14 @@ def _copied_operand(graph: ComputeGraph, contraction: Contraction) -> dict[str, 
     copied = copy(*map(Index.of, axes))
     product = replace(stage, body=rewrite(stage.body, {}, lambda x: copied if x == weight else x))
     return {"copied": ComputeGraph.of([*graph.stages, copy, product], graph.arguments, graph.flops)}
+
+
+def _transposed_operands(graph: ComputeGraph) -> dict[str, ComputeGraph]:
+    """Of several products, those that cannot be tiled as they are get such a copy: K in QK^T."""
+    variants: dict[str, ComputeGraph] = {}
+    for contraction in filter(None, map(contraction_of, graph.stages)):
+        stage, first, second = contraction
+        is_strided = any(stage.axes[-1] in variables(index) for index in second.indices[:-1])
+        if is_strided and stage.axes[-1] not in variables(first):
+            variants |= _copied_operand(variants.get("copied", graph), contraction)
+    return variants
