@@ -67,7 +67,7 @@ def _shapes(
     region = [(Index.of(job), 1) for job in jobs[:-1]] + [(first, size * unit)]
     region += [(Index(), extent) for extent in output.shape[axis + 1 :]]
     shapes = {output.name: tuple(extent for _, extent in region)}
-    wanted: dict[tuple[str, int], list[Expression]] = {}  # the indices of each stage's each axis
+    wanted: dict[tuple[str, int], list[Expression]] = {}  # by stage and axis, where a job reads
     outside: set[str] = set()  # what is read by a link that stays out
     for link in reversed(chain.links):
         for stage in reversed(link.stages):

@@ -118,15 +118,13 @@ def chain_of(graph: ComputeGraph) -> Chain | None:
 
 
 def _reuses_operand(stage: Stage) -> bool:
-    match contraction_of(stage):
-        case (_, first, second):
-            return variables(first) != variables(second)
-    return False
+    product = contraction_of(stage)
+    return product is not None and variables(product.data) != variables(product.weight)
 
 
 def _links(graph: ComputeGraph, inlined: Mapping[str, Stage], unrolled: set[str]) -> list[Link]:
     """From the output back, each stage joins the link of its only reader or starts a new one."""
-    linked: set[str] = set()
+    linked: set[str] = set()  # all but the feeders
     for stage in graph.stages:
         is_start = stage.reduce_axes or (stage.body and stage.name in unrolled)
         if is_start or not linked.isdisjoint(stage.producers):

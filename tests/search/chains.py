@@ -58,5 +58,5 @@ def convolutions(height, width, channels, *layers):
 
 def attention(heads, queries, keys, depth):
     q, k, v = (te.placeholder((heads, rows, depth), name="x") for rows in (queries, keys, keys))
-    scores = matmul(q, topi.transpose(k, (0, 2, 1))) * depth**-0.5
+    scores = topi.nn.batch_matmul(q, k) * depth**-0.5
     return task_from([q, k, v], [], matmul(topi.nn.softmax(scores), v))

@@ -9,8 +9,8 @@ import pytest
 from tvm import te, topi
 
 from tenset.backend.storage import plan_buffers
-from tenset.program.expression import rewrite
-from tenset.program.graph import ComputeGraph
+from tenset.program.expression import apply, rewrite
+from tenset.program.graph import ComputeGraph, compute, placeholder
 from tenset.program.machine import machine_of
 from tenset.program.nest import loop_nest
 from tenset.program.steps import Annotation
@@ -151,6 +151,18 @@ def test_bands_of_large_tensors_fit_on_the_stack(build):
         buffers = plan_buffers(nest)
         assert all(each.home != "heap" for each in buffers.values())
         assert buffers[chain_of(nest.graph).links[0].head.name].home == "stack"
+
+
+def test_tiles_and_bands_follow_the_type():
+    def widest(dtype):
+        x, w = placeholder("x", (1024, 1024), dtype), placeholder("w", (1024, 1024), dtype)
+        a = compute("a", x.shape, lambda i, j, k: apply("mul", x(i, k), w(k, j)), over=(1024,))
+        b = compute("b", x.shape, lambda i, j, k: apply("mul", a(i, k), w(k, j)), over=(1024,))
+        task = Task("", {"direct": ComputeGraph.of([x, w, a, b], ["x", "w", "b"])}, 1)
+        choices = [each.choices for each in samples_of(task, AVX2, 200, banded=True)]
+        return max(each["tile"][1] for each in choices), max(each["band"] for each in choices)
+
+    assert widest("float32") == (64, 256) and widest("float64") == (32, 128)
 
 
 def test_winograd_is_read_without_its_names():
