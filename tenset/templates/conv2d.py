@@ -16,8 +16,8 @@ from tenset.program.machine import Machine
 from tenset.program.operators.contraction import contraction_of
 from tenset.program.steps import PREFETCH
 from tenset.program.task import Program, Task
-from tenset.search.frame import Frame, frame_of
-from tenset.search.rules.register_tile import MAX_UNROLLED
+from tenset.search.chain import Chain, chain_of_one
+from tenset.search.links.product import MAX_UNROLLED
 from tenset.search.writer import Writer
 from tenset.templates import tiled
 from tenset.templates.knobs import Knob, Listed
@@ -29,11 +29,11 @@ _NARROW = 4  # filters in a block; with no wider one, the sketches' ragged tiles
 
 
 def conv2d_template(task: Task, machine: Machine) -> Template | None:
-    graph, frame = task.graph, frame_of(task.graph)
-    contraction = frame and contraction_of(frame.reduction)
-    if not frame or not contraction or not graph.by_name[contraction.weight.tensor].is_weight:
+    graph, chain = task.graph, chain_of_one(task.graph)
+    contraction = chain and contraction_of(graph.main_stage)
+    if not chain or not contraction or not graph.by_name[contraction.weight.tensor].is_weight:
         return None
-    conv, data = frame.reduction, graph.by_name[contraction.data.tensor]
+    conv, data = graph.main_stage, graph.by_name[contraction.data.tensor]
     is_depthwise = len(conv.reduce_axes) == 2
     if len(conv.axes) != 4 or len(data.axes) != 4 or len(conv.reduce_axes) not in (2, 3):
         return None
@@ -57,7 +57,7 @@ def conv2d_template(task: Task, machine: Machine) -> Template | None:
         "filters_first": Listed((True, False)),
         "by_filters": Listed((True, False)),
         "prefetch": EITHER,
-        **tiled.place_knobs(frame),
+        **tiled.place_knobs(chain),
     }
     if is_depthwise:
         del knobs["tile_ic"], knobs["unroll_ic"], knobs["prefetch"]
@@ -120,36 +120,38 @@ def blocked_variant(graph: ComputeGraph, name: str) -> ComputeGraph | None:
 class _Schedule:
     def __init__(self, graph: ComputeGraph, machine: Machine) -> None:
         self._graph, self._machine = graph, machine
-        self._frames: dict[tuple[int, int], Frame] = {}
+        self._chains: dict[tuple[int, int], Chain] = {}
 
-    def _frame(self, input_block: int, output_block: int) -> Frame:
-        if (input_block, output_block) not in self._frames:
-            frame = frame_of(_blocked(self._graph, input_block, output_block))
-            assert frame
-            self._frames[input_block, output_block] = frame
-        return self._frames[input_block, output_block]
+    def _chain(self, input_block: int, output_block: int) -> Chain:
+        if (input_block, output_block) not in self._chains:
+            chain = chain_of_one(_blocked(self._graph, input_block, output_block))
+            assert chain
+            self._chains[input_block, output_block] = chain
+        return self._chains[input_block, output_block]
 
     def __call__(self, values: Mapping[str, Any]) -> Instance:
         columns, width_tile = values["tile_oc"][-1], values["tile_ow"][-1]
         depth = values.get("tile_ic", values["tile_oc"])[-1]
-        frame = self._frame(depth, columns)
-        writer, places = Writer(frame.graph), tiled.places_in(frame, values)
-        host, inner = frame.open(writer, places)
-        batch, filters, height, width, column = writer.loops(host)
-        _, filter_count, rows, pixels, _ = frame.reduction.shape
+        chain = self._chain(depth, columns)
+        writer, places = Writer(chain.graph), tiled.places_in(chain, values)
+        [(head, inner)] = chain.open(writer, places).items()
+        batch, filters, height, width, column = writer.loops(head)
+        _, filter_count, rows, pixels, _ = chain.graph.main_stage.shape
         height_tile = values["tile_oh"] if 2 * width_tile <= MAX_ROWS else 1
         filter_block = largest_factor(filter_count, values["block_oc"])
         row_block = largest_factor(-(-rows // height_tile), values["block_oh"])
-        filters_outer, filters = writer.split(host, filters, filter_count, filter_block)
-        height_outer, height, row = writer.tile(host, height, rows, row_block, height_tile)
-        width, pixel = writer.tile(host, width, pixels, width_tile)
+        filters_outer, filters = writer.split(head, filters, filter_count, filter_block)
+        height_outer, height, row = writer.tile(head, height, rows, row_block, height_tile)
+        width, pixel = writer.tile(head, width, pixels, width_tile)
         blocks = [filters_outer, height_outer][:: 1 if values["filters_first"] else -1]
         tiles = [filters, height, width] if values["by_filters"] else [height, width, filters]
         vectors = height_tile * width_tile * -(-columns // self._machine.lanes)
-        self._write_reduction(writer, inner, frame.reduction, values, MAX_UNROLLED // vectors)
+        self._write_reduction(
+            writer, inner, chain.graph.main_stage, values, MAX_UNROLLED // vectors
+        )
         levels = [batch, *blocks], tiles, [row, pixel, column]
-        tiled.finish(frame, writer, places, self._machine, inner, levels)
-        return Instance(Program(f"blocks {depth} {columns}", tuple(writer.steps)), frame.graph)
+        tiled.finish(chain, writer, places, self._machine, inner, levels)
+        return Instance(Program(f"blocks {depth} {columns}", tuple(writer.steps)), chain.graph)
 
     def _write_reduction(
         self, writer: Writer, stage: str, conv: Stage, values: Mapping[str, Any], room: int

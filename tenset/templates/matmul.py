@@ -14,8 +14,8 @@ from tenset.program.machine import Machine
 from tenset.program.operators.contraction import contraction_of
 from tenset.program.steps import PREFETCH
 from tenset.program.task import DIRECT, Program, Task
-from tenset.search.frame import Frame, frame_of
-from tenset.search.rules.register_tile import MAX_UNROLLED
+from tenset.search.chain import Chain, chain_of_one
+from tenset.search.links.product import MAX_UNROLLED
 from tenset.search.writer import Writer
 from tenset.templates import tiled
 from tenset.templates.knobs import Knob, Listed
@@ -25,11 +25,11 @@ from tenset.templates.tiled import EITHER, MAX_COLUMNS, MAX_ROWS, split_knob
 
 def matmul_template(task: Task, machine: Machine) -> Template | None:
     variant = "copied" if "copied" in task.variants else DIRECT
-    frame = frame_of(task.variants[variant])
-    contraction = frame and contraction_of(frame.reduction)
-    if not frame or not contraction or contraction.is_depthwise or not frame.vectorizes:
+    chain = chain_of_one(task.variants[variant])
+    contraction = chain and contraction_of(chain.graph.main_stage)
+    if not chain or not contraction or contraction.is_depthwise or not chain.vectorizes:
         return None
-    product = frame.reduction
+    product = chain.graph.main_stage
     if len(product.reduce_axes) != 1 or not contraction.row_axes:
         return None
     row_axis = max(contraction.row_axes, key=lambda axis: axis.extent)
@@ -42,9 +42,9 @@ def matmul_template(task: Task, machine: Machine) -> Template | None:
         "tile_k": split_knob(depth, 2, "factors", depth),
         "columns_first": Listed((True, False)),
         "by_columns": EITHER,
-        **tiled.place_knobs(frame),
+        **tiled.place_knobs(chain),
     }
-    if frame.graph.by_name[contraction.weight.tensor].is_weight:
+    if chain.graph.by_name[contraction.weight.tensor].is_weight:
         knobs["prefetch"] = EITHER
     shapes = [(batch, rows, depth), (batch, columns, depth)]
     arguments: list[Any]
@@ -59,32 +59,34 @@ def matmul_template(task: Task, machine: Machine) -> Template | None:
         name = "batch_matmul.x86"
         del knobs["columns_first"]
         arguments = [*(tiled.tensor_argument(product, s) for s in shapes), [batch, rows, columns]]
-    write = _Schedule(variant, frame, product.axes.index(row_axis), machine)
+    write = _Schedule(variant, chain, product.axes.index(row_axis), machine)
     return Template(name, arguments, {"task": task.graph.digest}, ConfigSpace(knobs), write)
 
 
 @dataclass(frozen=True)
 class _Schedule:
     variant: str
-    frame: Frame
+    chain: Chain
     row_axis: int
     machine: Machine
 
     def __call__(self, values: Mapping[str, Any]) -> Instance:
-        frame, shape = self.frame, self.frame.reduction.shape
-        writer, places = Writer(frame.graph), tiled.places_in(frame, values)
-        host, inner = frame.open(writer, places)
-        *batch, column = writer.loops(host)
+        chain, shape = self.chain, self.chain.graph.main_stage.shape
+        writer, places = Writer(chain.graph), tiled.places_in(chain, values)
+        [(head, inner)] = chain.open(writer, places).items()
+        *batch, column = writer.loops(head)
         row = batch.pop(self.row_axis)
-        *y, row = writer.tile(host, row, shape[self.row_axis], *values["tile_y"][1:])
-        *x, column = writer.tile(host, column, shape[-1], *values["tile_x"][1:])
+        *y, row = writer.tile(head, row, shape[self.row_axis], *values["tile_y"][1:])
+        *x, column = writer.tile(head, column, shape[-1], *values["tile_x"][1:])
         blocks = [y[:-1], x[:-1]][:: -1 if values.get("columns_first") else 1]
         tiles = [y[-1], x[-1]][:: -1 if values["by_columns"] else 1]
 
         *spatial, k = writer.loops(inner)
         vectors = values["tile_y"][-1] * math.ceil(values["tile_x"][-1] / self.machine.lanes)
         step = values["tile_k"][-1]
-        k_outer, k_inner = writer.split(inner, k, frame.reduction.reduce_axes[0].extent, step)
+        k_outer, k_inner = writer.split(
+            inner, k, chain.graph.main_stage.reduce_axes[0].extent, step
+        )
         writer.reorder(inner, [k_outer, k_inner, *spatial])
         unrolls = step * vectors <= MAX_UNROLLED
         writer.unroll(inner, *[k_inner] * unrolls, spatial[self.row_axis])
@@ -92,5 +94,5 @@ class _Schedule:
         if values.get("prefetch"):
             writer.pragma(inner, k_outer if unrolls else k_inner, PREFETCH)
         levels = [*batch, *blocks[0], *blocks[1]], tiles, [row, column]
-        tiled.finish(frame, writer, places, self.machine, inner, levels)
-        return Instance(Program(self.variant, tuple(writer.steps)), frame.graph)
+        tiled.finish(chain, writer, places, self.machine, inner, levels)
+        return Instance(Program(self.variant, tuple(writer.steps)), chain.graph)

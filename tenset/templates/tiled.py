@@ -5,7 +5,7 @@ from typing import Any
 
 from tenset.program.graph import Stage
 from tenset.program.machine import Machine
-from tenset.search.frame import Frame
+from tenset.search.chain import Chain
 from tenset.search.sketch import Option
 from tenset.search.writer import Loop, Writer
 from tenset.templates.knobs import Knob, Listed, Splits, factors_of, splits_of
@@ -19,18 +19,18 @@ def split_knob(extent: int, parts: int, policy: str, innermost: int) -> Splits:
     return Splits([option for option in options if option[-1] <= innermost])
 
 
-def place_knobs(frame: Frame) -> dict[str, Knob]:
+def place_knobs(chain: Chain) -> dict[str, Knob]:
     """Inlining comes first where it is free: it is what an old log's config then gets."""
     return {
         f"place_{name}": Listed(
             sorted(set(places), key=lambda place: (-places.count(place), place))
         )
-        for name, places in frame.places.items()
+        for name, places in chain.places.items()
     }
 
 
-def places_in(frame: Frame, values: Mapping[str, Any]) -> dict[str, str]:
-    return {name: values.get(f"place_{name}", "root") for name in frame.places}
+def places_in(chain: Chain, values: Mapping[str, Any]) -> dict[str, str]:
+    return {name: values.get(f"place_{name}", "root") for name in chain.places}
 
 
 def largest_factor(extent: int, limit: int) -> int:
@@ -42,7 +42,7 @@ def tensor_argument(stage: Stage, shape: Sequence[int]) -> list[Any]:
 
 
 def finish(
-    frame: Frame,
+    chain: Chain,
     writer: Writer,
     places: Mapping[str, str],
     machine: Machine,
@@ -50,14 +50,14 @@ def finish(
     levels: tuple[list[Loop], list[Loop], list[Loop]],
 ) -> None:
     """`levels` are the output's loops over blocks, over a block's tiles, and inside a tile."""
-    host, (blocks, tiles, tile) = frame.graph.output.name, levels
-    writer.reorder(host, [*blocks, *tiles, *tile])
-    block = writer.fuse(host, blocks)
-    writer.parallel(host, block)
-    writer.unroll(host, *tile[:-1])
-    writer.vectorize(host, tile[-1])
-    writer.compute_at(inner, host, tiles[-1])
-    frame.close(writer, places, (block, tiles[0]), machine, _first)
+    head, (blocks, tiles, tile) = chain.graph.output.name, levels
+    writer.reorder(head, [*blocks, *tiles, *tile])
+    block = writer.fuse(head, blocks)
+    writer.parallel(head, block)
+    writer.unroll(head, *tile[:-1])
+    writer.vectorize(head, tile[-1])
+    writer.compute_at(inner, head, tiles[-1])
+    chain.close(writer, places, {head: (block, tiles[0])}, machine, _first)
 
 
 def _first(name: str, options: Sequence[Option]) -> Option:
