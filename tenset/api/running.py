@@ -16,7 +16,6 @@ from tenset.errors import ProgramError, TensetError
 from tenset.measure.jit import load_kernel
 from tenset.measure.threads import configure_threads
 from tenset.program.graph import ComputeGraph
-from tenset.program.machine import machine_of
 from tenset.program.nest import loop_nest
 from tenset.program.steps import Steps, binds_threads
 from tenset.runtime.ports import bind, conform
@@ -73,7 +72,7 @@ class Function:
             at: self._prepared(at, conform(port, value))
             for (at, port), value in zip(self._free.items(), values, strict=True)
         }
-        output = np.empty(self._own_graph.output.shape, self._own_graph.output.dtype)
+        output = np.empty(self._own_graph.output.shape, self._own_graph.output.dtype.storage)
         ordered = [*(arrays[at] for at in sorted(arrays)), output, self._scratch]
         if self._on_gpu:
             self._on_gpu(ordered[:-2], output)
@@ -88,5 +87,5 @@ class Function:
 
 def assembly_of(graph: ComputeGraph, steps: Steps, target_text: str | None) -> str:
     target = resolve_target(target_text)
-    function = Emitter(loop_nest(graph, steps), machine_of(target, 1).lanes).function("kernel")
+    function = Emitter(loop_nest(graph, steps), target).function("kernel")
     return str(generate_code(function, "kernel", target).inspect_source("asm"))

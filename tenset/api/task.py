@@ -74,7 +74,7 @@ class Task:
 
     @property
     def _ports(self) -> list[Port]:
-        return [Port(stage.name, stage.shape, stage.dtype) for stage in self._graph.inputs]
+        return [Port(stage.name, stage.shape, str(stage.dtype)) for stage in self._graph.inputs]
 
     @cached_property
     def _tunable(self) -> internal.Task:

@@ -38,7 +38,8 @@ class CompiledKernel:
         if layout := layout_of(stage):
             values = to_blocks(values, layout)
         elif stage.recipe:
-            values = transform_weights(stage.recipe, values.reshape(original.shape))
+            numbers = stage.dtype.from_storage(values).reshape(original.shape)
+            values = stage.dtype.to_storage(transform_weights(stage.recipe, numbers))
         return np.ascontiguousarray(values).reshape(stage.shape)
 
     def restore(self, output: np.ndarray) -> None:

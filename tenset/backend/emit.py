@@ -19,6 +19,7 @@ from tenset.backend.storage import (
     assign_scratch,
     plan_buffers,
 )
+from tenset.backend.targets import converts_float16
 from tenset.backend.values import (
     Values,
     as_address,
@@ -40,9 +41,11 @@ from tenset.program.expression import (
     unchecked,
 )
 from tenset.program.index import Index, Variable, flatten, unflatten
+from tenset.program.machine import machine_of
 from tenset.program.nest import Loop, LoopNest
 from tenset.program.operations import CONVERSIONS
 from tenset.program.steps import PREFETCH, Annotation
+from tenset.program.target import Target
 
 _MAX_STORES = 8192
 _MAX_UNROLLED_VECTORS = 8  # a longer vectorized loop stays a loop, over vectors
@@ -54,12 +57,12 @@ Fixed = Mapping[Variable, Index]  # the values of unrolled loops
 
 
 class Emitter:
-    def __init__(self, nest: LoopNest, lanes: int) -> None:
-        self._nest, self._lanes = nest, lanes
+    def __init__(self, nest: LoopNest, target: Target) -> None:
+        self._nest, self._machine = nest, machine_of(target, 1)
         self.buffers: dict[str, Buffer] = plan_buffers(nest)
         self._roots = work_inside(nest, None, self.buffers)
         self.scratch_bytes = assign_scratch(self.buffers)
-        self._values = Values(self.buffers)
+        self._values = Values(self.buffers, converts_float16(target))
         self._is_parallel = False
         self._stores = 0
         self._long_sums: dict[str, LongSum] = {}  # by tensor
@@ -253,16 +256,19 @@ class Emitter:
         return [tirx.For(counter, integer(0), integer(job.extent), tirx.ForKind.PARALLEL, inside)]
 
     def _vectorized(self, work: Work, loop: Loop, fixed: Fixed) -> list[Any]:
-        """Whole registers first, then halves, quarters and so on for the rest."""
-        body, done = [], 0
-        if loop.extent > _MAX_UNROLLED_VECTORS * self._lanes:
-            vector = Variable("vector", loop.extent // self._lanes)
-            start, done = Index.of(vector) * self._lanes, vector.extent * self._lanes
-            body += self._serial(
-                [vector], lambda: self._vector(work, loop, fixed, start, self._lanes)
-            )
+        """Whole registers first, then halves, quarters and so on for the rest.
+
+        LLVM spreads a vector of a wider type over several registers.
+        """
+        body, done, dtype = [], 0, work.value.dtype
+        is_short = dtype.is_integer and dtype.bits < 32
+        lanes = self._machine.lanes_of(dtype) if is_short else self._machine.lanes
+        if loop.extent > _MAX_UNROLLED_VECTORS * lanes:
+            vector = Variable("vector", loop.extent // lanes)
+            start, done = Index.of(vector) * lanes, vector.extent * lanes
+            body += self._serial([vector], lambda: self._vector(work, loop, fixed, start, lanes))
         while done < loop.extent:
-            width = min(self._lanes, 1 << (loop.extent - done).bit_length() - 1)
+            width = min(lanes, 1 << (loop.extent - done).bit_length() - 1)
             body += self._vector(work, loop, fixed, Index(done), width)
             done += width
         return body

@@ -4,17 +4,16 @@ import math
 import re
 from collections.abc import Iterable
 
-import numpy as np
-
 from tenset.backend.executable import Call, Executable, Place
 from tenset.backend.storage import aligned
 from tenset.backend.targets import architecture_of
+from tenset.program.dtype import DType
 from tenset.runtime.instructions import INSTRUCTION_SETS
 from tenset.runtime.manifest import SECTION, Manifest, format_manifest
 from tenset.runtime.ports import Port, describe
 
 WEIGHTS_SECTION = ".tenset_weights"
-_DLPACK_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}  # by NumPy's kind
+_DLPACK_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}  # by a name less its bits
 
 
 def network_source(executable: Executable, manifest: Manifest) -> str:
@@ -82,9 +81,9 @@ def _array(element_type: str, values: Iterable[object]) -> str:
 
 
 def _port(role: str, port: Port) -> str:
-    dtype = np.dtype(port.dtype)
+    dtype = DType(port.dtype)
     label = _string(f"{role} {describe([port])}")
-    element = (_DLPACK_CODES[dtype.kind], 8 * dtype.itemsize)
+    element = (_DLPACK_CODES[dtype.rstrip("0123456789")], dtype.bits)
     size_bytes = math.prod(port.shape) * dtype.itemsize
     return _braces([label, *element, len(port.shape), _array("int64_t", port.shape), size_bytes])
 

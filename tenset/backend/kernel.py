@@ -12,7 +12,6 @@ from tenset.backend.emit import Emitter
 from tenset.backend.executable import Kernel
 from tenset.backend.targets import tvm_target
 from tenset.program.graph import ComputeGraph
-from tenset.program.machine import machine_of
 from tenset.program.nest import loop_nest
 from tenset.program.steps import Steps
 from tenset.program.target import Target
@@ -21,7 +20,7 @@ from tenset.program.target import Target
 def compile_kernel(graph: ComputeGraph, steps: Steps, target: Target) -> CompiledKernel:
     nest = loop_nest(graph, steps)
     symbol = "kernel_" + hashlib.sha256(f"{graph.digest} {steps}".encode()).hexdigest()[:16]
-    emitter = Emitter(nest, machine_of(target, 1).lanes)
+    emitter = Emitter(nest, target)
     module = generate_code(emitter.function(symbol), symbol, target)
     # In memory: LLVM ends the process if a disk is full, and TVM takes only UTF-8 paths.
     with os.fdopen(os.memfd_create("kernel"), "rb") as file:

@@ -1,14 +1,16 @@
 """Each operation of program/operations.py as TIR, on operands that are all scalars or vectors."""
 
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 from tvm import tirx
 
-from tenset.backend.vector_math import VECTOR_MATH, Keep, like
-from tenset.program.dtype import BOOL, FLOAT32, DType
+from tenset.backend.halves import Conversion
+from tenset.backend.vector_math import VECTOR_MATH, Keep, convert, like, reinterpret
+from tenset.program.dtype import BOOL, FLOAT32, HALVES, INT32, INT64, DType, Kind
 from tenset.program.expression import Constant, Expression
 from tenset.program.operations import MATH
 
@@ -23,15 +25,22 @@ class Use(NamedTuple):
     dtype: DType  # of its result
     operands: tuple[Expression, ...]
     keep: Keep
+    halves: Mapping[str, tuple[Conversion, Conversion]]
+
+
+def held_as(dtype: str) -> str:
+    """The TIR type of values of that type."""
+    return "uint16" if dtype in HALVES else str(dtype)
+
+
+def is_hidden(dtype: DType) -> bool:
+    """Whether its constants are kept from TVM, which folds those in a condition, and raises where
+    one wraps around. Indices need no such care, and LLVM folds them all in the end."""
+    return dtype.is_integer and dtype not in (INT32, INT64)
 
 
 def is_vector(value: Any) -> bool:
     return bool(value.ty.dtype.lanes > 1)
-
-
-def convert(value: Any, dtype: str) -> Any:
-    lanes = value.ty.dtype.lanes
-    return tirx.Cast(f"{dtype}x{lanes}" if lanes > 1 else str(dtype), value)
 
 
 def _rounded(value: Any) -> Any:
@@ -47,6 +56,8 @@ def _arithmetic(node: Any, use: Use, a: Any, b: Any) -> Any:
     """TVM tells LLVM that integers never overflow, and they must wrap. LLVM narrows them again."""
     if not use.dtype.is_integer:
         return node(a, b)
+    if use.dtype.kind is Kind.UNSIGNED:  # the same bits, and products that fit the wide type
+        a, b = (convert(part, f"int{use.dtype.bits}") for part in (a, b))
     wide = f"int{2 * use.dtype.bits}"
     return convert(node(convert(a, wide), convert(b, wide)), use.dtype)
 
@@ -59,6 +70,8 @@ def _multiply(use: Use, a: Any, b: Any) -> Any:
 def _divide(node: Any, use: Use, a: Any, b: Any) -> Any:
     """In a condition, TVM refuses a divisor that it can simplify to 0, such as x - x."""
     divisor = use.operands[1]
+    if use.dtype.kind is Kind.UNSIGNED:  # TVM floors only signed numbers
+        node = {tirx.FloorDiv: tirx.Div, tirx.FloorMod: tirx.Mod}.get(node, node)
     return node(a, b if isinstance(divisor, Constant) and divisor.value else use.keep(b))
 
 
@@ -79,6 +92,12 @@ def _extreme(node: Any, logical: Any, use: Use, a: Any, b: Any) -> Any:
 
 def _cast(use: Use, value: Any) -> Any:
     source, target = use.operands[0].dtype, use.dtype
+    if source.is_half:
+        return use.halves[source][0](use.keep, value)
+    if target.is_half:
+        return use.halves[target][1](use.keep, value)
+    if is_hidden(target):
+        value = use.keep(value)
     if not source.is_float or target.is_float:
         return convert(value, target)
     if target == BOOL:
@@ -86,6 +105,16 @@ def _cast(use: Use, value: Any) -> Any:
     value, (lowest, _) = use.keep(value), target.range
     fits = tirx.LT(tirx.abs(value), like(value, -float(lowest)))  # LLVM leaves the rest open
     return tirx.Select(fits, convert(value, target), like(value, lowest, target))
+
+
+def _shift(is_left: bool, use: Use, x: Any, count: Any) -> Any:
+    """LLVM leaves the result open for a count that is not below the width."""
+    count = use.keep(convert(count, f"uint{use.dtype.bits}"))
+    most = like(count, use.dtype.bits - 1)
+    safe = convert(tirx.Min(count, most), use.dtype)
+    if is_left or use.dtype.kind is Kind.UNSIGNED:
+        return tirx.Select(tirx.LE(count, most), x << safe if is_left else x >> safe, like(x, 0))
+    return x >> safe
 
 
 def _power(use: Use, *parts: Any) -> Any:
@@ -117,6 +146,11 @@ def _function(name: str, use: Use, x: Any) -> Any:
         return _INTRINSICS[name](x)
     if is_vector(x):
         raise NeedsScalars
+    if name == "sigmoid":
+        falling = use.keep(_function("exp", use, tirx.abs(x := use.keep(x)) * like(x, -1)))
+        return tirx.Select(x < 0, falling, like(x, 1)) / (falling + 1)
+    if name == "normal_cdf":
+        return _rounded(_function("erfc", use, x * like(x, -math.sqrt(0.5))) * like(x, 0.5))
     return tirx.call_pure_extern(str(use.dtype), name + "f" * (use.dtype == FLOAT32), x)
 
 
@@ -145,6 +179,13 @@ EMITTERS: dict[str, Callable[..., Any]] = {
     "and": _plain(tirx.And),
     "or": _plain(tirx.Or),
     "not": _plain(tirx.Not),
+    "bit_and": _plain(operator.and_),
+    "bit_or": _plain(operator.or_),
+    "bit_xor": _plain(operator.xor),
+    "bit_not": _plain(operator.invert),
+    "shift_left": partial(_shift, True),
+    "shift_right": partial(_shift, False),
     "cast": _cast,
+    "bitcast": lambda use, x: reinterpret(x, held_as(use.dtype)),
     "select": _plain(tirx.Select),
 }

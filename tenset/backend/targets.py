@@ -90,6 +90,12 @@ def required_features(target: Target) -> list[str]:
     return _implied_sets(_without_spare_sets(target))
 
 
+@functools.cache
+def converts_float16(target: Target) -> bool:
+    """Whether it has instructions between float16 and float32."""
+    return architecture_of(target) == "aarch64" or "f16c" in required_features(target)
+
+
 def missing_features(target: Target) -> list[str]:
     """What this host lacks to run the target's code: instruction sets, or the architecture."""
     if architecture_of(target) != platform.machine():

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from tenset.backend.operations import EMITTERS, NeedsScalars, Use, convert, is_vector
+from tenset.backend.halves import conversions
+from tenset.backend.operations import EMITTERS, NeedsScalars, Use, held_as, is_hidden, is_vector
 from tenset.backend.storage import Buffer, fill_name
+from tenset.backend.vector_math import convert
 from tenset.program.dtype import BOOL
 from tenset.program.expression import (
     Constant,
@@ -32,7 +34,7 @@ def sequence(statements: list[Any]) -> Any:
 
 
 def flat_buffer(name: str, dtype: str, size: int) -> Any:
-    stored = "int8" if dtype == BOOL else str(dtype)
+    stored = "int8" if dtype == BOOL else held_as(dtype)
     return tirx.decl_buffer((integer(size),), stored, name, layout=None)
 
 
@@ -51,8 +53,8 @@ def view(name: str, dtype: str, size: int, address: Any, declarations: list[Any]
 class Values:
     """Holds what is in scope while statements are emitted."""
 
-    def __init__(self, buffers: Mapping[str, Buffer]) -> None:
-        self.buffers = buffers
+    def __init__(self, buffers: Mapping[str, Buffer], has_float16: bool) -> None:
+        self.buffers, self._halves = buffers, conversions(has_float16)
         self.tensors: dict[str, Any] = {}
         self.counters: dict[Variable, Any] = {}  # from the outermost loop inwards
         self.declarations: list[Any] = []  # what the statement in hand needs before it
@@ -150,7 +152,8 @@ class Values:
             case Index():
                 return convert(self.index(expression, lane), "int32")
             case Constant(number, dtype):
-                return tirx.const(np.array(number, dtype).item(), str(dtype))
+                constant = tirx.const(np.array(number, dtype).item(), str(dtype))
+                return self.keep(constant) if is_hidden(dtype) else constant
             case Load():
                 return self._load(expression, lane)
         return self._operation(expression, lane)
@@ -221,7 +224,7 @@ class Values:
         parts = [self.value(operand, lane) for operand in operands]
         if lane and any(map(is_vector, parts)):
             parts = [_spread(part, lane) for part in parts]
-        return EMITTERS[name](Use(operation.dtype, operands, self.keep), *parts)
+        return EMITTERS[name](Use(operation.dtype, operands, self.keep, self._halves), *parts)
 
     def _one_side(self, condition: Any, sides: Sequence[Expression], lane: Variable | None) -> Any:
         """What a side declares runs only with it, as it may read past the end of a tensor."""

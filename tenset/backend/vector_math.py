@@ -45,6 +45,19 @@ def like(x: Any, value: float, dtype: str = "") -> Any:
     return tirx.Broadcast(scalar, x.ty.dtype.lanes) if x.ty.dtype.lanes > 1 else scalar
 
 
+def convert(x: Any, dtype: str) -> Any:
+    return tirx.Cast(_with_lanes(x, dtype), x)
+
+
+def reinterpret(x: Any, dtype: str) -> Any:
+    return tirx.reinterpret(_with_lanes(x, dtype), x)
+
+
+def _with_lanes(x: Any, dtype: str) -> str:
+    lanes = x.ty.dtype.lanes
+    return f"{dtype}x{lanes}" if lanes > 1 else str(dtype)
+
+
 def _clamp(x: Any, low: float, high: float) -> Any:
     """With the operands in this order, a NaN stays one."""
     return tirx.Min(like(x, high), tirx.Max(like(x, low), x))
@@ -59,10 +72,6 @@ def _polynomial(x: Any, coefficients: Sequence[float]) -> Any:
     for coefficient in reversed(coefficients[:-1]):
         result = result * x + like(x, coefficient)
     return result
-
-
-def _bits_of(x: Any) -> Any:
-    return tirx.reinterpret(like(x, 0, "int32").ty, x)
 
 
 def _odd_rational(
@@ -82,7 +91,7 @@ def _reduced(keep: Keep, x: Any, rounder: Any, small: Any = None) -> tuple[Any, 
     n = keep(rounded - rounder)
     r = n * like(x, -_LN2_LOW) + (n * like(x, -_LN2_HIGH) + x)
     r = keep(r if small is None else r + small)
-    power = tirx.reinterpret(x.ty, _bits_of(rounded) << like(x, 23, "int32"))
+    power = tirx.reinterpret(x.ty, reinterpret(rounded, "int32") << like(x, 23, "int32"))
     return power, r * r * _polynomial(r, _EXP) + r
 
 
@@ -123,7 +132,7 @@ def _normal_cdf(keep: Keep, x: Any) -> Any:
     magnify its rounding a hundred times."""
     limit, above, below = _NORMAL_TAIL
     t = keep(tirx.Min(like(x, limit), tirx.abs(x)))
-    head = keep(tirx.reinterpret(x.ty, _bits_of(t) & like(x, -(1 << 12), "int32")))
+    head = keep(tirx.reinterpret(x.ty, reinterpret(t, "int32") & like(x, -(1 << 12), "int32")))
     small = keep((head - t) * (head + t) * like(x, 0.5))
     ratio = _polynomial(t, above) / _polynomial(t, below)
     tail = keep(_exp(keep, head * head * like(x, -0.5), small) * ratio)

@@ -10,9 +10,9 @@ from typing import Literal
 import numpy as np
 
 from tenset.frontend.tensor import Shape, Tensor, Window, broadcast_shape, is_affine, put
-from tenset.program.dtype import STAGE_DTYPES, UnsupportedTypeError
+from tenset.program.dtype import HALVES, DType
 from tenset.program.evaluate import evaluate_stage
-from tenset.program.expression import Expression, Load, walk
+from tenset.program.expression import Expression, Load, cast, walk
 from tenset.program.graph import Stage, compute
 from tenset.program.index import Index, nonlinear_count
 from tenset.program.replay import identity_of
@@ -65,8 +65,12 @@ class Builder:
         )
 
     def constant(self, value: object, dtype: str | None = None) -> Tensor:
-        array = np.asarray(value, dtype, order="C")
-        tensor = Tensor.of(self._new_buffer("constant"), array.shape, array.dtype.name, array)
+        """NumPy knows bfloat16 here, as `onnx` has taught it."""
+        with np.errstate(over="ignore"):
+            array = np.asarray(value, dtype, order="C")
+        if (name := array.dtype.name) in HALVES:
+            array = array.view(DType(name).storage)
+        tensor = Tensor.of(self._new_buffer("constant"), array.shape, name, array)
         self.constants[tensor.window.buffer] = array
         return tensor
 
@@ -75,9 +79,6 @@ class Builder:
         assert stage.body
         result = Tensor.of(self._new_buffer(stage.name), stage.shape, stage.dtype)
         draft = Draft(result.window.buffer, stage, kind, origin=self.origin)
-        for dtype in (stage.dtype, *(load.dtype for load in stage.loads)):
-            if dtype not in STAGE_DTYPES:
-                raise UnsupportedTypeError(dtype)
         if fold and all(b in self.constants for b, _ in draft.reads):
             arrays = {
                 load.tensor: self.constants[buffer].reshape(Window.of(load).shape)
@@ -85,7 +86,7 @@ class Builder:
             }
             values = evaluate_stage(stage, arrays)
             forget_file_pages(*arrays.values())
-            return self.constant(values)
+            return self.constant(values.view(stage.dtype))
         shared = fold and kind in ("map", "row")
         if shared and self._results.setdefault(stage, result) is not result:
             return self._results[stage]
@@ -144,7 +145,12 @@ class Builder:
         )
 
     def copy(self, x: Tensor, order: Sequence[int] = ()) -> Tensor:
-        return self.compute("copy", x.shape, x, order)
+        result = self.compute("copy", x.shape, lambda *at: cast(x(*at), DType(x.stored)), order)
+        return replace(result, declared=x.declared)
+
+    def widened(self, x: Tensor) -> Tensor:
+        """`x` in a buffer of its `dtype`."""
+        return replace(self.compute("widened", x.shape, x), declared=x.declared) if x.is_half else x
 
     def dense(self, x: Tensor) -> Tensor:
         return x if x.is_dense else self.copy(x, x.order)
@@ -159,7 +165,7 @@ class Builder:
 
     def routine(self, name: str, x: Tensor, axis: int, count: int) -> Tensor:
         """The first `count` results along `axis` of an algorithm in program/routines.py."""
-        x = self.dense(x)
+        x = self.dense(self.widened(x))
         stored, position = x.transpose(x.order), x.order.index(axis)
         outer, inner = math.prod(stored.shape[:position]), math.prod(stored.shape[position + 1 :])
         source = Window(x.window.buffer, (outer, x.shape[axis], inner))

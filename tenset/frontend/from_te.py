@@ -9,7 +9,7 @@ from typing import Any
 from tvm import te
 
 from tenset.errors import TensetError
-from tenset.program.dtype import BOOL, DTYPES, DType
+from tenset.program.dtype import BOOL, INT32, INT64, DType
 from tenset.program.evaluate import tabulate
 from tenset.program.expression import (
     Constant,
@@ -20,6 +20,7 @@ from tenset.program.expression import (
     apply,
     cast,
     loads,
+    widened,
 )
 from tenset.program.graph import ComputeGraph, Stage, placeholder
 from tenset.program.index import Index, Variable
@@ -31,6 +32,8 @@ _FLOAT_LIMIT = 3.4e38  # TVM starts a maximum at the lowest finite number
 _BINARY = "Add Sub Mul Div Mod FloorDiv FloorMod Min Max And Or LT LE EQ NE".split()  # noqa: SIM905
 _SWAPPED = {"GT": "lt", "GE": "le"}
 _LOGICAL = {"BitwiseAnd": "and", "BitwiseOr": "or", "BitwiseXor": "ne"}  # of truth values
+_BITWISE = {f"Bitwise{name}": f"bit_{name.lower()}" for name in ("And", "Or", "Xor")}
+_BITWISE |= {"LShift": "shift_left", "RShift": "shift_right"}
 _REDUCERS = {"Add": "sum", "Mul": "prod", "Max": "max", "Min": "min", "Or": "max", "And": "min"}
 _RENAMED = {name: name for name in (*MATH, "pow")} | {"fabs": "abs", "nearbyint": "round"}
 _COMPOSED: dict[str, Callable[..., Expression]] = {
@@ -100,8 +103,8 @@ class _Unsupported(Exception):
 
 def _dtype_of(node: Any) -> DType:
     dtype = str(node.dtype if isinstance(node, te.Tensor) else node.ty)
-    if dtype not in DTYPES:
-        raise _Unsupported(f"type {dtype} (the types are {', '.join(DTYPES)})")
+    if dtype not in list(DType):
+        raise _Unsupported(f"type {dtype} (the types are {', '.join(DType)})")
     return DType(dtype)
 
 
@@ -198,6 +201,8 @@ class _Body:
         reducer = _REDUCERS.get(type(result).__name__)
         if not reducer or {result.a, result.b} != {combiner.lhs[part], combiner.rhs[part]}:
             raise _Unsupported("a reducer other than sum, product, max and min (such as argmax)")
+        if stage.dtype.is_half:
+            raise _Unsupported(f"a reduction in {stage.dtype} (convert its terms to float32)")
         stage = replace(stage, reduce_axes=self.bind(node.axis), reducer=reducer)
         identity = identity_of(stage)
         for start in (combiner.identity_element[part], *node.init[part : part + 1]):
@@ -218,7 +223,8 @@ class _Body:
         values = [self.value(node) for node in nodes]
         if len({value.dtype for value in values if not isinstance(value, Index)}) < 2:
             return values
-        return [cast(value, _dtype_of(node)) for value, node in zip(values, nodes, strict=True)]
+        types = (_dtype_of(node).arithmetic for node in nodes)
+        return [*map(cast, values, types)]
 
     def _convert(self, node: Any) -> Expression:
         kind = type(node).__name__
@@ -231,19 +237,21 @@ class _Body:
             return apply(_SWAPPED[kind], *self._operands(node.b, node.a))
         if kind in _LOGICAL and dtype == BOOL:
             return apply(_LOGICAL[kind], *self._operands(node.a, node.b))
+        if kind in _BITWISE:
+            return apply(_BITWISE[kind], *self._operands(node.a, node.b))
         match kind:
-            case "IntImm" if dtype != BOOL and abs(node.value) < _INDEX_LIMIT:
+            case "IntImm" if dtype in (INT32, INT64) and abs(node.value) < _INDEX_LIMIT:
                 return Index(node.value)
             case "IntImm" | "FloatImm":
-                return Constant(node.value, dtype)
-            case "Not" | "BitwiseNot" if dtype == BOOL:
-                return apply("not", self.value(node.a))
+                return Constant(node.value, dtype.arithmetic)
+            case "Not" | "BitwiseNot":
+                return apply("not" if dtype == BOOL else "bit_not", self.value(node.a))
             case "Select":
                 return self._choice(node.condition, node.true_value, node.false_value)
             case "Cast":
                 value = self.value(node.value)
-                is_index = isinstance(value, Index) and dtype.is_integer
-                return value if is_index else cast(value, dtype)
+                is_index = isinstance(value, Index) and dtype in (INT32, INT64)
+                return value if is_index else widened(cast(value, dtype))
             case "Let":
                 self._values[node.var] = self.value(node.value)
                 return self.value(node.body)
@@ -260,7 +268,7 @@ class _Body:
         name = full_name.rpartition(".")[2]
         if name == "tensor_load":
             source = self._stages[_key(arguments[0])]
-            return source(*map(self._position, arguments[1:], source.shape))
+            return widened(source(*map(self._position, arguments[1:], source.shape)))
         if name == "if_then_else":
             return apply(
                 "if", cast(self.value(arguments[0]), BOOL), *self._operands(*arguments[1:])
@@ -274,4 +282,7 @@ class _Body:
     def _position(self, node: Any, size: int) -> Expression:
         """One that cannot be checked now is clipped, so that no data makes a kernel crash."""
         index = self.value(node)
-        return index if isinstance(index, Index) else apply("min", apply("max", index, 0), size - 1)
+        if isinstance(index, Index):
+            return index
+        index = index if index.dtype == INT32 else cast(index, INT64)
+        return apply("min", apply("max", index, 0), size - 1)

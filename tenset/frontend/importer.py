@@ -19,7 +19,8 @@ from tenset.frontend.network import Network
 from tenset.frontend.ports import input_ports, type_error
 from tenset.frontend.tensor import Tensor
 from tenset.frontend.traversal import translate_model
-from tenset.program.dtype import DTYPES
+from tenset.program.dtype import DType
+from tenset.program.expression import cast
 from tenset.runtime.ports import Port
 
 
@@ -42,7 +43,7 @@ def import_network(
     values = {
         port.name: builder.constant(np.zeros(port.shape, port.dtype))
         if 0 in port.shape
-        else Tensor.of(*port)
+        else builder.widened(Tensor.of(*port))
         for port in inputs
     }
     results = translate_model(model, source, builder, values)
@@ -56,14 +57,15 @@ def import_network(
                 f"{source}: output {name!r} is empty or is not a tensor; "
                 "export the model without it"
             )
-        if result.stored not in DTYPES:
-            raise type_error(f"{source}: output {name!r} is", result.stored)
+        if result.declared not in list(DType):
+            raise type_error(f"{source}: output {name!r} is", result.declared)
         if name in outputs:
             raise TensetError(f"{source}: lists output {name!r} twice; list it once")
-        outputs[name] = Port(name, result.shape, str(result.stored))
+        outputs[name] = Port(name, result.shape, str(result.declared))
         buffer = result.window.buffer
-        if buffer not in builder.drafts or buffer in renamed or not result.is_contiguous:
-            buffer = builder.compute("copy", result.shape, result, fold=False).window.buffer
+        is_ready = result.is_contiguous and result.stored == result.declared
+        if buffer not in builder.drafts or buffer in renamed or not is_ready:
+            buffer = _as_output(builder, result).window.buffer
         renamed[buffer] = name
     checks = {buffer for buffer, draft in builder.drafts.items() if draft.error}
     nodes = tuple(
@@ -79,8 +81,13 @@ def import_network(
     return Network(inputs, tuple(outputs.values()), nodes, constants, builder.index_limits)
 
 
+def _as_output(builder: Builder, x: Tensor) -> Tensor:
+    dtype = DType(x.declared)
+    return builder.compute("copy", x.shape, lambda *at: cast(x(*at), dtype), fold=False)
+
+
 def _can_be_output(value: object) -> bool:
-    return isinstance(value, Tensor) and value.size > 0 and value.stored in DTYPES
+    return isinstance(value, Tensor) and value.size > 0 and value.declared in list(DType)
 
 
 def _refuse_quantized(model: onnx.ModelProto, source: str) -> None:

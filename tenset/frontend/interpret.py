@@ -16,7 +16,7 @@ def interpreted_nodes(
     """Each node, with its inputs and its result."""
     buffers = dict(network.constants)
     for port, array in zip(network.inputs, inputs, strict=True):
-        buffers[port.name] = np.asarray(array, port.dtype)
+        buffers[port.name] = np.asarray(array, port.storage)
     last_use = {buffer: node for node in network.nodes for buffer in node.buffers}
     for node in network.nodes:
         *sources, result = node.buffers

@@ -14,9 +14,17 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper
 
-from tenset.frontend.nodes import domain_of, initializers_of, names_read, needed_nodes, opsets_of
+from tenset.frontend.nodes import (
+    domain_of,
+    initializers_of,
+    names_read,
+    needed_nodes,
+    opsets_of,
+    typed_like,
+)
 from tenset.frontend.onnx_runtime import open_session
 from tenset.frontend.stored_tensors import array_of
+from tenset.program.dtype import HALVES
 
 _IR_VERSION = 10
 # In float32 their sums drift, by several percent over millions of equal terms. LogSoftmax's does
@@ -28,6 +36,10 @@ _SUMS = frozenset(
 )
 # They keep a NaN only in certain places. The numbers are what wins in each.
 _EXTREMES = {"ReduceMax": 1, "ReduceMin": -1, "MaxPool": 1, "GlobalMaxPool": 1}
+
+# On integers it saturates or loses low bits in these, and rounds the last in ways of its own.
+_BY_ONNX = ("ReduceL1", "ReduceProd", "ReduceSum", "ReduceSumSquare", "Resize")
+_READ_TYPES = {"BitCast": 0, "CastLike": 1, "EyeLike": 0}  # the input whose own type counts
 
 Values = Mapping[str, Any]  # arrays, or lists of them for sequences
 
@@ -46,14 +58,15 @@ class NodeRunner:
         """The node's outputs that have a name."""
         feed = {name: values[name] for name in names_read(node) if name in values}
         first = feed.get(node.input[0]) if node.input else None
-        is_float = not domain_of(node) and getattr(first, "dtype", None) == np.float32
+        dtype = np.dtype(object if domain_of(node) else getattr(first, "dtype", object))
+        is_float = dtype.kind == "f"
         with np.errstate(all="ignore"):
             # On integers, the second would round each power down before it adds them.
-            if (is_float and node.op_type in _SUMS) or node.op_type == "ReduceLogSumExp":
+            if (dtype == np.float32 and node.op_type in _SUMS) or node.op_type == "ReduceLogSumExp":
                 return self._in_float64(node, feed)
             if is_float and node.op_type in _EXTREMES:
                 return self._with_every_nan(node, feed)
-        return self._run(node, feed)
+        return self._run(node, feed, dtype.kind in "iu" and node.op_type in _BY_ONNX)
 
     def _in_float64(self, node: NodeProto, feed: Values) -> list[Any]:
         dtype = feed[node.input[0]].dtype
@@ -78,7 +91,7 @@ class NodeRunner:
             *rest,
         ]
 
-    def _run(self, node: NodeProto, feed: Values) -> list[Any]:
+    def _run(self, node: NodeProto, feed: Values, prefers_onnx: bool = False) -> list[Any]:
         graph = helper.make_graph(
             [node],
             "node",
@@ -91,15 +104,21 @@ class NodeRunner:
             model = helper.make_model(
                 graph, opset_imports=imports, ir_version=_IR_VERSION, functions=self.functions
             )
+            if prefers_onnx:
+                with suppress(Exception):
+                    return self._by_onnx(model, feed)
             try:
                 return list(open_session(model, 1, is_optimized=False).run(None, dict(feed)))
             except Exception as error:  # ONNX Runtime's errors share no narrower base
                 causes.append(error)
         with suppress(Exception):
-            outputs = _by_onnx(model, feed)
-            self.left_to_onnx.add(node.op_type)
-            return outputs
+            return self._by_onnx(model, feed)
         raise NoReference(" ".join(str(causes[0]).split()))
+
+    def _by_onnx(self, model: onnx.ModelProto, feed: Values) -> list[Any]:
+        outputs = _by_onnx(model, feed)
+        self.left_to_onnx.add(model.graph.node[0].op_type)
+        return outputs
 
     def _oldest_opsets(self, node: NodeProto) -> Mapping[str, int]:
         """In which the node means the same, for an ONNX Runtime that is older than the file."""
@@ -133,8 +152,36 @@ def _by_onnx(model: onnx.ModelProto, feed: Values) -> list[Any]:
 
 
 class NodeByNode:
+    """A half is held in float32 between nodes, and rounded only by a cast and as an output."""
+
     def __init__(self, model: onnx.ModelProto) -> None:
         self._graph, self.runner = model.graph, NodeRunner(opsets_of(model), model.functions)
+        self._halves: dict[str, np.dtype] = {}  # of the values that ONNX gives such a type
+
+    def declared(self, name: str, value: Any) -> Any:
+        """A value of `steps` in the type that ONNX gives it."""
+        return _converted(value, self._halves[name]) if name in self._halves else value
+
+    def _held(self, name: str, value: Any) -> Any:
+        sample = value[0] if isinstance(value, list) and value else value
+        if isinstance(sample, np.ndarray) and sample.dtype.name in HALVES:
+            self._halves[name] = sample.dtype
+        return _converted(value, np.dtype(np.float32)) if name in self._halves else value
+
+    def _results(self, node: NodeProto, values: Values) -> dict[str, Any]:
+        """Subgraphs and functions name their own types, so they get halves, and round them."""
+        halves = [name for name in names_read(node) if name in self._halves and name in values]
+        like: list[list[int]] = [[] for _ in node.output]
+        if node.op_type in _READ_TYPES:
+            halves = [name for name in halves if name == node.input[_READ_TYPES[node.op_type]]]
+        elif halves and not (domain_of(node) or any(each.HasField("g") for each in node.attribute)):
+            halves, like = [], typed_like(node, self.runner.opsets[""])
+        feed = {**values, **{name: self.declared(name, values[name]) for name in halves}}
+        for name, sources in zip(node.output, like, strict=True):
+            if name and sources and node.input[sources[0]] in self._halves:
+                self._halves[name] = self._halves[node.input[sources[0]]]
+        results = zip(filter(None, node.output), self.runner(node, feed), strict=True)
+        return {name: self._held(name, result) for name, result in results}
 
     def steps(self, inputs: Values) -> Iterator[tuple[NodeProto, dict[str, Any]]]:
         """Each node that an output needs, with the values so far that are still of use."""
@@ -142,12 +189,21 @@ class NodeByNode:
         nodes = needed_nodes(self._graph.node, outputs)[0]
         last_use = {name: node for node in nodes for name in (*node.output, *names_read(node))}
         stored, values = initializers_of(self._graph), dict(inputs)
+        for value in self._graph.input:
+            if value.name in inputs:  # a bfloat16 comes as its bits
+                dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+                given = inputs[value.name]
+                values[value.name] = self._held(
+                    value.name, given.view(dtype) if dtype.name in HALVES else given
+                )
         values |= {name: array_of(stored[name]) for name in outputs if name in stored}
         yield NodeProto(), values  # an output may need no node
         for node in nodes:
             names = {*names_read(node)}
-            values |= {name: array_of(stored[name]) for name in names if name in stored}
-            values.update(zip(filter(None, node.output), self.runner(node, values), strict=True))
+            values |= {
+                name: self._held(name, array_of(stored[name])) for name in names & stored.keys()
+            }
+            values |= self._results(node, values)
             yield node, values
             for name in names.union(node.output).difference(outputs):
                 if last_use[name] is node:
@@ -155,4 +211,9 @@ class NodeByNode:
 
     def __call__(self, inputs: Values) -> list[np.ndarray]:
         *_, (_, values) = self.steps(inputs)
-        return [values[value.name] for value in self._graph.output]
+        return [self.declared(value.name, values[value.name]) for value in self._graph.output]
+
+
+def _converted(value: Any, dtype: np.dtype) -> Any:
+    with np.errstate(over="ignore"):
+        return [x.astype(dtype) for x in value] if isinstance(value, list) else value.astype(dtype)

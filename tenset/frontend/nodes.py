@@ -19,6 +19,30 @@ def label_of(node: NodeProto) -> str:
     return f"{node.name or next(filter(None, node.output), '')!r} ({node.op_type})"
 
 
+def typed_like(node: NodeProto, opset: int) -> list[list[int]]:
+    """For each output of a standard operator, the inputs whose element type it must have."""
+    if not onnx.defs.has(node.op_type, opset, domain_of(node)):
+        return [[] for _ in node.output]
+    if (
+        "Sequence" in node.op_type and len(node.output) == 1
+    ):  # its types have other names than its elements'
+        at = int(node.op_type == "SequenceInsert")
+        return [[at] * (node.op_type not in ("SequenceEmpty", "SequenceLength"))]
+    schema = onnx.defs.get_schema(node.op_type, opset, domain_of(node))
+    inputs, outputs = (
+        [formal[min(at, len(formal) - 1)] for at in range(len(given))]  # the last may repeat
+        for formal, given in ((schema.inputs, node.input), (schema.outputs, node.output))
+    )
+    return [
+        [
+            at
+            for at, each in enumerate(inputs)
+            if each.type_str == output.type_str and node.input[at]
+        ]
+        for output in outputs
+    ]
+
+
 def initializers_of(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:
     sparse = {tensor.values.name: tensor for tensor in graph.sparse_initializer}
     return {**sparse, **{tensor.name: tensor for tensor in graph.initializer}}

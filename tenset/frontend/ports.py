@@ -9,7 +9,7 @@ import onnx
 from tenset.errors import TensetError
 from tenset.frontend.nodes import initializers_of
 from tenset.frontend.tensor import MAX_ELEMENTS, Shape
-from tenset.program.dtype import DTYPES
+from tenset.program.dtype import DType
 from tenset.runtime.ports import Port
 
 Dimension = int | str  # an open dimension is its name, or "?"
@@ -31,7 +31,7 @@ def input_ports(
     for value in inputs.values():
         is_tensor = value.type.HasField("tensor_type")
         dtype = dtype_name(value.type.tensor_type.elem_type) if is_tensor else "not a tensor"
-        if dtype not in DTYPES:
+        if dtype not in list(DType):
             raise type_error(f"{source}: input {value.name!r} is", dtype)
     declared = {name: _declared(value) for name, value in inputs.items()}
     given = _by_name(input_shapes, list(inputs), source)
@@ -72,8 +72,8 @@ def input_ports(
 
 def type_error(subject: str, dtype: str) -> TensetError:
     return TensetError(
-        f"{subject} {dtype}, and only tensors of {', '.join(DTYPES)} are "
-        "supported; export the model in float32"
+        f"{subject} {dtype}, and only tensors of bool, of floats of 16 to 64 bits and of integers "
+        "of 8 to 64 are supported; export the model in those types"
     )
 
 

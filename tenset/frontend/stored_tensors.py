@@ -16,11 +16,12 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
+from tenset.frontend.ports import dtype_name
 from tenset.frontend.tensor import MAX_ELEMENTS
+from tenset.program.dtype import DType
 
 LARGE_BYTES = 256 << 20  # of a model's weights
 _MAPPED_BYTES = 64 << 10  # of one tensor
-_MAPPED_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.INT32, TensorProto.INT64)
 _SIZED = 2  # protobuf's wire type of bytes and messages
 
 
@@ -99,7 +100,7 @@ def parse_model(path: Path) -> onnx.ModelProto:
     is_large = sum(span[-1] for span in spans) + path.stat().st_size * (not inside) > LARGE_BYTES
     weights = {tensor.name for tensor in model.graph.initializer}
     for tensor, file, start, length in spans:
-        is_mappable = tensor.name in weights and tensor.data_type in _MAPPED_TYPES
+        is_mappable = tensor.name in weights and dtype_name(tensor.data_type) in list(DType)
         if is_large and is_mappable and length >= _MAPPED_BYTES:
             _leave_in(tensor, file, start, length)
             continue

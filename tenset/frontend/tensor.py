@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tenset.program.dtype import DType
+from tenset.program.dtype import HALVES, DType
 from tenset.program.evaluate import tabulate
-from tenset.program.expression import Constant, Expression, Load
+from tenset.program.expression import Constant, Expression, Load, widened
 from tenset.program.index import Index, Nonlinear, Variable, flatten, unflatten
 
 Shape = tuple[int, ...]
@@ -88,8 +88,13 @@ def simplest(window: Window, indices: Sequence[Index]) -> tuple[Window, tuple[In
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
+    """Translators see `dtype`, in which a half is float32. So a computed half is never rounded, and
+    only a weight's buffer holds halves. A constant may have any of ONNX's types until it is read.
+    """
+
     shape: Shape  # as ONNX has it
-    stored: str  # the buffer's type. A constant may have any that NumPy has
+    declared: str  # the type that ONNX gives it
+    stored: str  # the buffer's
     window: Window
     indices: tuple[Index, ...]  # into the window, in terms of `axes_of(shape)`
     data: np.ndarray | None = None  # the buffer's contents, if it is a constant
@@ -99,11 +104,16 @@ class Tensor:
     def of(buffer: str, shape: Sequence[int], dtype: str, data: np.ndarray | None = None) -> Tensor:
         axes = [axis for axis in axes_of(_checked(shape)) if axis.extent != 1] or axes_of([1])
         window = Window(buffer, tuple(axis.extent for axis in axes))
-        return Tensor(tuple(shape), dtype, window, tuple(map(Index.of, axes)), data)
+        return Tensor(tuple(shape), dtype, dtype, window, tuple(map(Index.of, axes)), data)
 
     @property
     def dtype(self) -> DType:
-        return DType(self.stored)
+        return DType(self.stored).arithmetic
+
+    @property
+    def is_half(self) -> bool:
+        """Whether its buffer holds halves."""
+        return self.stored in HALVES
 
     @property
     def rank(self) -> int:
@@ -149,8 +159,13 @@ class Tensor:
         ranked = iter(sorted(strides, key=lambda number: -strides[number]))
         return tuple(next(ranked) if number in strides else number for number in range(self.rank))
 
-    @cached_property
+    @property
     def value(self) -> np.ndarray:
+        """A constant's numbers."""
+        return DType(self.stored).from_storage(self._elements) if self.is_half else self._elements
+
+    @cached_property
+    def _elements(self) -> np.ndarray:
         assert self.data is not None
         if not self.size or self.is_contiguous:
             return self.data.reshape(self.shape)
@@ -165,7 +180,7 @@ class Tensor:
         an exact index is substituted, and a loaded one takes the place of its whole axis.
         """
         if self.data is not None and self.data.size == 1:
-            number = self.data.item()
+            number = DType(self.stored).from_storage(self.data).item()
             if self.dtype.is_float or float(number) == number:  # a digest has it as a float
                 return Constant(number if self.dtype.is_float else int(number), self.dtype)
         given = dict(zip(axes_of(self.shape), indices, strict=True))
@@ -175,11 +190,8 @@ class Tensor:
             for axis, index in given.items()
             if axis not in exact and axis.extent > 1
         }
-        return Load(
-            self.window.name,
-            tuple(loaded.get(i) or i.substitute(exact) for i in self.indices),
-            self.dtype,
-        )
+        at = tuple(loaded.get(i) or i.substitute(exact) for i in self.indices)
+        return widened(Load(self.window.name, at, DType(self.stored)))
 
     def view(self, shape: Iterable[int], source: Callable[..., Iterable[Index]]) -> Tensor:
         """`source` maps the view's indices to this tensor's.
@@ -189,10 +201,11 @@ class Tensor:
         """
         sizes = _checked(shape)
         if 0 in sizes:
-            return Tensor.of("", sizes, self.stored, np.zeros(sizes, self.stored))
+            nothing = np.zeros(sizes, self.stored if self.data is None else self.data.dtype)
+            return replace(Tensor.of("", sizes, self.stored, nothing), declared=self.declared)
         values = dict(zip(axes_of(self.shape), source(*map(Index.of, axes_of(sizes))), strict=True))
         window, indices = simplest(self.window, [i.substitute(values) for i in self.indices])
-        return Tensor(sizes, self.stored, window, indices, self.data)
+        return Tensor(sizes, self.declared, self.stored, window, indices, self.data)
 
     def transpose(self, order: Sequence[int]) -> Tensor:
         if sorted(order) != list(range(self.rank)):

@@ -3,6 +3,7 @@
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,13 +20,14 @@ from tenset.frontend.nodes import (
     names_read,
     needed_nodes,
     opsets_of,
+    typed_like,
 )
 from tenset.frontend.ports import type_error
 from tenset.frontend.stored_tensors import array_of
 from tenset.frontend.tensor import Tensor
 from tenset.frontend.translate import KEEP_VIEWS, TRANSLATORS
 from tenset.frontend.translate.site import Site, Value
-from tenset.program.dtype import DTYPES, UnsupportedTypeError
+from tenset.program.dtype import FLOAT32, HALVES, UnsupportedTypeError
 from tenset.system.memory import forget_file_pages
 
 OLDEST_OPSET = 7
@@ -185,8 +187,6 @@ class _Traversal:
         read = [scope.values[each] for each in names_read(site.node) if each in scope.values]
         if name in KEEP_VIEWS or None in read or not all(x.is_constant for x in _tensors(read)):
             return self._translated(name, site, scope)
-        if any(tensor.stored not in DTYPES for tensor in _tensors(read)):
-            return self._fold(site, scope) or self._translated(name, site, scope)
         refused = dict(self.refused)
         try:
             results = self._translated(name, site, scope)
@@ -206,9 +206,8 @@ class _Traversal:
             return self._expand(site, scope) if is_defined else None
         result = translator(site)
         results = [result] if isinstance(result, Tensor) else result
-        for tensor in _tensors(results):
-            if not tensor.is_constant and tensor.dtype not in DTYPES:
-                raise UnsupportedTypeError(tensor.dtype)
+        if any(tensor.declared in HALVES for tensor in _tensors(site.inputs)):
+            results = [*map(partial(_declared, site), results, typed_like(site.node, site.opset))]
         return [self.builder.simple(x) if isinstance(x, Tensor) else x for x in results]
 
     def _call(
@@ -256,7 +255,7 @@ class _Traversal:
         else:
             types = [
                 helper.make_tensor_type_proto(
-                    helper.np_dtype_to_tensor_dtype(np.dtype(value.stored)), value.shape
+                    helper.np_dtype_to_tensor_dtype(np.dtype(value.declared)), value.shape
                 )
                 if isinstance(value, Tensor)
                 else onnx.TypeProto()
@@ -306,8 +305,23 @@ def _tensors(values: Iterable[Value | None]) -> list[Tensor]:
     ]
 
 
+def _declared(site: Site, result: Value, like: list[int]) -> Value:
+    """A result in float32 is a half for ONNX, if the inputs that it is typed like are."""
+    types = sorted({x.declared for x in _tensors(site.inputs[at] for at in like)})
+    if len(types) > 1:
+        raise ValueError(f"it mixes {' and '.join(types)}")
+    if isinstance(result, Tensor) and result.stored == FLOAT32 and HALVES.intersection(types):
+        return replace(result, declared=types[0])
+    return result
+
+
 def _array(value: Value | None) -> np.ndarray | list[np.ndarray]:
-    arrays = [np.asarray(tensor.value, order="C") for tensor in _tensors([value])]
+    """In ONNX's type, so a constant that is computed from halves is a half again."""
+    with np.errstate(over="ignore"):
+        arrays = [
+            np.asarray(x.value, x.declared if x.declared in HALVES else None, order="C")
+            for x in _tensors([value])
+        ]
     return arrays[0] if isinstance(value, Tensor) else arrays
 
 

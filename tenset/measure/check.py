@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,14 +13,16 @@ from tenset.errors import TensetError
 from tenset.frontend.node_by_node import NodeByNode, NoReference
 from tenset.frontend.nodes import initializers_of, label_of
 from tenset.frontend.source import ModelSource
+from tenset.frontend.value_types import types_behind
 from tenset.measure.reference import (
-    TOLERANCE,
     CannotLoad,
     Reference,
     example_inputs,
     open_reference,
     relative_error,
 )
+from tenset.measure.tolerance import tolerance_for
+from tenset.program.dtype import DType
 from tenset.runtime.ports import Port
 from tenset.system.memory import trim_heap
 
@@ -30,10 +33,7 @@ class Comparison(NamedTuple):
     error: float | None  # as `relative_error` has it; None if there was nothing to compare
     reference: str
     unchecked: list[str]  # the outputs in which the reference has no finite number
-
-    @property
-    def tolerance(self) -> float:
-        return TOLERANCE
+    tolerance: float  # that the error is held to
 
     @property
     def fails(self) -> bool:
@@ -99,7 +99,7 @@ class Check:
         self.use(dict(zip(names, example_inputs(ports, path, seed, limits), strict=True)))
         if path is None and (blank := sum(map(_is_blank, self.expected))):
             before = self.inputs, self.expected
-            self.use({name: _positive(values) for name, values in self.inputs.items()})
+            self.use({port.name: _positive(port, self.inputs[port.name]) for port in ports})
             if sum(map(_is_blank, self.expected)) < blank:
                 self._note("Random inputs of both signs give only NaN, so they are from 0 to 1")
             else:
@@ -134,28 +134,50 @@ class Check:
         return outputs, name
 
     def compare(self, outputs: Sequence[np.ndarray], names: Sequence[str]) -> Comparison:
-        error = relative_error(outputs, self.expected)
-        if error > TOLERANCE and not self._is_careful:
+        error, tolerance = self._judge(outputs, self.expected, names)
+        if error > tolerance and not self._is_careful:
             with suppress(NoReference):
                 expected, reference = self._careful()
-                if (second := relative_error(outputs, expected)) <= TOLERANCE:
+                second, allowed = self._judge(outputs, expected, names)
+                if second <= allowed:
                     self._note(
                         f"{ONNX_RUNTIME}'s own outputs are off by {error:.2g}: it drifts in long "
-                        f"sums, and drops some NaNs. The reference is {reference}, without those"
+                        "sums, drops some NaNs, and rounds or saturates some narrow types. "
+                        f"The reference is {reference}, without those"
                     )
-                    self.expected, self._reference, error = expected, reference, second
-                    self._is_careful = True
+                    self.expected, self._reference = expected, reference
+                    error, tolerance, self._is_careful = second, allowed, True
         blank = [name for name, each in zip(names, self.expected, strict=False) if _is_blank(each)]
-        is_empty = len(blank) == len(names) and error <= TOLERANCE
-        return Comparison(None if is_empty else error, self._reference, blank)
+        is_empty = len(blank) == len(names) and error <= tolerance
+        return Comparison(None if is_empty else error, self._reference, blank, tolerance)
+
+    def _judge(
+        self, actual: Sequence[np.ndarray], expected: Sequence[np.ndarray], names: Sequence[str]
+    ) -> tuple[float, float]:
+        """The largest error that is too large, or else the largest; and its value's tolerance."""
+        verdicts = []
+        for ours, theirs, name in zip(actual, expected, names, strict=True):
+            error, types = relative_error([ours], [theirs]), {theirs.dtype.name}
+            if error > tolerance_for(types).network:  # only then is the file read again
+                types |= self._types_behind.get(name, set())
+            tolerance = tolerance_for(types).network
+            verdicts.append((error > tolerance, error, tolerance))
+        return max(verdicts, default=(False, 0.0, 0.0))[1:]
+
+    @cached_property
+    def _types_behind(self) -> dict[str, set[str]]:
+        return types_behind(self.source.load())
 
     def first_difference(self, values: Mapping[str, np.ndarray]) -> str:
         """The first node whose result is not the one in `values`; empty if none is found."""
+        reference = NodeByNode(self.source.load())
         with suppress(NoReference):
-            for node, known in NodeByNode(self.source.load()).steps(self.inputs):
-                for name in filter(values.__contains__, node.output):
-                    if relative_error([values[name]], [known[name]]) > TOLERANCE:
-                        return label_of(node)
+            for node, known in reference.steps(self.inputs):
+                names = [*filter(values.__contains__, node.output)]
+                expected = [reference.declared(name, known[name]) for name in names]
+                error, tolerance = self._judge([values[name] for name in names], expected, names)
+                if error > tolerance:
+                    return label_of(node)
         return ""
 
 
@@ -163,5 +185,6 @@ def _is_blank(output: np.ndarray) -> bool:
     return not np.isfinite(output).any()
 
 
-def _positive(values: np.ndarray) -> np.ndarray:
-    return np.asarray(np.tanh(np.abs(values))) if values.dtype.kind == "f" else values
+def _positive(port: Port, values: np.ndarray) -> np.ndarray:
+    dtype = DType(port.dtype)
+    return dtype.to_storage(np.tanh(abs(dtype.from_storage(values)))) if dtype.is_float else values

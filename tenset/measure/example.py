@@ -1,28 +1,32 @@
 """Inputs for a task, random or from its network, and the answer that its kernels must give."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
-from tenset.measure.reference import relative_error
+from tenset.measure.reference import any_integers, relative_error
+from tenset.measure.tolerance import TOLERANCES, tolerance_for
+from tenset.program.dtype import BOOL, FLOAT32, INT32, INT64, DType
 from tenset.program.evaluate import evaluate
+from tenset.program.expression import walk
 from tenset.program.graph import ComputeGraph, Stage
 from tenset.system.memory import allocate
 
-TOLERANCE = 2e-4  # of a kernel's output, over its largest value; Winograd's F(4x4) needs 5e-5
+TOLERANCE = TOLERANCES[FLOAT32].kernel
 # Inputs repeat after this many elements, so that little has to reach a server. It is a prime, so
 # no wrong stride or offset is likely to meet the same values.
 PERIOD = 8191
-_NUDGE = 2e-5
 _CACHE_BYTES, _CACHE_EXAMPLES = 256 << 20, 256
 
 Inputs = Sequence[np.ndarray] | None  # a task's own; None stands for random ones
 
 
+@lru_cache(maxsize=_CACHE_EXAMPLES)
 def tolerance_of(graph: ComputeGraph) -> float:
     """Of `Example.error`, for the graph's kernels."""
-    return TOLERANCE
+    nodes = (node for stage in graph.stages if stage.body for node in walk(stage.body))
+    return tolerance_for({node.dtype for node in nodes}).kernel
 
 
 def placed(values: np.ndarray) -> np.ndarray:
@@ -33,7 +37,7 @@ def placed(values: np.ndarray) -> np.ndarray:
 
 def _repeated(stage: Stage, values: np.ndarray) -> np.ndarray:
     """In place: a weight may be a good part of all memory."""
-    flat = allocate(stage.size * np.dtype(stage.dtype).itemsize).view(stage.dtype)
+    flat = allocate(stage.nbytes).view(stage.dtype.storage)
     whole = stage.size - stage.size % values.size
     flat[:whole].reshape(-1, values.size)[...] = values.ravel()
     flat[whole:] = values.ravel()[: stage.size - whole]
@@ -49,7 +53,7 @@ class Example:
             values = given or (self._random(stage, lowest) for stage in graph.inputs)
             self.inputs = [*map(_repeated, graph.inputs, values)]
             self.expected = evaluate(graph, self.inputs)
-            self.is_finite = bool(np.isfinite(self.expected).all())
+            self.is_finite = bool(np.isfinite(self._numbers(self.expected)).all())
             if self.is_given or self.is_finite:
                 break
         self.output = placed(self.expected)
@@ -58,21 +62,28 @@ class Example:
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self.inputs) + 2 * self.output.nbytes
 
+    def _numbers(self, output: np.ndarray) -> np.ndarray:
+        return self._graph.output.dtype.from_storage(output)
+
     def _random(self, stage: Stage, lowest: float) -> np.ndarray:
-        if stage.dtype != "float32":
-            return np.asarray(self._generator.integers(0, 2, stage.shape), stage.dtype)
-        values = self._generator.random(min(stage.size, PERIOD), np.float32) * (1 - lowest) + lowest
+        dtype, count = stage.dtype, min(stage.size, PERIOD)
+        if dtype in (INT32, INT64, BOOL):  # these may be indices
+            return np.asarray(self._generator.integers(0, 2, stage.shape), dtype)
+        if dtype.is_integer:
+            return any_integers(dtype, [count], self._generator)
+        values = self._generator.random(count, dtype.arithmetic.storage) * (1 - lowest) + lowest
         main = self._graph.main_stage
         if stage.is_weight and stage.name in main.producers:  # as in a trained network
             values /= np.float32((main.iterations / main.size) ** 0.5)
-        return values.astype(np.float32)
+        return dtype.to_storage(values)
 
     def error(self) -> float:
         """Of what is in `output`."""
-        error = relative_error([self.output], [self.expected])
-        if error > TOLERANCE:
-            excused = np.abs(self.output.astype(np.float64) - self.expected) <= self._slack
-            error = relative_error([np.where(excused, self.expected, self.output)], [self.expected])
+        output, expected = self._numbers(self.output), self._numbers(self.expected)
+        error = relative_error([output], [expected])
+        if error > tolerance_of(self._graph) > 0:
+            excused = np.abs(output.astype(np.float64) - expected) <= self._slack
+            error = relative_error([np.where(excused, expected, output)], [expected])
         return error
 
     @cached_property
@@ -81,20 +92,26 @@ class Example:
 
         Next to a threshold or a pole, a right kernel that adds in another order moves as far.
         """
-        slack = np.zeros(self.expected.shape)
+        slack, dtypes = np.zeros(self.expected.shape), [each.dtype for each in self._graph.inputs]
         for _ in range(2):
             nudges = [
-                self._generator.uniform(-_NUDGE, _NUDGE, each.shape).astype(np.float32)
+                self._generator.uniform(-1, 1, each.shape).astype(np.float32)
                 for each in self.inputs
             ]
             for sign in (1, -1):
-                nudged = [
-                    values * (1 + sign * nudge) if values.dtype == np.float32 else values
-                    for values, nudge in zip(self.inputs, nudges, strict=True)
-                ]
-                moved = evaluate(self._graph, nudged).astype(np.float64) - self.expected
-                slack = np.fmax(slack, np.abs(moved))
+                nudged = [*map(_nudged, dtypes, self.inputs, (sign * each for each in nudges))]
+                moved = self._numbers(evaluate(self._graph, nudged)).astype(np.float64)
+                slack = np.fmax(slack, np.abs(moved - self._numbers(self.expected)))
         return slack * 1.01
+
+
+def _nudged(dtype: DType, values: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """By a tenth of the tolerance, or by one step of a type that would round that away."""
+    if not dtype.is_float:
+        return values
+    numbers = dtype.from_storage(values)
+    most = max(TOLERANCES[dtype].kernel / 10, 2.0 ** (1 - dtype.precision))
+    return dtype.to_storage(numbers * (1 + shares.astype(numbers.dtype, copy=False) * most))
 
 
 class Examples:
@@ -107,7 +124,7 @@ class Examples:
         """Inputs that are given once stay, for as long as their example is kept."""
         kept, example = self._kept, self._kept.pop(graph.digest, None)
         needed = (
-            example.nbytes if example else 4 * sum(graph.by_name[n].size for n in graph.arguments)
+            example.nbytes if example else sum(graph.by_name[n].nbytes for n in graph.arguments)
         )
         room = _CACHE_BYTES - needed - sum(each.nbytes for each in kept.values())
         while kept and (room < 0 or len(kept) >= _CACHE_EXAMPLES):

@@ -11,13 +11,13 @@ from tenset.frontend.interpret import interpret, interpreted_nodes
 from tenset.frontend.network import Network
 from tenset.measure.check import Check, Comparison
 from tenset.measure.jit import run_in_process
-from tenset.measure.reference import TOLERANCE, relative_error
+from tenset.measure.reference import relative_error
 
 
 def check_import(check: Check, network: Network) -> Comparison:
     outputs = interpret(network, [*check.inputs.values()])
     return _checked(
-        check, network, outputs, "the imported network", lambda: _first_imported(check, network)
+        check, network, outputs, "the imported network", lambda _: _first_imported(check, network)
     )
 
 
@@ -30,8 +30,8 @@ def check_outputs(
 ) -> Comparison:
     """`executable` gave them, and can run here."""
 
-    def first_difference() -> str:
-        return _first_compiled(check, network, executable) if executable else ""
+    def first_difference(tolerance: float) -> str:
+        return _first_compiled(check, network, executable, tolerance) if executable else ""
 
     return _checked(check, network, outputs, what, first_difference)
 
@@ -41,11 +41,11 @@ def _checked(
     network: Network,
     outputs: Sequence[np.ndarray],
     what: str,
-    first_difference: Callable[[], str],
+    first_difference: Callable[[float], str],
 ) -> Comparison:
     comparison = check.compare(outputs, [port.name for port in network.outputs])
     if comparison.fails:
-        node = first_difference()
+        node = first_difference(comparison.tolerance)
         advice = (
             "; if random inputs make this network unstable, give real ones with --example-input"
             if check.is_random
@@ -53,7 +53,7 @@ def _checked(
         )
         raise TensetError(
             f"{check.source.name}: {what} differs from {comparison.reference} by "
-            f"{comparison.error:.2g} of the largest output, and {TOLERANCE} is allowed"
+            f"{comparison.error:.2g} of the largest output, and {comparison.tolerance:g} is allowed"
             + f"; the first node that differs is {node}" * bool(node)
             + advice
         )
@@ -70,15 +70,19 @@ def _first_imported(check: Check, network: Network) -> str:
     return check.first_difference(dict(zip(names, values, strict=True)))
 
 
-def _first_compiled(check: Check, network: Network, executable: Executable) -> str:
+def _first_compiled(
+    check: Check, network: Network, executable: Executable, tolerance: float
+) -> str:
     """The import has passed, so its own values tell which kernel is the first to stray."""
     inputs = [*check.inputs.values()]
-    likes = [(node.graph.output.shape, node.graph.output.dtype) for node in network.nodes]
+    stages = [node.graph.output for node in network.nodes]
+    likes = [(stage.shape, stage.dtype.storage.name) for stage in stages]
     results = run_in_process(executable).trace(inputs, likes)
     for (node, _, expected), result in zip(
         interpreted_nodes(network, inputs), results, strict=True
     ):
-        if node.origins and relative_error([result], [expected]) > TOLERANCE:
+        numbers = node.graph.output.dtype.from_storage
+        if node.origins and relative_error([numbers(result)], [numbers(expected)]) > tolerance:
             *earlier, last = node.origins
             return last + f", or {', '.join(earlier)} in the same kernel" * bool(earlier)
     return ""

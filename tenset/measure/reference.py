@@ -12,13 +12,15 @@ import numpy as np
 
 from tenset.errors import TensetError
 from tenset.frontend.onnx_runtime import open_session
+from tenset.measure.tolerance import TOLERANCES
+from tenset.program.dtype import BOOL, FLOAT32, INT32, INT64, DType
 from tenset.runtime.cores import runnable_threads
 from tenset.runtime.ports import Port, bind, conform
 
 if TYPE_CHECKING:
     import onnx
 
-TOLERANCE = 1e-3  # of `relative_error`, for a whole network
+TOLERANCE = TOLERANCES[FLOAT32].network
 _SHARE_OF_ONES = 0.8
 
 
@@ -65,7 +67,8 @@ def example_inputs(
 ) -> list[np.ndarray]:
     """The arrays in a user's .npz or .npy file, or else random ones.
 
-    A random integer input is below its entry in `limits`. Without one it is taken for a mask.
+    A random integer input is below its entry in `limits`. Without one, an int32 or an int64 is
+    taken for a mask, and any other, such as pixels, has its type's whole range.
     """
     if path is not None:
         return _read_inputs(ports, path)
@@ -74,14 +77,22 @@ def example_inputs(
 
 
 def _random_input(port: Port, generator: np.random.Generator, limit: int | None) -> np.ndarray:
-    if np.dtype(port.dtype).kind == "f":
-        return np.asarray(generator.standard_normal(port.shape, np.float32), port.dtype)
-    if limit and port.dtype != "bool":
-        limit = min(limit, np.iinfo(port.dtype).max + 1)
+    dtype = DType(port.dtype)
+    if dtype.is_float:
+        return dtype.to_storage(generator.standard_normal(port.shape, dtype.arithmetic.storage))
+    if limit and dtype.is_integer:
+        limit = min(limit, int(dtype.range[1]) + 1)
         return np.asarray(generator.integers(0, limit, port.shape), port.dtype)
+    if dtype not in (INT32, INT64, BOOL):
+        return any_integers(dtype, port.shape, generator)
     mask = np.asarray(generator.random(port.shape) < _SHARE_OF_ONES, port.dtype)
     np.atleast_1d(mask)[..., :1] = 1  # attention over nothing is ill-conditioned
     return mask
+
+
+def any_integers(dtype: DType, shape: Sequence[int], generator: np.random.Generator) -> np.ndarray:
+    low, high = map(int, dtype.range)
+    return np.asarray(generator.integers(low, high, shape, dtype.storage, endpoint=True))
 
 
 def _read_inputs(ports: Sequence[Port], path: Path) -> list[np.ndarray]:
@@ -110,12 +121,14 @@ def _read_inputs(ports: Sequence[Port], path: Path) -> list[np.ndarray]:
 
 def _cast(array: np.ndarray, port: Port) -> np.ndarray:
     """NumPy's defaults are 64 bits wide, so convert wherever that keeps the values."""
-    array = np.asarray(array)
-    kinds = array.dtype.kind + np.dtype(port.dtype).kind
-    if kinds == "ff":
-        return array.astype(port.dtype, copy=False)
-    if kinds[0] in "biu" and np.array_equal(array.astype(port.dtype), array):
-        return array.astype(port.dtype, copy=False)
+    array, dtype = np.asarray(array), DType(port.dtype)
+    if dtype is DType.BFLOAT16 and array.dtype in ("uint16", "V2"):  # savez forgets ml_dtypes
+        return array.view(dtype.storage)
+    if array.dtype.kind == "f" and dtype.is_float:
+        return dtype.to_storage(array)
+    if array.dtype.kind in "biu":
+        converted = dtype.to_storage(array)
+        return converted if np.array_equal(dtype.from_storage(converted), array) else array
     return array
 
 
@@ -123,6 +136,7 @@ def relative_error(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray])
     """The worst output's largest difference over its reference's largest value.
 
     Never NaN. It is infinite where shapes differ, or only one side has a NaN or an infinity.
+    Where the reference is bfloat16, as `onnx` has that type, the actual array holds such bits.
     """
     if len(actual) != len(expected):
         return math.inf
@@ -132,7 +146,12 @@ def relative_error(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray])
 def _error_of_output(actual: np.ndarray, expected: np.ndarray) -> float:
     if np.shape(actual) != np.shape(expected):
         return math.inf
-    ours, theirs = (np.asarray(side, np.float64).ravel() for side in (actual, expected))
+    actual, expected = np.ravel(actual), np.ravel(expected)
+    if expected.dtype.name == DType.BFLOAT16:
+        actual = actual.view(expected.dtype)
+    if actual.dtype == expected.dtype and expected.dtype.kind in "iu":
+        return _error_of_integers(actual, expected)
+    ours, theirs = (np.asarray(side, np.float64) for side in (actual, expected))
     finite = np.isfinite(ours) & np.isfinite(theirs)
     if not finite.all():
         if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
@@ -140,3 +159,16 @@ def _error_of_output(actual: np.ndarray, expected: np.ndarray) -> float:
         ours, theirs = ours[finite], theirs[finite]
     # Beside a reference of all zeros, only the difference itself has a meaning.
     return float(np.abs(ours - theirs).max(initial=0) / (np.abs(theirs).max(initial=0) or 1))
+
+
+def _error_of_integers(actual: np.ndarray, expected: np.ndarray) -> float:
+    """Subtracts before it converts, as float64 lacks the low bits of a large integer.
+
+    Pixels that are rounded from floats must be off by 1 here and there, the more often the less
+    precise the floats. So where 8 or 16 bits differ by no more than that, the mean counts.
+    """
+    gaps = (np.maximum(actual, expected) - np.minimum(actual, expected)).view(f"u{actual.itemsize}")
+    gap = float(gaps.max(initial=0))
+    if gap == 1 and actual.itemsize < 4:
+        gap = float(gaps.mean())
+    return gap / (float(np.abs(expected, dtype=np.float64).max(initial=0)) or 1)

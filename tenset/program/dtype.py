@@ -80,7 +80,29 @@ class DType(StrEnum):
         """The type in which its values are computed with, and summed."""
         return FLOAT32 if self.is_half else self
 
+    @property
+    def largest(self) -> float:
+        """A float's largest finite number."""
+        return math.ldexp(
+            2 - 2.0 ** (1 - self.precision), 2 ** (self.bits - self.precision - 1) - 1
+        )
+
+    def from_storage(self, array: np.ndarray) -> np.ndarray:
+        """The numbers in an array of `storage`, in the `arithmetic` type."""
+        if self is DType.BFLOAT16:  # the upper half of a float32
+            return np.asarray(array.astype(np.uint32) << 16).view(np.float32)
+        return array.astype(np.float32) if self.is_half else array
+
+    def to_storage(self, numbers: np.ndarray) -> np.ndarray:
+        """As an array of `storage`. A half is rounded to float32 first, and then to even."""
+        with np.errstate(all="ignore"):
+            wide = np.asarray(numbers, self.arithmetic.storage)
+            if self is not DType.BFLOAT16:
+                return np.asarray(wide, self.storage)
+            word = wide.view(np.uint32)
+            rounded = (word + 0x7FFF + (word >> 16 & 1)) >> 16
+            return np.where(np.isnan(wide), word >> 16 | 0x40, rounded).astype(np.uint16)
+
 
 FLOAT32, FLOAT64, INT32, INT64, BOOL = map(DType, ("float32", "float64", "int32", "int64", "bool"))
-DTYPES = (FLOAT32, INT32, INT64, BOOL)  # of a network's or a user's tensors
-STAGE_DTYPES = (*DTYPES, FLOAT64)  # means and integer powers pass through the last
+HALVES = frozenset(dtype for dtype in DType if dtype.is_half)

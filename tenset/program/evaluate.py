@@ -32,11 +32,11 @@ def _divide(a: Any, b: Any) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
-def _cast(values: np.ndarray, dtype: DType) -> np.ndarray:
-    if values.dtype.kind == "f" and dtype.is_integer:
+def _cast(values: np.ndarray, source: DType, dtype: DType) -> np.ndarray:
+    if source.is_float and dtype.is_integer:
         lowest = float(dtype.range[0])
         values = np.where(np.abs(values) < np.float64(-lowest), values, np.float64(lowest))
-    return values.astype(dtype)
+    return dtype.to_storage(source.from_storage(values))
 
 
 def _extreme(beats: np.ufunc, a: Any, b: Any) -> Any:
@@ -57,6 +57,12 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "and": np.logical_and,
     "or": np.logical_or,
     "not": np.logical_not,
+    "bit_and": np.bitwise_and,
+    "bit_or": np.bitwise_or,
+    "bit_xor": np.bitwise_xor,
+    "bit_not": np.invert,
+    "shift_left": np.left_shift,
+    "shift_right": np.right_shift,
     "lt": np.less,
     "le": np.less_equal,
     "eq": np.equal,
@@ -97,7 +103,7 @@ def evaluate_stage(stage: Stage, tensors: Tensors) -> np.ndarray:
             values = _reduce(stage, stage.body, tensors)
         else:
             values = tabulate(stage.body, stage.axes, tensors)
-        return np.array(np.broadcast_to(values, stage.shape), stage.dtype, order="C")
+        return np.array(np.broadcast_to(values, stage.shape), stage.dtype.storage, order="C")
 
 
 def tabulate(expression: Expression, axes: Sequence[Variable], tensors: Tensors) -> np.ndarray:
@@ -112,7 +118,9 @@ def tabulate(expression: Expression, axes: Sequence[Variable], tensors: Tensors)
         case Load():
             return _load(expression, axes, tensors)
         case Operation("cast", (operand,), dtype):
-            return _cast(tabulate(operand, axes, tensors), dtype)
+            return _cast(tabulate(operand, axes, tensors), operand.dtype, dtype)
+        case Operation("bitcast", (operand,), dtype):
+            return tabulate(operand, axes, tensors).view(dtype.storage)
     operands = (tabulate(part, axes, tensors) for part in ordered_operands(expression))
     return np.asarray(FUNCTIONS[expression.name](*operands), expression.dtype)
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from tenset.program.dtype import BOOL, FLOAT32, INT32, DType
+from tenset.program.dtype import BOOL, FLOAT32, INT32, INT64, DType, Kind
 from tenset.program.index import Index, Variable
 from tenset.program.operations import COMPARISONS, OPERATIONS
 from tenset.program.operations import MATH as MATH
@@ -107,7 +107,7 @@ def apply(name: str, *operands: Operand) -> Expression:
     for value in values[1:] if selector else values:
         if value.dtype != dtype:
             raise TypeError(f"it mixes {' and '.join(sorted((dtype, value.dtype)))}")
-    if dtype.kind not in accepts:
+    if dtype.is_half or dtype.kind not in accepts:
         raise TypeError(f"{name} does not take {dtype}")
     return _operation(name, dtype, values)
 
@@ -122,11 +122,53 @@ def _operation(name: str, dtype: DType, values: list[Expression]) -> Expression:
 
 
 def cast(value: Expression, dtype: DType) -> Expression:
-    if value.dtype == dtype:
+    """The same number in another type, in steps of the few kinds that CPUs have.
+
+    A half is converted only to and from float32. A float becomes an int32 or an int64, that type's
+    lowest if it does not fit, and from there any other integer, which wraps around.
+    """
+    source = value.dtype
+    if source == dtype:
         return value
-    if isinstance(value, Index) and not value.terms:
-        return Constant(bool(value.constant) if dtype == BOOL else value.constant, dtype)
+    if source.is_half or dtype.is_half:
+        if FLOAT32 not in (source, dtype):
+            return cast(cast(value, FLOAT32), dtype)
+        if dtype.is_half and (narrow := unwidened(value)).dtype == dtype:
+            return narrow
+    elif source.is_float and dtype.is_integer and (dtype.bits < 32 or dtype.kind is Kind.UNSIGNED):
+        wrapped = cast(cast(value, INT32 if dtype.bits < 32 else INT64), dtype)
+        if dtype.bits < 64:
+            return wrapped
+        upper = apply("add", cast(cast(apply("sub", value, 2**63), INT64), dtype), 2**63)
+        return apply("select", apply("lt", value, 2**63), wrapped, upper)
+    elif isinstance(value, Index) and not value.terms:
+        number = bool(value.constant) if dtype == BOOL else value.constant
+        if dtype.range[0] <= number <= dtype.range[1]:
+            return Constant(number, dtype)
     return Operation("cast", (value,), dtype)
+
+
+def bitcast(value: Expression, dtype: DType) -> Expression:
+    """The same bits as another type. A bool is still 0 or 1."""
+    if value.dtype.bits != dtype.bits:
+        raise TypeError(f"{value.dtype} and {dtype} differ in width")
+    if value.dtype == dtype or BOOL in (value.dtype, dtype):
+        return cast(value, dtype)
+    return Operation("bitcast", (value,), dtype)
+
+
+def widened(value: Expression) -> Expression:
+    """In the type that it is computed with."""
+    return cast(value, FLOAT32) if value.dtype.is_half else value
+
+
+def unwidened(value: Expression) -> Expression:
+    """Without its cast, if that is from a narrower type of its kind: float or integer."""
+    if isinstance(value, Operation) and value.name == "cast":
+        source, dtype = value.operands[0].dtype, value.dtype
+        if source.bits < dtype.bits and source.is_float == dtype.is_float:
+            return value.operands[0]
+    return value
 
 
 def _typed(name: str, operands: tuple[Operand, ...]) -> tuple[DType, list[Expression]]:
@@ -148,6 +190,8 @@ def _as(operand: Operand, dtype: DType) -> Expression:
         return operand  # type: ignore[return-value]
     if dtype == INT32:
         return Index(int(operand))
+    if dtype.is_integer and not dtype.range[0] <= int(operand) <= dtype.range[1]:
+        raise TypeError(f"{dtype} cannot hold {operand}")
     return Constant(float(operand) if dtype.is_float else int(operand), dtype)
 
 
@@ -220,6 +264,8 @@ def rewrite(
             return on_load(Load(tensor, tuple(rewrite(i, values, on_load) for i in indices), dtype))
         case Operation("cast", (operand,), dtype):
             return cast(rewrite(operand, values, on_load), dtype)
+        case Operation("bitcast", (operand,), dtype):
+            return bitcast(rewrite(operand, values, on_load), dtype)
         case Operation(name, (head, *rest)):
             head = rewrite(head, values, on_load)
             if name in _CHOICES and (chosen := _fold(name, [head, *rest])):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tenset.program.dtype import FLOAT32, DType
+from tenset.program.dtype import FLOAT32, FLOAT64, DType
 from tenset.program.expression import Expression, Load, Operation, loads, rewrite, walk
 from tenset.program.index import Index, Variable
 
@@ -28,7 +28,7 @@ class Stage:
 
     name: str
     axes: tuple[Variable, ...]
-    dtype: DType = FLOAT32
+    dtype: DType = FLOAT32  # a reduction accumulates in it, whatever the types that it loads
     body: Expression | None = None
     reduce_axes: tuple[Variable, ...] = ()
     reducer: str = ""  # a key of REDUCERS, where there are axes to reduce
@@ -156,11 +156,18 @@ class ComputeGraph:
         return max(reductions, key=lambda stage: stage.iterations, default=self.output)
 
     @cached_property
+    def precision(self) -> DType:
+        """The float type that it works in. A float32 graph may pass through float64, for a mean."""
+        reads_doubles = any(stage.dtype == FLOAT64 for stage in self.inputs)
+        return FLOAT64 if reads_doubles and self.output.dtype == FLOAT64 else FLOAT32
+
+    @cached_property
     def flops(self) -> int:
         """The task's arithmetic. All variants report the same, so their GFLOPS compare."""
         return self.task_flops or round(
             sum(
-                stage.iterations * (count_flops(stage.body) + bool(stage.reduce_axes))
+                stage.iterations
+                * (count_flops(stage.body, self.precision) + bool(stage.reduce_axes))
                 for stage in self.stages
                 if stage.body
             )
@@ -213,16 +220,20 @@ def _describe(stage: Stage) -> str:
     return f"{head} = {stage.reducer} over {over} of {stage.body}"
 
 
-def count_flops(expression: Expression) -> float:
-    """Floating-point operations for one element. A `pick` counts as the mean of its choices."""
+def count_flops(expression: Expression, precision: DType = FLOAT32) -> float:
+    """Floating-point operations for one element. A `pick` counts as the mean of its choices.
+
+    Widening a half is part of its load, and float64 counts only where it is the graph's precision.
+    """
     if not isinstance(expression, Operation):
         return 0
-    counts = [count_flops(operand) for operand in expression.operands]
+    counts = [count_flops(operand, precision) for operand in expression.operands]
     if expression.name == "pick":
         return sum(counts[1:]) / len(counts[1:])
     if expression.name in ("select", "if"):
         return max(counts)
-    return sum(counts) + (expression.dtype == FLOAT32)
+    is_load = expression.operands[0].dtype.is_half
+    return sum(counts) + (expression.dtype in (FLOAT32, precision) and not is_load)
 
 
 def uses(expression: Expression, *names: str) -> bool:

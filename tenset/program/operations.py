@@ -2,7 +2,7 @@
 
 program/evaluate.py, backend/operations.py and backend/cuda/text.py each have a table with these
 keys. Every operation rounds its result, but for the products that backend/work.py names, and
-integers wrap around.
+integers wrap around. Only the conversions take a half-precision float, or give one.
 """
 
 from typing import NamedTuple
@@ -22,7 +22,7 @@ MATH = tuple(
     acosh atanh expm1 log1p normal_cdf""".split()  # noqa: SIM905
 )
 COMPARISONS = ("lt", "le", "eq", "ne")
-CONVERSIONS = ("cast",)  # their result's type is asked for
+CONVERSIONS = ("cast", "bitcast")  # their result's type is asked for
 
 OPERATIONS: dict[str, Signature] = {
     **dict.fromkeys(("add", "sub", "mul", "floordiv", "floormod"), Signature(2, Kind.NUMBER)),
@@ -33,7 +33,11 @@ OPERATIONS: dict[str, Signature] = {
     **dict.fromkeys(COMPARISONS, Signature(2, Kind.ANY, BOOL)),
     **dict.fromkeys(("and", "or"), Signature(2, Kind.BOOL)),
     "not": Signature(1, Kind.BOOL),
-    # A float that an integer type cannot hold is cast to that type's lowest.
+    **dict.fromkeys(("bit_and", "bit_or", "bit_xor"), Signature(2, Kind.INTEGER)),
+    "bit_not": Signature(1, Kind.INTEGER),
+    # A count below 0 or past the width shifts every bit out. A signed number keeps its sign.
+    **dict.fromkeys(("shift_left", "shift_right"), Signature(2, Kind.INTEGER)),
+    # `expression.cast` and `bitcast` make these, and say which there are.
     **dict.fromkeys(CONVERSIONS, Signature(1, Kind.ANY)),
     "select": Signature(3, Kind.ANY, selector=BOOL),  # may evaluate both sides
     "if": Signature(3, Kind.ANY, selector=BOOL),  # evaluates one, so it can guard a load

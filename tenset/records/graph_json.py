@@ -11,7 +11,7 @@ Reading raises ValueError, TypeError or LookupError for what is not such a graph
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from tenset.program.dtype import STAGE_DTYPES, DType
+from tenset.program.dtype import DType
 from tenset.program.expression import (
     Constant,
     Expression,
@@ -20,7 +20,7 @@ from tenset.program.expression import (
 )
 from tenset.program.graph import REDUCERS, ComputeGraph, Stage
 from tenset.program.index import Atom, Index, Nonlinear, Variable
-from tenset.program.operations import OPERATIONS
+from tenset.program.operations import CONVERSIONS, OPERATIONS
 from tenset.program.routines import is_routine
 
 T = TypeVar("T")
@@ -85,7 +85,7 @@ def graph_from_json(value: Any) -> ComputeGraph:
         stage = Stage(
             typed(fields["name"], str),
             axes,
-            _dtype(fields["dtype"]),
+            DType(fields["dtype"]),
             body,
             reduce_axes,
             fields["reducer"],
@@ -95,6 +95,7 @@ def graph_from_json(value: Any) -> ComputeGraph:
         )
         _require(
             stage.name not in stages
+            and not (reduce_axes and stage.dtype.is_half)
             and stage.reducer in (REDUCERS if reduce_axes else ("",))
             and (not stage.routine or is_routine(stage, stages))
             and all(0 < axis.extent < 1 << 31 for axis in axes + reduce_axes)
@@ -113,20 +114,18 @@ def _expression(
     if kind == "index":
         return _index(value, axes, depth)
     if kind == "constant":
-        dtype = _dtype(head)
-        _require(dtype.is_float or abs(int(rest[0])) <= 1 << 63)
+        dtype = DType(head)
+        _require(not dtype.is_half)
+        _require(dtype.is_float or abs(int(rest[0])) <= max(dtype.range[1], 1 << 63))
         return Constant(float(rest[0]) if dtype.is_float else int(rest[0]), dtype)
     operands = tuple(_expression(operand, axes, stages, depth + 1) for operand in rest)
     if kind == "load":
         _require(len(operands) == len(stages[head].axes))
         return stages[head](*operands)
     _require(len(operands) == (OPERATIONS[kind].operands or max(len(operands), 2)))
-    return Operation(kind, operands, _dtype(head))
-
-
-def _dtype(name: Any) -> DType:
-    _require(name in STAGE_DTYPES)
-    return DType(name)
+    if kind not in CONVERSIONS:
+        _require(not any(each.is_half for each in (DType(head), *(x.dtype for x in operands))))
+    return Operation(kind, operands, DType(head))
 
 
 def _index(value: Any, axes: Mapping[str, Variable], depth: int) -> Index:

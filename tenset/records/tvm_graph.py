@@ -6,7 +6,7 @@ from typing import Any
 import orjson
 
 from tenset.errors import ProgramError
-from tenset.program.dtype import BOOL, DTYPES, DType
+from tenset.program.dtype import BOOL, FLOAT32, INT32, INT64, DType
 from tenset.program.expression import (
     TRUE,
     Constant,
@@ -65,7 +65,7 @@ def _loop_name(name: str) -> str:
 
 
 def _supported(dtype: str) -> DType:
-    if dtype not in DTYPES:
+    if dtype not in (FLOAT32, INT32, INT64, BOOL):  # all that TenSet's networks have
         raise ProgramError(f"its type {dtype} is not supported")
     return DType(dtype)
 

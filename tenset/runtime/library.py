@@ -99,7 +99,7 @@ class Library:
         if len(positional) == 1 and isinstance(feed := positional[0], Mapping) and not named:
             positional, named = (), feed
         inputs = list(map(conform, self.inputs, bind(self.inputs, positional, named)))
-        outputs = [np.empty(port.shape, port.dtype) for port in self.outputs]
+        outputs = [np.empty(port.shape, port.storage) for port in self.outputs]
         addresses = self._addresses(*[array.ctypes.data for array in inputs + outputs])
         if problem := self._run(addresses, min(self.threads, self._most_threads), seconds_address):
             name = f"{self._path}: " * problem.startswith(_DAMAGED_WEIGHTS)

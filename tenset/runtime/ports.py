@@ -57,10 +57,14 @@ def conform(port: Port, value: Any) -> np.ndarray:
         raise TensetError(
             f"input {port.name!r} has shape {array.shape}; it was built for {port.shape}"
         )
-    if array.dtype != port.dtype:
-        raise TensetError(
-            f"input {port.name!r} has type {array.dtype}, not {port.dtype}; "
-            f"convert it with .astype({port.dtype!r})"
-        )
+    if array.dtype != port.storage:
+        if array.dtype.name != port.dtype or not array.dtype.isnative:
+            advice = f"convert it with .astype({port.dtype!r})"
+            if port.storage.name != port.dtype:
+                advice = f"pass its bits as {port.storage}, or an array of ml_dtypes.{port.dtype}"
+            raise TensetError(
+                f"input {port.name!r} has type {array.dtype}, not {port.dtype}; {advice}"
+            )
+        array = array.view(port.storage)  # it is one of ml_dtypes
     flags = array.flags
     return array if flags.c_contiguous and flags.aligned else array.copy(order="C")

@@ -165,7 +165,8 @@ def started_at_one(x):
     ("build", "words"),
     [
         (lambda x: topi.argmax(x, 1), "argmax"),
-        (lambda x: topi.cast(x, "float16"), "type float16"),
+        (lambda x: topi.cast(x, "float8_e5m2"), "type float8_e5m2"),
+        (lambda x: topi.sum(topi.cast(x, "float16")), "a reduction in float16"),
         (lambda x: topi.cumsum(x, 1), "te.extern"),
         (lambda x: te.compute((te.var("n"),), lambda i: x[0, 0]), "free variable n"),
         (lambda x: te.compute((5,), lambda i: x[i + 1, 0], "y"), r"stage y: reading x\[.*outside"),

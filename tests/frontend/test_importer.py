@@ -37,7 +37,7 @@ def test_open_dimensions_are_fixed(parse_onnx, text, shapes, batch_size, expecte
         (OPEN, {"x": (1,)}, None, r"\[1\] does not fit"),
         (OPEN, {"x": (1 << 16, 1 << 16)}, None, "at most 2,147,483,647 elements"),
         (LOOKUP, {}, 8, "fixed at 3, not 8"),
-        ("(float16[2] x) => (float16[2] y) { y = Relu(x) }", {}, None, "'x' is float16"),
+        ("(string[2] x) => (string[2] y) { y = Identity(x) }", {}, None, "'x' is string"),
     ],
 )
 def test_bad_inputs_are_named(parse_onnx, text, shapes, batch_size, message):
@@ -54,7 +54,7 @@ def test_bad_inputs_are_named(parse_onnx, text, shapes, batch_size, message):
         ),
         ("s = Cast<to = 7>(x) y = Reshape(x, s)", "Reshape .*`shape` depends on the data"),
         ("q = QuantizeLinear(x, w) y = DequantizeLinear(q, w)", "is quantized"),
-        ("h = Cast<to = 10>(x) y = Cast<to = 1>(h)", "Cast at 'h' uses float16"),
+        ("h = Cast<to = 22>(x) y = Cast<to = 1>(h)", "Cast at 'h' uses int4"),
         ("y = MatMul(x, w)", r"\[2, 2\] cannot be multiplied by float32 \[3, 3\]"),
         ("y = Add(x, w)", "do not broadcast"),
         ("i = Constant<value_ints = [2]>() y = Gather(x, i)", "index 2 is outside"),

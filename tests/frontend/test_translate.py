@@ -1,68 +1,36 @@
 """Each operator against ONNX's own test cases, and against ONNX Runtime on random settings."""
 
 import re
-import warnings
 
 import numpy as np
-import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from onnx.backend.test.case.node import collect_testcases
 
-from tenset.errors import TensetError
+from benchmarks.node_cases import cases, verdict
 from tenset.frontend.importer import import_network
 from tenset.frontend.interpret import interpret
 from tenset.frontend.translate import TRANSLATORS
-from tenset.program.dtype import DTYPES
 
 seeded = settings(derandomize=True, deadline=None, max_examples=120, database=None)
 DOCUMENTED_REFUSALS = (
     "training mode|peepholes|it reduces|tf_crop_and_resize|output 2 is not|"
-    "is empty|uses opset|depends on the data"
+    "is empty|uses opset|depends on the data|not a tensor|(float[468]\\w+|int[24]|string), and"
 )
-# Its expected values count cells past the padding; ONNX Runtime's, like ours, do not.
-DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
-
-
-def import_case(model, feeds):
-    """Inputs that must be known at import, such as shapes and axes, become constants."""
-    try:
-        return import_network(model, "case", {name: x.shape for name, x in feeds.items()})
-    except TensetError as error:
-        small = [name for name, x in list(feeds.items())[1:] if x.dtype.kind == "i" or x.ndim < 2]
-        if "depends on the data" not in str(error) or not small:
-            raise
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(feeds.pop(n), n) for n in small)
-    return import_case(model, feeds)
 
 
 def test_the_standards_node_cases_pass():
-    with warnings.catch_warnings(action="ignore"):
-        cases = collect_testcases(None)
     passed = set()
-    for case in cases:
-        inputs, outputs = case.data_sets[0]
+    for case in cases():
+        if "_expanded" in case.name:
+            continue
         operators = {node.op_type for node in case.model.graph.node}
-        if (
-            "_expanded" in case.name
-            or case.name == DISPUTED
-            or not all(
-                isinstance(x, np.ndarray | np.generic) and x.dtype.name in DTYPES
-                for x in (*inputs, *outputs)
-            )
-        ):
-            continue
-        feeds = {v.name: np.asarray(x) for v, x in zip(case.model.graph.input, inputs, strict=True)}
-        try:
-            network = import_case(case.model, feeds)
-        except TensetError as error:
-            if operators <= set(TRANSLATORS):
-                assert re.search(DOCUMENTED_REFUSALS, str(error)), case.name
-            continue
-        for ours, theirs in zip(interpret(network, list(feeds.values())), outputs, strict=True):
-            np.testing.assert_allclose(ours, theirs, 1e-3, 1e-5, err_msg=case.name, strict=True)
-        passed |= operators
+        kind, details = verdict(case, compiles=False)
+        assert kind != "wrong", f"{case.name}: {details}"
+        if kind == "right":
+            passed |= operators
+        elif kind != "disputed" and operators <= set(TRANSLATORS):
+            assert re.search(DOCUMENTED_REFUSALS, details), case.name
     assert len(passed & set(TRANSLATORS)) > 0.85 * len(TRANSLATORS)
 
 

@@ -2,7 +2,7 @@
 
 from tenset.backend.cuda.body import Body
 from tenset.backend.cuda.launch import BLOCK, GRID, buffers_of, launches_of
-from tenset.backend.cuda.text import HELPERS, TYPES
+from tenset.backend.cuda.text import HALVES, HELPERS, TYPES
 from tenset.backend.work import work_inside
 from tenset.errors import ProgramError
 from tenset.program.graph import ComputeGraph
@@ -53,6 +53,8 @@ def check_limits(nest: LoopNest) -> None:
 def cuda_source(graph: ComputeGraph, steps: Steps) -> str:
     if len(graph.arguments) > len(graph.inputs) + 1:
         raise ProgramError("its task has several outputs, and kernels have one")
+    if any(stage.dtype.is_half for stage in graph.stages):
+        raise ProgramError(HALVES)
     check_limits(nest := loop_nest(graph, steps))
     buffers, launches = buffers_of(nest), launches_of(nest)
     roots = work_inside(nest, None, buffers)
@@ -62,7 +64,7 @@ def cuda_source(graph: ComputeGraph, steps: Steps) -> str:
     }
     sizes = (buffers[name].size * buffers[name].dtype.itemsize for name in in_memory)
     lines = [
-        "#include <cuda_runtime.h>\n#include <math.h>\n",
+        "#include <cuda_runtime.h>\n#include <math.h>\n#include <stdint.h>\n",
         HELPERS,
         f"enum {{ INPUTS = {len(graph.inputs)}, TENSORS = {len(in_memory)} }};",
         f"static const size_t bytes[] = {{{', '.join(map(str, sizes))}}};",

@@ -6,18 +6,21 @@ from functools import partial
 
 import numpy as np
 
+from tenset.errors import ProgramError
 from tenset.program.dtype import FLOAT32, DType
 from tenset.program.expression import Constant, Expression, Load, Operation
 from tenset.program.index import Atom, Index, Variable
 from tenset.program.operations import MATH
 
-TYPES = {
+TYPES: dict[str, str] = {
+    **{dtype: f"{dtype}_t" for dtype in DType if dtype.is_integer},
     "float32": "float",
     "float64": "double",
     "int32": "int",
     "int64": "long long",
     "bool": "bool",
 }
+HALVES = "CUDA kernels have no half-precision types; use float32"
 HELPERS = """\
 template <class T> __device__ inline T least(T a, T b) { return a < b || a != a ? a : b; }
 template <class T> __device__ inline T most(T a, T b) { return a > b || a != a ? a : b; }
@@ -26,6 +29,17 @@ template <class T> __device__ inline T floordiv(T a, T b) {
 }
 template <class T> __device__ inline T floormod(T a, T b) { return a - floordiv(a, b) * b; }
 template <> __device__ inline float floordiv(float a, float b) { return floorf(a / b); }
+template <> __device__ inline double floordiv(double a, double b) { return floor(a / b); }
+template <class T> __device__ inline T left(T a, T n) {
+  return (uint64_t)n < 8 * sizeof a ? (uint64_t)a << n : 0;
+}
+template <class T> __device__ inline T right(T a, T n) {
+  return (uint64_t)n < 8 * sizeof a ? a >> n : -(a < 0);
+}
+template <class T, class S> __device__ inline T bitcast(S a) {
+  union { S from; T to; } both = {a};
+  return both.to;
+}
 """
 
 
@@ -55,11 +69,13 @@ class Printer:
                 return (
                     f"({TYPES[dtype]})({int(value) + 1}LL - 1)"
                     if value < 0
-                    else f"({TYPES[dtype]}){int(value)}"
+                    else f"({TYPES[dtype]}){int(value)}" + "ULL" * (value >= 1 << 63)
                 )
             case Load(tensor, (offset, *_)):
                 return self._element(tensor, self(offset))
         assert isinstance(expression, Operation)
+        if expression.dtype.is_half:
+            raise ProgramError(HALVES)
         return WRITERS[expression.name](expression.dtype, *map(self, expression.operands))
 
     def _atom(self, atom: Atom) -> str:
@@ -86,6 +102,8 @@ def _function(name: str, dtype: DType, *parts: str) -> str:
 def _infix(symbol: str, dtype: DType, a: str, b: str) -> str:
     if symbol == "%" and dtype.is_float:
         return _function("fmod", dtype, a, b)
+    if dtype.is_integer and dtype.bits < 32:  # C computes those as int, and they must wrap
+        return f"({TYPES[dtype]})((long long)({a}) {symbol} {b})"
     return f"({a} {symbol} {b})"
 
 
@@ -97,20 +115,25 @@ def _pick(dtype: DType, position: str, *choices: str) -> str:
 _INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%", "lt": "<", "le": "<=", "eq": "==",
     "product": "*", "ne": "!=", "and": "&&", "or": "||",
+    "bit_and": "&", "bit_or": "|", "bit_xor": "^",
 }  # fmt: skip
 WRITERS: dict[str, Callable[..., str]] = {
     **{name: partial(_infix, symbol) for name, symbol in _INFIX.items()},
     **{name: partial(_function, name) for name in (*MATH, "pow")},
     "abs": partial(_function, "fabs"),
     "round": partial(_function, "nearbyint"),
-    "normal_cdf": _template("(0.5f * erfcf(-0.70710678f * ({0})))"),
+    "normal_cdf": _template("(0.5{f} * erfc{f}(-0.7071067811865476{f} * ({0})))"),
     "sigmoid": _template("(1.0{f} / (1.0{f} + exp{f}(-({0}))))"),
     "min": _template("least<{T}>({0}, {1})"),
     "max": _template("most<{T}>({0}, {1})"),
     "floordiv": _template("floordiv<{T}>({0}, {1})"),
     "floormod": _template("floormod<{T}>({0}, {1})"),
     "not": _template("(!{0})"),
+    "bit_not": _template("({T})~({0})"),
+    "shift_left": _template("left<{T}>({0}, {1})"),
+    "shift_right": _template("right<{T}>({0}, {1})"),
     "cast": _template("({T})({0})"),
+    "bitcast": _template("bitcast<{T}>({0})"),
     **dict.fromkeys(("select", "if"), _template("({0} ? {1} : {2})")),
     "pick": _pick,
 }

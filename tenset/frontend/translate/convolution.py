@@ -11,8 +11,8 @@ from tenset.frontend.builder import Builder
 from tenset.frontend.tensor import Linear, Tensor
 from tenset.frontend.translate.elementwise import absolute, add, div, mul
 from tenset.frontend.translate.site import Site, Translator
-from tenset.program.dtype import FLOAT32
-from tenset.program.expression import TRUE, Expression, all_of, apply
+from tenset.program.dtype import DType
+from tenset.program.expression import TRUE, Expression, all_of, apply, cast
 from tenset.program.graph import compute
 from tenset.program.index import Index
 
@@ -250,7 +250,7 @@ def _conv_transpose(site: Site) -> Tensor:
     def rearranged(f: Index, c: Index, *place: Index) -> Expression:
         taps = (distance // slide.dilation for distance, slide in distances(place))
         tap = stored(f // per_group * depth + c, f % per_group, *taps)
-        return apply("if", has_tap(*place), tap, 0)
+        return cast(apply("if", has_tap(*place), tap, 0), DType(stored.stored))
 
     def locate(at: Sequence[Index], taps: Sequence[Index]) -> tuple[list[Index], list[Index]]:
         return (
@@ -286,7 +286,7 @@ def _conv_transpose(site: Site) -> Tensor:
 
 
 def _pool(builder: Builder, x: Tensor, slides: Sequence[_Slide], reducer: str) -> Tensor:
-    padded = _padded(builder, x, slides, -math.inf if reducer == "max" else 0)
+    padded = _padded(builder, x, slides, x.dtype.range[0] if reducer == "max" else 0)
     rank = len(slides)
     stage = compute(
         f"{reducer}_pool",
@@ -315,7 +315,7 @@ def _average_pool(site: Site) -> Tensor:
         )
         counts.append(inside.sum(1))
     sizes = np.maximum(math.prod(np.ix_(*counts)), 1)
-    size = site.builder.constant(sizes if np.ptp(sizes) else sizes.flat[0], FLOAT32)
+    size = site.builder.constant(sizes if np.ptp(sizes) else sizes.flat[0], site[0].dtype)
     return site.builder.map("average", div, _pool(site.builder, site[0], slides, "sum"), size)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial, reduce
 
 import numpy as np
@@ -10,11 +11,9 @@ from tenset.frontend.builder import Builder, Element
 from tenset.frontend.ports import dtype_name
 from tenset.frontend.tensor import Tensor, put
 from tenset.frontend.translate.site import Site, Translator
-from tenset.program.dtype import BOOL, FLOAT32, FLOAT64, INT32, DType
-from tenset.program.expression import Constant, Expression, Operand, apply, cast
+from tenset.program.dtype import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, Kind
+from tenset.program.expression import Constant, Expression, Operand, apply, bitcast, cast, widened
 from tenset.program.operations import MATH
-
-_MAX_FLOAT = float(np.finfo(np.float32).max)
 
 add, sub, mul, div = (partial(apply, name) for name in ("add", "sub", "mul", "div"))
 maximum, minimum, less, select = (partial(apply, name) for name in ("max", "min", "lt", "select"))
@@ -49,6 +48,7 @@ def folded_scale_and_shift(builder: Builder, x: Tensor, scale: Tensor, shift: Te
     if not (
         linear
         and (not linear.bias or linear.bias.is_constant)
+        and not linear.weight.is_half  # which would have to be rounded again
         and _is_per_channel(x, scale, shift)
         and np.isfinite(scale.value).all()
     ):
@@ -92,7 +92,9 @@ def _divide_integers(name: str, a: Expression, b: Expression) -> Expression:
     """Division by 0 gives 0. The CPU would trap on it, and on the lowest integer over -1."""
     if isinstance(b, Constant) and b.value not in (0, -1):
         return apply(name, a, b)
-    traps = apply("or", apply("eq", b, 0), apply("eq", b, -1))
+    traps = apply("eq", b, 0)
+    if a.dtype.kind is Kind.SIGNED:
+        traps = apply("or", traps, apply("eq", b, -1))
     return select(traps, mul(a, b) if name == "div" else 0, apply(name, a, select(traps, 1, b)))
 
 
@@ -120,7 +122,7 @@ def _mod(site: Site) -> Tensor:
 
 def _root(x: Expression) -> Expression:
     """x ** 0.5, which differs from the square root at -0 and at minus infinity."""
-    return select(less(x, -_MAX_FLOAT), math.inf, apply("sqrt", add(x, 0)))
+    return select(less(x, -x.dtype.largest), math.inf, apply("sqrt", add(x, 0)))
 
 
 def _power(x: Expression, exponent: Expression) -> Expression:
@@ -128,7 +130,7 @@ def _power(x: Expression, exponent: Expression) -> Expression:
     if isinstance(exponent, Constant):
         if exponent.value in (1, 2, 3, 4):
             return reduce(mul, [x] * int(exponent.value))
-        if x.dtype == FLOAT32 and exponent.value in (0.5, -0.5, -1):
+        if x.dtype.is_float and exponent.value in (0.5, -0.5, -1):
             root = x if exponent.value == -1 else _root(x)
             return root if exponent.value > 0 else div(1, root)
     dtype = FLOAT32 if x.dtype == exponent.dtype == FLOAT32 else FLOAT64
@@ -141,16 +143,34 @@ def _equal(a: Expression, b: Expression) -> Expression:
 
 
 def _convert(builder: Builder, x: Tensor, dtype: DType) -> Tensor:
-    if x.dtype == dtype:
-        return x
-    return builder.map("cast", lambda v: apply("ne", v, 0) if dtype == BOOL else cast(v, dtype), x)
+    """A cast to a half rounds, though its result is held in float32 like any other half."""
+
+    def element(value: Expression) -> Expression:
+        return apply("ne", value, 0) if dtype == BOOL else widened(cast(value, dtype))
+
+    result = x if dtype in (x.dtype, x.declared) else builder.map("cast", element, x)
+    return replace(result, declared=dtype)
+
+
+def _bit_cast(site: Site) -> Tensor:
+    source, dtype = DType(site[0].declared), DType(dtype_name(site.attribute("to")))
+    result = site.builder.map("bits", lambda x: widened(bitcast(cast(x, source), dtype)), site[0])
+    return replace(result, declared=dtype)
+
+
+def _bit_shift(site: Site) -> Tensor:
+    if (direction := site.attribute("direction")) not in ("LEFT", "RIGHT"):
+        raise ValueError(f"its direction is {direction}")
+    return site.builder.map("shift", partial(apply, f"shift_{direction.lower()}"), *site.tensors)
 
 
 def _clip(site: Site) -> Tensor:
     """A float's missing bound is the largest finite number."""
     x = site[0]
     for number, name, function, sign in ((1, "min", maximum, -1), (2, "max", minimum, 1)):
-        limit = site.attribute(name, sign * _MAX_FLOAT if x.dtype.is_float else None)
+        limit = site.attribute(name, None)
+        if limit is None and x.dtype.is_float:
+            limit = sign * DType(site[0].declared).largest
         if bound := site.optional(number):
             x = site.builder.map("clip", _clipping(function), x, bound.reshape(()))
         elif limit is not None:
@@ -199,16 +219,25 @@ def _sign(x: Expression) -> Expression:
     return sub(cast(less(0, x), x.dtype), cast(less(x, 0), x.dtype))
 
 
+def _shrink(x: Expression, bias: float, lambd: float) -> Expression:
+    """Its settings are floats, so an integer's own type will not do for all of them."""
+    if x.dtype.is_integer and (x.dtype not in (INT32, INT64) or bias % 1):
+        return cast(_shrink(cast(x, FLOAT64), bias, lambd), x.dtype)
+    return select(less(x, -lambd), add(x, bias), select(less(lambd, x), sub(x, bias), 0))
+
+
 def _is_infinite(x: Expression, detect_negative: int, detect_positive: int) -> Expression:
     return apply(
         "or",
-        apply("and", Constant(detect_negative, BOOL), less(x, -_MAX_FLOAT)),
-        apply("and", Constant(detect_positive, BOOL), less(_MAX_FLOAT, x)),
+        apply("and", Constant(detect_negative, BOOL), less(x, -x.dtype.largest)),
+        apply("and", Constant(detect_positive, BOOL), less(x.dtype.largest, x)),
     )
 
 
 def absolute(x: Expression) -> Expression:
-    return apply("abs", x) if x.dtype.is_float else maximum(x, sub(0, x))
+    if x.dtype.kind is Kind.SIGNED:
+        return maximum(x, sub(0, x))
+    return apply("abs", x) if x.dtype.is_float else x
 
 
 TRANSLATORS: dict[str, Translator] = {
@@ -220,17 +249,23 @@ TRANSLATORS: dict[str, Translator] = {
             ("And", "and"),
             ("Or", "or"),
             ("Not", "not"),
+            ("BitwiseAnd", "bit_and"),
+            ("BitwiseOr", "bit_or"),
+            ("BitwiseXor", "bit_xor"),
+            ("BitwiseNot", "bit_not"),
             ("Less", "lt"),
             ("LessOrEqual", "le"),
         )
     },
     "Abs": _mapping(absolute),
     "Add": _add,
+    "BitCast": _bit_cast,
+    "BitShift": _bit_shift,
     "Cast": lambda site: _convert(site.builder, site[0], DType(dtype_name(site.attribute("to")))),
     "CastLike": lambda site: (
-        site.builder.constant(site[0].value, site[1].dtype)
+        site.builder.constant(site[0].value, site[1].declared)
         if site[0].is_constant
-        else _convert(site.builder, site[0], site[1].dtype)
+        else _convert(site.builder, site[0], DType(site[1].declared))
     ),
     "Ceil": _mapping(lambda x: mul(apply("floor", x * -1), -1)),
     "Celu": _activation(_celu, alpha=1.0),
@@ -268,13 +303,7 @@ TRANSLATORS: dict[str, Translator] = {
         alpha=1.6732632423543772,
         gamma=1.0507009873554805,
     ),
-    "Shrink": _activation(
-        lambda x, bias, lambd: select(
-            less(x, -lambd), x + bias, select(less(lambd, x), x - bias, 0)
-        ),
-        bias=0.0,
-        lambd=0.5,
-    ),
+    "Shrink": _activation(_shrink, bias=0.0, lambd=0.5),
     "Sign": _mapping(_sign),
     "Softplus": _mapping(_softplus),
     "Softsign": _mapping(lambda x: x / add(absolute(x), 1)),

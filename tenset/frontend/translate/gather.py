@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tenset.frontend.builder import Builder, Element
-from tenset.frontend.tensor import Tensor, put
+from tenset.frontend.tensor import Tensor, Window, put
 from tenset.frontend.translate.elementwise import add, clamp, less, select
 from tenset.frontend.translate.site import Site, Translator, from_front
 from tenset.program.dtype import INT32, INT64
-from tenset.program.expression import Expression, apply, cast
+from tenset.program.expression import Expression, Load, Operation, apply, cast
 from tenset.program.index import Index, weighted_sum
 
 
@@ -17,6 +17,14 @@ def _wrapped(indices: np.ndarray, size: int) -> np.ndarray:
     if (outside := indices[(indices < -size) | (indices >= size)]).size:
         raise ValueError(f"index {outside[0]} is outside an axis of length {size}")
     return np.where(indices < 0, indices + size, indices).astype(np.int32)
+
+
+def _is_cast_input(builder: Builder, buffer: str) -> bool:
+    """Whether it is an input of a type that ONNX takes for no index, converted to one."""
+    match buffer in builder.drafts and builder.drafts[buffer].stage.body:
+        case Operation("cast", (Load() as load,)) if load.dtype not in (INT32, INT64):
+            return load.dtype.is_integer and Window.of(load).buffer not in builder.drafts
+    return False
 
 
 def _checked(builder: Builder, indices: Tensor, size: int) -> Element:
@@ -40,8 +48,8 @@ def _checked(builder: Builder, indices: Tensor, size: int) -> Element:
         f"an index {subject} input {', '.join(map(repr, sources))} is out "
         f"of range; it must be from {-size} to {size - 1}",
     )
-    if sources == [buffer]:
-        builder.index_limits[buffer] = min(size, builder.index_limits.get(buffer, size))
+    if sources == [buffer] or _is_cast_input(builder, buffer):
+        builder.index_limits[sources[0]] = min(size, builder.index_limits.get(sources[0], size))
 
     def index(*at: Index) -> Expression:
         given = indices(*at)

@@ -38,7 +38,7 @@ def _range(site: Site) -> Tensor:
     if (count := max(-int((start - limit) // delta), 0)) > MAX_ELEMENTS:
         raise ValueError(f"it has more than {MAX_ELEMENTS:,} elements")
     if isinstance(start, float):
-        count = max(math.ceil(np.float32(limit - start) / np.float32(delta)), 0)
+        count = max(math.ceil(np.divide(limit - start, delta, dtype=site[0].dtype.storage)), 0)
     return site.builder.constant(start + np.arange(count) * delta, site[0].dtype)
 
 
@@ -101,7 +101,7 @@ def _split(site: Site) -> list[Tensor]:
 
 def concatenate(builder: Builder, tensors: Sequence[Tensor], axis: int) -> Tensor:
     parts = [tensor for tensor in tensors if tensor.size] or tensors[:1]
-    if len({(put(part.shape, axis), part.stored) for part in parts}) > 1:
+    if len({(put(part.shape, axis), part.dtype) for part in parts}) > 1:
         listed = ", ".join(dict.fromkeys(f"{part.stored} {list(part.shape)}" for part in parts))
         raise ValueError(f"{listed} cannot be joined along axis {axis}")
     if len(parts) == 1:
@@ -253,7 +253,7 @@ TRANSLATORS: dict[str, Translator] = {
     ),
     "EyeLike": lambda site: site.builder.constant(
         np.eye(site[0].shape[0], site[0].shape[1], k=site.attribute("k", 0)),
-        dtype_name(code) if (code := site.attribute("dtype", 0)) else site[0].dtype,
+        dtype_name(code) if (code := site.attribute("dtype", 0)) else site[0].declared,
     ),
     "Flatten": _flatten,
     "Pad": _pad,

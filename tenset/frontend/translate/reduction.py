@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import numpy as np
-
 from tenset.frontend.builder import Builder, Element
 from tenset.frontend.tensor import Tensor, put
 from tenset.frontend.translate.elementwise import (
@@ -22,7 +20,7 @@ from tenset.frontend.translate.elementwise import (
     sub,
 )
 from tenset.frontend.translate.site import Site, Translator, from_front
-from tenset.program.dtype import BOOL, FLOAT64, INT32, INT64
+from tenset.program.dtype import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from tenset.program.expression import Expression, all_of, apply, cast
 from tenset.program.index import Index
 
@@ -62,7 +60,7 @@ def _reduction(
 def _mean(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
     """In 64 bits, so that the mean of equal numbers is that number, however many they are."""
     count = max(math.prod(x.shape[axis] for axis in axes), 1)
-    if x.dtype == INT64:  # there is no wider type, so quotients and remainders are summed apart
+    if x.dtype.is_integer and x.dtype.bits == 64:  # none is wider: sum quotients and rests apart
         wholes, rests = (
             builder.reduce("sum", x, axes, term=lambda v, name=name: apply(name, v, count))
             for name in ("floordiv", "floormod")
@@ -76,7 +74,7 @@ def _mean(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
 def _towards_zero(count: int, whole: Expression, rest: Expression) -> Expression:
     """whole + rest / count, for a rest that is not negative."""
     floor = add(whole, div(rest, count))
-    return add(floor, cast(all_of(less(floor, 0), less(0, apply("mod", rest, count))), INT64))
+    return add(floor, cast(all_of(less(floor, 0), less(0, apply("mod", rest, count))), floor.dtype))
 
 
 def _mean_square(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
@@ -86,11 +84,8 @@ def _mean_square(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
 
 
 def _log_sum_exp(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
-    dtype, real, limit = (
-        x.dtype,
-        x.dtype if x.dtype.is_float else FLOAT64,
-        float(np.finfo(np.float32).max),
-    )
+    dtype, real = x.dtype, x.dtype if x.dtype.is_float else FLOAT64
+    limit = (dtype if dtype.is_float else FLOAT32).largest
     peak = builder.reduce("max", x, axes, "max")
     peak = builder.map("finite", lambda v: clamp(cast(v, real), -limit, limit), peak)
     powers = builder.map("exp", lambda v, m: exp(sub(cast(v, real), m)), x, peak)

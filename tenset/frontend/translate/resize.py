@@ -7,25 +7,32 @@ import numpy as np
 
 from tenset.frontend.builder import Builder
 from tenset.frontend.tensor import MAX_ELEMENTS, Tensor, put
-from tenset.frontend.translate.elementwise import add, mul
+from tenset.frontend.translate.elementwise import add, clamp, mul
 from tenset.frontend.translate.gather import take
 from tenset.frontend.translate.site import Site, Translator, from_front
-from tenset.program.dtype import FLOAT32, INT32
-from tenset.program.expression import Expression
+from tenset.program.dtype import FLOAT32, FLOAT64, INT32
+from tenset.program.expression import Expression, apply, cast
 from tenset.program.index import Index
 
 
 def _resize(site: Site) -> Tensor:
     x, mode = site[0], site.attribute("mode", "nearest")
-    if mode != "nearest" and x.dtype != FLOAT32:
-        raise ValueError(f"it interpolates {x.dtype}")
+    dtype = x.dtype
+    if is_rounded := mode != "nearest" and not dtype.is_float:
+        if not dtype.is_integer or dtype.bits > 32:
+            raise ValueError(f"it interpolates {dtype}")
+        x = site.builder.map("cast", lambda v: cast(v, FLOAT32 if dtype.bits < 16 else FLOAT64), x)
     for axis, (length, scale) in _targets(site).items():
         if not 0 < length * x.size // x.shape[axis] <= MAX_ELEMENTS:
             raise ValueError(f"an axis would have a length of {length}")
         if length != x.shape[axis] or scale != 1:
             at = _coordinates(site, x.shape[axis], length, np.float32(scale))
             x = (_nearest if mode == "nearest" else _interpolate)(site, x, axis, at, scale)
-    return x
+    if not is_rounded:
+        return x
+    return site.builder.map(
+        "cast", lambda v: cast(clamp(apply("round", v), *dtype.range), dtype), x
+    )
 
 
 def _targets(site: Site) -> dict[int, tuple[int, float]]:
@@ -112,7 +119,7 @@ def _blend(
     builder: Builder, x: Tensor, axis: int, places: np.ndarray, weights: np.ndarray
 ) -> Tensor:
     x, (length, taps) = builder.dense(x), places.shape
-    place, weight = builder.constant(places, INT32), builder.constant(weights, FLOAT32)
+    place, weight = builder.constant(places, INT32), builder.constant(weights, x.dtype)
 
     def term(*at: Index) -> Expression:
         return mul(x(*put(at[:-1], axis, place(at[axis], at[-1]))), weight(at[axis], at[-1]))

@@ -10,6 +10,7 @@ import onnx
 
 from tenset.frontend.builder import Builder
 from tenset.frontend.tensor import Tensor
+from tenset.program.dtype import FLOAT64
 
 Value = Tensor | tuple[Tensor, ...]  # a tuple is an ONNX sequence
 _REQUIRED: Any = object()
@@ -48,6 +49,8 @@ class Site:
             return value.decode() if isinstance(value, bytes) else value
         if default is _REQUIRED:
             raise ValueError(f"attribute {name} is missing")
+        if isinstance(default, float) and self[0].stored == FLOAT64:  # attributes are float32
+            return float(np.float32(default))
         return default
 
     def value(self, number: int, name: str) -> np.ndarray:

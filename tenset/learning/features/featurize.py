@@ -26,7 +26,6 @@ from tenset.learning.features.names import (
     STATEMENT_SLOTS,
 )
 from tenset.learning.features.statement import (
-    ELEMENT_BYTES,
     Context,
     Footprints,
     describe_statement,
@@ -75,15 +74,15 @@ def featurize_encoded(
             start = len(code)
             code += program[0]
             groups.setdefault(program[1], []).append((row, start // 4, len(code) // 4))
-    flops = max(graph.flops, graph.output.size)
+    flops, lanes = max(graph.flops, graph.output.size), machine.lanes_of(graph.precision)
     context = Context(
-        float(machine.lanes),
+        float(lanes),
         float(machine.registers),
         float(machine.cores),
         float(machine.l1_bytes),
         float(machine.l2_bytes),
         float(flops),
-        flops / (4 * machine.lanes * machine.cores),
+        flops / (4 * lanes * machine.cores),
         bool(packs_weights),
     )
     words = np.frombuffer(code, np.int32).astype(np.int64)
@@ -152,8 +151,8 @@ def _summarise(
     argument_bytes, weight_bytes = 0.0, 0.0
     for stage in range(len(tables.stages)):
         row, statement = tables.stages[stage], statements[stage]
-        argument_bytes += row.is_argument * row.size * ELEMENT_BYTES
-        weight_bytes += row.is_weight * row.size * ELEMENT_BYTES
+        argument_bytes += row.is_argument * row.size * row.itemsize
+        weight_bytes += row.is_weight * row.size * row.itemsize
         if not row.computed:
             continue
         out.statements += 1
@@ -165,7 +164,7 @@ def _summarise(
         out.l2_traffic += statement.l1_traffic * vectors / context.cores
         out.l3_traffic += statement.l2_traffic * vectors / context.cores
         out.code_size += statement.unrolled
-        stored = region_elements(tables, state, stage) * ELEMENT_BYTES
+        stored = region_elements(tables, state, stage) * tables.stages[stage].itemsize
         if state.plans[stage].host >= 0:
             out.private_scratch += stored / context.l1_bytes
         else:

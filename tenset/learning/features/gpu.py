@@ -4,7 +4,6 @@ from typing import Any
 
 from tenset.learning.features.loops import VECTORIZE, VTHREAD, State, compiled, is_block, is_thread
 from tenset.learning.features.statement import (
-    ELEMENT_BYTES,
     Context,
     Footprints,
     region_elements,
@@ -12,7 +11,7 @@ from tenset.learning.features.statement import (
 )
 from tenset.learning.features.tables import GLOBAL, LOCAL, SHARED, Tables
 
-SECTOR_ELEMENTS = 8  # global memory moves 32 bytes at a time
+SECTOR_BYTES = 32  # global memory moves so many at a time
 # What one multiprocessor holds, and the registers that a thread needs besides its local stages.
 RESIDENT_THREADS, RESIDENT_BLOCKS, REGISTERS, SPARE_REGISTERS = 2048, 16, 65536, 24
 
@@ -38,8 +37,9 @@ def add_global_traffic(
         stride = stride_of(tables, state, stage, warp, slot, context, seen)
         if warp >= 0 and stride == 0:  # one load serves all neighbours
             elements /= min(state.loops[stage, warp].extent, context.lanes)
-        gap = min(stride, SECTOR_ELEMENTS) if stride else SECTOR_ELEMENTS
-        used = elements * ELEMENT_BYTES / context.task_flops
+        itemsize = tables.stages[access.tensor].itemsize
+        gap = min(stride, SECTOR_BYTES / itemsize) if stride else SECTOR_BYTES / itemsize
+        used = elements * itemsize / context.task_flops
         out.global_traffic += used * max(gap / vector, 1.0)
         out.scatter += used
 
@@ -68,7 +68,7 @@ def describe_kernel(tables: Tables, state: State, main: int, context: Context, o
         out.reduction_threads = max(out.reduction_threads, reduction_threads)
         stored = region_elements(tables, state, stage)
         if plan.scope == SHARED:
-            out.shared_memory += stored * ELEMENT_BYTES / context.l1_bytes
+            out.shared_memory += stored * tables.stages[stage].itemsize / context.l1_bytes
             out.barriers = max(out.barriers, fills)
         elif plan.scope == LOCAL:
             out.local_memory += stored * vthreads

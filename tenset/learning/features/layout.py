@@ -5,7 +5,6 @@ from typing import Any
 
 from tenset.learning.features.loops import PARALLEL, State, compiled
 from tenset.learning.features.statement import (
-    ELEMENT_BYTES,
     LINE_BYTES,
     OUTPUT,
     A,
@@ -20,6 +19,13 @@ PAGE_BYTES = 4096  # addresses this far apart also share a set of L1
 
 
 @compiled
+def _itemsize(tables: Tables, stage: int, slot: int) -> float:
+    row = tables.stages[stage]
+    access = tables.accesses[row.first_access + min(slot, row.accesses - 1)]
+    return tables.stages[access.tensor].itemsize
+
+
+@compiled
 def _crowding(
     tables: Tables,
     state: State,
@@ -31,10 +37,10 @@ def _crowding(
 ) -> tuple[float, float, float]:
     """Of the loops from `first` inwards: lines in one set, pages, and the longest stride."""
     lines = sets = pages = 1.0
-    longest = 0.0
+    longest, itemsize = 0.0, _itemsize(tables, stage, slot)
     for level in range(first, state.plans[stage].depth):
         extent = state.loops[stage, level].extent
-        stride = stride_of(tables, state, stage, level, slot, context, seen) * ELEMENT_BYTES
+        stride = stride_of(tables, state, stage, level, slot, context, seen) * itemsize
         longest = max(longest, stride / LINE_BYTES)
         pages *= max(min(stride / PAGE_BYTES, 1.0) * extent, 1.0)
         if stride >= LINE_BYTES:
@@ -65,7 +71,7 @@ def describe_layout(
     out.job_cycles = context.peak_cycles * context.cores / jobs / 1000
     out.job_bytes_a = seen.bytes[job, A] / context.l1_bytes
     out.job_bytes_b = seen.bytes[job, B] / context.l1_bytes
-    out.job_run_a = seen.runs[job, A] * ELEMENT_BYTES / LINE_BYTES
+    out.job_run_a = seen.runs[job, A] * _itemsize(tables, stage, A) / LINE_BYTES
 
     # A core takes a block of consecutive jobs: whole inner loops, and part of the next one.
     share, level = math.ceil(jobs / context.cores) * 1.0, job

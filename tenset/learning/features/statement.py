@@ -9,7 +9,7 @@ from tenset.learning.features.bounds import span
 from tenset.learning.features.loops import PARALLEL, UNROLL, VECTORIZE, State, compiled
 from tenset.learning.features.tables import Tables
 
-ELEMENT_BYTES, LINE_BYTES = 4, 64
+LINE_BYTES = 64
 OUTPUT, A, B = 0, 1, 2
 
 
@@ -71,7 +71,7 @@ def _measure(tables: Tables, state: State, stage: int, context: Context, seen: F
                     )
             elements = min(elements, stored)
             run = elements if tensor.is_weight and context.packs_weights else min(run, elements)
-            lines = elements / run * math.ceil(run * ELEMENT_BYTES / LINE_BYTES)
+            lines = elements / run * math.ceil(run * tensor.itemsize / LINE_BYTES)
             seen.elements[level, slot], seen.runs[level, slot] = elements, run
             seen.bytes[level, slot] = lines * LINE_BYTES
             seen.total_bytes[level] += lines * LINE_BYTES
@@ -234,7 +234,7 @@ def describe_statement(
     out.flops, out.math_calls = row.flops, row.math_calls
     out.conditions, out.divisions = row.conditions, row.divisions
     out.depth, out.outer_depth, out.unroll_limit = depth, plan.outer_depth, plan.unroll_limit
-    out.region = region_elements(tables, state, stage) * ELEMENT_BYTES / context.l1_bytes
+    out.region = region_elements(tables, state, stage) * row.itemsize / context.l1_bytes
     out.tail_tests, out.tail_shifts = plan.tail_tests, plan.tail_shifts
     out.prefetches = plan.prefetches
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tenset.learning.features.encode import ADDING_STEPS
+from tenset.program.dtype import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from tenset.program.expression import Expression, Load, Operation, walk
 from tenset.program.graph import ComputeGraph, count_flops
 from tenset.program.index import Index, Variable
@@ -22,6 +23,8 @@ from tenset.program.steps import Scope
 GLOBAL, SHARED, LOCAL = range(3)
 _SCOPES = {None: GLOBAL, Scope.SHARED: SHARED, Scope.LOCAL: LOCAL}
 NO_LIMIT = 1 << 40
+# Released models learnt each element of these types as four bytes, in a graph of float32 precision.
+_FOUR_BYTES = (FLOAT32, FLOAT64, INT32, INT64, BOOL)
 
 
 def _record(integers: str, floats: str = "") -> np.dtype:
@@ -34,7 +37,7 @@ def _record(integers: str, floats: str = "") -> np.dtype:
 STAGE = _record(
     "computed is_input is_weight is_argument scope restarts spatial axes first_axis first_access "
     "accesses",
-    "size flops math_calls conditions divisions",
+    "size itemsize flops math_calls conditions divisions",
 )
 ACCESS = _record("tensor first_dimension dimensions", "count")  # a stage's first is its store
 DIMENSION = _record("size spread first_term terms")
@@ -70,6 +73,7 @@ def _tables(key: _ByDigest, structure: tuple) -> Tables:
     plans = replay(graph, structure)
     bodies = inlined_bodies(graph, plans)
     row_of = {plan.stage.name: row for row, plan in enumerate(plans)}
+    is_sized = graph.precision != FLOAT32 or any(s.dtype not in _FOUR_BYTES for s in graph.stages)
     stages: list[tuple] = []
     extents: list[int] = []
     accesses: list[tuple] = []
@@ -106,7 +110,8 @@ def _tables(key: _ByDigest, structure: tuple) -> Tables:
                 first_access,
                 len(accesses) - first_access,
                 stage.size,
-                count_flops(body) + bool(stage.reduce_axes) if body else 0,
+                stage.dtype.itemsize if is_sized else FLOAT32.itemsize,
+                count_flops(body, graph.precision) + bool(stage.reduce_axes) if body else 0,
                 sum(name in MATH or name == "pow" for name in names),
                 sum(name in ("if", "select") for name in names),
                 sum(term[2] > 1 or term[3] < NO_LIMIT for term in terms[first_term:]),

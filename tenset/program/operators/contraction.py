@@ -2,13 +2,21 @@
 
 from typing import NamedTuple
 
-from tenset.program.expression import Constant, Expression, Load, Operation, loads, variables
+from tenset.program.expression import (
+    Constant,
+    Expression,
+    Load,
+    Operation,
+    loads,
+    unwidened,
+    variables,
+)
 from tenset.program.graph import ComputeGraph, Stage
 from tenset.program.index import Index, Variable
 
 
 class Contraction(NamedTuple):
-    stage: Stage
+    stage: Stage  # its type is the sum's. Either operand may be narrower, and is then widened
     data: Load
     weight: Load  # the second operand, whether or not it is known at compile time
 
@@ -33,8 +41,13 @@ def term_of(stage: Stage) -> Expression | None:
 
 def contraction_of(stage: Stage) -> Contraction | None:
     match stage.reducer, term_of(stage):
-        case "sum", Operation("mul", (Load() as data, Load() as weight)) if stage.axes:
-            if all(isinstance(index, Index) for index in data.indices + weight.indices):
+        case "sum", Operation("mul", factors) if stage.axes:
+            data, weight = map(unwidened, factors)
+            if (
+                isinstance(data, Load)
+                and isinstance(weight, Load)
+                and all(isinstance(index, Index) for index in data.indices + weight.indices)
+            ):
                 return Contraction(stage, data, weight)
     return None
 

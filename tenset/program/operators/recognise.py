@@ -11,6 +11,7 @@ from tenset.program.expression import (
     Load,
     Operation,
     loads,
+    unwidened,
     variables,
     walk,
 )
@@ -246,7 +247,7 @@ def _word(graph: ComputeGraph, node: Expression, derived: set[str], size: int) -
         return ""
     others = [
         graph.by_name[operand.tensor]
-        for operand in node.operands
+        for operand in map(unwidened, node.operands)
         if isinstance(operand, Load) and operand.tensor not in derived
     ]
     if node.name == "add" and others:

@@ -11,13 +11,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tenset.program.expression import Expression, apply
+from tenset.program.dtype import FLOAT32
+from tenset.program.expression import Expression, apply, widened
 from tenset.program.graph import ComputeGraph, Stage, compute, placeholder
 from tenset.program.index import Index
 from tenset.program.operators.contraction import Contraction, term_of
 
 # With these and infinity a patch is at most 6 wide. More points would cost float32 too many digits.
 _POINTS = (0, 1, -1, 2, -2)
+_HALF_SPAN = 4  # a half's transformed weights are halves too, and only F(2x2) hardly magnifies that
 _MIN_CHANNELS = 8
 _SHORT_BITS = 16  # weights in 16-bit floats need more, since their exponents differ
 
@@ -61,6 +63,9 @@ def keeps_exact(graph: ComputeGraph, weights: Sequence[np.ndarray | None]) -> bo
     """
     for stage, values in zip(graph.inputs, weights, strict=True):
         if stage.recipe.startswith("winograd") and values is not None:
+            values = stage.dtype.from_storage(values)
+            if np.abs(values).max() > stage.dtype.largest / 4:  # the transform could overflow
+                return False
             step = 2.0 ** (np.frexp(np.abs(values).max())[1] - _SHORT_BITS)
             if not np.any(values.flat[:64] % step) and not np.any(values % step):
                 return False
@@ -108,6 +113,7 @@ def winograd_variants(graph: ComputeGraph, contraction: Contraction) -> dict[str
         data.indices != (n, h + kh, w + kw, c)
         or window != width
         or window < 3
+        or (stage.dtype, data.dtype) != (FLOAT32, FLOAT32)
         or len(weight.indices) != 4
         or set(weight.indices) != {kh, kw, c, f}
         or min(channels, stage.shape[-1]) < _MIN_CHANNELS
@@ -117,9 +123,10 @@ def winograd_variants(graph: ComputeGraph, contraction: Contraction) -> dict[str
     ):
         return {}
     order = [weight.indices.index(axis) for axis in (kh, kw, c, f)]
+    span = _HALF_SPAN if weight.dtype.is_half else len(_POINTS) + 1
     return {
         f"winograd{tile}": _variant(graph, contraction, tile, order)
-        for tile in range(2, len(_POINTS) + 3 - window)
+        for tile in range(2, span + 2 - window)
         if tile <= min(stage.shape[1:3])
     }
 
@@ -134,7 +141,9 @@ def _variant(
     down, across = math.ceil(height / tile), math.ceil(width / tile)
     tiles = batch * down * across
     kernel = replace(
-        placeholder(contraction.weight.tensor, (span, span, channels, filters)),
+        placeholder(
+            contraction.weight.tensor, (span, span, channels, filters), contraction.weight.dtype
+        ),
         is_weight=True,
         recipe=" ".join(map(str, ["winograd", tile, *order])),
     )
@@ -171,7 +180,7 @@ def _variant(
     product = compute(
         "winograd_product",
         (span, span, tiles, filters),
-        lambda a, b, t, f, c: data(a, b, t, c) * kernel(a, b, c, f),
+        lambda a, b, t, f, c: data(a, b, t, c) * widened(kernel(a, b, c, f)),
         "a b t f",
         (channels,),
         "c",

@@ -39,6 +39,7 @@ static const char *unpack(const TVMFFIAny *argument, const Port *port, void **da
   if (!tensor) return "is not a tensor";
   if (tensor->device.device_type != kDLCPU) return "is not on the CPU";
   DLDataType type = tensor->dtype;
+  if (port->type_code == kDLBfloat && type.code == kDLUInt) type.code = kDLBfloat; /* as NumPy's */
   if (type.code != port->type_code || type.bits != port->type_bits || type.lanes != 1)
     return "has another type";
   if (tensor->ndim != port->rank) return "has another shape";
