@@ -18,14 +18,14 @@ from tenset.learning.dataset.store import TaskOnMachine
 from tenset.learning.models.cost_model import Settings
 from tenset.learning.models.table import Kind, load_model_of, new_model, shipped_model_path
 from tenset.records.databases import databases_among
-from tenset.records.folders import find_logs
+from tenset.records.folders import find_logs, machine_folder_of
 from tenset.records.record import RecordError, error_name
 
 Records = Iterable[Record] | FileName
 
 
 class CostModel:
-    """`kind` is "xgb", "mlp", "lgbm", "random", or a class of your own, itself or as module:Class.
+    """`kind` is a built-in model's name, or a class of your own, itself or as module:Class.
 
     A frozen model ignores updates.
     """
@@ -152,9 +152,9 @@ def _of_one_task(records: list[Record]) -> tuple[Programs, TaskOnMachine]:
     from tenset.learning.features.featurize import featurize
 
     first, steps = records[0], [record._fields.steps for record in records]
-    graph = first.task._workload.graph
+    graph, folder = first.task._workload.graph, machine_folder_of(first._log)
     try:
-        context = context_of(first._logs._catalog, Selection(), first._log, first._fields)
+        context = context_of(first._logs._catalog, Selection(), first._log, first._fields, folder)
     except RecordError as error:
         raise first._error(f"{error}; leave out such records") from None
     assert context  # an empty selection takes all

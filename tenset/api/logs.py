@@ -12,11 +12,11 @@ from tenset.api.task import Task
 from tenset.errors import TensetError
 from tenset.program.steps import Step, frozen_step
 from tenset.records import record as internal
-from tenset.records.catalog import Catalog, Workload, catalog_for, identity
+from tenset.records.catalog import Catalog, Workload, catalog_for, identity, workloads_in
 from tenset.records.folders import find_logs, find_task_files
-from tenset.records.migration import workloads_in
 from tenset.records.new_log import own_task_files, write_log
 from tenset.records.scan import Scan
+from tenset.report.wording import counted
 
 
 class Logs:
@@ -24,9 +24,9 @@ class Logs:
 
     def __init__(self, name: FileName, tasks: FileName | None = None) -> None:
         self.scan = Scan(find_logs([path_of(name)]))
-        self._task_files = find_task_files([] if tasks is None else [str(path_of(tasks))])
+        task_files = find_task_files([] if tasks is None else [str(path_of(tasks))])
         # Tasks are looked up later, perhaps from another working directory.
-        self._task_files = [path.absolute() for path in self._task_files]
+        self._task_files = [path.absolute() for path in task_files]
         self._absolute = {log: log.absolute() for log in self.scan.logs}
 
     @cached_property
@@ -64,7 +64,7 @@ class Logs:
 
     def skips(self) -> list[str]:
         return [
-            f"{log}:{line}: {cause}; passed over {lines:,} such line{'s' * (lines > 1)}"
+            f"{log}:{line}: {cause}; passed over {counted(lines, 'such line')}"
             for cause, (lines, log, line) in self.scan.skipped.items()
         ]
 

@@ -110,10 +110,8 @@ class Schedule:
     ) -> list[str]:
         """Split in two, by the product of the `level`-th lengths of some earlier splits."""
         number, at = self._unmarked(stage, loop)
-        sources, level = (
-            list(map(self._step_number, _listed(steps))),
-            whole_number("level", level, 0),
-        )
+        sources = list(map(self._step_number, _listed(steps)))
+        level = whole_number("level", level, 0)
         self._add("FFSP", number, at, sources, level, int(bool(inner_to_outer)))
         return self.loops(stage)[at : at + 2]
 
@@ -182,15 +180,15 @@ class Schedule:
 
     def compute_at(self, stage: StageName, consumer: StageName, loop: LoopName) -> None:
         """Inside a loop of `consumer`, compute the part of `stage` that one iteration reads."""
-        number, (host, at) = self._movable(stage), self._find(consumer, loop)
-        source, target = (self._plans[each].stage.name for each in (number, host))
+        number, (reader, at) = self._movable(stage), self._find(consumer, loop)
+        source, target = (self._plans[each].stage.name for each in (number, reader))
         readers: set[str] = set()
         for plan in self._plans:
             if {source, *readers}.intersection(plan.stage.producers):
                 readers.add(plan.stage.name)
         if target not in readers:
             raise ProgramError(f"{target} does not read {source}; compute it at one that does")
-        self._add("CA", number, host, at)
+        self._add("CA", number, reader, at)
 
     def compute_inline(self, stage: StageName) -> None:
         """The stage's expression takes the place of each read of it."""
@@ -266,11 +264,8 @@ class Schedule:
         if not isinstance(loop, str):
             return number, whole_number("a loop that is not a name", loop, 0, len(names) - 1)
         if names.count(loop) != 1:
-            cause = (
-                f"several loops {loop!r}; give a position in"
-                if loop in names
-                else (f"no loop {loop!r}; its loops are")
-            )
+            several = f"several loops {loop!r}; give a position in"
+            cause = several if loop in names else f"no loop {loop!r}; its loops are"
             raise ProgramError(f"{self.stages[number]} has {cause} {names}")
         return number, names.index(loop)
 

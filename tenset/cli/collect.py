@@ -4,8 +4,11 @@ import argparse
 import time
 from typing import Any
 
-from tenset.cli import collecting, elsewhere
-from tenset.cli.values import at_least, seconds
+from tenset.cli import collecting
+from tenset.cli.flags import (
+    add_seed,
+)
+from tenset.cli.values import seconds
 from tenset.errors import TensetError
 from tenset.frontend import zoo
 
@@ -16,10 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--time-budget", type=seconds, default=1800, metavar="TIME", help="default: 30m")
     add("--network", nargs="+", help="default: the task files that are there, else all networks")
-    add("--seed", type=at_least(0), default=0, metavar="N", help="default: 0")
-    collecting.add_machine_arguments(parser)
-    elsewhere.add_rpc_arguments(parser)
-    elsewhere.add_ray_argument(parser)
+    add_seed(parser)
+    collecting.add_device_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:

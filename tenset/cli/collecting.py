@@ -5,9 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tenset.cli.elsewhere import note
+from tenset.cli.elsewhere import add_ray_argument, add_rpc_arguments, note
+from tenset.cli.flags import (
+    add_number,
+    add_threads,
+)
 from tenset.cli.progress import shown_progress
-from tenset.cli.values import at_least, counted
+from tenset.report.wording import counted
 from tenset.system.imports import import_quickly
 
 if TYPE_CHECKING:
@@ -21,18 +25,18 @@ BUILD_TIMEOUT_SECONDS, RUN_TIMEOUT_SECONDS = 15, 5  # as in TenSet
 
 def add_machine_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", help="default: this CPU; its -model names the machine's folder")
-    parser.add_argument(
-        "--threads",
-        type=at_least(1),
-        metavar="N",
-        help="default: the least of physical cores, affinity and cgroup quota",
-    )
+    add_threads(parser)
+
+
+def add_device_arguments(parser: argparse.ArgumentParser) -> None:
+    add_machine_arguments(parser)
+    add_rpc_arguments(parser)
+    add_ray_argument(parser)
 
 
 def add_range_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--start-idx", type=at_least(0), default=0, metavar="N", help="the first task (default: 0)")
-    add("--end-idx", type=at_least(0), metavar="N", help="stop before this task")
+    add_number(parser, "--start-idx", "the first task", least=0, default=0)
+    add_number(parser, "--end-idx", "stop before this task", least=0)
 
 
 def in_range(tasks: Sequence[T], arguments: argparse.Namespace) -> Sequence[T]:

@@ -2,18 +2,21 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from tenset.cli.flags import (
+    add_file,
+)
+from tenset.cli.progress import Show
 from tenset.errors import TensetError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("kind", choices=["cpu", "gpu"], help="the records of which machines")
-    add("--archive", type=Path, metavar="FILE", help="unpack this zip file, and fetch nothing")
+    parser.add_argument("kind", choices=["cpu", "gpu"], help="the records of which machines")
+    add_file(parser, "--archive", "unpack this zip file, and fetch nothing")
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -28,8 +31,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
             print(f"{folder} is already here, and stays as it is; move it away to unpack afresh.")
         else:
             _fetch_and_unpack(arguments.kind, arguments.archive, folder)
-    linked = link_dataset(folder)
-    if linked:
+    if linked := link_dataset(folder):
         print(f"{DATASET} links to {folder}.")
     else:
         print(
@@ -54,7 +56,7 @@ def _fetch_and_unpack(kind: str, given: Path | None, folder: Path) -> None:
 
 
 @contextmanager
-def _progress_bar(title: str) -> Iterator[Callable[[int, int | None], None]]:
+def _progress_bar(title: str) -> Iterator[Show]:
     from tqdm import tqdm
 
     interval = 0.1 if sys.stderr.isatty() else 5

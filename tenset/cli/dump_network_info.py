@@ -4,19 +4,15 @@ import argparse
 from typing import Any
 
 from tenset.cli.collecting import add_machine_arguments, machine_named
-from tenset.cli.values import at_least
+from tenset.cli.flags import (
+    add_number,
+)
 from tenset.frontend import zoo
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--network", nargs="+", default=["all"], help="default: all")
-    parser.add_argument(
-        "--batch-size",
-        type=at_least(1),
-        nargs="+",
-        metavar="N",
-        help="default: TenSet's three for each network",
-    )
+    add_number(parser, "--batch-size", "default: TenSet's three for each network", nargs="+")
     add_machine_arguments(parser)
 
 

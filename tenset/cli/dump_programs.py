@@ -9,19 +9,17 @@ from tenset.cli.collecting import (
     in_range,
     machine_named,
 )
-from tenset.cli.values import at_least, counted
+from tenset.cli.flags import (
+    add_number,
+    add_seed,
+)
+from tenset.report.wording import counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_range_arguments(parser)
-    parser.add_argument(
-        "--size",
-        type=at_least(1),
-        default=4000,
-        metavar="N",
-        help="programs for each task, where it has that many (default: 4000)",
-    )
-    parser.add_argument("--seed", type=at_least(0), default=0, metavar="N", help="default: 0")
+    add_number(parser, "--size", "programs for each task, where it has that many", default=4000)
+    add_seed(parser)
     add_machine_arguments(parser)
 
 

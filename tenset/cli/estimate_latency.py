@@ -7,21 +7,27 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tenset.cli.records import (
-    add_tasks_argument,
-    catalog_of_task_files,
-    cell,
-    milliseconds,
-    printable,
-    report_skipped,
+from tenset.cli.flags import (
+    LOGS_HELP,
+    add_list,
+    add_number,
+    add_tasks,
 )
-from tenset.cli.values import at_least, counted
+from tenset.cli.printing import (
+    cell,
+    escaped,
+    milliseconds,
+    print_passed_over,
+    print_skipped,
+)
 from tenset.errors import TensetError
+from tenset.report.wording import counted
 
 if TYPE_CHECKING:
     from tenset.records.catalog import NetworkTasks
-    from tenset.records.network_records import Share
-    from tenset.records.tally import Tally
+    from tenset.records.tally import TaskTally
+
+_NOTES = {"key": "", "shape": "  (by shape)", None: "  (no successful record)"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,34 +35,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--network", required=True, metavar="NAME", help="such as resnet_50, or the tuned ONNX file"
     )
-    add(
-        "--log-file",
-        nargs="+",
-        action="extend",
-        required=True,
-        metavar="LOG",
-        help="files, folders or patterns",
-    )
-    add("--batch-size", type=at_least(1), metavar="N", help="default: 1, or a tuning log's own")
+    add_list(parser, "--log-file", "LOG", LOGS_HELP, required=True)
+    add_number(parser, "--batch-size", "default: 1, or a tuning log's own")
     add("--target", help='take only its kind and its -model, as in "llvm -model=platinum-8272"')
-    add_tasks_argument(parser)
+    add_tasks(parser)
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    from tenset.records.catalog import catalog_for
     from tenset.records.folders import find_logs, find_task_files
     from tenset.records.network_records import shares_of
     from tenset.records.scan import Scan
     from tenset.records.tally import tally_tasks
     from tenset.records.task_file import task_file_of
+    from tenset.records.tuning_log import read_tuning_log
 
     scan, named = Scan(find_logs(arguments.log_file)), find_task_files(arguments.tasks)
-    catalog = catalog_of_task_files(scan.logs, named)
+    catalog = catalog_for(scan.logs, named)
+    print_passed_over(catalog)
     tallies = _of_one_machine(tally_tasks(scan, catalog), arguments)
     source, network = _network(arguments, scan.logs, named, tallies)
-    catalog.infers = True
     shares = shares_of(network.tasks, tallies, catalog)
     if [source] == [task_file_of(log) for log in scan.logs]:
-        shares = _with_winners(shares, scan.logs[0])
+        # tune times close rivals again, and its own estimate uses what it found then.
+        for task, winner in read_tuning_log(scan.logs[0]).best.items():
+            matched_by, seconds = shares[task].matched_by or "key", winner.latency_seconds
+            shares[task] = shares[task]._replace(latency_seconds=seconds, matched_by=matched_by)
     shares = [share for share in shares if share.calls]  # the rest are an earlier release's tasks
     found = [share for share in shares if share.matched_by]
     if not found:
@@ -68,13 +72,11 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     print(f"The tasks are those of {source or 'the built-in ' + network.name}.")
     print("calls    best ms  task")
     for share in shares:
-        note = {"key": "", "shape": "  (by shape)", None: "  (no successful record)"}[
-            share.matched_by
-        ]
+        note = _NOTES[share.matched_by]
         note = "  (by shape, from an inferred task)" if share.is_inferred else note
         latency = cell(milliseconds(share.latency_seconds))
-        print(f"{share.calls:5}{latency}  {printable(share.name)}{note}")
-    skipped = report_skipped(scan)
+        print(f"{share.calls:5}{latency}  {escaped(share.name)}{note}")
+    skipped = print_skipped(scan.skipped)
     total_ms = 1e3 * sum(share.calls * share.latency_seconds for share in found)
     missing = len(shares) - len(found)
     caveat = f", without {missing} of {counted(len(shares), 'task')}, for lack of records"
@@ -96,7 +98,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     } | skipped
 
 
-def _of_one_machine(tallies: list[Tally], arguments: argparse.Namespace) -> list[Tally]:
+def _of_one_machine(tallies: list[TaskTally], arguments: argparse.Namespace) -> list[TaskTally]:
     """Records that name no machine may be of any."""
     from tenset.program.target import parse_target
 
@@ -107,9 +109,8 @@ def _of_one_machine(tallies: list[Tally], arguments: argparse.Namespace) -> list
         target = parse_target(arguments.target)
         tallies = [tally for tally in tallies if tally.target_kind == target.kind]
         if model := target.option("model"):
-            tallies = [t for t in tallies if t.model == model] or [
-                t for t in tallies if not t.model
-            ]
+            named = [tally for tally in tallies if tally.model == model]
+            tallies = named or [tally for tally in tallies if not tally.model]
         if not tallies:
             raise TensetError(f"{log}: has no record of {arguments.target!r}; {choices}")
     if len({t.target_kind for t in tallies}) > 1 or len({t.model for t in tallies} - {""}) > 1:
@@ -137,7 +138,7 @@ def is_usual(network: NetworkTasks) -> bool:
 
 
 def _network(
-    arguments: argparse.Namespace, logs: Sequence[Path], named: list[Path], tallies: list[Tally]
+    arguments: argparse.Namespace, logs: Sequence[Path], named: list[Path], tallies: list[TaskTally]
 ) -> tuple[Path | None, NetworkTasks]:
     """From the task file that fits the records best, else built in."""
     from tenset.frontend import zoo
@@ -156,11 +157,10 @@ def _network(
         return share > 0.5, choice[0] in beside or is_usual(choice[1]), share
 
     files = [*beside, *named, *task_files_near(logs)]
+    found = networks_in(files, lambda name: same_network(word, name), tallies[0].target_kind)
     choices = [
         (path, network)
-        for path, network in networks_in(
-            files, lambda name: same_network(word, name), tallies[0].target_kind
-        )
+        for path, network in found
         if network.shape[0] == (batch or 1) or (path in beside and not batch)
     ]
     if choices:
@@ -179,18 +179,3 @@ def _network(
     from tenset.tuning.imported import built_in_tasks
 
     return None, NetworkTasks(word, shape, built_in_tasks(word, shape))
-
-
-def _with_winners(shares: list[Share], log: Path) -> list[Share]:
-    """tune times close rivals again, and its own estimate uses what it found then."""
-    from tenset.records.tuning_log import read_tuning_log
-
-    best = read_tuning_log(log).best
-    return [
-        share._replace(
-            latency_seconds=best[task].latency_seconds, matched_by=share.matched_by or "key"
-        )
-        if task in best
-        else share
-        for task, share in enumerate(shares)
-    ]

@@ -6,70 +6,40 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from tenset.cli.make_dataset import print_passed_over, shown_pipeline
-from tenset.cli.train import print_metrics, truth
+from tenset.cli.flags import (
+    TENSETS_MACHINE,
+    add_file,
+    add_list,
+    add_truth,
+)
+from tenset.cli.make_dataset import shown_pipeline
+from tenset.cli.printing import (
+    print_passed_over,
+    print_skipped,
+)
+from tenset.cli.train import print_metrics
 from tenset.errors import TensetError
 from tenset.system.files import check_replaceable, replacing
 
 if TYPE_CHECKING:
     from tenset.learning.models.network_scores import NetworkScore
 
-_TENSET_MACHINE = "platinum-8272"  # the only one that TenSet's script scores
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "--model-file",
-        type=Path,
-        nargs="+",
-        action="extend",
-        metavar="FILE",
-        help="files of train (default: xgb.pkl, or NAME.pkl for each --cost-model)",
-    )
-    add(
-        "--cost-model",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="NAME",
-        help="the models' kinds; a module:Class must be named here, as no file gets code imported",
-    )
-    add(
-        "--report",
-        type=Path,
-        nargs="?",
-        const=Path("models.html"),
-        metavar="FILE",
-        help="write an HTML page that compares the models (default: models.html)",
-    )
-    add(
-        "--network",
-        "--log-file-network",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="NAME",
-        help="(default: every network that has records under dataset/)",
-    )
-    add(
-        "--target",
-        default="llvm",
-        help=f'the machine, where there are several (default: "llvm -model={_TENSET_MACHINE}")',
-    )
-    add(
-        "--log-file",
-        metavar="LOG",
-        help="rank the records of this log, in place of those under dataset/measure_records",
-    )
-    add(
-        "--combine",
-        type=truth,
-        nargs="?",
-        const=True,
-        default=False,
-        metavar="BOOL",
-        help="also give train's metrics, over all the networks' tasks together",
+    help = "files of train (default: xgb.pkl, or NAME.pkl for each --cost-model)"
+    add_list(parser, "--model-file", "FILE", help, type=Path)
+    help = "the models' kinds; a module:Class must be named here, as no file gets code imported"
+    add_list(parser, "--cost-model", "NAME", help)
+    help = "write an HTML page that compares the models (default: models.html)"
+    add_file(parser, "--report", help, nargs="?", const="models.html")
+    help = "(default: every network that has records under dataset/)"
+    add_list(parser, "--network --log-file-network", "NAME", help)
+    help = f'the machine, where there are several (default: "llvm -model={TENSETS_MACHINE}")'
+    parser.add_argument("--target", default="llvm", help=help)
+    help = "rank the records of this log, in place of those under dataset/measure_records"
+    parser.add_argument("--log-file", metavar="LOG", help=help)
+    add_truth(
+        parser, "--combine", "also give train's metrics, over all the networks' tasks together"
     )
 
 
@@ -140,7 +110,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
             "add its logs, or name a network that was measured there"
         )
 
-    print_passed_over(catalog, pipeline.total.skipped)
+    print_passed_over(catalog)
+    print_skipped(pipeline.skipped)
     results: dict[str, dict[str, Any]] = {}
     for file, table, scored in zip(models, tables, evaluation.scored, strict=True):
         print(f"\n{file}: {models[file].description}")
@@ -185,7 +156,7 @@ def _machine_folder(text: str) -> Path:
             "holds TenSet's dataset folder, or name a log with --log-file"
         )
     folders = machine_folders()
-    if target.kind == "llvm" and not target.option("model") and _TENSET_MACHINE in folders:
-        print(f"Reading {folders[_TENSET_MACHINE]}.")
-        return folders[_TENSET_MACHINE]
+    if target.kind == "llvm" and not target.option("model") and TENSETS_MACHINE in folders:
+        print(f"Reading {folders[TENSETS_MACHINE]}.")
+        return folders[TENSETS_MACHINE]
     return folder_of_target(target) if folders else MEASURE_RECORDS

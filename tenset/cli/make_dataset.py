@@ -3,73 +3,54 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tenset.cli.elsewhere import add_ray_argument
+from tenset.cli.flags import (
+    LOGS_HELP,
+    add_file,
+    add_list,
+    add_number,
+    add_seed,
+    add_tasks,
+)
+from tenset.cli.printing import (
+    print_failed_tasks,
+    print_passed_over,
+    print_skipped,
+)
 from tenset.cli.progress import shown_progress
-from tenset.cli.values import at_least, counted
 from tenset.errors import TensetError
+from tenset.report.wording import counted
 from tenset.system.cluster import ray_cluster
+from tenset.system.files import check_replaceable, check_writable
 
 if TYPE_CHECKING:
-    from tenset.learning.dataset.failures import Results
     from tenset.learning.dataset.make import Pipeline, Summary
     from tenset.learning.dataset.selection import Selection
-    from tenset.learning.dataset.store import TaskOnMachine
     from tenset.records.catalog import Catalog
-    from tenset.records.scan import Skip
 
 _USUAL_FILE = Path("dataset.pkl")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    otherwise = "dataset/measure_records, else the records that ship with tenset"
+    add_list(parser, "--logs", "LOG", f"{LOGS_HELP} (default: {otherwise})")
+    add_tasks(parser)
+    help = 'take only these machines, such as "llvm -model=platinum-8272"'
+    add_list(parser, "--target", None, help)
     add = parser.add_argument
-    add(
-        "--logs",
-        nargs="+",
-        action="extend",
-        metavar="LOG",
-        help="files, folders or patterns (default: dataset/measure_records, else the records "
-        "that ship with tenset)",
-    )
-    add(
-        "--tasks",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="FILE",
-        help="task files, or folders of them, that are not beside the logs",
-    )
-    add(
-        "--target",
-        nargs="+",
-        action="extend",
-        default=[],
-        help='take only these machines, such as "llvm -model=platinum-8272"',
-    )
     add("--preset", choices=["batch-size-1"], help="take only tasks of networks at batch 1")
     add("--hold-out", choices=["resnet-50", "all_five"], help="leave out these networks' tasks")
-    add("--sample-in-files", type=at_least(1), metavar="N", help="take at most N of the logs")
-    add("--n-task", type=at_least(1), metavar="N", help="take at most N tasks")
-    add("--n-measurement", type=at_least(1), metavar="N", help="take at most N records of a task")
-    add(
-        "--min-sample-size",
-        type=at_least(0),
-        default=48,
-        metavar="N",
-        help="drop tasks with fewer records (default: 48)",
-    )
-    add("--seed", type=at_least(0), default=0, help="of the samples (default: 0)")
-    add(
-        "--out-file",
-        type=Path,
-        default=_USUAL_FILE,
-        metavar="FILE",
-        help="(default: dataset.pkl)",
-    )
+    add_number(parser, "--sample-in-files", "take at most N of the logs")
+    add_number(parser, "--n-task", "take at most N tasks")
+    add_number(parser, "--n-measurement", "take at most N records of a task")
+    add_number(parser, "--min-sample-size", "drop tasks with fewer records", least=0, default=48)
+    add_seed(parser, "of the samples", metavar="SEED")
+    add_file(parser, "--out-file", "(default: dataset.pkl)", default=_USUAL_FILE)
     add_ray_argument(parser)
 
 
@@ -77,7 +58,6 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from tenset.records.catalog import catalog_for
     from tenset.records.databases import databases_among
     from tenset.records.folders import SHIPPED_RECORDS, find_task_files
-    from tenset.system.files import check_replaceable, check_writable
 
     out_file = arguments.out_file
     check_writable(out_file)
@@ -92,13 +72,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from tenset.learning.dataset.failures import nothing_to_learn, wholly_failed
     from tenset.learning.dataset.make import Sampling, make_dataset
 
-    sampling = Sampling(
-        arguments.sample_in_files,
-        arguments.n_task,
-        arguments.n_measurement,
-        arguments.min_sample_size,
-        arguments.seed,
-    )
+    limits = arguments.sample_in_files, arguments.n_task, arguments.n_measurement
+    sampling = Sampling(*limits, arguments.min_sample_size, arguments.seed)
     if databases:
         if arguments.preset or arguments.hold_out or arguments.target:
             raise TensetError(
@@ -129,7 +104,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if count := len(summary.inferred):
         print(f"Inferred {counted(count, 'task')} that no task file has:")
         print("\n".join(f"  {key}" for key in summary.inferred))
-    print_passed_over(catalog, summary.skipped)
+    print_passed_over(catalog)
+    skipped = print_skipped(summary.skipped)
     print_failed_tasks(summary.failed)
     if summary.too_small:
         print(
@@ -145,7 +121,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     return {
         "records": records,
         "tasks": len(summary.sizes),
-        "skipped": {cause: skip.lines for cause, skip in summary.skipped.items()},
+        **skipped,
         "inferred_tasks": summary.inferred,
         "reused_logs": summary.reused_logs,
     }
@@ -178,28 +154,20 @@ def _logs(arguments: argparse.Namespace) -> tuple[list[Path], frozenset[str]]:
 def _selection(
     arguments: argparse.Namespace, catalog: Catalog, machines: frozenset[str]
 ) -> Selection:
-    from tenset.learning.dataset.selection import (
-        HOLD_OUTS,
-        Selection,
-        TaskSet,
-        batch_size_1,
-        held_out,
-        zoo_name,
-    )
+    from tenset.learning.dataset import selection
 
-    within = batch_size_1(catalog) if arguments.preset else None
+    within = selection.batch_size_1(catalog) if arguments.preset else None
     if within and not within.networks:
         raise TensetError(
             "--preset batch-size-1: no task file of a network at batch 1 was found; "
             "name TenSet's network_info folder with --tasks, or drop --preset"
         )
-    without = TaskSet(())
-    if arguments.hold_out:
-        without = held_out(catalog, arguments.hold_out)
-        found = {zoo_name(network.name) for network in without.networks}
-        if absent := [name for name in HOLD_OUTS[arguments.hold_out] if name not in found]:
-            print(f"Not held out, for lack of a task file: {', '.join(absent)}.")
-    return Selection(within, without, machines)
+    if not arguments.hold_out:
+        return selection.Selection(within, machines=machines)
+    without, absent = selection.held_out(catalog, arguments.hold_out)
+    if absent:
+        print(f"Not held out, for lack of a task file: {', '.join(absent)}.")
+    return selection.Selection(within, without, machines)
 
 
 @contextmanager
@@ -211,21 +179,6 @@ def shown_pipeline(catalog: Catalog, selection: Selection, ray: Any = None) -> I
 
     with shown_progress("Featurizing", "logs") as progress:
         yield Pipeline(BatchReader(catalog, selection), default_threads(), progress, ray)
-
-
-def print_passed_over(catalog: Catalog, skipped: Mapping[str, Skip]) -> None:
-    for problem in catalog.problems:
-        print(f"Passed over {problem}")
-    for cause, (lines, log, line) in skipped.items():
-        print(f"Skipped {counted(lines, 'line')}: {cause} (first at {log}:{line}).")
-
-
-def print_failed_tasks(failed: Mapping[TaskOnMachine, Results]) -> None:
-    from tenset.learning.dataset.failures import all_failed
-
-    if failed:
-        text = all_failed(failed.values(), f"of {counted(len(failed), 'task')}")
-        print(f"{text.capitalize()}; they teach only what fails.")
 
 
 def _why_empty(
@@ -247,7 +200,7 @@ def _why_empty(
             f"has {max(summary.too_small)}); add --min-sample-size 1 to keep them"
         )
     if summary.skipped:
-        cause, (lines, log, line) = max(summary.skipped.items(), key=lambda item: item[1].lines)
+        cause, where = summary.skipped.commonest()
         if cause == NO_TASK and catalog.problems:
             return catalog.problems[0]
         fix = (
@@ -258,7 +211,7 @@ def _why_empty(
             if "MetaSchedule" in cause
             else "name logs of programs that auto_scheduler or tune has measured"
         )
-        return f"{log}:{line}: {cause} ({lines:,} in all), and no record is left; {fix}"
+        return f"{where}, and no record is left; {fix}"
     if arguments.hold_out or arguments.preset or arguments.target:
         return f"{source}: no record is selected; loosen --hold-out, --preset or --target"
     return f"{source}: no records; name logs that auto_scheduler or tune wrote"

@@ -3,25 +3,20 @@
 import argparse
 from typing import Any
 
-from tenset.cli import collecting, elsewhere
+from tenset.cli import collecting
+from tenset.cli.flags import (
+    add_number,
+)
 from tenset.cli.values import at_least, seconds
 from tenset.errors import TensetError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    collecting.add_machine_arguments(parser)
-    elsewhere.add_rpc_arguments(parser)
-    elsewhere.add_ray_argument(parser)
+    collecting.add_device_arguments(parser)
     collecting.add_range_arguments(parser)
     add = parser.add_argument
     add("--step-idx", type=at_least(1), default=1, metavar="N", help="take every N-th task")
-    add(
-        "--batch-size",
-        type=at_least(1),
-        default=128,
-        metavar="N",
-        help="programs that are timed in turns (default: 128)",
-    )
+    add_number(parser, "--batch-size", "programs that are timed in turns", default=128)
     add(
         "--build-timeout",
         type=seconds,

@@ -3,23 +3,27 @@
 import argparse
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from tenset.cli.estimate_latency import is_usual, same_network
-from tenset.cli.records import report_skipped
-from tenset.cli.values import at_least, counted
+from tenset.cli.flags import (
+    TENSETS_MACHINE,
+    add_file,
+    add_number,
+)
+from tenset.cli.printing import (
+    print_skipped,
+)
 from tenset.errors import TensetError
-
-_TENSETS_MACHINE = "platinum-8272"
+from tenset.report.wording import counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--network", default="resnet_50", metavar="NAME", help="default: resnet_50")
-    add("--batch-size", type=at_least(1), default=1, metavar="N", help="default: 1")
-    add("--target", help=f'default: the only machine, else "llvm -model={_TENSETS_MACHINE}"')
-    add("--out-file", type=Path, default=Path("tmp.json"), metavar="FILE", help="default: tmp.json")
+    add_number(parser, "--batch-size", "", default=1)
+    add("--target", help=f'default: the only machine, else "llvm -model={TENSETS_MACHINE}"')
+    add_file(parser, "--out-file", "default: tmp.json", default="tmp.json")
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -36,8 +40,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         if not needed.is_dir():
             raise TensetError(f"{needed}: no such folder; run this beside TenSet's dataset folder")
     target = parse_target(arguments.target or "llvm")
-    if not arguments.target and _TENSETS_MACHINE in folders.machine_folders():
-        target = target.with_options(model=_TENSETS_MACHINE)
+    if not arguments.target and TENSETS_MACHINE in folders.machine_folders():
+        target = target.with_options(model=TENSETS_MACHINE)
     folder = folders.folder_of_target(target)
     files = folders.find_task_files([str(folders.NETWORK_INFO)])
     named = networks_in(files, lambda name: same_network(arguments.network, name), target.kind)
@@ -69,4 +73,4 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     )
     missing = len(wanted) - len(counts)
     result = {"records": counts.total(), "tasks": len(wanted), "missing_tasks": missing}
-    return result | report_skipped(scan)
+    return result | print_skipped(scan.skipped)

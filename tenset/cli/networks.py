@@ -4,7 +4,12 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from tenset.cli.values import at_least, named_shape
+from tenset.cli.flags import (
+    add_file,
+    add_number,
+    add_seed,
+)
+from tenset.cli.values import named_shape
 from tenset.errors import TensetError
 from tenset.frontend import zoo
 from tenset.system.files import replacing
@@ -13,10 +18,10 @@ from tenset.system.files import replacing
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("network", nargs="?", default="all", help="the one to write; without it, all are listed")
-    add("--batch-size", type=at_least(1), default=1, metavar="N", help="default: 1")
+    add_number(parser, "--batch-size", "", default=1)
     add("--input-shape", type=named_shape, metavar="SHAPE", help="such as 1,3,256,256")
-    add("--seed", type=at_least(0), default=0, metavar="N", help="of the weights (default: 0)")
-    add("--output", type=Path, metavar="FILE", help="default: NETWORK.onnx")
+    add_seed(parser, "of the weights")
+    add_file(parser, "--output", "default: NETWORK.onnx")
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:

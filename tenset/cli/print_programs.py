@@ -41,10 +41,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     logs, programs, problem, has_shown = Logs(name, arguments.tasks), [], "", False
     for index, record in chosen(logs.records(), arguments.idx, name):
         shown = _show(index, record, arguments)
-        problem, has_shown = (
-            problem or shown.get("problem", ""),
-            has_shown or "problem" not in shown,
-        )
+        problem = problem or shown.get("problem", "")
+        has_shown |= "problem" not in shown
         if arguments.json:  # a log may be larger than memory
             programs.append(shown)
     for skip in logs.skips():
@@ -55,7 +53,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _show(index: int, record: "Record", arguments: argparse.Namespace) -> dict[str, Any]:
-    from tenset.records.record import MeasureErrorNo
+    from tenset.records.record import ERROR_NAMES
 
     latency = record.latency_seconds
     shown: dict[str, Any] = {
@@ -66,8 +64,7 @@ def _show(index: int, record: "Record", arguments: argparse.Namespace) -> dict[s
     }
     lines = [f"Time cost (second): {list(record.costs)}" if latency else "Never measured"]
     if record.error:
-        names = {error.value: error.name.lower() for error in MeasureErrorNo}
-        lines = [f"Failed: {names.get(record.error, record.error)}"]
+        lines = [f"Failed: {ERROR_NAMES.get(record.error, record.error)}"]
     try:
         program = record.program()
         task = program.task

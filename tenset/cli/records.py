@@ -5,16 +5,27 @@ from __future__ import annotations
 import argparse
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tenset.cli.values import counted
+from tenset.cli.flags import (
+    LOGS_HELP,
+    add_file,
+    add_json,
+    add_tasks,
+)
+from tenset.cli.printing import (
+    cell,
+    escaped,
+    milliseconds,
+    print_passed_over,
+    print_skipped,
+)
 from tenset.errors import TensetError
+from tenset.report.wording import counted
 
 if TYPE_CHECKING:
-    from tenset.records.catalog import Catalog
     from tenset.records.scan import Scan
-    from tenset.records.tally import Tally
+    from tenset.records.tally import TaskTally
 
 _VERBS = {
     "stats": "count the records and failures of each task",
@@ -24,39 +35,17 @@ _VERBS = {
 }
 
 
-def add_tasks_argument(parser: argparse.ArgumentParser, required: bool = False) -> None:
-    parser.add_argument(
-        "--tasks",
-        nargs="+",
-        action="extend",
-        default=[],
-        required=required,
-        metavar="FILE",
-        help="task files, or folders of them" + ", that are not beside the logs" * (not required),
-    )
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
     for name, summary in _VERBS.items():
         verb = verbs.add_parser(name, help=summary, description=summary)
-        verb.add_argument("logs", nargs="+", metavar="LOG", help="files, folders or patterns")
+        verb.add_argument("logs", nargs="+", metavar="LOG", help=LOGS_HELP)
         if name != "merge":
-            add_tasks_argument(verb, required=name == "migrate")
+            add_tasks(verb, required=name == "migrate")
         if name != "stats":
-            verb.add_argument(
-                "--out-file",
-                type=Path,
-                required=name != "best",
-                metavar="FILE",
-                help="the new log, which is compressed if it ends in .gz, .xz or .zst",
-            )
-        verb.add_argument(
-            "--json",
-            action="store_true",
-            default=argparse.SUPPRESS,  # or it would undo a --json before the verb
-            help="print one JSON object on standard output, and all else on standard error",
-        )
+            help = "the new log, which is compressed if it ends in .gz, .xz or .zst"
+            add_file(verb, "--out-file", help, required=name != "best")
+        add_json(verb, default=argparse.SUPPRESS)  # or it would undo a --json before the verb
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -69,71 +58,35 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if getattr(arguments, "out_file", None):
         check_new(arguments.out_file)
     verb = {"stats": _stats, "best": _best, "merge": _merge, "migrate": _migrate}[arguments.verb]
-    return verb(arguments, scan) | report_skipped(scan)
+    return verb(arguments, scan) | print_skipped(scan.skipped)
 
 
-def report_skipped(scan: Scan) -> dict[str, Any]:
-    for cause, (lines, log, line) in scan.skipped.items():
-        print(f"Skipped {counted(lines, 'line')}: {cause} (first at {log}:{line}).")
-    return {"skipped": {cause: skip.lines for cause, skip in scan.skipped.items()}}
-
-
-def printable(text: str) -> str:
-    """A log's text must not steer the terminal."""
-    return text if text.isprintable() else ascii(text)
-
-
-def milliseconds(seconds: float) -> float | None:
-    return seconds * 1e3 if seconds < float("inf") else None
-
-
-def cell(value: float | None) -> str:
-    return f"{'-':>11}" if value is None else f"{value:11.4f}"
-
-
-def catalog_of_task_files(logs: Sequence[Path], task_files: Sequence[Path]) -> Catalog:
-    """It infers no task, which would take longer than counting."""
+def _tallies(arguments: argparse.Namespace, scan: Scan) -> list[TaskTally]:
     from tenset.records.catalog import catalog_for
-
-    catalog = catalog_for(logs, task_files)
-    catalog.infers = False
-    for problem in catalog.problems:
-        print(f"Passed over {problem}")
-    return catalog
-
-
-def _tallies(arguments: argparse.Namespace, scan: Scan) -> list[Tally]:
     from tenset.records.folders import find_task_files
     from tenset.records.tally import tally_tasks
 
-    return tally_tasks(scan, catalog_of_task_files(scan.logs, find_task_files(arguments.tasks)))
+    catalog = catalog_for(scan.logs, find_task_files(arguments.tasks))
+    print_passed_over(catalog)
+    return tally_tasks(scan, catalog)
 
 
-def _row(tally: Tally) -> dict[str, Any]:
-    return {
-        "key": tally.key,
-        "name": tally.name,
-        "machine": tally.machine,
-        "latency_ms": milliseconds(tally.latency_seconds),
-    }
+def _row(tally: TaskTally, **more: Any) -> dict[str, Any]:
+    named = {"key": tally.key, "name": tally.name, "machine": tally.machine}
+    return named | {"latency_ms": milliseconds(tally.latency_seconds)} | more
 
 
 def _labels(rows: Sequence[dict[str, Any]]) -> list[str]:
     several = len({row["machine"] for row in rows}) > 1
-    return [printable(row["name"] + f"  on {row['machine']}" * several) for row in rows]
+    return [escaped(row["name"] + f"  on {row['machine']}" * several) for row in rows]
 
 
 def _stats(arguments: argparse.Namespace, scan: Scan) -> dict[str, Any]:
     tallies = _tallies(arguments, scan)
     rows: list[dict[str, Any]] = [
-        _row(tally)
-        | {
-            "records": tally.records,
-            "failed": tally.errors.total(),
-            "unmeasured": tally.unmeasured,
-            "errors": dict(tally.errors),
-        }
-        for tally in tallies
+        _row(each, records=each.records, failed=each.errors.total(), unmeasured=each.unmeasured)
+        | {"errors": dict(each.errors)}
+        for each in tallies
     ]
     print("  records   failed    best ms  task")
     for row, label in zip(rows, _labels(rows), strict=True):
@@ -161,9 +114,7 @@ def _best(arguments: argparse.Namespace, scan: Scan) -> dict[str, Any]:
             f"{scan.logs[0]}: every record failed or was never measured, so none is best; "
             "'tenset records stats' gives the causes"
         )
-    rows: list[dict[str, Any]] = [
-        _row(tally) | {"log": str(line.log), "line": line.number} for tally, line in best
-    ]
+    rows = [_row(tally, log=str(line.log), line=line.number) for tally, line in best]
     print("    best ms  task")
     for row, label in zip(rows, _labels(rows), strict=True):
         place = f"{row['log']}:{row['line']}" if len(scan.logs) > 1 else f"line {row['line']}"
@@ -180,9 +131,8 @@ def _merge(arguments: argparse.Namespace, scan: Scan) -> dict[str, Any]:
     from tenset.records.new_log import own_task_files, without_duplicates, write_log
 
     counts = Counter(records=0, duplicates=0)
-    write_log(
-        arguments.out_file, without_duplicates(scan.lines(), counts), own_task_files(scan.logs)
-    )
+    lines = without_duplicates(scan.lines(), counts)
+    write_log(arguments.out_file, lines, own_task_files(scan.logs))
     print(
         f"Wrote {counted(counts['records'], 'record')} to {arguments.out_file}, "
         f"and left out {counted(counts['duplicates'], 'duplicate')}."
@@ -191,8 +141,9 @@ def _merge(arguments: argparse.Namespace, scan: Scan) -> dict[str, Any]:
 
 
 def _migrate(arguments: argparse.Namespace, scan: Scan) -> dict[str, Any]:
+    from tenset.records.catalog import workloads_in
     from tenset.records.folders import find_task_files
-    from tenset.records.migration import match_keys, migrated, workloads_in
+    from tenset.records.migration import match_keys, migrated
     from tenset.records.new_log import write_log
 
     task_files = find_task_files(arguments.tasks)
@@ -200,7 +151,7 @@ def _migrate(arguments: argparse.Namespace, scan: Scan) -> dict[str, Any]:
     print("     hits  key")
     for match in matches.values():
         verdict = f"{counted(len(match.candidates), 'task')} would fit, so it stays"
-        print(f"{match.hits:9,}  " + printable(f"{match.key} -> {match.new_key or verdict}"))
+        print(f"{match.hits:9,}  " + escaped(f"{match.key} -> {match.new_key or verdict}"))
     records = sum(match.hits for match in matches.values())
     matched = sum(match.hits for match in matches.values() if match.new_key)
     if not matched:

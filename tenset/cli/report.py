@@ -4,20 +4,22 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from tenset.cli.flags import (
+    add_file,
+)
 from tenset.errors import TensetError
 from tenset.system.files import check_replaceable, replacing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("log", type=Path, metavar="LOG", help="a log that tune wrote")
-    parser.add_argument(
-        "--output", type=Path, metavar="FILE", help="default: beside the log, ending in .html"
-    )
+    add_file(parser, "log", "a log that tune wrote", metavar="LOG")
+    add_file(parser, "--output", "default: beside the log, ending in .html")
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from tenset.records.compression import uncompressed_name
-    from tenset.records.tuning_log import read_tuning_log, task_file_of
+    from tenset.records.task_file import task_file_of
+    from tenset.records.tuning_log import read_tuning_log
     from tenset.report.summary import summarize_tasks
     from tenset.report.tuning_page import tuning_page
 

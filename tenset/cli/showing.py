@@ -5,24 +5,19 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
-from tenset.cli.values import at_least
+from tenset.cli.flags import (
+    add_number,
+)
 from tenset.errors import TensetError
 
 T = TypeVar("T")
 
 
 def add_showing_arguments(parser: argparse.ArgumentParser, noun: str) -> None:
-    parser.add_argument(
-        "--idx",
-        type=at_least(-(1 << 31)),
-        metavar="N",
-        help=f"show only this {noun}: 0 is the first, and -1 the last",
-    )
-    parser.add_argument(
-        "--tasks",
-        metavar="FILE",
-        help="a task file, or a folder of them, that is not beside the log",
-    )
+    help = f"show only this {noun}: 0 is the first, and -1 the last"
+    add_number(parser, "--idx", help, least=-(1 << 31))
+    help = "a task file, or a folder of them, that is not beside the log"
+    parser.add_argument("--tasks", metavar="FILE", help=help)
 
 
 def chosen(entries: Iterable[T], index: int | None, source: str) -> Iterator[tuple[int, T]]:

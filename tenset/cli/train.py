@@ -10,73 +10,50 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tenset.cli.make_dataset import print_failed_tasks
-from tenset.cli.values import at_least, counted
+from tenset.cli.flags import (
+    add_file,
+    add_list,
+    add_number,
+    add_seed,
+    add_truth,
+)
+from tenset.cli.printing import (
+    print_failed_tasks,
+)
+from tenset.cli.values import ratio
 from tenset.errors import TensetError
+from tenset.learning.models.kinds import MODELS, models_with
+from tenset.report.wording import counted
+from tenset.system.files import check_replaceable, check_writable
 
 if TYPE_CHECKING:
     from tenset.learning.models.cost_model import CostModel
     from tenset.learning.models.metrics import Metrics
 
-_TITLES = (
-    "RMSE",
-    "R^2",
-    "pairwise accuracy",
-    "MAPE",
-    "peak score@1",
-    "peak score@5",
-    "top-1",
-    "top-5",
-    "top-10",
-)
-_SETTINGS = {  # the models that each is for
-    "objective": ("xgb", "lgbm"),
-    "epochs": ("mlp",),
-    "batch_norm": ("mlp",),
-    "sigmoid": ("mlp",),
-}
+_TITLES = ["RMSE", "R^2", "pairwise accuracy", "MAPE", "peak score@1", "peak score@5"]
+_TITLES += ["top-1", "top-5", "top-10"]
+_SETTINGS = ("objective", "epochs", "batch_norm", "sigmoid")
 
 
-def _ratio(text: str) -> float:
-    try:
-        if 0 < float(text) <= 1:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number over 0 and at most 1")
-
-
-def truth(text: str) -> bool:
-    if text.lower() not in ("true", "t", "yes", "y", "1", "false", "f", "no", "n", "0"):
-        raise argparse.ArgumentTypeError(f"{text!r} is neither true nor false")
-    return text[0].lower() in "ty1"
+def _takers(setting: str, word: str = "and") -> str:
+    return f" {word} ".join(models_with(setting))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--dataset",
-        nargs="+",
-        action="extend",
-        type=Path,
-        metavar="FILE",
-        help="files of make-dataset (default: dataset.pkl)",
-    )
+    add_list(parser, "--dataset", "FILE", "files of make-dataset (default: dataset.pkl)", type=Path)
     add(
         "--models",
         metavar="NAME",
-        help="xgb, mlp, lgbm, random or module:Class, or several joined by @; each is saved as "
+        help=f"{', '.join(MODELS)} or module:Class, or several joined by @; each is saved as "
         "NAME.pkl (default: xgb)",
     )
-    add(
-        "--load-model",
-        type=Path,
-        metavar="BASE",
-        help="adapt this model to the dataset, such as a new machine's, in place of a new one",
-    )
-    add("--out-file", type=Path, metavar="FILE", help="for one model (default: NAME.pkl)")
-    add("--objective", choices=["regression", "rank"], help="of xgb and lgbm (default: regression)")
-    add("--epochs", type=at_least(1), metavar="N", help="of mlp (default: 50)")
+    help = "adapt this model to the dataset, such as a new machine's, in place of a new one"
+    add_file(parser, "--load-model", help, metavar="BASE")
+    add_file(parser, "--out-file", "for one model (default: NAME.pkl)")
+    help = f"of {_takers('objective')} (default: regression)"
+    add("--objective", choices=["regression", "rank"], help=help)
+    add_number(parser, "--epochs", f"of {_takers('epochs')} (default: 50)")
     add("--batch-norm", action="store_true", help="mlp normalizes the sum of its statements")
     add("--sigmoid", action="store_true", help="mlp ends in a sigmoid")
     add(
@@ -86,23 +63,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="what the test set is made of: records of each task, whole tasks or whole machines "
         "(default: within_task)",
     )
-    add(
-        "--train-ratio",
-        type=_ratio,
-        default=0.9,
-        metavar="RATIO",
-        help="the share of the records to train on (default: 0.9)",
-    )
-    add("--seed", type=at_least(0), default=0, help="of the split and the models (default: 0)")
-    add(
-        "--use-gpu",
-        type=truth,
-        nargs="?",
-        const=True,
-        default=False,
-        metavar="BOOL",
-        help="train on a CUDA GPU, if xgb or mlp finds one",
-    )
+    help = "the share of the records to train on (default: 0.9)"
+    add("--train-ratio", type=ratio, default=0.9, metavar="RATIO", help=help)
+    add_seed(parser, "of the split and the models", metavar="SEED")
+    add_truth(parser, "--use-gpu", f"train on a CUDA GPU, if {_takers('use_gpu', 'or')} finds one")
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -113,11 +77,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from tenset.learning.dataset.store import load_measurements
     from tenset.learning.dataset.stored_features import StoredFeatures, state_of
     from tenset.learning.models.metrics import metrics_of
-    from tenset.system.files import check_replaceable, check_writable
+    from tenset.records.folders import distinct
 
-    datasets = list(
-        {path.resolve(): path for path in arguments.dataset or [Path("dataset.pkl")]}.values()
-    )
+    datasets = distinct(arguments.dataset or [Path("dataset.pkl")])
     models = _models(arguments)
     for path in models:
         check_writable(path)
@@ -145,11 +107,10 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         flush=True,
     )
 
-    results = {}
+    stored, results = StoredFeatures(states, trains, dataset.feature_list), {}
     for path, model in models.items():
         start = time.perf_counter()
-        model.use_gpu = arguments.use_gpu and model.can_use_gpu
-        stored = StoredFeatures(states, trains, dataset.feature_list)
+        model.use_gpu = arguments.use_gpu and model.name in models_with("use_gpu")
         if arguments.load_model:
             latency_seconds = dataset.latency_seconds[trains]
             model.observe(stored.whole(), latency_seconds, dataset.groups[trains].tolist())
@@ -163,11 +124,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         model.save(path)
         verb = "Adapted" if arguments.load_model else "Trained"
         print(f"{verb} {model.name} in {seconds:.1f} s, and saved {path}.", flush=True)
-        results[model.name] = metrics_of(
-            model.predict_stored(StoredFeatures(states, tests, dataset.feature_list)),
-            labels[tests],
-            dataset.groups[tests],
-        )
+        scores = model.predict_stored(replace(stored, taken=tests))
+        results[model.name] = metrics_of(scores, labels[tests], dataset.groups[tests])
     print_metrics(results)
     return {
         "train_records": int(trains.sum()),
@@ -193,8 +151,8 @@ def _models(arguments: argparse.Namespace) -> dict[Path, CostModel]:
         flag = f"--{name.replace('_', '-')}"
         if base and name != "epochs":
             raise TensetError(f"{arguments.load_model}: keeps its own settings; leave out {flag}")
-        if not set(names) & set(_SETTINGS[name]):
-            raise TensetError(f"{flag} is for {' and '.join(_SETTINGS[name])}; leave it out")
+        if not set(names) & set(models_with(name)):
+            raise TensetError(f"{flag} is for {_takers(name)}; leave it out")
     if base:
         base.seed, base.settings = arguments.seed, replace(base.settings, **chosen)
         models = [base]

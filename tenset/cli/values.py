@@ -1,8 +1,9 @@
-"""Parsers of flags' values that several subcommands share."""
+"""Parsers of flags' values."""
 
 import argparse
 import re
 from collections.abc import Callable
+from contextlib import suppress
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -31,5 +32,14 @@ def named_shape(text: str) -> tuple[str, tuple[int, ...]]:
     return name, tuple(map(int, parts))
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+def ratio(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number over 0 and at most 1")
+
+
+def truth(text: str) -> bool:
+    if text.lower() not in ("true", "t", "yes", "y", "1", "false", "f", "no", "n", "0"):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither true nor false")
+    return text[0].lower() in "ty1"

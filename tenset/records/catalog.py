@@ -1,12 +1,13 @@
 """What workload keys stand for, and which networks they belong to, from all task files at hand."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from tenset.errors import TensetError
 from tenset.program.graph import ComputeGraph
+from tenset.program.target import Target
 from tenset.program.task import Task
 from tenset.records.folders import task_files_near
 from tenset.records.inferred import infer_task, sample_lines
@@ -32,6 +33,11 @@ def identity(task: Task | PickledTask) -> str:
     return task.graph.digest if isinstance(task, Task) else canonical_key(task.key)
 
 
+def stated_model(target: Target) -> str:
+    """Its -model, unless that is TVM's default."""
+    return "" if (model := target.option("model")) == "unknown" else model
+
+
 def machine_name(model: str, target: str, record: Record, workload: Workload | None) -> str:
     """Latencies are compared only within one of these."""
     if not model:
@@ -47,6 +53,29 @@ class NetworkTasks:
     shape: tuple[int, ...]  # of the first input; a tuning log's task file gives only the batch
     tasks: Sequence[Task | PickledTask]
 
+    def workloads(self) -> dict[str, Workload]:
+        """By their keys, as records spell them."""
+        found: dict[str, Workload] = {}
+        for task in self.tasks:
+            if isinstance(task, Task):
+                found |= {workload_key(task, name): Workload(task, name) for name in task.variants}
+            else:
+                found[task.key] = Workload(task)
+        return found
+
+
+def read_network(path: Path) -> NetworkTasks:
+    """From a task file of either kind. One of TenSet's names its network only in its own name."""
+    name, shape, _ = network_key_of(path) or ("", (), "")
+    if path.suffix == ".pkl":
+        return NetworkTasks(name, shape, read_tenset_tasks(path))
+    own = read_task_file(path)
+    return NetworkTasks(own.network, shape if name else (own.batch_size,), own.tasks)
+
+
+def workloads_in(task_files: Iterable[Path]) -> dict[str, Workload]:
+    return dict(item for path in task_files for item in read_network(path).workloads().items())
+
 
 @dataclass
 class Catalog:
@@ -59,11 +88,13 @@ class Catalog:
     _inferred: dict[tuple[Path, str], Workload | None] = field(default_factory=dict)
 
     def find(self, log: Path, key: str) -> Workload | None:
+        return self.filed(log, key) or (
+            self._infer(log, canonical_key(key)) if self.infers else None
+        )
+
+    def filed(self, log: Path, key: str) -> Workload | None:
         """The log's own task file comes first: a variant may differ between releases."""
         key = canonical_key(key)
-        return self._filed(log, key) or (self._infer(log, key) if self.infers else None)
-
-    def _filed(self, log: Path, key: str) -> Workload | None:
         return self._beside.get(log, {}).get(key) or self._everywhere.get(key)
 
     def _infer(self, log: Path, key: str) -> Workload | None:
@@ -72,26 +103,16 @@ class Catalog:
             if log not in self._samples:
                 self._samples[log] = {}
                 if log.is_file():  # a pipe cannot be read twice
-                    self._samples[log] = sample_lines(log, lambda key: bool(self._filed(log, key)))
+                    self._samples[log] = sample_lines(log, lambda key: bool(self.filed(log, key)))
             task = infer_task(self._samples[log].pop(key, []))
             self._inferred[log, key] = Workload(task, is_inferred=True) if task else None
         return self._inferred[log, key]
 
     def add(self, path: Path, log: Path | None = None) -> None:
-        if path.suffix == ".pkl":
-            pickled = read_tenset_tasks(path)
-            workloads = {canonical_key(task.key): Workload(task) for task in pickled}
-            if (key := network_key_of(path)) and key.target_kind == "llvm":
-                self.networks.append(NetworkTasks(key.name, key.shape, pickled))
-        else:
-            own = read_task_file(path)
-            workloads = {
-                canonical_key(workload_key(task, variant)): Workload(task, variant)
-                for task in own.tasks
-                for variant in task.variants
-            }
-            shape = key.shape if (key := network_key_of(path)) else (own.batch_size,)
-            self.networks.append(NetworkTasks(own.network, shape, own.tasks))
+        network, named = read_network(path), network_key_of(path)
+        if path.suffix != ".pkl" or (named and named.target_kind == "llvm"):
+            self.networks.append(network)
+        workloads = {canonical_key(key): each for key, each in network.workloads().items()}
         self._everywhere = workloads | self._everywhere
         if log:
             self._beside[log] = workloads

@@ -50,12 +50,12 @@ def _files_under(folder: Path) -> list[Path]:
     return files
 
 
-def _distinct(paths: Iterable[Path]) -> list[Path]:
+def distinct(paths: Iterable[Path]) -> list[Path]:
     return list({path.resolve(): path for path in paths}.values())
 
 
 def _expand(names: Iterable[str | Path], belongs: Callable[[Path], bool]) -> list[Path]:
-    return _distinct(
+    return distinct(
         file
         for name in names
         for path in _matches(str(name))
@@ -93,8 +93,8 @@ def task_files_near(logs: Iterable[Path]) -> list[Path]:
         parent for log in logs for parent in (log.absolute().parent, log.resolve().parent)
     )
     above = [parent for folder in beside for parent in (folder, *folder.parents[:3])]
-    folders = _distinct([*beside, *(parent / NETWORK_INFO.name for parent in (*above, DATASET))])
-    return _distinct(
+    folders = distinct([*beside, *(parent / NETWORK_INFO.name for parent in (*above, DATASET))])
+    return distinct(
         path
         for folder in folders
         for path in sorted(folder.glob("*" if folder.name == NETWORK_INFO.name else "*.pkl"))
@@ -125,13 +125,8 @@ def folder_of_target(target: Target) -> Path:
     if not model and len(folders) == 1:
         return next(iter(folders.values()))
     if model not in folders:
-        cause = (
-            f"has no machine {model!r}"
-            if model
-            else "has several machines"
-            if folders
-            else ("has no machine's folder")
-        )
+        cause = "has several machines" if folders else "has no machine's folder"
+        cause = f"has no machine {model!r}" if model else cause
         raise TensetError(
             f'{MEASURE_RECORDS}: {cause}; pick one with --target "llvm -model=NAME"'
             + f", where NAME is one of {', '.join(folders)}" * bool(folders)

@@ -41,15 +41,20 @@ def clues_in(steps: Steps) -> Clues | None:
 
 
 def fits(graph: ComputeGraph, steps: Steps) -> bool:
-    """Whether the steps replay, and each split finds a loop of the extent that it recorded."""
     try:
         replay(graph, steps)
-        for number, step in enumerate(steps):
-            if step[0] == "SP" and step[3]:
-                plan = replay(graph, steps[:number])[step[1]]
-                is_whole = plan.placement == Placement.ROOT  # else it depends on the consumer
-                if is_whole and plan.extents(plan.stage.shape)[plan.loops[step[2]]] != step[3]:
-                    return False
+        return has_extents(graph, steps)
     except (ProgramError, KeyError):  # a damaged step may hold a JSON object
         return False
+
+
+def has_extents(graph: ComputeGraph, steps: Steps) -> bool:
+    """Whether each split finds a loop of the extent that it states. 0 stands for any."""
+    for number, step in enumerate(steps):
+        match step:
+            case ["SP", stage, loop, extent, *_] if extent:
+                plan = replay(graph, steps[:number])[stage]
+                is_whole = plan.placement == Placement.ROOT  # else it depends on the consumer
+                if is_whole and plan.extents(plan.stage.shape)[plan.loops[loop]] != extent:
+                    return False
     return True

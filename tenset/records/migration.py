@@ -1,28 +1,26 @@
 """Match old workload keys to given tasks. TVM's hash of a computation changed between releases."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import orjson
 
 from tenset.errors import ProgramError
-from tenset.program.graph import ComputeGraph
 from tenset.program.replay import Plan, replay
 from tenset.program.steps import Placement, Steps
 from tenset.records.catalog import Workload
+from tenset.records.inferred_steps import has_extents
 from tenset.records.record import canonical_key
 from tenset.records.scan import Scan
-from tenset.records.task_file import read_task_file, workload_key
-from tenset.records.tenset_tasks import read_tenset_tasks
 
 _SAMPLES = 16  # of a key's records, on which tasks are tried
 _HASHED_KEY = re.compile(r"[0-9a-f]{32}((?:,\d+)*)")
 
 
 @dataclass
-class Match:
+class KeyMatch:
     key: str  # as its first record spells it
     hits: int = 0
     samples: list[Steps] = field(default_factory=list)
@@ -33,25 +31,12 @@ class Match:
         return self.candidates[0] if len(self.candidates) == 1 else None
 
 
-def workloads_in(task_files: Iterable[Path]) -> dict[str, Workload]:
-    workloads: dict[str, Workload] = {}
-    for path in task_files:
-        if path.suffix == ".pkl":
-            workloads |= {task.key: Workload(task) for task in read_tenset_tasks(path)}
-        else:
-            for task in read_task_file(path).tasks:
-                workloads |= {
-                    workload_key(task, name): Workload(task, name) for name in task.variants
-                }
-    return workloads
-
-
-def match_keys(scan: Scan, workloads: dict[str, Workload]) -> dict[str, Match]:
+def match_keys(scan: Scan, workloads: dict[str, Workload]) -> dict[str, KeyMatch]:
     """By the canonical form of each key in the logs."""
-    matches: dict[str, Match] = {}
+    matches: dict[str, KeyMatch] = {}
     for _, record in scan.records():
         old = canonical_key(record.key)
-        match = matches.get(old) or matches.setdefault(old, Match(record.key))
+        match = matches.get(old) or matches.setdefault(old, KeyMatch(record.key))
         match.hits += 1
         if len(match.samples) < _SAMPLES:
             match.samples.append(record.steps)
@@ -66,7 +51,7 @@ def match_keys(scan: Scan, workloads: dict[str, Workload]) -> dict[str, Match]:
     return matches
 
 
-def migrated(scan: Scan, matches: dict[str, Match]) -> Iterator[bytes]:
+def migrated(scan: Scan, matches: dict[str, KeyMatch]) -> Iterator[bytes]:
     """Comments, and records whose key has no match, stay as they are."""
     for line in scan.lines():
         match = matches.get(canonical_key(line.record.key)) if line.record else None
@@ -94,32 +79,14 @@ def _best_fits(samples: Sequence[Steps], workloads: dict[str, Workload]) -> list
     its extra stages untouched."""
     scores = {}
     for key, workload in workloads.items():
-        untouched = list(_untouched_counts(workload, samples))
+        untouched = []  # for each sample that replays
+        for steps in samples:
+            with suppress(ProgramError, LookupError, TypeError, ValueError):
+                if has_extents(workload.graph, steps):
+                    untouched.append(sum(map(_is_untouched, replay(workload.graph, steps))))
         if 2 * len(untouched) > len(samples):
             scores[key] = (len(untouched), -min(untouched))
     return [key for key, score in scores.items() if score == max(scores.values())]
-
-
-def _untouched_counts(workload: Workload, samples: Sequence[Steps]) -> Iterator[int]:
-    """For each sample that replays."""
-    for steps in samples:
-        try:
-            if _has_extents(workload.graph, steps):
-                yield sum(map(_is_untouched, replay(workload.graph, steps)))
-        except (ProgramError, LookupError, TypeError, ValueError):
-            continue
-
-
-def _has_extents(graph: ComputeGraph, steps: Steps) -> bool:
-    """A split states its loop's extent, or 0 where Ansor did not know it."""
-    for number, step in enumerate(steps):
-        match step:
-            case ["SP", stage, loop, extent, *_] if extent:
-                plan = replay(graph, steps[:number])[stage]
-                is_whole = plan.placement == Placement.ROOT
-                if is_whole and plan.extents(plan.stage.shape)[plan.loops[loop]] != extent:
-                    return False
-    return True
 
 
 def _is_untouched(plan: Plan) -> bool:

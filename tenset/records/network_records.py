@@ -10,16 +10,15 @@ from typing import NamedTuple
 from tenset.errors import ProgramError
 from tenset.program.operators.recognise import describe, signature
 from tenset.program.task import Task
-from tenset.records.catalog import Catalog, NetworkTasks, identity
+from tenset.records.catalog import Catalog, NetworkTasks, identity, read_network
 from tenset.records.record import canonical_key
-from tenset.records.tally import Tally
-from tenset.records.task_file import read_task_file
-from tenset.records.tenset_tasks import PickledTask, network_key_of, read_tenset_tasks
+from tenset.records.tally import TaskTally
+from tenset.records.tenset_tasks import PickledTask, network_key_of
 
 _NAMED_BY_KEY = re.compile(r"\(\[([0-9a-f]{32})[,\]].*,\w+\)\.json")
 
 
-class Share(NamedTuple):
+class TaskLatency(NamedTuple):
     """One task's part in a network's latency."""
 
     name: str
@@ -35,15 +34,11 @@ def networks_in(
     """Only the wanted networks' pickles are read, as TenSet has hundreds."""
     for path in task_files:
         key = network_key_of(path)
-        if key and not (is_wanted(key.name) and key.target_kind == target_kind):
-            continue
-        if path.suffix != ".pkl":
-            own = read_task_file(path)
-            if is_wanted(own.network):
-                shape = key.shape if key else (own.batch_size,)
-                yield path, NetworkTasks(own.network, shape, own.tasks)
-        elif key:
-            yield path, NetworkTasks(key.name, key.shape, read_tenset_tasks(path))
+        fits = key and is_wanted(key.name) and key.target_kind == target_kind
+        if fits or (not key and path.suffix != ".pkl"):
+            network = read_network(path)
+            if is_wanted(network.name):
+                yield path, network
 
 
 def leading_word(key: str) -> str:
@@ -58,8 +53,8 @@ def may_have_tasks(log: Path, identities: set[str]) -> bool:
 
 
 def shares_of(
-    tasks: Sequence[Task | PickledTask], tallies: Sequence[Tally], catalog: Catalog
-) -> list[Share]:
+    tasks: Sequence[Task | PickledTask], tallies: Sequence[TaskTally], catalog: Catalog
+) -> list[TaskLatency]:
     """A task without records under its own key takes the best of the logs' other tasks whose main
     stage has the same kind and shape, and of those first one that is described the same."""
     measured = sorted((t for t in tallies if t.best), key=lambda tally: -tally.latency_seconds)
@@ -71,12 +66,12 @@ def shares_of(
     for task in tasks:
         name, shape = _name_and_shape(task)
         if identity(task) in by_key:
-            share = Share(name, task.calls, by_key[identity(task)], "key")
+            share = TaskLatency(name, task.calls, by_key[identity(task)], "key")
         elif alike := by_shape.get(shape):
             best = min(alike, key=lambda other: (other.name != name, other.latency_seconds))
             share = best._replace(name=name, calls=task.calls)
         else:
-            share = Share(name, task.calls, math.inf, None)
+            share = TaskLatency(name, task.calls, math.inf, None)
         shares.append(share)
     return shares
 
@@ -87,11 +82,11 @@ def _name_and_shape(task: Task | PickledTask) -> tuple[str, Hashable]:
     return identity(task), identity(task)
 
 
-def _by_shape(tallies: Sequence[Tally], catalog: Catalog) -> dict[Hashable, list[Share]]:
-    found: dict[Hashable, list[Share]] = {}
+def _by_shape(tallies: Sequence[TaskTally], catalog: Catalog) -> dict[Hashable, list[TaskLatency]]:
+    found: dict[Hashable, list[TaskLatency]] = {}
     for tally in tallies:
         if tally.best and (workload := catalog.find(tally.best.log, tally.key)):
             name, shape = _name_and_shape(workload.task)
-            share = Share(name, 1, tally.latency_seconds, "shape", workload.is_inferred)
+            share = TaskLatency(name, 1, tally.latency_seconds, "shape", workload.is_inferred)
             found.setdefault(shape, []).append(share)
     return found

@@ -4,7 +4,7 @@
  "r": [costs_in_seconds, error_number, total_cost, timestamp], "v": "v0.6"}
 
 Older versions end the first list early: v0.2 after the target, v0.3 after the hardware, v0.4 there
-or after the host, and v0.5 after the layout rewrite.
+or after target_host, and v0.5 after the layout rewrite.
 """
 
 import codecs
@@ -50,12 +50,12 @@ class MeasureErrorNo(IntEnum):
     UNKNOWN_ERROR = 8
 
 
-_ERROR_NAMES = {error.value: error.name.lower() for error in MeasureErrorNo if error}
+ERROR_NAMES = {error.value: error.name.lower() for error in MeasureErrorNo if error}
 
 
 def error_name(number: int) -> str:
     """Of a record that failed."""
-    return _ERROR_NAMES.get(number, "unknown_error")
+    return ERROR_NAMES.get(number, "unknown_error")
 
 
 class RecordError(TensetError):
@@ -103,7 +103,7 @@ def log_lines(path: Path) -> Iterator[tuple[int, bytes]]:
                     while line and not line.endswith(b"\n"):
                         line = file.readline(MAX_LINE_BYTES)
                 elif line.rfind(b"{") == 0 and b"#" not in line:
-                    yield number, line.rstrip()
+                    yield number, line.rstrip()  # the fast twin of `_unjoined`, for a lone record
                 else:
                     yield from ((number, part) for part in _unjoined(line) if part)
         except DECOMPRESSION_ERRORS:
@@ -115,6 +115,7 @@ def _stripped(line: bytes) -> bytes:
 
 
 def _unjoined(line: bytes) -> Iterator[bytes]:
+    """For any line. `log_lines` has a fast twin for the usual one."""
     line = _stripped(line)
     starts = [match.start() for match in _RECORD_START.finditer(line, 1)]
     if line.startswith(b"# {") and not _RECORD_START.match(line, 2):  # a tuning log's note
@@ -138,13 +139,13 @@ def record_from_json(value: Any) -> Record:
     try:
         task, (_, steps) = value["i"]
         fields = len(task)
-        key, target, hardware, host, layout_rewrite, names = (
+        key, target, hardware, target_host, layout_rewrite, names = (
             task if fields == 6 else task + _TASK_DEFAULTS[fields:]
         )
         costs, error, seconds, timestamp = value["r"]
         version = value.get("v", "v0.6")
         if (
-            type(key) is type(target) is type(host) is type(version) is str
+            type(key) is type(target) is type(target_host) is type(version) is str
             and type(steps) is type(costs) is type(hardware) is type(names) is list
             and type(error) is type(layout_rewrite) is type(sum(hardware)) is int
             and (not costs or min(costs) >= 0)
@@ -165,7 +166,7 @@ def record_from_json(value: Any) -> Record:
                     error,
                     seconds + 0,
                     timestamp + 0,
-                    host,
+                    target_host,
                     tuple(names),
                     version,
                     fields,

@@ -22,6 +22,24 @@ class Skip(NamedTuple):
     line: int
 
 
+class Skips(dict[str, Skip]):
+    """The lines that could not be used, by cause."""
+
+    def add(self, cause: str, log: Path, line: int, lines: int = 1) -> None:
+        first = self.get(cause, Skip(0, log, line))
+        line = min(first.line, line) if first.log == log else first.line
+        self[cause] = Skip(first.lines + lines, first.log, line)
+
+    def merge(self, others: "Skips") -> None:
+        for cause, (lines, log, line) in others.items():
+            self.add(cause, log, line, lines)
+
+    def commonest(self) -> tuple[str, str]:
+        """The cause, and the start of a message about it."""
+        cause, (lines, log, line) = max(self.items(), key=lambda item: item[1].lines)
+        return cause, f"{log}:{line}: {cause} ({lines:,} in all)"
+
+
 class OtherFormat(NamedTuple):
     """Of logs whose lines can be counted and merged, though they hold no steps."""
 
@@ -35,24 +53,26 @@ class OtherFormat(NamedTuple):
 class Scan:
     logs: Sequence[Path]
     other: OtherFormat | None = None
-    skipped: dict[str, Skip] = field(default_factory=dict)  # by cause, in the latest pass
+    skipped: Skips = field(default_factory=Skips)  # in the latest pass
 
     def lines(self) -> Iterator[Line]:
         """Records and comments. Raises TensetError at the end if there was no record."""
-        self.skipped, has_records = {}, False
+        self.skipped, has_records = Skips(), False
         for log in self.logs:
             for number, text in log_lines(log):
                 try:
                     record = None if text.startswith(b"#") else self._parse(text)
                 except RecordError as error:
-                    first = self.skipped.get(str(error), Skip(0, log, number))
-                    self.skipped[str(error)] = first._replace(lines=first.lines + 1)
+                    self.skipped.add(str(error), log, number)
                     continue
                 has_records = has_records or record is not None
                 yield Line(log, number, text, record)
         if not has_records:
             writers = "auto_scheduler" + (f", {self.other.name}" if self.other else "")
-            raise TensetError(f"{self._why_empty()}; name logs that {writers} or tune wrote")
+            cause = f"{self.logs[0]}: has no records"
+            if self.skipped:
+                cause = f"{self.skipped.commonest()[1]}, and no line is a record"
+            raise TensetError(f"{cause}; name logs that {writers} or tune wrote")
 
     def records(self) -> Iterator[tuple[Line, Record]]:
         return ((line, line.record) for line in self.lines() if line.record)
@@ -64,9 +84,3 @@ class Scan:
             if self.other and str(error) == self.other.refusal:
                 return self.other.parse(text)
             raise
-
-    def _why_empty(self) -> str:
-        if not self.skipped:
-            return f"{self.logs[0]}: has no records"
-        cause, (lines, log, line) = max(self.skipped.items(), key=lambda item: item[1].lines)
-        return f"{log}:{line}: {cause} ({lines:,} in all), and no line is a record"

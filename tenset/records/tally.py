@@ -9,14 +9,14 @@ from pathlib import Path
 from tenset.errors import ProgramError, TensetError
 from tenset.program.operators.recognise import describe
 from tenset.program.target import parse_target
-from tenset.records.catalog import Catalog, Workload, identity, machine_name
+from tenset.records.catalog import Catalog, Workload, identity, machine_name, stated_model
 from tenset.records.folders import machine_folder_of
 from tenset.records.record import Record, canonical_key, error_name
 from tenset.records.scan import Line, OtherFormat, Scan
 
 
 @dataclass
-class Tally:
+class TaskTally:
     identity: str
     key: str  # of the best record, or else the first
     workload: Workload | None
@@ -48,24 +48,26 @@ class Tally:
             self.best, self.key, self.latency_seconds = line, record.key, latency
 
 
-def _empty_tally(log: Path, record: Record, catalog: Catalog, other: OtherFormat | None) -> Tally:
+def _empty_tally(
+    log: Path, record: Record, catalog: Catalog, other: OtherFormat | None
+) -> TaskTally:
     kind, model, text = "", "", record.target
     with suppress(TensetError):
         target = parse_target(text)
-        kind, model, text = target.kind, target.option("model"), str(target)
-    model = machine_folder_of(log) if model in ("", "unknown") else model  # TVM's default
-    workload = catalog.find(log, record.key)
+        kind, model, text = target.kind, stated_model(target), str(target)
+    model = model or machine_folder_of(log)
+    workload = catalog.filed(log, record.key)
     machine = machine_name(model, text, record, workload)
     name = identity(workload.task) if workload else canonical_key(record.key)
-    return Tally(
-        name, record.key, workload, kind, model, machine, other if record.is_foreign else None
-    )
+    other = other if record.is_foreign else None
+    return TaskTally(name, record.key, workload, kind, model, machine, other)
 
 
-def tally_tasks(scan: Scan, catalog: Catalog) -> list[Tally]:
-    """In the order of their first records. Memory grows with the tasks, not with the records."""
-    tallies: dict[tuple[str, str, str], Tally] = {}
-    owners: dict[tuple, Tally] = {}
+def tally_tasks(scan: Scan, catalog: Catalog) -> list[TaskTally]:
+    """In the order of their first records. Memory grows with the tasks, not with the records.
+    No task is inferred, which would take longer than counting."""
+    tallies: dict[tuple[str, str, str], TaskTally] = {}
+    owners: dict[tuple, TaskTally] = {}
     for line, record in scan.records():
         source = (line.log, record.key, record.target, record.hardware)
         if not (tally := owners.get(source)):

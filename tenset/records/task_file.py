@@ -20,6 +20,8 @@ _FORMAT, _VERSION = "tenset tasks", 1
 # Goes up when a release changes the graphs that it makes of a network. Logs of earlier importers
 # are then matched to the new tasks by their shapes; see tuning/inheritance.py.
 IMPORTER = 2
+# What building a graph from damaged JSON raises.
+DAMAGE = (LookupError, TypeError, ValueError, ArithmeticError, RecursionError)
 _MAX_BYTES = 256 << 20
 # Templates add a few variants with each batch, and the whole file is written again.
 _graph_json = lru_cache(maxsize=1 << 12)(graph_to_json)
@@ -109,7 +111,7 @@ def read_task_file(path: Path) -> TaskFile:
                 for task in document["tasks"]
             )
             if any(DIRECT not in task.variants or task.calls < 0 for task in tasks):
-                raise ValueError("a task lacks its own graph, or has a negative weight")
+                raise ValueError("a task lacks its own graph, or has a negative count of calls")
             return TaskFile(
                 typed(document["network"], str),
                 _target(typed(document["target"], str)),
@@ -123,15 +125,7 @@ def read_task_file(path: Path) -> TaskFile:
                     for old, new in document.get("heirs", {}).items()
                 },
             )
-        except (
-            LookupError,
-            TypeError,
-            ValueError,
-            AttributeError,
-            ArithmeticError,
-            RecursionError,
-            *DECOMPRESSION_ERRORS,
-        ) as error:
+        except (*DAMAGE, AttributeError, *DECOMPRESSION_ERRORS) as error:
             raise TensetError(
                 f"{path}: is damaged, or is not a task file; "
                 f"name or restore the {SUFFIX} file that tune wrote beside its log"

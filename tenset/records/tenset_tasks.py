@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 from tenset.errors import ProgramError, TensetError
 from tenset.program.graph import ComputeGraph
 from tenset.records.graph_json import graph_from_json, graph_to_json, typed
+from tenset.records.task_file import DAMAGE
 from tenset.records.tvm_graph import graph_from_tvm_json
 
 
@@ -25,7 +26,7 @@ class PickledTask:
         graph = graph_from_tvm_json(self.tensors)
         try:
             graph_from_json(graph_to_json(graph))  # which checks every type, arity and depth
-        except (LookupError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
+        except DAMAGE as error:
             raise ProgramError("its compute graph is damaged") from error
         return graph
 

@@ -8,7 +8,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import orjson
 
@@ -18,7 +17,6 @@ from tenset.records.record import (
     AUTOTVM,
     FAILED_COST,
     METASCHEDULE,
-    MeasureErrorNo,
     RecordError,
     append_lines,
     canonical_key,
@@ -38,18 +36,7 @@ from tenset.records.task_file import (
     write_task_file,
 )
 
-__all__ = [
-    "MeasureErrorNo",
-    "TaskFile",
-    "Trial",
-    "TuningLog",
-    "append_trials",
-    "append_winners",
-    "read_task_file",
-    "read_tuning_log",
-    "task_file_of",
-    "write_task_file",
-]
+__all__ = ["write_task_file"]
 
 
 @dataclass(frozen=True)
@@ -75,42 +62,24 @@ class TuningLog:
     best: dict[int, Trial]  # by task; a task without a successful trial is absent
 
 
-def _to_json(task_file: TaskFile, trial: Trial) -> dict[str, Any]:
-    succeeded = math.isfinite(trial.latency_seconds)
-    return record_to_json(
-        own_record(
-            workload_key(task_file.tasks[trial.task], trial.program.variant),
-            task_file.target,
-            task_file.cores,
-            trial.program.steps,
-            list(trial.costs) if succeeded else [FAILED_COST],
-            trial.error,
-            trial.seconds,
-            trial.timestamp,
-        )
-    )
-
-
-def _with_prediction(line: bytes, trial: Trial) -> bytes:
-    if trial.predicted is None:
-        return line
-    return line + b"# " + json_line({"predicted": float(trial.predicted)})
+def _lines(task_file: TaskFile, trial: Trial, is_winner: bool) -> bytes:
+    variant, steps = trial.program
+    key = workload_key(task_file.tasks[trial.task], variant)
+    costs = list(trial.costs) if math.isfinite(trial.latency_seconds) else [FAILED_COST]
+    result = costs, trial.error, trial.seconds, trial.timestamp
+    record = record_to_json(own_record(key, task_file.target, task_file.cores, steps, *result))
+    lines = b"# " + json_line({"winner": record}) if is_winner else json_line(record)
+    if trial.predicted is not None:
+        lines += b"# " + json_line({"predicted": float(trial.predicted)})
+    return lines
 
 
 def append_trials(log: Path, task_file: TaskFile, trials: Sequence[Trial]) -> None:
-    append_lines(
-        log, [_with_prediction(json_line(_to_json(task_file, trial)), trial) for trial in trials]
-    )
+    append_lines(log, [_lines(task_file, each, is_winner=False) for each in trials])
 
 
 def append_winners(log: Path, task_file: TaskFile, winners: Sequence[Trial]) -> None:
-    append_lines(
-        log,
-        [
-            _with_prediction(b"# " + json_line({"winner": _to_json(task_file, winner)}), winner)
-            for winner in winners
-        ],
-    )
+    append_lines(log, [_lines(task_file, each, is_winner=True) for each in winners])
 
 
 def _refuse_other_tuners(log: Path) -> None:
@@ -127,13 +96,11 @@ def read_tuning_log(log: Path, n_lines: int | None = None) -> TuningLog:
     """The first `n_lines` records, with their notes. Lines that cannot be used are passed over."""
     if not log.is_file():
         raise TensetError(f"{log}: no such log; name one that tune wrote")
-    if not task_file_of(log).exists():
+    beside, fix = task_file_of(log), "name a log that tune wrote, and keep the two together"
+    if not beside.exists():
         _refuse_other_tuners(log)
-        raise TensetError(
-            f"{log}: its task file {task_file_of(log).name} is missing; "
-            "name a log that tune wrote, and keep the two together"
-        )
-    task_file = read_task_file(task_file_of(log))
+        raise TensetError(f"{log}: its task file {beside.name} is missing; {fix}")
+    task_file = read_task_file(beside)
     owners = {
         canonical_key(workload_key(task, variant)): (position, variant)
         for position, task in enumerate(task_file.tasks)
@@ -164,21 +131,10 @@ def read_tuning_log(log: Path, n_lines: int | None = None) -> TuningLog:
         else:
             standing.pop(task, None)
             previous = trials
-        previous.append(
-            Trial(
-                task,
-                Program(variant, record.steps),
-                tuple(record.costs),
-                record.error,
-                record.seconds,
-                record.timestamp,
-            )
-        )
+        result = tuple(record.costs), record.error, record.seconds, record.timestamp
+        previous.append(Trial(task, Program(variant, record.steps), *result))
     if unusable > 1 and not trials and n_lines != 0:  # a crash cuts one line at most
-        raise TensetError(
-            f"{log}: no line is a record of a task in {task_file_of(log).name}; "
-            "name a log that tune wrote, and keep the two together"
-        )
+        raise TensetError(f"{log}: no line is a record of a task in {beside.name}; {fix}")
     best: dict[int, Trial] = {}
     slowest_first = sorted(trials, key=lambda trial: trial.latency_seconds)[::-1]
     for trial in (*slowest_first, *(winners[position] for position in standing.values())):

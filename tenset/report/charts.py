@@ -84,6 +84,13 @@ class Plot:
         )  # fmt: skip
 
 
+def score_plot(label: str, low: float, high: float) -> tuple[Plot, Element]:
+    """For scores against measured speeds, with the diagonal on which a perfect model lies."""
+    across = linear_axis(label, min(0, low), max(1, high))
+    plot = Plot(across, linear_axis("speed over the task's best", 0, 1))
+    return plot, plot.line([(0, 0), (1, 1)], "ideal")
+
+
 def bar(fraction: float, style: str, mark: float = 0) -> Element:
     """A bar for a table's cell, with a line across it at `mark` if that is given."""
     parts = [tag("rect", y=4, height=10, rx=2, width=f"{fraction:.1%}", class_=style)]

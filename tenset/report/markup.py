@@ -1,5 +1,6 @@
 """Pages are trees of elements, never joined strings, so that any text in them is escaped."""
 
+from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
@@ -30,6 +31,17 @@ def note(*contents: Content) -> Element:
     return tag("p", *contents, class_="note")
 
 
+def table(titles: Sequence[str], rows: Iterable[Sequence[Content]]) -> Element:
+    """The first column names the rows. A later cell may be a `td` of its own."""
+
+    def line(kind: str, name: Content, *cells: Content) -> Element:
+        rest = (cell if getattr(cell, "tag", "") == kind else tag(kind, cell) for cell in cells)
+        return tag("tr", tag(kind, name, class_="name"), *rest)
+
+    body = tag("tbody", *(line("td", *row) for row in rows))
+    return tag("div", tag("table", tag("thead", line("th", *titles)), body), class_="scroll")
+
+
 def document(title: str, *contents: Content) -> bytes:
     """A whole page, which may run no script and fetch nothing."""
     policy = "default-src 'none'; style-src 'unsafe-inline'"
@@ -44,18 +56,3 @@ def document(title: str, *contents: Content) -> bytes:
     )
     page = tag("html", head, tag("body", tag("main", *contents)), lang="en")
     return b"<!DOCTYPE html>\n" + tostring(page, encoding="utf-8", method="html") + b"\n"
-
-
-def number(value: float) -> str:
-    """Three significant digits, or all of the whole ones."""
-    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}" if value else "0"
-
-
-def duration(seconds: float) -> str:
-    units = ((7200, 3600, "h"), (120, 60, "min"), (1, 1, "s"), (1e-3, 1e-3, "ms"))
-    size, unit = next((each[1:] for each in units if seconds >= each[0]), (1e-6, "µs"))
-    return f"{number(seconds / size)} {unit}" if seconds else "0 s"
-
-
-def count(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'s' * (amount != 1)}"

@@ -11,8 +11,9 @@ from tenset.learning.models.importance import importance_of
 from tenset.learning.models.metrics import ScoredTask
 from tenset.learning.models.network_scores import Evaluation, score_network
 from tenset.records.catalog import NetworkTasks, identity
-from tenset.report.charts import Plot, bar, linear_axis
-from tenset.report.markup import Content, count, document, duration, note, section, tag
+from tenset.report.charts import bar, score_plot
+from tenset.report.markup import Content, document, note, section, table, tag
+from tenset.report.wording import counted, duration
 
 _DOTS, _WORST_TASKS, _FEATURES = 1200, 8, 12
 
@@ -39,7 +40,7 @@ def models_page(
         "Cost models compared",
         tag("h1", "Cost models compared"),
         note(
-            f"On {count(records, 'record')} of {count(len(tasks), 'task')}. Tasks without a "
+            f"On {counted(records, 'record')} of {counted(len(tasks), 'task')}. Tasks without a "
             " successful record are left out."
         ),
         *(note(tag("code", file), f": {model.description}") for file, model in models.items()),
@@ -73,15 +74,6 @@ def models_page(
     )
 
 
-def _table(titles: Sequence[str], rows: Iterable[Sequence[Content]]) -> Element:
-    def line(kind: str, cells: Sequence[Content]) -> Element:
-        rest = (tag(kind, cell) for cell in cells[1:])
-        return tag("tr", tag(kind, cells[0], class_="name"), *rest)
-
-    body = tag("tbody", *(line("td", row) for row in rows))
-    return tag("div", tag("table", tag("thead", line("th", titles)), body), class_="scroll")
-
-
 def _top_k(scored: Mapping[str, Scored], networks: Sequence[NetworkTasks]) -> Element:
     figures = {  # [model, k]
         network.name: np.array(
@@ -92,47 +84,42 @@ def _top_k(scored: Mapping[str, Scored], networks: Sequence[NetworkTasks]) -> El
     if len(figures) > 1:
         figures["mean"] = np.mean(list(figures.values()), axis=0)
     rows: list[Sequence[Content]] = []
-    for name, table in figures.items():
-        for position, (file, values) in enumerate(zip(scored, table, strict=True)):
+    for name, grid in figures.items():
+        for position, (file, values) in enumerate(zip(scored, grid, strict=True)):
             cells = (
-                tag("b" if value == best and len(table) > 1 else "span", f"{value:.3f}")
-                for value, best in zip(values, table.max(axis=0), strict=True)
+                tag("b" if value == best and len(grid) > 1 else "span", f"{value:.3f}")
+                for value, best in zip(values, grid.max(axis=0), strict=True)
             )
             rows.append(["" if position else name, file, bar(values[0], "good"), *cells])
-    return _table(["Network", "Model", "", "Top-1", "Top-5", "Top-10"], rows)
+    return table(["Network", "Model", "", "Top-1", "Top-5", "Top-10"], rows)
 
 
 def _scatter(tasks: Scored, names: Mapping[str, str]) -> Element:
-    speeds = {key: each.latency_seconds.min() / each.latency_seconds for key, each in tasks.items()}
     scores = np.concatenate([task.scores for task in tasks.values()])
-    labels = np.concatenate(list(speeds.values()))
-    plot = Plot(
-        linear_axis("the model's score", min(0, scores.min()), max(1, scores.max())),
-        linear_axis("speed over the task's best", 0, 1),
-    )
+    labels = np.concatenate([task.labels for task in tasks.values()])
+    plot, diagonal = score_plot("the model's score", scores.min(), scores.max())
     step = -(-len(scores) // _DOTS)
     dots = (
         plot.dot(x, y, 2, "good" if y else "failed", f"{y:.2f}")
         for x, y in zip(scores[::step], labels[::step], strict=True)
     )
     picks = (
-        plot.dot(task.scores.max(), speeds[key][task.scores.argmax()], 3, "speed", names[key])
+        plot.dot(task.scores.max(), task.labels[task.scores.argmax()], 3, "speed", names[key])
         for key, task in tasks.items()
     )
-    diagonal = plot.line([(0, 0), (1, 1)], "ideal")
     return plot.draw(tag("g", *dots, fill_opacity=0.3), tag("g", *picks), diagonal)
 
 
 def _worst(tasks: Scored, networks: Sequence[NetworkTasks], names: Mapping[str, str]) -> Element:
     losses: dict[str, tuple[float, str]] = {}  # the largest share, and in which network
     for network in networks:
-        calls = {identity(task): task.calls for task in network.tasks if identity(task) in tasks}
-        ideal = sum(weight * tasks[key].latency_seconds.min() for key, weight in calls.items())
-        for key, weight in calls.items():
+        calls_of = {identity(task): task.calls for task in network.tasks if identity(task) in tasks}
+        ideal = sum(calls * tasks[key].latency_seconds.min() for key, calls in calls_of.items())
+        for key, calls in calls_of.items():
             scores, latency_seconds = tasks[key]
             lost = latency_seconds[scores.argmax()] - latency_seconds.min()
-            if weight and lost:
-                losses[key] = max(losses.get(key, (0, "")), (weight * lost / ideal, network.name))
+            if calls and lost:
+                losses[key] = max(losses.get(key, (0, "")), (calls * lost / ideal, network.name))
     rows = []
     for key in sorted(losses, key=losses.__getitem__, reverse=True)[:_WORST_TASKS]:
         (scores, latency_seconds), (share, name) = tasks[key], losses[key]
@@ -142,7 +129,7 @@ def _worst(tasks: Scored, networks: Sequence[NetworkTasks], names: Mapping[str, 
         best = duration(latency_seconds.min())
         rows.append([f"{names[key]} in {name}", best, *outcome, f"{rank:,} of {len(scores):,}"])
     titles = ["Task", "Best", "Pick", "Loss", "Rank"]
-    return _table(titles, rows) if rows else note("Every first pick is its task's best program.")
+    return table(titles, rows) if rows else note("Every first pick is its task's best program.")
 
 
 def _features(shares: Mapping[str, float]) -> Element:
@@ -153,4 +140,4 @@ def _features(shares: Mapping[str, float]) -> Element:
         [tag("code", name), bar(share / largest, "good"), f"{share:.1%}"]
         for name, share in islice(shares.items(), _FEATURES)
     ]
-    return _table(["Feature", "", "Share"], rows)
+    return table(["Feature", "", "Share"], rows)

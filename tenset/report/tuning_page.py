@@ -5,9 +5,10 @@ from xml.etree.ElementTree import Element
 
 from tenset.errors import ProgramError
 from tenset.program.nest import loop_nest
-from tenset.records.tuning_log import MeasureErrorNo, Trial, TuningLog
-from tenset.report.charts import Plot, bar, linear_axis, positive_axis
-from tenset.report.markup import Content, count, document, duration, note, number, section, tag
+from tenset.records.record import ERROR_NAMES
+from tenset.records.tuning_log import Trial, TuningLog
+from tenset.report.charts import Plot, bar, linear_axis, positive_axis, score_plot
+from tenset.report.markup import Content, document, note, section, table, tag
 from tenset.report.summary import (
     TaskSummary,
     latency_history,
@@ -15,6 +16,7 @@ from tenset.report.summary import (
     succeeded,
     summarize_tasks,
 )
+from tenset.report.wording import counted, duration, number
 
 OPEN_NESTS = 3  # those of the slowest tasks; the others unfold on a click
 
@@ -25,7 +27,7 @@ def tuning_page(log: TuningLog) -> bytes:
     return document(
         f"{task_file.network}: tuning report",
         tag("h1", task_file.network),
-        note(tag("code", str(task_file.target)), f" on {count(task_file.cores, 'thread')}"),
+        note(tag("code", str(task_file.target)), f" on {counted(task_file.cores, 'thread')}"),
         _headlines(log, summaries, peak_gflops),
         *_warnings(log, summaries),
         tag(
@@ -64,8 +66,8 @@ def _headlines(log: TuningLog, summaries: list[TaskSummary], peak_gflops: float)
 
 
 def _cause(trial: Trial) -> str:
-    names = {error.value: error.name.lower().replace("_", " ") for error in MeasureErrorNo}
-    return names.get(trial.error, f"error {trial.error}") if trial.error else "no time recorded"
+    name = ERROR_NAMES.get(trial.error, f"error {trial.error}").replace("_", " ")
+    return name if trial.error else "no time recorded"
 
 
 def _causes(trials: list[Trial]) -> str:
@@ -76,9 +78,9 @@ def _causes(trials: list[Trial]) -> str:
 def _warnings(log: TuningLog, summaries: list[TaskSummary]) -> list[Element]:
     sentences = []
     if missing := sum(not each.winner for each in summaries):
-        sentences.append(f"The estimate leaves out {count(missing, 'task')} with no success.")
+        sentences.append(f"The estimate leaves out {counted(missing, 'task')} with no success.")
     if failed := sum(not succeeded(trial) for trial in log.trials):
-        sentences.append(f"{count(failed, 'trial')} failed: {_causes(log.trials)}.")
+        sentences.append(f"{counted(failed, 'trial')} failed: {_causes(log.trials)}.")
     return [tag("p", " ".join(sentences), class_="warning")] if sentences else []
 
 
@@ -124,19 +126,18 @@ def _predictions(summaries: list[TaskSummary]) -> list[Element]:
     if not points:
         return [note("The log holds no predictions.")]
     scores = [score for score, _, _ in points]
-    plot = Plot(
-        linear_axis("the cost model's score", min(0, *scores), max(1, *scores)),
-        linear_axis("speed over the task's best", 0, 1),
-    )
+    plot, diagonal = score_plot("the cost model's score", min(scores), max(scores))
     radius, opacity = (3.5, 0.65) if len(points) < 600 else (2, 0.35)
     dots = (plot.dot(x, y, radius, "good" if y else "failed", hint) for x, y, hint in points)
-    chart = plot.draw(tag("g", *dots, fill_opacity=opacity), plot.line([(0, 0), (1, 1)], "ideal"))
+    chart = plot.draw(tag("g", *dots, fill_opacity=opacity), diagonal)
     text = "A dot is a trial; a perfect model would put all on the diagonal. "
     if not all(speed for _, speed, _ in points):
         text += "Failed trials are red. "
     right, pairs = ordered_pairs(summaries)
     if pairs:
-        text += f"The model put {right / pairs:.0%} of {count(pairs, 'pair')} of one task's trials "
+        text += (
+            f"The model put {right / pairs:.0%} of {counted(pairs, 'pair')} of one task's trials "
+        )
         text += "in the right order."
     return [chart, note(text)]
 
@@ -147,38 +148,29 @@ def _task_table(summaries: list[TaskSummary], peak_gflops: float) -> list[Elemen
     full_gflops = max([peak_gflops, *(each.gflops for each in summaries)]) or 1
     rows = []
     for each in summaries:
-        name: Content = each.task.name
+        row: list[Content] = [each.task.name, f"{each.task.calls:,}"]
         if each.winner:
-            name = tag("a", name, href=f"#task-{each.position}")
-            figures = [
-                tag("td", duration(each.winner.latency_seconds)),
-                tag("td", f"{each.network_seconds / total:.1%}"),
-                tag("td", bar(each.network_seconds / longest, "good")),
-                tag("td", number(each.gflops)),
-                tag("td", bar(each.gflops / full_gflops, "speed", peak_gflops / full_gflops)),
+            row[0] = tag("a", each.task.name, href=f"#task-{each.position}")
+            row += [
+                duration(each.winner.latency_seconds),
+                f"{each.network_seconds / total:.1%}",
+                bar(each.network_seconds / longest, "good"),
+                number(each.gflops),
+                bar(each.gflops / full_gflops, "speed", peak_gflops / full_gflops),
             ]
         else:
             reason = f"all failed: {_causes(each.trials)}" if each.trials else "no trials"
-            figures = [tag("td", reason, colspan="5", class_="missing")]
+            row.append(tag("td", reason, colspan="5", class_="missing"))
         failed = sum(not succeeded(trial) for trial in each.trials)
-        cells = (
-            tag("td", name, class_="name"),
-            tag("td", f"{each.task.calls:,}"),
-            *figures,
-            tag("td", f"{len(each.trials):,}"),
-            tag("td", f"{failed:,}" if failed else ""),
-            tag("td", duration(sum(trial.seconds for trial in each.trials))),
-        )
-        rows.append(tag("tr", *cells))
+        spent = duration(sum(trial.seconds for trial in each.trials))
+        rows.append([*row, f"{len(each.trials):,}", f"{failed:,}" if failed else "", spent])
     titles = ("Calls", "Latency", "Share", "", "GFLOPS", "", "Trials", "Failed", "Trial time")
-    header = tag("tr", tag("th", "Task", class_="name"), *(tag("th", title) for title in titles))
     text = "Latency is of one call, and share is of the network's estimated latency. "
     if peak_gflops:
         text += f"The line marks the machine's peak, {number(peak_gflops)} GFLOPS. "
     if 0 < peak_gflops < full_gflops:
         text += "GFLOPS count the direct computation, so a variant that does less can pass it."
-    table = tag("table", tag("thead", header), tag("tbody", *rows))
-    return [note(text), tag("div", table, class_="scroll")]
+    return [note(text), table(["Task", *titles], rows)]
 
 
 def _winners(summaries: list[TaskSummary]) -> list[Element]:

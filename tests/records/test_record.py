@@ -1,4 +1,5 @@
 import codecs
+import itertools
 import json
 import re
 from pathlib import Path
@@ -15,6 +16,7 @@ from tenset.records.record import (
     MAX_LINE_BYTES,
     MAX_STEPS,
     METASCHEDULE,
+    _unjoined,
     append_records,
     json_line,
     log_lines,
@@ -126,3 +128,11 @@ def test_zstd_frames_may_end_anywhere(tmp_path):
     frames = [zstandard.compress(text[at : at + 777]) for at in range(0, len(text), 777)]
     (tmp_path / "x.zst").write_bytes(b"".join(frames))
     assert [line for _, line in log_lines(tmp_path / "x.zst")] == text.split()
+
+
+def test_the_fast_way_to_split_lines_agrees_with_the_plain_one(tmp_path):
+    pieces = [b"", b" ", b"\r", b"\xef\xbb\xbf", b"#", b"{", b'{"i": [["a"]], "v": "v0.6"}', b"x"]
+    lines = [b"".join(parts) + b"\n" for parts in itertools.product(pieces, repeat=4)]
+    (tmp_path / "log.json").write_bytes(b"".join(lines))
+    plain = [(n, part) for n, line in enumerate(lines, 1) for part in _unjoined(line) if part]
+    assert list(log_lines(tmp_path / "log.json")) == plain

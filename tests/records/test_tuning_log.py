@@ -10,15 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tenset.errors import TensetError
-from tenset.records.record import RecordError, parse_record
-from tenset.records.tuning_log import (
-    MeasureErrorNo,
-    append_trials,
-    append_winners,
-    read_tuning_log,
-    task_file_of,
-    write_task_file,
-)
+from tenset.records.record import MeasureErrorNo, RecordError, parse_record
+from tenset.records.task_file import task_file_of, write_task_file
+from tenset.records.tuning_log import append_trials, append_winners, read_tuning_log
 
 SAMPLE = Path(__file__).parent / "samples" / "made-up-v1.json"
 

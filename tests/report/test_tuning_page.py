@@ -11,16 +11,9 @@ from hypothesis import strategies as st
 from tenset.program.graph import ComputeGraph, compute, placeholder
 from tenset.program.target import parse_target
 from tenset.program.task import DIRECT, Program, Task
-from tenset.records.tuning_log import (
-    MeasureErrorNo,
-    TaskFile,
-    Trial,
-    TuningLog,
-    append_trials,
-    read_tuning_log,
-    task_file_of,
-    write_task_file,
-)
+from tenset.records.record import MeasureErrorNo
+from tenset.records.task_file import TaskFile, task_file_of, write_task_file
+from tenset.records.tuning_log import Trial, TuningLog, append_trials, read_tuning_log
 from tenset.report.charts import linear_axis, positive_axis
 from tenset.report.summary import latency_history, ordered_pairs, summarize_tasks
 from tenset.report.tuning_page import tuning_page

@@ -4,8 +4,8 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
@@ -23,11 +23,11 @@ from tenset.program.graph import ComputeGraph, compute, placeholder
 from tenset.program.machine import Machine, machine_of
 from tenset.program.operators.recognise import describe
 from tenset.program.target import Target, parse_target
-from tenset.records.catalog import Catalog, Workload, identity, machine_name
+from tenset.records.catalog import Catalog, Workload, identity, machine_name, stated_model
 from tenset.records.folders import machine_folder_of
 from tenset.records.graph_json import graph_to_json
 from tenset.records.record import Record, RecordError, error_name, log_lines, parse_record
-from tenset.records.scan import Skip
+from tenset.records.scan import Skip, Skips
 
 TARGET_KINDS = ("llvm", "cuda")
 NO_TASK = "no task file has its key"
@@ -43,18 +43,19 @@ class Batch(NamedTuple):
 
 
 @dataclass
-class Outcome:
+class BatchContents:
     chunks: list[Chunk] = field(default_factory=list)
     usable: dict[TaskOnMachine, list[int]] = field(default_factory=dict)  # positions in the log
     results: dict[TaskOnMachine, Results] = field(default_factory=dict)
-    skipped: dict[str, Skip] = field(default_factory=dict)  # by cause
+    skipped: Skips = field(default_factory=Skips)
     keys: list[str] = field(default_factory=list)  # that were looked up
     inferred: dict[str, str] = field(default_factory=dict)  # key to task, where no file has it
 
     def skip(self, cause: str, more: Skip) -> None:
-        first = self.skipped.get(cause, more._replace(lines=0))
-        line = min(first.line, more.line) if first.log == more.log else first.line
-        self.skipped[cause] = Skip(first.lines + more.lines, first.log, line)
+        self.skipped.add(cause, more.log, more.line, more.lines)
+
+
+Outcome = BatchContents
 
 
 class RecordContext(NamedTuple):
@@ -103,36 +104,33 @@ def load_featurizer() -> None:
     featurize(graph, machine_of(Target("llvm"), 1), [[]])
 
 
-_machine_folder_of = lru_cache(maxsize=1)(machine_folder_of)
-
-
 @dataclass(frozen=True)
 class BatchReader:
     catalog: Catalog
     selection: Selection
 
-    def survey(self, batch: Batch) -> Outcome:
+    def survey(self, batch: Batch) -> BatchContents:
         """Which lines each task has, without the cost of features."""
-        outcome = Outcome()
-        for context, group in self._grouped(batch, outcome, encodes=False):
-            usable = outcome.usable.setdefault(context.owner, [])
+        contents = BatchContents()
+        for context, group in self._grouped(batch, contents, encodes=False):
+            usable = contents.usable.setdefault(context.owner, [])
             usable += [batch.start + position for position in group.positions]
-        return outcome
+        return contents
 
-    def featurize(self, batch: Batch) -> Outcome:
-        outcome = Outcome()
-        for (owner, workload, machine), group in self._grouped(batch, outcome, encodes=True):
+    def featurize(self, batch: Batch) -> BatchContents:
+        contents = BatchContents()
+        for (owner, workload, machine), group in self._grouped(batch, contents, encodes=True):
             packs_weights = group.first.layout_rewrite != 0
             values, errors = featurize_encoded(
                 workload.graph, machine, group.programs, packs_weights
             )
             for position, error in compress(zip(group.positions, errors, strict=True), errors):
-                outcome.skip(error, Skip(1, batch.log, batch.lines[position][0]))
+                contents.skipped.add(error, batch.log, batch.lines[position][0])
             fits = [not error for error in errors]
             if lines := [batch.lines[position][1] for position in compress(group.positions, fits)]:
                 if workload.is_inferred:
-                    outcome.inferred[group.first.key] = owner.task
-                outcome.chunks.append(
+                    contents.inferred[group.first.key] = owner.task
+                contents.chunks.append(
                     Chunk(
                         *owner,
                         describe(workload.task.graph),
@@ -144,23 +142,22 @@ class BatchReader:
                         pack(b"\n".join(lines)),
                     )
                 )
-        return outcome
+        return contents
 
     def has_selected_task(self, log: Path) -> bool:
         passed: bytes | None = None  # how the lines of the last task that was not taken start
+        folder = machine_folder_of(log)
         for _, line in log_lines(log):
             if not (passed and line.startswith(passed)):
-                try:
+                with suppress(RecordError):
                     record = parse_record(line)
                     passed = line[: line.find(b"[[]")] if b"[[]" in line else None
-                    if self._context(log, record, _machine_folder_of(log.absolute())):
+                    if self._context(log, record, folder):
                         return True
-                except RecordError:
-                    continue
         return False
 
     def _grouped(
-        self, batch: Batch, outcome: Outcome, encodes: bool
+        self, batch: Batch, contents: BatchContents, encodes: bool
     ) -> Iterator[tuple[RecordContext, _Group]]:
         """Steps are encoded at once and let go, so that the next line's reuse their memory while
         it is in the cache."""
@@ -169,18 +166,13 @@ class BatchReader:
             try:
                 record = parse_record(line)
             except RecordError as error:
-                outcome.skip(str(error), Skip(1, batch.log, number))
+                contents.skipped.add(str(error), batch.log, number)
                 continue
-            task_part = (
-                record.key,
-                record.target,
-                record.hardware,
-                record.layout_rewrite != 0,
-                (latency_seconds := record.latency_seconds) > 0,
-            )
-            if not (group := groups.get(task_part)):
-                group = groups[task_part] = _Group(record)
-                outcome.keys.append(record.key)
+            latency_seconds, packs_weights = record.latency_seconds, record.layout_rewrite != 0
+            alike = record.key, record.target, record.hardware, packs_weights, latency_seconds > 0
+            if not (group := groups.get(alike)):
+                group = groups[alike] = _Group(record)
+                contents.keys.append(record.key)
                 try:
                     group.context = self._context(batch.log, record, batch.machine_folder)
                 except RecordError as error:
@@ -193,13 +185,13 @@ class BatchReader:
                 group.programs.append(encode(record.steps))
         for group in groups.values():
             if group.context:
-                results = outcome.results.setdefault(group.context.owner, Counter())
+                results = contents.results.setdefault(group.context.owner, Counter())
                 results += Counter({SUCCESS: len(group.positions) - group.failures.total()})
                 results += group.failures
                 yield group.context, group
             elif group.cause:
                 first_line = batch.lines[group.positions[0]][0]
-                outcome.skip(group.cause, Skip(len(group.positions), batch.log, first_line))
+                contents.skipped.add(group.cause, batch.log, first_line, len(group.positions))
 
     def _context(self, log: Path, record: Record, folder: str) -> RecordContext | None:
         context = context_of(self.catalog, self.selection, log, record, folder)
@@ -213,7 +205,7 @@ def context_of(
     selection: Selection,
     log: Path,
     record: Record,
-    machine_folder: str | None = None,
+    machine_folder: str,
 ) -> RecordContext | None:
     """None if the record is not selected. Raises RecordError if it cannot be used."""
     try:
@@ -224,9 +216,7 @@ def context_of(
         raise RecordError(OTHER_TARGET)
     if not (workload := catalog.find(log, record.key)):
         raise RecordError(NO_TASK)
-    model = target.option("model")
-    if model in ("", "unknown"):  # TVM's default
-        model = _machine_folder_of(log.absolute()) if machine_folder is None else machine_folder
+    model = stated_model(target) or machine_folder
     try:
         if not selection.takes(workload, model):
             return None

@@ -32,9 +32,7 @@ def wholly_failed(results: Mapping[TaskOnMachine, Results]) -> dict[TaskOnMachin
 
 def all_failed(results: Iterable[Results], which: str = "") -> str:
     """Such as "all 5 trials failed (3 run_timeout_error, 2 wrong_answer_error)"."""
-    total = Counter[str]()
-    for each in results:
-        total.update(each)
+    total = sum(results, Counter[str]())
     kinds = ", ".join(f"{count:,} {name}" for name, count in total.most_common())
     trials = f"all {total.total():,} trials" if total.total() > 1 else "the only trial"
     return f"{trials}{f' {which}' * bool(which)} failed ({kinds})"

@@ -13,9 +13,8 @@ import numpy as np
 
 from tenset.learning.dataset.batches import (
     Batch,
+    BatchContents,
     BatchReader,
-    Outcome,
-    Skip,
     batches_of,
     load_featurizer,
     record_lines,
@@ -34,6 +33,7 @@ from tenset.learning.dataset.store import (
 )
 from tenset.learning.dataset.stored_features import state_of
 from tenset.learning.dataset.workers import ordered_map
+from tenset.records.scan import Skips
 
 Progress = Callable[[int, int], None]  # logs reached, and logs in all
 
@@ -54,7 +54,7 @@ class Summary:
     sizes: dict[TaskOnMachine, int]  # of the tasks that are left
     names: dict[TaskOnMachine, str]
     too_small: list[int]  # the sizes of the tasks that were dropped
-    skipped: dict[str, Skip]  # by cause
+    skipped: Skips
     inferred: list[str]  # the workload keys of the written tasks that no task file has
     logs: int
     reused_logs: int
@@ -63,55 +63,44 @@ class Summary:
 
 
 class Pipeline:
-    """Passes over logs, which count the lines that they cannot use in `total`."""
+    """Passes over logs, which count the lines that they cannot use in `skipped`."""
 
-    def __init__(
-        self,
-        reader: BatchReader,
-        workers: int = 1,
-        progress: Progress = lambda *_: None,
-        ray: Any = None,
-    ) -> None:
+    def __init__(self, reader: BatchReader, workers: int, progress: Progress, ray: Any) -> None:
         """With `ray`, the module, its cluster does the work of the `workers`."""
-        self.reader = reader
-        self._workers, self._ray = workers, ray
-        self._progress = progress
-        self.total = Outcome(results=defaultdict(Counter))
+        self.reader, self._workers, self._progress, self._ray = reader, workers, progress, ray
+        self.skipped = Skips()
+        self.surveyed = defaultdict[TaskOnMachine, Results](Counter)
 
     def chunks(self, logs: Sequence[Path]) -> Iterator[Chunk]:
-        for _, outcome in self.featurized(logs):
-            self.count(outcome.skipped)
-            yield from outcome.chunks
+        for _, contents in self.featurized(logs):
+            self.skipped.merge(contents.skipped)
+            yield from contents.chunks
 
     def featurized(
         self, logs: Sequence[Path], only: Mapping[Path, np.ndarray] | None = None
-    ) -> Iterator[tuple[Batch, Outcome]]:
+    ) -> Iterator[tuple[Batch, BatchContents]]:
         """`only` has the positions of the lines to take from each log. Nothing is counted."""
         if logs and not self._ray:
             load_featurizer()
         if logs:
             yield from self._run(self.reader.featurize, logs, only)
 
-    def count(self, skipped: Mapping[str, Skip]) -> None:
-        for cause, skip in skipped.items():
-            self.total.skip(cause, skip)
-
     def survey(self, logs: Sequence[Path]) -> dict[TaskOnMachine, list[tuple[Path, np.ndarray]]]:
         lines: dict[TaskOnMachine, list[tuple[Path, np.ndarray]]] = {}
-        for batch, outcome in self._run(self.reader.survey, logs, None):
-            self.count(outcome.skipped)
-            for owner, results in outcome.results.items():
-                self.total.results[owner] += results
-            for owner, taken in outcome.usable.items():
+        for batch, contents in self._run(self.reader.survey, logs, None):
+            self.skipped.merge(contents.skipped)
+            for owner, results in contents.results.items():
+                self.surveyed[owner] += results
+            for owner, taken in contents.usable.items():
                 lines.setdefault(owner, []).append((batch.log, np.array(sorted(taken), np.uint32)))
         return lines
 
     def _run(
         self,
-        work: Callable[[Batch], Outcome],
+        work: Callable[[Batch], BatchContents],
         logs: Sequence[Path],
         only: Mapping[Path, np.ndarray] | None,
-    ) -> Iterator[tuple[Batch, Outcome]]:
+    ) -> Iterator[tuple[Batch, BatchContents]]:
         def lines_of(log: Path) -> Iterator[tuple[int, bytes]]:
             if only is None:
                 return record_lines(log)
@@ -120,13 +109,13 @@ class Pipeline:
 
         positions = {log: position for position, log in enumerate(logs)}
         batches = (batch for log in logs for batch in batches_of(log, lines_of(log)))
-        for batch, outcome in (
+        for batch, contents in (
             read_on_ray(self._ray, self.reader, work.__name__, batches)
             if self._ray
             else ordered_map(work, batches, self._workers)
         ):
             self._progress(positions[batch.log] + 1, len(logs))
-            yield batch, outcome
+            yield batch, contents
 
 
 def make_dataset(
@@ -158,18 +147,19 @@ def make_dataset(
         if len(failed) < len(kept):
             (scratch / "dataset").replace(out_file)
     for log, part in zip(logs, writer.parts, strict=True):
-        pipeline.count({cause: Skip(n, log, line) for cause, (n, line) in part.skipped.items()})
+        for cause, (lines, line) in part.skipped.items():
+            pipeline.skipped.add(cause, log, line, lines)
     tasks = {owner.task for owner in kept}
     inferred = {key: task for part in writer.parts for key, task in part.inferred.items()}
     return Summary(
         kept,
         {entry.owner: entry.name for entry in entries},
         [*too_small, *dropped.values()],
-        pipeline.total.skipped,
+        pipeline.skipped,
         [key for key, task in inferred.items() if task in tasks],
         len(logs),
         reused_logs,
-        pipeline.total.results or results,
+        pipeline.surveyed or results,
         failed,
     )
 
@@ -198,17 +188,16 @@ def _write_parts(
                     if not results[entry.owner][SUCCESS]:
                         results[entry.owner] += results_of(unpickled_chunk(pickled))
                 continue
-            part, total = writer.start(Part()), Outcome()
-            for _, outcome in next(by_log)[1]:
-                for chunk in outcome.chunks:
+            part, skipped = writer.start(Part()), Skips()
+            for _, contents in next(by_log)[1]:
+                for chunk in contents.chunks:
                     writer.add(chunk)
-                for owner, more in outcome.results.items():
+                for owner, more in contents.results.items():
                     results[owner] += more
-                for cause, skip in outcome.skipped.items():
-                    total.skip(cause, skip)
-                part.meanings |= {key: fingerprints.of_key(log, key) for key in outcome.keys}
-                part.inferred |= outcome.inferred
-            part.skipped = {cause: (skip.lines, skip.line) for cause, skip in total.skipped.items()}
+                skipped.merge(contents.skipped)
+                part.meanings |= {key: fingerprints.of_key(log, key) for key in contents.keys}
+                part.inferred |= contents.inferred
+            part.skipped = {cause: (skip.lines, skip.line) for cause, skip in skipped.items()}
             if state_of(log) == states[log]:  # else what was read is not what was hashed
                 part.fingerprint = prints[log]
     return sum(map(bool, found.values()))
@@ -223,13 +212,11 @@ def _sample_lines(
     owners = sorted(owner for owner, size in sizes.items() if size >= sampling.min_sample_size)
     chosen: dict[Path, list[np.ndarray]] = {}
     for position in generator.permutation(len(owners))[: sampling.tasks]:
-        size = sizes[owners[position]]
+        owner = owners[position]
         # A generator of its own, so that another task's growth leaves this sample as it is.
-        entropy = sampling.seed, zlib.crc32(repr(tuple(owners[position])).encode())
-        taken = np.random.default_rng(entropy).permutation(size) < (
-            sampling.records_of_task or size
-        )
-        for log, usable in lines[owners[position]]:
+        own = np.random.default_rng((sampling.seed, zlib.crc32(repr(tuple(owner)).encode())))
+        taken = own.permutation(sizes[owner]) < (sampling.records_of_task or sizes[owner])
+        for log, usable in lines[owner]:
             chosen.setdefault(log, []).append(usable[taken[: len(usable)]])
             taken = taken[len(usable) :]
     return (

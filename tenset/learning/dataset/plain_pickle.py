@@ -38,11 +38,7 @@ def canonical(value: object) -> bytes:
 
 
 def loads(content: bytes) -> Any:
-    return load(io.BytesIO(content))
-
-
-def load(file: IO[bytes]) -> Any:
-    return _PlainUnpickler(file).load()
+    return _PlainUnpickler(io.BytesIO(content)).load()
 
 
 @contextmanager
@@ -55,7 +51,7 @@ def reading(
         raise TensetError(f"{path}: no such file; {fix}")
     with path.open("rb") as file:
         try:
-            header = load(file)
+            header = _PlainUnpickler(file).load()
             if header["format"] != f"tenset {kind}":
                 raise TensetError(f"{path}: is not a {kind}; {fix}")
             if header["version"] != version:

@@ -70,14 +70,8 @@ class Fingerprints:
 
     def of_key(self, log: Path, key: str) -> bytes:
         """Of what the task files say. What is inferred without them depends on the log alone."""
-        infers, self._catalog.infers = self._catalog.infers, False
-        try:
-            workload = self._catalog.find(log, key)
-        finally:
-            self._catalog.infers = infers
-        if not workload or workload.is_inferred:
-            return b""
-        return _digest(self._of_task(workload.task), workload.variant)
+        workload = self._catalog.filed(log, key)
+        return _digest(self._of_task(workload.task), workload.variant) if workload else b""
 
     def _of_task_set(self, tasks: TaskSet) -> list[bytes]:
         return sorted({self._of_task(task) for network in tasks.networks for task in network.tasks})

@@ -11,7 +11,7 @@ from tenset.program.task import Task
 from tenset.records.catalog import Catalog, NetworkTasks, Workload, identity
 from tenset.records.tenset_tasks import PickledTask
 
-HOLD_OUTS = {
+_HOLD_OUTS = {
     "resnet-50": ("resnet_50",),
     "all_five": ("resnet_18", "resnet_50", "mobilenet_v2", "resnext_50", "bert_tiny", "bert_base"),
 }
@@ -77,7 +77,10 @@ def batch_size_1(catalog: Catalog) -> TaskSet:
     return TaskSet([network for network in catalog.networks if network.shape[:1] == (1,)])
 
 
-def held_out(catalog: Catalog, name: str) -> TaskSet:
-    """resnet-50 is that network at every shape; all_five has its networks at batch 1."""
+def held_out(catalog: Catalog, name: str) -> tuple[TaskSet, list[str]]:
+    """With the networks that no task file has. resnet-50 is that network at every shape; all_five
+    has its networks at batch 1."""
     among = catalog.networks if name == "resnet-50" else batch_size_1(catalog).networks
-    return TaskSet([network for network in among if zoo_name(network.name) in HOLD_OUTS[name]])
+    found = {zoo_name(network.name) for network in among}
+    networks = [network for network in among if zoo_name(network.name) in _HOLD_OUTS[name]]
+    return TaskSet(networks), [each for each in _HOLD_OUTS[name] if each not in found]

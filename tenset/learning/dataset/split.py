@@ -1,5 +1,7 @@
 """Divide a dataset into records to train on and records to test on."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from tenset.errors import TensetError
@@ -9,6 +11,10 @@ from tenset.learning.dataset.store import Measurements
 def rows_by_group(groups: np.ndarray) -> list[np.ndarray]:
     order = np.argsort(groups, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
+
+
+def slices(rows: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
 def training_rows(dataset: Measurements, scheme: str, ratio: float, seed: int) -> np.ndarray:

@@ -3,12 +3,12 @@
 Each is a pickle of plain values. The last 12 bytes are the index's offset and checksum.
 """
 
-import dataclasses
 import os
 import struct
 import zlib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -104,16 +104,16 @@ class Entry(NamedTuple):
         return TaskOnMachine(self.task, self.machine)
 
 
-@dataclasses.dataclass
+@dataclass
 class Part:
     """What one log gave, and what that depended on. It has no labels, which depend on all logs."""
 
     fingerprint: bytes = b""  # empty if the part is never to be reused
-    meanings: dict[str, bytes] = dataclasses.field(default_factory=dict)  # by workload key
-    inferred: dict[str, str] = dataclasses.field(default_factory=dict)  # key to task
-    skipped: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)  # count, line
+    meanings: dict[str, bytes] = field(default_factory=dict)  # by workload key
+    inferred: dict[str, str] = field(default_factory=dict)  # key to task
+    skipped: dict[str, tuple[int, int]] = field(default_factory=dict)  # count, line
     offset: int = 0
-    entries: list[Entry] = dataclasses.field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)
 
 
 class DatasetWriter:
@@ -122,22 +122,18 @@ class DatasetWriter:
     def __init__(self, file: IO[bytes]) -> None:
         self.parts: list[Part] = []
         self._file = file
-        plain_pickle.dump(
-            {"format": "tenset dataset", "version": _VERSION, "feature_version": FEATURE_VERSION},
-            file,
-        )
+        header = {"format": "tenset dataset", "version": _VERSION}
+        plain_pickle.dump(header | {"feature_version": FEATURE_VERSION}, file)
 
     def start(self, part: Part) -> Part:
         """The chunks that follow belong to the copy of `part` that this returns."""
-        self.parts.append(dataclasses.replace(part, offset=self._file.tell(), entries=[]))
+        self.parts.append(replace(part, offset=self._file.tell(), entries=[]))
         return self.parts[-1]
 
     def add(self, chunk: Chunk) -> None:
         pickled = plain_pickle.canonical(chunk._asdict())
-        records = len(chunk.latency_seconds)
-        self.copy(
-            Entry(*chunk.owner, chunk.name, records, len(pickled), zlib.crc32(pickled)), pickled
-        )
+        sizes = len(chunk.latency_seconds), len(pickled)
+        self.copy(Entry(*chunk.owner, chunk.name, *sizes, zlib.crc32(pickled)), pickled)
 
     def copy(self, entry: Entry, pickled: bytes) -> None:
         self._file.write(pickled)
@@ -229,14 +225,14 @@ def read_programs(path: Path, taken: np.ndarray) -> Iterator[Programs]:
                 yield programs
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Measurements:
     """All of a dataset but its features: 12 bytes a record."""
 
     tasks: list[TaskOnMachine]
     latency_seconds: np.ndarray
     groups: np.ndarray  # each record's position in `tasks`
-    feature_list: FeatureList = dataclasses.field(default=LOOP_NEST, kw_only=True)
+    feature_list: FeatureList = field(default=LOOP_NEST, kw_only=True)
 
     @property
     def labels(self) -> np.ndarray:
@@ -244,7 +240,7 @@ class Measurements:
         return labels_of(self.latency_seconds, self.groups)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Dataset(Measurements):
     features: np.ndarray  # float16 [record, feature]
 

@@ -1,6 +1,7 @@
 """Features that stay on disk, and are read in batches as often as a model asks."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,22 +20,17 @@ def state_of(path: Path) -> tuple[int, ...] | None:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+@dataclass(frozen=True, eq=False)
 class StoredFeatures:
     """The float16 rows of some datasets that a mask takes. `states` has each file's `state_of`
     from before its latencies were read."""
 
-    def __init__(
-        self,
-        states: Mapping[Path, object],
-        taken: np.ndarray,
-        feature_list: FeatureList = LOOP_NEST,
-    ) -> None:
-        self.feature_list = feature_list
-        self._states = states
-        self._taken = taken
+    states: Mapping[Path, object]
+    taken: np.ndarray
+    feature_list: FeatureList = LOOP_NEST
 
     def __len__(self) -> int:
-        return int(np.count_nonzero(self._taken))
+        return int(np.count_nonzero(self.taken))
 
     def batches(self, size: int) -> Iterator[np.ndarray]:
         """All but the last have `size` rows, wherever chunks and files end."""
@@ -59,27 +55,27 @@ class StoredFeatures:
 
     def pieces(self) -> Iterator[Programs]:
         """Those of each chunk that has some."""
-        left = self._taken
-        for path in self._states:
+        left = self.taken
+        for path in self.states:
             own, left = np.split(left, [sum(self._chunk_sizes(path))])
             yield from read_programs(path, own)
 
     def take(self, positions: np.ndarray) -> "StoredFeatures":
         """The positions are sorted."""
-        taken = np.zeros_like(self._taken)
-        taken[np.flatnonzero(self._taken)[positions]] = True
-        return StoredFeatures(self._states, taken, self.feature_list)
+        taken = np.zeros_like(self.taken)
+        taken[np.flatnonzero(self.taken)[positions]] = True
+        return replace(self, taken=taken)
 
     def dealt(self, count: int) -> list[np.ndarray]:
         """The positions of the rows, in at most `count` shares. Chunks are dealt in turn like
         cards, so each share is of all machines and tasks, and is read without the others."""
-        sizes = [size for path in self._states for size in self._chunk_sizes(path)]
-        rows = np.array(list(map(np.count_nonzero, np.split(self._taken, np.cumsum(sizes)))))
+        sizes = [size for path in self.states for size in self._chunk_sizes(path)]
+        rows = np.array(list(map(np.count_nonzero, np.split(self.taken, np.cumsum(sizes)))))
         rows = rows[rows > 0]
         owners = (np.arange(len(rows), dtype=np.int32) % count).repeat(rows)
         return [np.flatnonzero(owners == share) for share in range(min(count, len(rows)))]
 
     def _chunk_sizes(self, path: Path) -> list[int]:
-        if state_of(path) != self._states[path]:
+        if state_of(path) != self.states[path]:
             raise TensetError(f"{path}: changed while it was in use; run the command again")
         return chunk_sizes(path)

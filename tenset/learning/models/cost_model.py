@@ -22,10 +22,10 @@ FILE_VERSION = 1
 
 @dataclass(frozen=True)
 class Settings:
-    """Each model reads those that apply to it."""
+    """Each model reads those that its line in `kinds.py` names."""
 
-    objective: str = "regression"  # or "rank"; of xgb and lgbm
-    epochs: int = 50  # these three are of mlp
+    objective: str = "regression"  # or "rank"
+    epochs: int = 50
     batch_norm: bool = False
     sigmoid: bool = False
 
@@ -34,7 +34,6 @@ class CostModel(ABC):
     """A kind of model fills in the abstract methods. Until it has learnt, its scores are random."""
 
     name: str
-    can_use_gpu = False
 
     def __init__(self, seed: int, settings: Settings) -> None:
         self.seed, self.settings = seed, settings
@@ -93,8 +92,7 @@ class CostModel(ABC):
             self.feature_list, self._learnt = programs.feature_list, len(groups)
 
     def require(self, feature_list: FeatureList) -> None:
-        if self.feature_list not in (None, feature_list):
-            assert self.feature_list
+        if self.feature_list and self.feature_list != feature_list:
             raise TensetError(
                 f"{self.file or self.name}: has learnt from {self.feature_list.origin}, and these "
                 f"are {feature_list.origin}; train a model on such records"

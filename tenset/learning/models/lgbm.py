@@ -29,9 +29,9 @@ class LgbmModel(TreeModel):
     name = "lgbm"
 
     def _regress(
-        self, features: np.ndarray, targets: np.ndarray, weights: np.ndarray, growth: Growth
+        self, features: np.ndarray, targets: np.ndarray, sample_weights: np.ndarray, growth: Growth
     ) -> _Forest:
-        data = lightgbm.Dataset(features.astype(np.float32), targets, weight=weights)
+        data = lightgbm.Dataset(features.astype(np.float32), targets, weight=sample_weights)
         return self._train(data, len(targets), growth, {"objective": "regression"})
 
     def _rank(

@@ -29,6 +29,10 @@ class ScoredTask(NamedTuple):
     scores: np.ndarray
     latency_seconds: np.ndarray  # infinite for a failed run
 
+    @property
+    def labels(self) -> np.ndarray:
+        return self.latency_seconds.min() / self.latency_seconds
+
 
 def _ranked(scores: np.ndarray, values: np.ndarray) -> np.ndarray:
     return values[np.argsort(-scores, kind="stable")]
@@ -75,11 +79,11 @@ def metrics_of(scores: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> Me
 
 
 def top_k_score(tasks: Iterable[tuple[int, ScoredTask]], k: int) -> float:
-    """For a network's (weight, task) pairs: its latency with the best programs, over its latency
+    """For a network's (calls, task) pairs: its latency with the best programs, over its latency
     with the best of each task's k top-ranked programs."""
     ideal = picked = 0.0
-    for weight, (scores, latency_seconds) in tasks:
+    for calls, (scores, latency_seconds) in tasks:
         best = latency_seconds.min()
-        ideal += weight * best
-        picked += weight * min(_ranked(scores, latency_seconds)[:k].min(), best / _LEAST_LABEL)
+        ideal += calls * best
+        picked += calls * min(_ranked(scores, latency_seconds)[:k].min(), best / _LEAST_LABEL)
     return float(ideal / picked)

@@ -7,24 +7,24 @@ from types import ModuleType
 import numpy as np
 
 from tenset.learning.dataset.programs import Examples, Programs
+from tenset.learning.dataset.split import slices
 from tenset.learning.models.arrays import Arrays, arrays_from_bytes, arrays_to_bytes
 from tenset.learning.models.calibration import Scale, line_to_labels
 from tenset.learning.models.cost_model import CostModel, Settings
-from tenset.learning.models.extras import import_with_extra
+from tenset.learning.models.kinds import import_with_extra
 from tenset.learning.models.mlp_network import inputs_for, scores_of
 
 _UPDATE_EPOCHS = 5
 _NEW_SHARE = 1 / 5  # of all records; with more since the last full training, it is done again
-_SCORED_ROWS = 1 << 11
+_BATCH_ROWS = 1 << 11
 
 
 def _training() -> ModuleType:
-    return import_with_extra("tenset.learning.models.mlp_training", "torch", "training mlp", "mlp")
+    return import_with_extra("mlp_training", "torch", "training mlp", "mlp")
 
 
 class MlpModel(CostModel):
     name = "mlp"
-    can_use_gpu = True
 
     def __init__(self, seed: int, settings: Settings) -> None:
         super().__init__(seed, settings)
@@ -41,13 +41,8 @@ class MlpModel(CostModel):
         return self._line.to_labels(self._scores(programs.features)).astype(np.float32)
 
     def _scores(self, features: np.ndarray) -> np.ndarray:
-        batches = np.split(features, range(_SCORED_ROWS, len(features), _SCORED_ROWS))
-        return np.concatenate(
-            [
-                scores_of(rows, self._inputs, self._weights, self.settings.sigmoid)
-                for rows in batches
-            ]
-        )
+        network = self._inputs, self._weights, self.settings.sigmoid
+        return np.concatenate([scores_of(rows, *network) for rows in slices(features, _BATCH_ROWS)])
 
     def _fit(self, examples: Examples) -> None:
         self._base, self._fully_trained = {}, 0

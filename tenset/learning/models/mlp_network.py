@@ -1,4 +1,4 @@
-"""The segment-sum network in NumPy: its inputs, and its scores. `mlp_training.py` is its twin.
+"""The segment-sum network in NumPy: its inputs, and its scores.
 
 Two layers encode each statement, the codes are summed over the program, and two residual layers
 and a linear head follow.
@@ -48,6 +48,8 @@ def statements_of(features: np.ndarray, inputs: Arrays) -> tuple[np.ndarray, np.
 
 
 def scores_of(features: np.ndarray, inputs: Arrays, weights: Arrays, sigmoid: bool) -> np.ndarray:
+    """The twin of `mlp_training.Network`, which trains. A test compares them."""
+
     def linear(name: str, values: np.ndarray) -> np.ndarray:
         return values @ weights[f"{name}.weight"].T + weights[f"{name}.bias"]
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from tenset.learning.dataset.programs import Examples
-from tenset.learning.dataset.split import rows_by_group
+from tenset.learning.dataset.split import rows_by_group, slices
 from tenset.learning.models.arrays import Arrays
 from tenset.learning.models.cost_model import Settings
 from tenset.learning.models.mlp_network import NORM_EPSILON, statements_of
@@ -25,6 +25,8 @@ _TASKS_FOR_EACH_HELD_OUT = 10
 
 
 class Network(nn.Module):
+    """The twin of `mlp_network.scores_of`, which scores without PyTorch. A test compares them."""
+
     def __init__(self, width: int, settings: Settings) -> None:
         super().__init__()
         self.encode0, self.encode1 = nn.Linear(width, _HIDDEN), nn.Linear(_HIDDEN, _HIDDEN)
@@ -54,8 +56,8 @@ def lambda_rank_loss(
 
         gains, now = 2**labels - 1, discounts(scores)
         gains = gains / (is_same.float() @ (gains * discounts(labels))).clamp(min=1e-9)
-        weights = (gains[:, None] - gains).clamp(min=0) * (now[:, None] - now).abs() * is_same
-    return (weights * nn.functional.softplus(scores - scores[:, None])).sum()
+        pair_weights = (gains[:, None] - gains).clamp(min=0) * (now[:, None] - now).abs() * is_same
+    return (pair_weights * nn.functional.softplus(scores - scores[:, None])).sum()
 
 
 def _import_compiler() -> None:
@@ -126,13 +128,9 @@ def train(
 
 def _batches(tasks: list[np.ndarray], generator: np.random.Generator) -> list[np.ndarray]:
     """Runs of one task's records, so that a batch has pairs. Small tasks share a batch."""
-    runs = [
-        run
-        for rows in tasks
-        for run in np.split(generator.permutation(rows), range(_BATCH, len(rows), _BATCH))
-    ]
+    runs = [run for rows in tasks for run in slices(generator.permutation(rows), _BATCH)]
     order = np.concatenate([runs[number] for number in generator.permutation(len(runs))])
-    return [rows for rows in np.split(order, range(_BATCH, len(order), _BATCH)) if len(rows) > 1]
+    return [rows for rows in slices(order, _BATCH) if len(rows) > 1]
 
 
 def _weights_of(network: Network) -> Arrays:

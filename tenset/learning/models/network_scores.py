@@ -72,7 +72,7 @@ def score_tasks(models: Sequence[CostModel], chunks: Iterable[Chunk]) -> Evaluat
 def metrics_of_tasks(tasks: Collection[ScoredTask]) -> Metrics:
     return metrics_of(
         np.concatenate([task.scores for task in tasks]),
-        np.concatenate([task.latency_seconds.min() / task.latency_seconds for task in tasks]),
+        np.concatenate([task.labels for task in tasks]),
         np.arange(len(tasks)).repeat([len(task.scores) for task in tasks]),
     )
 
@@ -86,10 +86,5 @@ def score_network(network: NetworkTasks, scored: Mapping[str, ScoredTask]) -> Ne
     ]
     if not measured:
         return None
-    return NetworkScore(
-        top_k_score(measured, 1),
-        top_k_score(measured, 5),
-        top_k_score(measured, 10),
-        len(measured),
-        len(network.tasks),
-    )
+    top1, top5, top10 = (top_k_score(measured, k) for k in (1, 5, 10))
+    return NetworkScore(top1, top5, top10, len(measured), len(network.tasks))

@@ -17,11 +17,11 @@ from tenset.learning.models.cost_model import CostModel, Settings
 _METHODS = ("fit", "predict", "state", "restore")
 
 
-def name_of(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
+def name_of(kind: str | type) -> str:
+    return kind if isinstance(kind, str) else f"{kind.__module__}:{kind.__qualname__}"
 
 
-def find_class(name: str) -> type:
+def _find_class(name: str) -> type:
     """As `python -m` would, it also looks in the current folder."""
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
@@ -51,9 +51,10 @@ def _widened(programs: Programs) -> Programs:
 
 
 class OwnModel(CostModel):
-    def __init__(self, name: str, kind: type, seed: int) -> None:
+    def __init__(self, kind: str | type, seed: int) -> None:
         super().__init__(seed, Settings())
-        self.name = name
+        self.name = name = name_of(kind)
+        kind = _find_class(kind) if isinstance(kind, str) else kind
         if missing := [each for each in _METHODS if not callable(getattr(kind, each, None))]:
             raise TensetError(
                 f"{name}: has no method {missing[0]}; a cost model needs {', '.join(_METHODS)}"
@@ -77,13 +78,11 @@ class OwnModel(CostModel):
             scores = np.array(self._own.predict(_widened(programs)), np.float32)
         if scores.shape != (len(programs),):
             fault = f"the shape {scores.shape} for {len(programs)} programs"
+        elif not np.isfinite(scores).all():
+            fault = "a value that is not finite"
         else:
-            fault = "" if np.isfinite(scores).all() else "a value that is not finite"
-        if fault:
-            raise TensetError(
-                f"{self.name}: predict gave {fault}; return one finite score for each"
-            )
-        return scores
+            return scores
+        raise TensetError(f"{self.name}: predict gave {fault}; return one finite score for each")
 
     def _fit(self, examples: Examples) -> None:
         self._learn("fit", examples)

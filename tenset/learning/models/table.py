@@ -1,30 +1,16 @@
-"""The cost models by name. A model's library is imported only when the model is asked for."""
+"""Make and load cost models by name. A model's library is imported only when it is asked for."""
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
 
 from tenset.errors import TensetError
 from tenset.learning.dataset import plain_pickle
 from tenset.learning.features.names import FEATURE_VERSION
 from tenset.learning.models.cost_model import FILE_VERSION, CostModel, Settings
-from tenset.learning.models.extras import import_with_extra
-from tenset.learning.models.own import OwnModel, find_class, name_of
+from tenset.learning.models.kinds import MODELS, import_with_extra
+from tenset.learning.models.own import OwnModel, name_of
 
-Kind = str | type  # a name below, module:Class, or that class itself
-
-
-class _Entry(NamedTuple):
-    class_name: str  # in the module of the model's name
-    extra_library: str = ""
-
-
-MODELS = {
-    "xgb": _Entry("XgbModel"),
-    "mlp": _Entry("MlpModel"),
-    "lgbm": _Entry("LgbmModel", "lightgbm"),
-    "random": _Entry("RandomModel"),
-}
+Kind = str | type  # a name in `MODELS`, module:Class, or that class itself
 
 
 def check_name(name: str) -> str:
@@ -44,18 +30,16 @@ def file_of(name: str) -> Path:
 
 
 def new_model(kind: Kind, seed: int = 0, settings: Settings | None = None) -> CostModel:
-    if isinstance(kind, type):
-        return OwnModel(name_of(kind), kind, seed)
-    if check_name(kind) not in MODELS:
-        return OwnModel(kind, find_class(kind), seed)
-    class_name, library = MODELS[kind]
-    module = import_with_extra(f"tenset.learning.models.{kind}", library, kind, kind)
+    if isinstance(kind, type) or check_name(kind) not in MODELS:
+        return OwnModel(kind, seed)
+    class_name, _, library = MODELS[kind]
+    module = import_with_extra(kind, library, kind, kind)
     return getattr(module, class_name)(seed, settings or Settings())
 
 
 def load_model(path: Path, kinds: Collection[Kind] = ()) -> CostModel:
     """A researcher's class must be among `kinds`, because a file never chooses what code runs."""
-    named = {name_of(kind) if isinstance(kind, type) else kind: kind for kind in kinds}
+    named = {name_of(kind): kind for kind in kinds}
     with plain_pickle.reading(path, "model", FILE_VERSION, "train") as (content, _):
         name = content["name"]
         if ":" in name and name not in named:
@@ -77,7 +61,7 @@ def load_model(path: Path, kinds: Collection[Kind] = ()) -> CostModel:
 def load_model_of(path: Path, kind: Kind | None) -> CostModel:
     """It must be of that kind, if one is given."""
     model = load_model(path, [kind] if kind else [])
-    if kind and model.name != (name := name_of(kind) if isinstance(kind, type) else kind):
+    if kind and model.name != (name := name_of(kind)):
         raise TensetError(f"{path}: holds {model.name}, not {name}; name that, or another file")
     return model
 

@@ -19,7 +19,7 @@ class Growth(NamedTuple):
     rounds: int
     depth: int
     rate: float
-    least_leaf: int  # a leaf's weight
+    least_leaf: int  # the least sum of a leaf's sample weights
     row_share: float
     column_share: float
     bins: int
@@ -41,7 +41,7 @@ class Forest(Protocol):
 
 
 def targets_of(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """With their weights. Both favour the top of the ranking, which alone a search measures."""
+    """With their sample weights. Both favour the ranking's top, which alone a search measures."""
     gains = gains_of(labels, FIT_SCALE.steepness)
     return gains, 0.5 + gains
 
@@ -80,9 +80,9 @@ class TreeModel(CostModel):
             self._trust = trust_in(scores, labels, examples.groups) if in_full else 1
             # The best of a few trials is not the task's best, so a task's level says nothing.
             residuals = centred(labels - self._trust * scores, examples.groups)
-        weights = 0.5 + labels  # with few trials, the slow ones teach as well
+        sample_weights = 0.5 + labels  # with few trials, the slow ones teach as well
         growth = _FULL_UPDATE if in_full else _UPDATE
-        self._correction = [self._regress(features, residuals, weights, growth)]
+        self._correction = [self._regress(features, residuals, sample_weights, growth)]
 
     def parts(self) -> list[bytes]:
         base = [
@@ -96,7 +96,7 @@ class TreeModel(CostModel):
 
     @abstractmethod
     def _regress(
-        self, features: np.ndarray, targets: np.ndarray, weights: np.ndarray, growth: Growth
+        self, features: np.ndarray, targets: np.ndarray, sample_weights: np.ndarray, growth: Growth
     ) -> Forest: ...
 
     @abstractmethod

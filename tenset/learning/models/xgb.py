@@ -14,6 +14,7 @@ import xgboost
 
 from tenset.errors import TensetError
 from tenset.learning.dataset.scratch import scratch_folder
+from tenset.learning.dataset.split import slices
 from tenset.learning.dataset.stored_features import StoredFeatures
 from tenset.learning.models import trees
 from tenset.learning.models.calibration import Scale
@@ -61,7 +62,6 @@ class _Forest:
 
 class XgbModel(TreeModel):
     name = "xgb"
-    can_use_gpu = True
 
     def _fit_stored(self, features: StoredFeatures, labels: np.ndarray, groups: np.ndarray) -> None:
         if len(labels) <= _IN_MEMORY_ROWS or self.settings.objective == "rank":
@@ -96,29 +96,30 @@ class XgbModel(TreeModel):
                 ) from None
 
     def _regress(
-        self, features: np.ndarray, targets: np.ndarray, weights: np.ndarray, growth: Growth
+        self, features: np.ndarray, targets: np.ndarray, sample_weights: np.ndarray, growth: Growth
     ) -> _Forest:
-        whole = _Share(partial(_slices, features), np.arange(len(features)))
-        return self._regress_shares([whole], targets, weights, growth)
+        whole = _Share(partial(slices, features, BATCH_ROWS), np.arange(len(features)))
+        return self._regress_shares([whole], targets, sample_weights, growth)
 
     def _regress_shares(
         self,
         shares: Sequence[_Share],
         targets: np.ndarray,
-        weights: np.ndarray,
+        sample_weights: np.ndarray,
         growth: Growth,
         cache: Path | None = None,
     ) -> _Forest:
         """Each share in turn grows its part of the trees, on what the earlier ones get wrong."""
-        targets, weights = np.asarray(targets, np.float32), _rounded(weights.astype(np.float32))
+        targets = np.asarray(targets, np.float32)
+        sample_weights = _rounded(sample_weights.astype(np.float32))
         settings = self._settings_for(growth, len(targets))
-        settings["base_score"] = float(np.average(targets.astype(float), weights=weights))
+        settings["base_score"] = float(np.average(targets.astype(float), weights=sample_weights))
         width = max(_used_width(share.rows) for share in shares)
         if cache:  # it holds the first share and one other
             _check_room(cache, sum(len(share.positions) for share in shares[:2]), width)
         booster = first = None
         for number, (rows, positions) in enumerate(shares):
-            batches = _Batches(rows, targets[positions], weights[positions], width, cache)
+            batches = _Batches(rows, targets[positions], sample_weights[positions], width, cache)
             # All have the first one's bins, or earlier trees would misplace their rows.
             matrix = batches.matrix(growth.bins, settings.get("nthread"), first)
             first = first or matrix
@@ -136,7 +137,7 @@ class XgbModel(TreeModel):
     ) -> _Forest:
         # One thread, because the order of the sums would change the model.
         settings = self._settings_for(growth, len(labels)) | _RANKING | {"nthread": 1}
-        used = features[:, : _used_width(lambda: _slices(features))].astype(np.float32)
+        used = features[:, : _used_width(partial(slices, features, BATCH_ROWS))].astype(np.float32)
         matrix = xgboost.QuantileDMatrix(used, labels, qid=groups, max_bin=growth.bins, nthread=1)
         return _Forest(xgboost.train(settings, matrix, growth.rounds).save_raw())
 
@@ -164,13 +165,13 @@ class _Batches(xgboost.DataIter):
         self,
         rows: Rows,
         targets: np.ndarray,
-        weights: np.ndarray,
+        sample_weights: np.ndarray,
         width: int,
-        cache: Path | None = None,
+        cache: Path | None,
     ) -> None:
         super().__init__(cache_prefix=str(cache / "xgb") if cache else None, on_host=False)
-        self._rows, self._targets, self._weights, self._width = rows, targets, weights, width
-        self._is_given_up = False
+        self._targets, self._sample_weights = targets, sample_weights
+        self._rows, self._width, self._is_given_up = rows, width, False
         self.reset()
 
     def reset(self) -> None:
@@ -186,12 +187,12 @@ class _Batches(xgboost.DataIter):
         input_data(
             data=features[:, : self._width].astype(np.float32),
             label=self._targets[taken],
-            weight=self._weights[taken],
+            weight=self._sample_weights[taken],
         )
         return True
 
     def gradients(self, scores: np.ndarray, _: object) -> tuple[np.ndarray, np.ndarray]:
-        return _rounded((scores - self._targets) * self._weights), self._weights
+        return _rounded((scores - self._targets) * self._sample_weights), self._sample_weights
 
     def matrix(
         self, max_bin: int, threads: int | None, bins_of: xgboost.DMatrix | None
@@ -204,10 +205,6 @@ class _Batches(xgboost.DataIter):
                 return future.result()
             finally:
                 self._is_given_up = not future.done()
-
-
-def _slices(features: np.ndarray) -> Iterator[np.ndarray]:
-    return (features[start : start + BATCH_ROWS] for start in range(0, len(features), BATCH_ROWS))
 
 
 def _used_width(rows: Rows) -> int:

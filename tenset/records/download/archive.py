@@ -33,6 +33,10 @@ def check_free_space(subject: Path, needed_bytes: int, purpose: str) -> None:
         )
 
 
+def _not_tensets(archive: Path, cause: str) -> TensetError:
+    return TensetError(f"{archive}: {cause}; use TenSet's own archive")
+
+
 def unpack(archive: Path, name: str, progress: Progress) -> None:
     """Make the folder `name` here, from the archive's folder of that name.
 
@@ -51,9 +55,7 @@ def unpack(archive: Path, name: str, progress: Progress) -> None:
             "delete it and download it again"
         ) from error
     except (FileExistsError, NotADirectoryError) as error:
-        raise TensetError(
-            f"{archive}: has two entries of one name; use TenSet's own archive"
-        ) from error
+        raise _not_tensets(archive, "has two entries of one name") from error
     except OSError as error:
         raise TensetError(
             f"{archive}: cannot be unpacked ({error.strerror or error}); "
@@ -66,17 +68,13 @@ def _checked_entries(
 ) -> list[zipfile.ZipInfo]:
     """Those under `name`. Their stated sizes bind, as zipfile reads no entry past its own."""
     if len(entries) > MAX_ENTRIES:
-        raise TensetError(
-            f"{archive}: has {len(entries):,} entries, over the limit of {MAX_ENTRIES:,}; "
-            "use TenSet's own archive"
-        )
+        cause = f"has {len(entries):,} entries, over the limit of {MAX_ENTRIES:,}"
+        raise _not_tensets(archive, cause)
     for entry in entries:
         path = PurePosixPath(entry.filename)
         if path.is_absolute() or ".." in path.parts or stat.S_ISLNK(entry.external_attr >> 16):
-            raise TensetError(
-                f"{archive}: {entry.filename[:200]!r} is a link or leads out of the folder; "
-                "use TenSet's own archive"
-            )
+            cause = f"{entry.filename[:200]!r} is a link or leads out of the folder"
+            raise _not_tensets(archive, cause)
     entries = [entry for entry in entries if entry.filename.startswith(f"{name}/")]
     records = f"{name}/{MEASURE_RECORDS.name}/"
     if not any(entry.filename.startswith(records) for entry in entries):
@@ -86,10 +84,8 @@ def _checked_entries(
         )
     total_bytes = sum(entry.file_size for entry in entries)
     if total_bytes > MAX_UNPACKED_BYTES:
-        raise TensetError(
-            f"{archive}: unpacks to {total_bytes / 1e9:,.0f} GB, over the limit of "
-            f"{MAX_UNPACKED_BYTES / 1e9:,.0f} GB; use TenSet's own archive"
-        )
+        size, limit = (f"{each / 1e9:,.0f} GB" for each in (total_bytes, MAX_UNPACKED_BYTES))
+        raise _not_tensets(archive, f"unpacks to {size}, over the limit of {limit}")
     check_free_space(archive, total_bytes + _BLOCK_BYTES * len(entries), "unpacking")
     return entries
 

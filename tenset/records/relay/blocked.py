@@ -14,10 +14,15 @@ def blocked_convolutions(inputs: Sequence[Shape], output: Shape, _: Shape) -> It
         return
     data, weight = placeholder("data", inputs[0]), placeholder("weight", inputs[1])
     if (data.shape[0], weight.shape[0], weight.shape[5]) == (output[0], output[1], output[4]):
-        for padded in (True, False):
-            windows = likeliest_windows(weight.shape[2:4], data.shape[2:4], output[2:4], padded)
-            if windows and padded == is_padded(windows):
-                yield from _convolve([data], [weight], output, windows)
+        for windows in _padded_and_not(weight.shape[2:4], data.shape[2:4], output[2:4]):
+            yield from _convolve([data], [weight], output, windows)
+
+
+def _padded_and_not(sizes: Shape, source: Shape, result: Shape) -> Iterator[list[Window]]:
+    for padded in (True, False):
+        windows = likeliest_windows(sizes, source, result, padded)
+        if windows and padded == is_padded(windows):
+            yield windows
 
 
 def _convolve(
@@ -60,10 +65,8 @@ def packed_convolutions(
     channels, sizes = data.shape[1], weight.shape[2:]
     if len(extents) in (7, 8) and extents[1] * extents[4] == output[1]:
         if weight.shape[0] == output[1] and weight.shape[1] in (1, channels):
-            for padded in (True, False):
-                windows = likeliest_windows(sizes, data.shape[2:], output[2:], padded)
-                if windows and padded == is_padded(windows):
-                    yield from _packed([data], [weight], output, windows, extents[4])
+            for windows in _padded_and_not(sizes, data.shape[2:], output[2:]):
+                yield from _packed([data], [weight], output, windows, extents[4])
         windows = transposed_windows(sizes, data.shape[2:], output[2:])
         if windows and weight.shape[:2] == (channels, output[1]):
             spread, flipped = _spread(data, windows), _flipped(weight)
@@ -164,10 +167,8 @@ def _grouped(
         read = data_vec(g, n, c // block, row, c % block, column)
         return read * kernel_vec(g, f, c // block, *taps, c % block, lane)
 
-    shape, axes = (
-        (groups, batch, filters // lanes, *output[2:], lanes),
-        "g n oc_chunk oh ow oc_block",
-    )
+    shape = (groups, batch, filters // lanes, *output[2:], lanes)
+    axes = "g n oc_chunk oh ow oc_block"
     blocked = compute("conv", shape, element, axes, (depth, *sizes), "ic kh kw")
     unpacked = compute(
         "output_unpack",

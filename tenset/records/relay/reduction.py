@@ -93,15 +93,10 @@ def _reduced(
         at = dict(zip([*kept, *over], indices, strict=True))
         return element(*(at[axis] for axis in range(len(shape))))
 
-    return compute(
-        name,
-        [1 if axis in over else shape[axis] for axis in kept],
-        read,
-        "" if is_softmax else numbered_axes(len(kept)),
-        [shape[axis] for axis in over],
-        "k" if is_softmax else " ".join(f"k{axis}" for axis in over),
-        reducer,
-    )
+    output = [1 if axis in over else shape[axis] for axis in kept]
+    axes = "" if is_softmax else numbered_axes(len(kept))
+    reduce_axes = "k" if is_softmax else " ".join(f"k{axis}" for axis in over)
+    return compute(name, output, read, axes, [shape[axis] for axis in over], reduce_axes, reducer)
 
 
 def means(inputs: Sequence[Shape], output: Shape, _: Shape) -> Iterator[list[Stage]]:

@@ -107,17 +107,20 @@ def test_the_mlp_trains_in_full_only_when_over_a_fifth_is_new(monkeypatch):
     assert calls == [(100, 5), (20, 5), (121, 10), (30, 5)]
 
 
-@pytest.mark.parametrize("kind", ["mlp", "mlp with norm and sigmoid"])
-def test_numpy_scores_as_pytorch_does(kind):
+@pytest.mark.parametrize("batch_norm", [False, True])
+@pytest.mark.parametrize("sigmoid", [False, True])
+def test_numpy_scores_as_pytorch_does(batch_norm, sigmoid, monkeypatch):
     import torch
 
     from tenset.learning.models.mlp_network import statements_of
     from tenset.learning.models.mlp_training import Network
 
-    model = fitted(kind)
+    monkeypatch.setattr("tenset.learning.models.mlp._BATCH_ROWS", 100)
+    monkeypatch.setitem(KINDS, "mlp", Settings(epochs=2, batch_norm=batch_norm, sigmoid=sigmoid))
+    model = fitted("mlp")
     rows, owners = statements_of(FEATURES, model._inputs)
     assert np.bincount(owners)[:2].tolist() == [2, 3]
-    network = Network(rows.shape[1], KINDS[kind]).eval()
+    network = Network(rows.shape[1], model.settings).eval()
     network.load_state_dict({name: torch.tensor(each) for name, each in model._weights.items()})
     expected = network(torch.tensor(rows), torch.tensor(owners), len(FEATURES)).detach()
     np.testing.assert_allclose(model._scores(FEATURES), expected.numpy(), atol=1e-4)
