@@ -5,9 +5,7 @@ import time
 from typing import Any
 
 from tenset.cli import collecting
-from tenset.cli.flags import (
-    add_seed,
-)
+from tenset.cli.flags import add_seed
 from tenset.cli.values import seconds
 from tenset.errors import TensetError
 from tenset.frontend import zoo

@@ -6,10 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tenset.cli.elsewhere import add_ray_argument, add_rpc_arguments, note
-from tenset.cli.flags import (
-    add_number,
-    add_threads,
-)
+from tenset.cli.flags import add_number, add_threads
 from tenset.cli.progress import shown_progress
 from tenset.report.wording import counted
 from tenset.system.imports import import_quickly

@@ -7,9 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tenset.cli.flags import (
-    add_file,
-)
+from tenset.cli.flags import add_file
 from tenset.cli.progress import Show
 from tenset.errors import TensetError
 

@@ -4,9 +4,7 @@ import argparse
 from typing import Any
 
 from tenset.cli.collecting import add_machine_arguments, machine_named
-from tenset.cli.flags import (
-    add_number,
-)
+from tenset.cli.flags import add_number
 from tenset.frontend import zoo
 
 

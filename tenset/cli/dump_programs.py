@@ -9,10 +9,7 @@ from tenset.cli.collecting import (
     in_range,
     machine_named,
 )
-from tenset.cli.flags import (
-    add_number,
-    add_seed,
-)
+from tenset.cli.flags import add_number, add_seed
 from tenset.report.wording import counted
 
 

@@ -6,17 +6,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from tenset.cli.flags import (
-    TENSETS_MACHINE,
-    add_file,
-    add_list,
-    add_truth,
-)
+from tenset.cli.flags import TENSETS_MACHINE, add_file, add_list, add_truth
 from tenset.cli.make_dataset import shown_pipeline
-from tenset.cli.printing import (
-    print_passed_over,
-    print_skipped,
-)
+from tenset.cli.printing import print_passed_over, print_skipped
 from tenset.cli.train import print_metrics
 from tenset.errors import TensetError
 from tenset.system.files import check_replaceable, replacing

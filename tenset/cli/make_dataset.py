@@ -9,19 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tenset.cli.elsewhere import add_ray_argument
-from tenset.cli.flags import (
-    LOGS_HELP,
-    add_file,
-    add_list,
-    add_number,
-    add_seed,
-    add_tasks,
-)
-from tenset.cli.printing import (
-    print_failed_tasks,
-    print_passed_over,
-    print_skipped,
-)
+from tenset.cli.flags import LOGS_HELP, add_file, add_list, add_number, add_seed, add_tasks
+from tenset.cli.printing import print_failed_tasks, print_passed_over, print_skipped
 from tenset.cli.progress import shown_progress
 from tenset.errors import TensetError
 from tenset.report.wording import counted

@@ -4,9 +4,7 @@ import argparse
 from typing import Any
 
 from tenset.cli import collecting
-from tenset.cli.flags import (
-    add_number,
-)
+from tenset.cli.flags import add_number
 from tenset.cli.values import at_least, seconds
 from tenset.errors import TensetError
 

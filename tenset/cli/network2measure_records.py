@@ -6,14 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from tenset.cli.estimate_latency import is_usual, same_network
-from tenset.cli.flags import (
-    TENSETS_MACHINE,
-    add_file,
-    add_number,
-)
-from tenset.cli.printing import (
-    print_skipped,
-)
+from tenset.cli.flags import TENSETS_MACHINE, add_file, add_number
+from tenset.cli.printing import print_skipped
 from tenset.errors import TensetError
 from tenset.report.wording import counted
 

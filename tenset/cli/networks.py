@@ -4,11 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from tenset.cli.flags import (
-    add_file,
-    add_number,
-    add_seed,
-)
+from tenset.cli.flags import add_file, add_number, add_seed
 from tenset.cli.values import named_shape
 from tenset.errors import TensetError
 from tenset.frontend import zoo

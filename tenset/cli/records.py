@@ -7,19 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from tenset.cli.flags import (
-    LOGS_HELP,
-    add_file,
-    add_json,
-    add_tasks,
-)
-from tenset.cli.printing import (
-    cell,
-    escaped,
-    milliseconds,
-    print_passed_over,
-    print_skipped,
-)
+from tenset.cli.flags import LOGS_HELP, add_file, add_json, add_tasks
+from tenset.cli.printing import cell, escaped, milliseconds, print_passed_over, print_skipped
 from tenset.errors import TensetError
 from tenset.report.wording import counted
 

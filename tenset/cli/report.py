@@ -4,9 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from tenset.cli.flags import (
-    add_file,
-)
+from tenset.cli.flags import add_file
 from tenset.errors import TensetError
 from tenset.system.files import check_replaceable, replacing
 

@@ -5,9 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
-from tenset.cli.flags import (
-    add_number,
-)
+from tenset.cli.flags import add_number
 from tenset.errors import TensetError
 
 T = TypeVar("T")

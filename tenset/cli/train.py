@@ -10,16 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tenset.cli.flags import (
-    add_file,
-    add_list,
-    add_number,
-    add_seed,
-    add_truth,
-)
-from tenset.cli.printing import (
-    print_failed_tasks,
-)
+from tenset.cli.flags import add_file, add_list, add_number, add_seed, add_truth
+from tenset.cli.printing import print_failed_tasks
 from tenset.cli.values import ratio
 from tenset.errors import TensetError
 from tenset.learning.models.kinds import MODELS, models_with

@@ -201,11 +201,7 @@ class BatchReader:
 
 
 def context_of(
-    catalog: Catalog,
-    selection: Selection,
-    log: Path,
-    record: Record,
-    machine_folder: str,
+    catalog: Catalog, selection: Selection, log: Path, record: Record, machine_folder: str
 ) -> RecordContext | None:
     """None if the record is not selected. Raises RecordError if it cannot be used."""
     try:

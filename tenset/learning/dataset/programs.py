@@ -58,9 +58,7 @@ class Programs:
         """By positions or by a mask."""
         positions = np.arange(len(self))[rows]
         return Programs(
-            self.features[rows],
-            lambda: [self.sources[row] for row in positions],
-            self.feature_list,
+            self.features[rows], lambda: [self.sources[row] for row in positions], self.feature_list
         )
 
 
