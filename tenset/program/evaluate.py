@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import scipy.special
 
 from tenset.program.dtype import DType
 from tenset.program.expression import (
@@ -39,6 +38,12 @@ def _cast(values: np.ndarray, source: DType, dtype: DType) -> np.ndarray:
     return dtype.to_storage(source.from_storage(values))
 
 
+def _special(name: str, x: Any) -> Any:
+    import scipy.special  # slow to import, and most workers never need it
+
+    return getattr(scipy.special, name)(x)
+
+
 def _extreme(beats: np.ufunc, a: Any, b: Any) -> Any:
     """Of 0 and -0, the second, as in kernels."""
     return np.where(beats(a, b) | (a != a), a, b)
@@ -67,9 +72,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "le": np.less_equal,
     "eq": np.equal,
     "ne": np.not_equal,
-    "erf": scipy.special.erf,
+    "erf": partial(_special, "erf"),
     "sigmoid": lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))),
-    "normal_cdf": scipy.special.ndtr,
+    "normal_cdf": partial(_special, "ndtr"),
     "select": np.where,
     "if": np.where,
     "pick": lambda position, *choices: np.choose(position, choices, mode="clip"),
