@@ -10,7 +10,7 @@ from tenset.api.task import Task
 from tenset.backend.cuda import device
 from tenset.backend.cuda.source import check_limits
 from tenset.backend.emit import Emitter
-from tenset.backend.kernel import compile_kernel, generate_code
+from tenset.backend.kernel import compile_kernel, generate_code, graph_for
 from tenset.backend.targets import host_target, resolve_target
 from tenset.errors import ProgramError, TensetError
 from tenset.measure.jit import load_kernel
@@ -87,5 +87,5 @@ class Function:
 
 def assembly_of(graph: ComputeGraph, steps: Steps, target_text: str | None) -> str:
     target = resolve_target(target_text)
-    function = Emitter(loop_nest(graph, steps), target).function("kernel")
+    function = Emitter(loop_nest(graph_for(graph, target), steps), target).function("kernel")
     return str(generate_code(function, "kernel", target).inspect_source("asm"))

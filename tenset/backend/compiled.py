@@ -27,10 +27,9 @@ class CompiledKernel:
         packed = tabulate(packing.load, packing.axes, {packing.load.tensor: values})
         return np.ascontiguousarray(np.broadcast_to(packed, [a.extent for a in packing.axes]))
 
-    def prepared_size(self, position: int) -> int:
-        packing = self.packings[position]
-        axes = packing.axes if packing else self.graph.inputs[position].axes
-        return math.prod(axis.extent for axis in axes)
+    def prepared_bytes(self, position: int) -> int:
+        packing, stage = self.packings[position], self.graph.inputs[position]
+        return math.prod(axis.extent for axis in (packing or stage).axes) * stage.dtype.itemsize
 
     def derived(self, position: int, values: np.ndarray, original: Stage) -> np.ndarray:
         """The same as the variant has it, before any packing."""
@@ -38,8 +37,10 @@ class CompiledKernel:
         if layout := layout_of(stage):
             values = to_blocks(values, layout)
         elif stage.recipe:
-            numbers = stage.dtype.from_storage(values).reshape(original.shape)
+            numbers = original.dtype.from_storage(values).reshape(original.shape)
             values = stage.dtype.to_storage(transform_weights(stage.recipe, numbers))
+        elif stage.dtype != original.dtype:
+            values = original.dtype.from_storage(values)
         return np.ascontiguousarray(values).reshape(stage.shape)
 
     def restore(self, output: np.ndarray) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from dataclasses import replace
 from typing import Any
 
 import tvm
@@ -10,7 +11,9 @@ from tvm import tirx
 from tenset.backend.compiled import CompiledKernel
 from tenset.backend.emit import Emitter
 from tenset.backend.executable import Kernel
-from tenset.backend.targets import tvm_target
+from tenset.backend.targets import converts_float16, tvm_target
+from tenset.program.dtype import FLOAT32, DType
+from tenset.program.expression import Expression, Load, rewrite
 from tenset.program.graph import ComputeGraph
 from tenset.program.nest import loop_nest
 from tenset.program.steps import Steps
@@ -18,6 +21,7 @@ from tenset.program.target import Target
 
 
 def compile_kernel(graph: ComputeGraph, steps: Steps, target: Target) -> CompiledKernel:
+    graph = graph_for(graph, target)
     nest = loop_nest(graph, steps)
     symbol = "kernel_" + hashlib.sha256(f"{graph.digest} {steps}".encode()).hexdigest()[:16]
     emitter = Emitter(nest, target)
@@ -28,6 +32,28 @@ def compile_kernel(graph: ComputeGraph, steps: Steps, target: Target) -> Compile
         kernel = Kernel(symbol, file.read(), emitter.scratch_bytes)
     packings = tuple(emitter.buffers[stage.name].packing for stage in graph.inputs)
     return CompiledKernel(kernel, graph, packings)
+
+
+def graph_for(graph: ComputeGraph, target: Target) -> ComputeGraph:
+    """Where the CPU cannot widen float16, a reduction's weights are widened as they are packed.
+
+    In a register tile, the integer instructions that do it would cost more than the products.
+    """
+    summed = {name for stage in graph.stages if stage.reduce_axes for name in stage.producers}
+    names = {s.name for s in graph.inputs if s.is_weight and s.dtype is DType.FLOAT16} & summed
+    if not names or converts_float16(target):
+        return graph
+
+    def widen(load: Load) -> Expression:
+        return replace(load, dtype=FLOAT32) if load.tensor in names else load
+
+    stages = (
+        replace(stage, dtype=FLOAT32)
+        if stage.name in names
+        else replace(stage, body=stage.body and rewrite(stage.body, {}, widen))
+        for stage in graph.stages
+    )
+    return replace(graph, stages=tuple(stages))
 
 
 def generate_code(function: Any, symbol: str, target: Target) -> Any:

@@ -50,7 +50,7 @@ class _Weights:
 
     def add(self, kernel: CompiledKernel, position: int, values: np.ndarray, stage: Stage) -> int:
         self._parts.append((offset := self.size, kernel, position, values, stage))
-        self.size += aligned(kernel.prepared_size(position) * stage.dtype.itemsize)
+        self.size += aligned(kernel.prepared_bytes(position))
         return offset
 
     def __iter__(self) -> Iterator[tuple[int, np.ndarray]]:
@@ -78,8 +78,9 @@ def link(
             if name not in network.constants:
                 arguments.append(places[name])
                 continue
-            is_plain = not kernel.packings[position] and not kernel.graph.inputs[position].recipe
-            form = (name,) if is_plain else (name, kernel.kernel.symbol, position)
+            wanted = kernel.graph.inputs[position]
+            is_plain = not kernel.packings[position] and not wanted.recipe
+            form = (name, wanted.dtype) if is_plain else (name, kernel.kernel.symbol, position)
             if form not in stored:
                 offset = weights.add(kernel, position, network.constants[name], stage)
                 stored[form] = Place("weights", offset)

@@ -5,6 +5,8 @@ import onnx
 import pytest
 import scipy.special
 
+from tenset.backend.kernel import compile_kernel
+from tenset.backend.targets import converts_float16
 from tenset.errors import TensetError
 from tenset.frontend.importer import import_network
 from tenset.frontend.interpret import interpret
@@ -138,6 +140,9 @@ def test_a_network_keeps_its_weights_type_and_is_tiled_in_registers(dtype, lanes
         assert task.graph.main_stage.dtype == dtype.arithmetic
         assert RULES["chain"](task.graph, machine_of(TARGETS[lanes], 1))
         assert all(graph.inputs[1].dtype == dtype for graph in task.variants.values())
+    kernel = compile_kernel(graph := products[-1].graph, [], TARGETS[lanes])
+    is_widened = dtype == "float16" and not converts_float16(TARGETS[lanes])
+    assert kernel.prepared_bytes(1) == graph.inputs[1].nbytes * (1 + is_widened)
     inputs = example_inputs(network.inputs, None, 0)
     expected = NodeByNode(model)({"pixels": inputs[0]})
     error = relative_error(compiled(network, lanes)(inputs), expected)
