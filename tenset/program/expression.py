@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from tenset.program.dtype import BOOL, FLOAT32, INT32, INT64, DType, Kind
 from tenset.program.index import Index, Variable
 from tenset.program.operations import COMPARISONS, OPERATIONS
-from tenset.program.operations import MATH as MATH
 
 
 class _Arithmetic:

@@ -12,9 +12,10 @@ from tenset.backend.cuda import device
 from tenset.backend.cuda.source import cuda_source
 from tenset.errors import InstantiationError
 from tenset.measure.example import TOLERANCE, Example
-from tenset.program.expression import MATH, apply
+from tenset.program.expression import apply
 from tenset.program.graph import ComputeGraph, compute, placeholder
 from tenset.program.nest import loop_nest
+from tenset.program.operations import MATH
 from tenset.program.target import parse_target
 from tenset.records.catalog import catalog_for
 from tenset.records.folders import find_logs
