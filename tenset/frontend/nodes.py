@@ -21,14 +21,17 @@ def label_of(node: NodeProto) -> str:
 
 def typed_like(node: NodeProto, opset: int) -> list[list[int]]:
     """For each output of a standard operator, the inputs whose element type it must have."""
-    if not onnx.defs.has(node.op_type, opset, domain_of(node)):
+    domain = domain_of(node)
+    if not onnx.defs.has(node.op_type, opset, domain):  # as LayerNormalization was, before its time
+        opset = onnx.defs.onnx_opset_version()
+    if not onnx.defs.has(node.op_type, opset, domain):
         return [[] for _ in node.output]
     if (
         "Sequence" in node.op_type and len(node.output) == 1
     ):  # its types have other names than its elements'
         at = int(node.op_type == "SequenceInsert")
         return [[at] * (node.op_type not in ("SequenceEmpty", "SequenceLength"))]
-    schema = onnx.defs.get_schema(node.op_type, opset, domain_of(node))
+    schema = onnx.defs.get_schema(node.op_type, opset, domain)
     inputs, outputs = (
         [formal[min(at, len(formal) - 1)] for at in range(len(given))]  # the last may repeat
         for formal, given in ((schema.inputs, node.input), (schema.outputs, node.output))

@@ -142,7 +142,7 @@ def _equal(a: Expression, b: Expression) -> Expression:
     return apply("eq", cast(a, dtype), cast(b, dtype))
 
 
-def _convert(builder: Builder, x: Tensor, dtype: DType) -> Tensor:
+def convert(builder: Builder, x: Tensor, dtype: DType) -> Tensor:
     """A cast to a half rounds, though its result is held in float32 like any other half."""
 
     def element(value: Expression) -> Expression:
@@ -261,11 +261,11 @@ TRANSLATORS: dict[str, Translator] = {
     "Add": _add,
     "BitCast": _bit_cast,
     "BitShift": _bit_shift,
-    "Cast": lambda site: _convert(site.builder, site[0], DType(dtype_name(site.attribute("to")))),
+    "Cast": lambda site: convert(site.builder, site[0], DType(dtype_name(site.attribute("to")))),
     "CastLike": lambda site: (
         site.builder.constant(site[0].value, site[1].declared)
         if site[0].is_constant
-        else _convert(site.builder, site[0], DType(site[1].declared))
+        else convert(site.builder, site[0], DType(site[1].declared))
     ),
     "Ceil": _mapping(lambda x: mul(apply("floor", x * -1), -1)),
     "Celu": _activation(_celu, alpha=1.0),

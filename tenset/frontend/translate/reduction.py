@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from tenset.frontend.builder import Builder, Element
+from tenset.frontend.ports import dtype_name
 from tenset.frontend.tensor import Tensor, put
 from tenset.frontend.translate.elementwise import (
     absolute,
     add,
     clamp,
+    convert,
     div,
     exp,
     folded_scale_and_shift,
@@ -20,7 +22,7 @@ from tenset.frontend.translate.elementwise import (
     sub,
 )
 from tenset.frontend.translate.site import Site, Translator, from_front
-from tenset.program.dtype import BOOL, FLOAT32, FLOAT64, INT32, INT64
+from tenset.program.dtype import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from tenset.program.expression import Expression, all_of, apply, cast
 from tenset.program.index import Index
 
@@ -195,13 +197,15 @@ def _standardize(site: Site, x: Tensor, axes: Axes) -> tuple[Tensor, Tensor, Ten
 def _layer_norm(site: Site) -> list[Tensor]:
     x, mean, deviation = _standardize(site, site[0], range(site.axis(-1), site[0].rank))
     inverse = site.builder.map("reciprocal", partial(div, 1), deviation)
-    return [scale_and_shift(site.builder, x, site[1], site.optional(2)), mean, inverse]
+    stash = DType(dtype_name(site.attribute("stash_type", 1)))
+    statistics = (convert(site.builder, each, stash) for each in (mean, inverse))
+    return [scale_and_shift(site.builder, x, site[1], site.optional(2)), *statistics]
 
 
 def _rms_norm(site: Site) -> Tensor:
     builder, x = site.builder, site[0]
     root = _deviation(site, _mean_square(builder, x, range(site.axis(-1), x.rank)))
-    return builder.map("normalized", lambda v, r, s: v / r * s, x, root, site[1])
+    return builder.map("normalized", lambda v, r, s: mul(cast(v / r, s.dtype), s), x, root, site[1])
 
 
 def _group_norm(site: Site) -> Tensor:
@@ -221,7 +225,8 @@ def _batch_norm(site: Site) -> Tensor:
         raise ValueError("it is in training mode")
     builder, x = site.builder, site[0]
     gamma, beta, mean, variance = (
-        site[n].reshape(site[n].shape + (1,) * (x.rank - 1 - site[n].rank)) for n in (1, 2, 3, 4)
+        convert(builder, each, x.dtype).reshape(each.shape + (1,) * (x.rank - 1 - each.rank))
+        for each in site.tensors[1:]
     )
     scale = builder.map("scale", lambda g, d: g * (1 / d), gamma, _deviation(site, variance))
     shift = builder.map("shift", lambda b, m, s: b - m * s, beta, mean, scale)
