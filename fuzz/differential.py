@@ -1,6 +1,6 @@
 """Compile random graphs with random schedules, and hold each element to ONNX Runtime's.
 
-    python -m fuzz.differential --seconds 3600 --first-seed 1000
+    python -m fuzz.differential --seconds 3600 --first-seed 1000 [--all-types]
 
 A seed gives the same graph, values and schedules every time. The tests run the first few hundred.
 """
@@ -23,10 +23,10 @@ from tests.compiling import TARGETS, compiled
 _COPIES, _MORE_COPIES = 3, 60  # a few may all miss the side of a threshold that we land on
 
 
-def faults(seed: int) -> Iterator[str]:
-    graph = RandomGraph(seed)
+def faults(seed: int, all_types: bool = False) -> Iterator[str]:
+    graph = RandomGraph(seed, all_types)
     network = import_network(graph.model(), f"seed {seed}")
-    inputs = [graph.values[name] for name in graph.inputs]
+    inputs = [graph.typed(port.name).view(port.storage) for port in network.inputs]
     runs = {"the import": interpret(network, inputs)}
     for lanes in TARGETS:
         runs[f"{lanes} lanes"] = compiled(network, lanes, seed)(inputs)
@@ -44,20 +44,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--all-types", action="store_true", help="not only 32 and 64 bits")
     arguments = parser.parse_args()
     end, failed = time.monotonic() + arguments.seconds, 0
     for count, seed in enumerate(itertools.count(arguments.first_seed), 1):
         try:
-            found = list(faults(seed))
+            found = list(faults(seed, arguments.all_types))
         except Exception:
             found = [f"seed {seed}: {traceback.format_exc(-3)}"]
         if found:
             failed += 1
-            graph = RandomGraph(seed)
+            graph = RandomGraph(seed, arguments.all_types)
             print(
                 *found,
                 *(onnx.printer.to_text(node).rstrip() for node in graph.nodes),
-                f"opset {graph.opset}\n",
+                f"opset {graph.opset}, from {graph.typed(next(iter(graph.values))).dtype}\n",
                 sep="\n",
                 flush=True,
             )

@@ -29,7 +29,7 @@ _HUGE = 1e37  # near the largest float, the order of operations decides what ove
 def _slack(node: onnx.NodeProto, values: dict, result: np.ndarray, run: NodeRunner) -> np.ndarray:
     """NaN where any answer will do."""
     name, size = node.op_type, np.abs(np.where(np.isfinite(result), result, 0), dtype=float)
-    floats = {key: values[key] for key in node.input if key and values[key].dtype == np.float32}
+    floats = {key: values[key] for key in node.input if key and values[key].dtype.kind == "f"}
     x = np.abs(values[node.input[0]].astype(float))
     largest = np.max(x, where=np.isfinite(x), initial=0)
     if name in _SUMS or name == "ReduceLogSum":
@@ -76,7 +76,7 @@ def _slack(node: onnx.NodeProto, values: dict, result: np.ndarray, run: NodeRunn
 
 
 def _nudged(node, values, result, run, random: np.random.Generator, copy: int) -> np.ndarray:
-    if result.dtype != np.float32:
+    if result.dtype not in (np.float32, np.float64):
         return result
     slack = _slack(node, values, result, run) * _ROUNDINGS
     signs = (1, -1)[copy] if copy < 2 else random.uniform(-1, 1, result.shape)
@@ -88,7 +88,7 @@ def _nudged(node, values, result, run, random: np.random.Generator, copy: int) -
         moved = np.where(moved == 0, np.copysign(0, signs), moved)
     # An element that is open takes very different values in turn, so that all it reaches is open.
     wild = random.choice([np.nan, np.inf, -np.inf, 0, 1, -1e30, 1e30], result.shape)
-    return np.asarray(np.where(np.isnan(slack), wild, moved), np.float32)
+    return np.asarray(np.where(np.isnan(slack), wild, moved), result.dtype)
 
 
 def wrong_elements(graph: RandomGraph, outputs: list[np.ndarray], copies: int) -> list[np.ndarray]:
@@ -112,13 +112,24 @@ def wrong_elements(graph: RandomGraph, outputs: list[np.ndarray], copies: int) -
         for name, each in reach.items():  # it has met a pole, or a function that wraps around
             each[each > np.fmax(np.abs(graph.values[name] * 0.25), 0.25)] = np.inf
         return [
-            _distance(ours, graph.values[name]) > 4 * reach[name]
+            _is_off(graph, name, ours, 4 * reach[name])
             for name, ours in zip(graph.outputs, outputs, strict=True)
         ]
+
+
+def _is_off(graph: RandomGraph, name: str, ours: np.ndarray, reach: np.ndarray) -> np.ndarray:
+    """A half is right if a number within reach rounds to it."""
+    right, half = graph.values[name], graph.half
+    if not half or right.dtype != np.float32:
+        return _distance(ours, right) > reach
+    ours = half.from_storage(ours)
+    low, high = (half.from_storage(half.to_storage(right + side * reach)) for side in (-1, 1))
+    is_inside = ((low <= ours) & (ours <= high)) | (_distance(ours, right) == 0)
+    return ~is_inside & (reach < np.inf)
 
 
 def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Infinite between unequal integers, and where only one is a number."""
     is_same = (a == b) | ((a != a) & (b != b))
-    gap = np.abs(a.astype(float) - b) if a.dtype == np.float32 else np.inf
+    gap = np.abs(a.astype(float) - b) if a.dtype.kind == "f" else np.inf
     return np.where(is_same, 0, np.where(np.isnan(gap), np.inf, gap))

@@ -9,9 +9,9 @@ NUMBERS = (0.0, 1, -1, 2, 3, 0.5, 0.1, 7, 41, 49, 6, -1e9, 48**0.5, 1e-3)
 def hard_array(random: np.random.Generator, shape: tuple[int, ...], dtype: str) -> np.ndarray:
     if dtype == "bool":
         return np.asarray(random.random(shape) < random.choice([0, 0.5, 1]))
-    if dtype != "float32":
-        reach = random.choice([2, 5, 5, 50, 50, np.iinfo(dtype).max - 1])
-        return np.asarray(random.integers(-reach, reach + 1, shape), dtype)
+    if "int" in dtype:  # an unsigned type gets the negative ones as its largest
+        reach = random.choice([2, 5, 5, 50, 50, np.iinfo(dtype.lstrip("u")).max - 1])
+        return np.asarray(random.integers(-reach, reach + 1, shape)).astype(dtype)
     match random.integers(7):
         case 0:
             values = random.standard_normal(shape) * random.choice([1e-4, 1, 1, 10, 100])
@@ -27,4 +27,4 @@ def hard_array(random: np.random.Generator, shape: tuple[int, ...], dtype: str) 
         case _:
             values = random.choice(_SPECIAL, shape)
     is_special = random.random(shape) < random.choice([0, 0, 0.02, 0.2])
-    return np.asarray(np.where(is_special, random.choice(_SPECIAL, shape), values), np.float32)
+    return np.asarray(np.where(is_special, random.choice(_SPECIAL, shape), values), dtype)

@@ -8,8 +8,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 from fuzz.hard_values import NUMBERS, hard_array
-from tenset.frontend.node_by_node import NodeRunner
+from tenset.frontend.node_by_node import NodeRunner, NoReference
 from tenset.frontend.onnx_runtime import open_session
+from tenset.program.dtype import HALVES, DType
 
 _UNARY = """Abs Atan Ceil Celu Cos Elu Erf Exp Floor Floor Gelu HardSigmoid HardSwish IsInf IsNaN
 LeakyRelu Log Mish Neg Not Reciprocal Relu Relu Round Selu Shrink Sigmoid Sign Sin Softplus Softsign
@@ -23,7 +24,10 @@ _MOST_ELEMENTS = 3000
 
 
 class RandomGraph:
-    def __init__(self, seed: int) -> None:
+    """With `all_types`, it starts from any type. A graph of halves is one of float32 whose operands
+    are rounded, until `model` gives it its type: that is what the importer promises."""
+
+    def __init__(self, seed: int, all_types: bool = False) -> None:
         self._random = np.random.default_rng(seed)
         self.opset = self._pick([11, 13, 17, 21, 23])
         self.nodes: list[onnx.NodeProto] = []
@@ -33,30 +37,37 @@ class RandomGraph:
         shape = (_MOST_ELEMENTS,)
         while math.prod(shape) >= _MOST_ELEMENTS // 2:
             shape = tuple(self._pick(_SIZES) for _ in range(self._pick([0, 1, 2, 2, 3, 3, 4, 4])))
-        results = [self._operand(shape, self._pick(["float32"] * 8 + ["int32", "int64"]), 0.1)]
+        usual = ["float32"] * 8 + ["int32", "int64"]
+        dtype = DType(self._pick([*DType, *sorted(HALVES), "float64"] if all_types else usual))
+        self.half, self._all_types = dtype if dtype.is_half else None, all_types
+        results = [self._operand(shape, dtype.arithmetic, 0 if self.half else 0.1)]
         families = [self._unary, self._binary] * 4 + [self._reduction, self._move, self._pair] * 2
         families += [self._along, self._norm, self._product, self._window, self._order, self._other]
+        families += [self._bits, self._bits, self._cast, self._cast] * all_types
         wanted = self._random.integers(1, 10)
         while len(self.nodes) < wanted:
             x = self._pick(results + results[-1:] * 2 * len(results))
-            with suppress(IndexError):  # it has too few axes
+            with suppress(IndexError, OverflowError):  # too few axes, or a number past its type
                 results += self._pick(families)(x, self.values[x])
         self.outputs = sorted({results[-1], self._pick(results[1:])})
 
     def model(self) -> onnx.ModelProto:
-        stored = [numpy_helper.from_array(self.values[name], name) for name in self._constants]
-        ports = ([*map(self._described, names)] for names in (self.inputs, self.outputs))
+        stored = [numpy_helper.from_array(self.typed(name), name) for name in self._constants]
+        ports = ([_described(n, self.typed(n)) for n in ns] for ns in (self.inputs, self.outputs))
         return self._model(self.nodes, *ports, stored)
+
+    def typed(self, name: str) -> np.ndarray:
+        """A value in the model's type."""
+        return self._narrowed(self.values[name])
+
+    def _narrowed(self, array: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return array.astype(self.half) if self.half and array.dtype == np.float32 else array
 
     def _model(self, nodes, inputs, outputs, stored) -> onnx.ModelProto:
         graph = helper.make_graph(nodes, "random", inputs, outputs, stored)
         opsets = [helper.make_opsetid("", self.opset)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
-
-    def _described(self, name: str) -> onnx.ValueInfoProto:
-        array = self.values[name]
-        element = helper.np_dtype_to_tensor_dtype(array.dtype)
-        return helper.make_tensor_value_info(name, element, array.shape)
 
     def _pick(self, options):
         options = options.split() if isinstance(options, str) else options
@@ -66,8 +77,9 @@ class RandomGraph:
         return self._pick([*range(-array.ndim, array.ndim)])
 
     def _constant(self, value, dtype=None) -> str:
+        array = np.asarray(value, dtype)
         self._constants.append(name := f"c{len(self.values)}")
-        self.values[name] = np.asarray(value, dtype)
+        self.values[name] = self._narrowed(array).astype(array.dtype)
         return name
 
     def _operand(self, shape, dtype, constant_share=0.5) -> str:
@@ -75,7 +87,7 @@ class RandomGraph:
         if self._random.random() < constant_share:
             return self._constant(array)
         self.inputs.append(name := f"x{len(self.values)}")
-        self.values[name] = array
+        self.values[name] = self._narrowed(array).astype(array.dtype)
         return name
 
     def _partner(self, array: np.ndarray) -> str:
@@ -98,15 +110,22 @@ class RandomGraph:
     def _add(self, operator: str, *inputs: str, outputs: int = 1, **attributes) -> list[str]:
         names = [f"v{len(self.nodes)}_{number}" for number in range(outputs)]
         node = helper.make_node(operator, inputs, names, **attributes)
-        ports = [self._described(name) for name in dict.fromkeys(filter(None, inputs))]
+        ports = [
+            _described(name, self.values[name]) for name in dict.fromkeys(filter(None, inputs))
+        ]
         alone = self._model([node], ports, [onnx.ValueInfoProto(name=name) for name in names], [])
         try:
             open_session(alone, 1, False).run(
                 None, {port.name: self.values[port.name] for port in ports}
             )
-        except Exception:  # ONNX Runtime decides what is valid
+        except Exception as error:  # ONNX Runtime decides what is valid, if it has a kernel or not
+            is_integer = all(self.values[port.name].dtype.kind in "iu" for port in ports)
+            if not (self._all_types and is_integer and "NOT_IMPLEMENTED" in str(error)):
+                return []
+        try:
+            arrays = NodeRunner({"": self.opset})(node, self.values)
+        except NoReference:
             return []
-        arrays = NodeRunner({"": self.opset})(node, self.values)
         if not all(0 < array.size <= _MOST_ELEMENTS for array in arrays):
             return []
         self.nodes.append(node)
@@ -125,7 +144,7 @@ class RandomGraph:
 
     def _binary(self, x, array):
         operator, other, settings = self._pick(_BINARY), self._partner(array), {}
-        is_integer = array.dtype.kind == "i"
+        is_integer = array.dtype.kind in "iu"
         if operator == "Pow":
             other = self._constant(
                 self._pick([2, 3, 4, 0.5, -0.5, -1, 5, 0, 1.5]),
@@ -157,7 +176,7 @@ class RandomGraph:
     def _reduction(self, x, array):
         operator = f"Reduce{self._pick(_REDUCTIONS)}"
         axes = sorted({self._axis(array) % array.ndim for _ in range(self._pick([1, 1, 2]))})
-        if array.dtype.kind == "i" and (
+        if array.dtype.kind in "iu" and (
             operator == "ReduceProd" or np.abs(array * 1.0).max() > 500
         ):
             return []  # ONNX Runtime saturates
@@ -177,13 +196,15 @@ class RandomGraph:
         size = array.shape[1 if operator[0] in "IB" else -1]
         count = {"L": 2, "R": 1, "I": 2, "B": 4}[operator[0]]
         factors = [
-            self._constant(self._random.uniform(0.5, 2, size), "float32") for _ in range(count)
+            self._constant(self._random.uniform(0.5, 2, size), array.dtype) for _ in range(count)
         ]
         return self._add(operator, x, *factors, epsilon=self._pick([1e-5, 1e-12]))
 
     def _product(self, x, array):
         depth, columns = array.shape[-1], self._pick(_SIZES)
         if array.ndim == 2 and self._random.random() < 0.4:
+            if array.dtype.kind != "f":
+                return []  # `onnx.reference` takes it through floats
             others = (self._operand(shape, array.dtype) for shape in ((columns, depth), (columns,)))
             return self._add("Gemm", x, *others, transB=1, alpha=self._pick([1.0, 2.0, 0.1]))
         batch = array.shape[:-2] if self._random.random() < 0.4 else ()
@@ -209,8 +230,8 @@ class RandomGraph:
         shape = (
             (filters * groups, channels // groups) if operator == "Conv" else (channels, filters)
         )
-        weights = self._constant(self._random.integers(-3, 4, (*shape, *kernel)), "float32")
-        bias = [self._operand((filters * groups,), "float32")] * self._pick([0, 1])
+        weights = self._constant(self._random.integers(-3, 4, (*shape, *kernel)), array.dtype)
+        bias = [self._operand((filters * groups,), array.dtype)] * self._pick([0, 1])
         return self._add(operator, x, weights, *bias, group=groups, **settings)
 
     def _order(self, x, array):
@@ -258,4 +279,34 @@ class RandomGraph:
                 return self._add(
                     "Where", self._operand(array.shape, "bool"), x, self._partner(array)
                 )
-        return self._add("Cast", x, to=self._pick([1, 1, 6, 7, 9]))
+        return [] if self._all_types else self._add("Cast", x, to=self._pick([1, 1, 6, 7, 9]))
+
+    def _bits(self, x, array):
+        operator = self._pick("BitwiseAnd BitwiseOr BitwiseXor BitwiseNot BitShift")
+        if operator != "BitShift":
+            return self._add(operator, x, *[self._partner(array)] * (operator != "BitwiseNot"))
+        counts = self._random.integers(0, 8 * array.itemsize, array.shape)
+        direction = self._pick("LEFT RIGHT")
+        return self._add(operator, x, self._constant(counts, array.dtype), direction=direction)
+
+    def _cast(self, x, array):
+        """To a half it goes on to float32, as the reference would round each later result."""
+        dtype = DType(self._pick(list(DType)))
+        if self.half and dtype.is_float:
+            return []
+        low, high = dtype.range
+        if (
+            array.dtype.kind == "f"
+            and dtype.is_integer
+            and not np.all((low <= array) & (array < high))
+        ):
+            return []  # ONNX leaves the result open
+        if dtype is DType.BFLOAT16:
+            return []  # ONNX Runtime cannot return it
+        results = self._add("Cast", x, to=helper.np_dtype_to_tensor_dtype(dtype.storage))
+        return self._add("Cast", *results, to=1) if results and dtype.is_half else results
+
+
+def _described(name: str, array: np.ndarray) -> onnx.ValueInfoProto:
+    element = helper.np_dtype_to_tensor_dtype(array.dtype)
+    return helper.make_tensor_value_info(name, element, array.shape)

@@ -172,3 +172,7 @@ def test_long_sums_do_not_drift(body, shape, constants):
 @pytest.mark.parametrize("first", range(0, 60, 20))
 def test_random_graphs_on_hard_values_match_onnx_runtime(first):
     assert [fault for seed in range(first, first + 20) for fault in faults(seed)] == []
+
+
+def test_random_graphs_of_every_type_match_it_too():
+    assert [fault for seed in range(16) for fault in faults(seed, all_types=True)] == []

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import scipy.special
-from tvm import te, topi
+from tvm import te, tirx, topi
 
 import tenset
 from tenset.backend.targets import host_target
@@ -190,3 +190,16 @@ def test_a_second_output_and_a_computed_weight_are_refused():
         tenset.register([x, y, y + x])
     with pytest.raises(tenset.TensetError, match="not one of the listed placeholders"):
         tenset.register([x, y + x], weights=[y])
+
+
+def test_halves_and_bytes_keep_their_types():
+    x, n = te.placeholder((4, 40), "float16", "x"), te.placeholder((4, 40), "uint8", "n")
+    k, one = te.reduce_axis((0, 40), "k"), tirx.const(1, "uint8")
+    bits = te.compute(n.shape, lambda i, j: (~n[i, j] >> one ^ n[i, j]) + one, "bits")
+    terms = te.compute(n.shape, lambda i, j: x[i, j] * bits[i, j].astype("float16") + 1, "terms")
+    y = te.compute((4,), lambda i: te.sum(terms[i, k].astype("float32"), k), "y")
+    random = np.random.default_rng(0)
+    a, b = random.random((4, 40)).astype("float16"), random.integers(0, 256, (4, 40), "uint8")
+    expected = (a.astype("f4") * ((~b >> 1 ^ b) + 1) + 1).astype("f2").sum(1, "f4")
+    ours = tenset.Program(tenset.register([x, n, y]))(a, b)
+    np.testing.assert_allclose(ours, expected, 1e-6, strict=True)
