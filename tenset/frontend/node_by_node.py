@@ -107,8 +107,8 @@ class NodeRunner:
                 graph, opset_imports=imports, ir_version=_IR_VERSION, functions=self.functions
             )
             if prefers_onnx:
-                with suppress(Exception):
-                    return self._by_onnx(model, feed)
+                with suppress(Exception):  # NumPy widens some sums
+                    return [self._by_onnx(model, feed)[0].astype(feed[node.input[0]].dtype)]
             try:
                 return list(open_session(model, 1, is_optimized=False).run(None, dict(feed)))
             except Exception as error:  # ONNX Runtime's errors share no narrower base

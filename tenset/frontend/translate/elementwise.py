@@ -200,6 +200,11 @@ def _gelu(x: Expression, approximate: str) -> Expression:
     return mul(x, apply("normal_cdf", x))
 
 
+def _erf(x: Expression) -> Expression:
+    """Before opset 13 it takes integers too."""
+    return cast(apply("erf", x if x.dtype.is_float else cast(x, FLOAT64)), x.dtype)
+
+
 def _softplus(x: Expression) -> Expression:
     return add(maximum(x, 0), apply("log1p", exp(mul(apply("abs", x), -1))))
 
@@ -274,6 +279,7 @@ TRANSLATORS: dict[str, Translator] = {
     "Dropout": _dropout,
     "Elu": _activation(_elu, alpha=1.0),
     "Equal": _mapping(_equal),
+    "Erf": _mapping(_erf),
     "Gelu": _activation(_gelu, approximate="none"),
     "Greater": _mapping(lambda a, b: less(b, a)),
     "GreaterOrEqual": _mapping(lambda a, b: apply("le", b, a)),
