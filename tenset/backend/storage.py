@@ -72,7 +72,7 @@ def plan_buffers(nest: LoopNest) -> dict[str, Buffer]:
             )
         elif statement.value:
             buffers[stage.name] = Buffer(
-                "stack" if statement.host else "scratch",
+                "stack" if statement.parent else "scratch",
                 stage.dtype,
                 _padded(statement.shape),
                 statement.origin,

@@ -55,13 +55,13 @@ class Work:
 
 def work_inside(
     nest: LoopNest,
-    consumer: tuple[str, int] | None,
+    parent: tuple[str, int] | None,
     buffers: dict[str, Buffer],
     unroll_limit: int = 0,
 ) -> tuple[Work, ...]:
     return tuple(
         _work_of(nest, statement, buffers, max(unroll_limit, statement.auto_unroll))
-        for statement in nest.inside(consumer)
+        for statement in nest.inside(parent)
     )
 
 

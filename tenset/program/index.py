@@ -49,13 +49,13 @@ class Index:
 
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, Index):
-            return weighted_sum([(self, 1), (other, 1)])
+            return linear_sum([(self, 1), (other, 1)])
         return Index(self.constant + int(other), self.terms)
 
     __radd__ = __add__
 
     def __mul__(self, factor: int) -> Index:
-        return weighted_sum([(self, int(factor))])
+        return linear_sum([(self, int(factor))])
 
     __rmul__ = __mul__
 
@@ -120,7 +120,7 @@ class Index:
                 parts.append((values.get(atom) or Index.of(atom), factor))
             else:
                 parts.append((apply_atom(atom, atom.operand.substitute(values)), factor))
-        return weighted_sum(parts)
+        return linear_sum(parts)
 
     def evaluate(self, values: Mapping[Variable, Any]) -> Any:
         """The value for integers, or for arrays of them that broadcast."""
@@ -192,13 +192,13 @@ def apply_atom(atom: Nonlinear, operand: Index) -> Index:
             return operand.at_least(atom.constant)
 
 
-def weighted_sum(parts: Iterable[tuple[Index, int]]) -> Index:
+def linear_sum(parts: Iterable[tuple[Index, int]]) -> Index:
     constant = 0
     factors: dict[Atom, int] = {}
-    for index, weight in parts:
-        constant += index.constant * weight
+    for index, multiple in parts:
+        constant += index.constant * multiple
         for atom, factor in index.terms:
-            factors[atom] = factors.get(atom, 0) + factor * weight
+            factors[atom] = factors.get(atom, 0) + factor * multiple
     terms = [term for term in factors.items() if term[1]]
     terms.sort(key=lambda term: (-abs(term[1]), _text_of(term[0])))
     return Index(constant, tuple(terms))

@@ -77,7 +77,7 @@ _FAMILIES = (
 _FAMILY_OF_CPU = {cpu: family for family in _FAMILIES for cpu in family.cpus.split()}
 _BASELINE = _Family("", 4, 32 * KIB, 256 * KIB, 16 * MIB)  # a bare x86 means SSE2
 
-# TenSet's records carry the cores of the host that sampled them, not of the one that measured.
+# TenSet's records carry the cores of the machine that sampled them, not of the one that measured.
 _TENSET_MACHINES = {  # cores, L1, L2, L3
     "platinum-8272": (16, 32 * KIB, MIB, 36 * MIB),
     "e5-2673": (8, 32 * KIB, 256 * KIB, 50 * MIB),

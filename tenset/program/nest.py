@@ -49,7 +49,7 @@ class Statement:
     stage: Stage
     placement: Placement
     loops: tuple[Loop, ...] = ()
-    host: tuple[str, int] | None = None  # the stage and the loop that it is computed inside
+    parent: tuple[str, int] | None = None  # the stage and the loop that it is computed inside
     outer_loops: tuple[Loop, ...] = ()  # those of other stages that enclose it
     origin: tuple[Index, ...] = ()  # of the region that one execution computes
     shape: tuple[int, ...] = ()
@@ -67,9 +67,9 @@ class LoopNest:
     graph: ComputeGraph
     statements: tuple[Statement, ...]  # one for each stage, placeholders and inlined ones too
 
-    def inside(self, host: tuple[str, int] | None) -> list[Statement]:
+    def inside(self, parent: tuple[str, int] | None) -> list[Statement]:
         """The statements that run directly inside a loop, or at the root, in order."""
-        return [each for each in self.statements if each.value and each.host == host]
+        return [each for each in self.statements if each.value and each.parent == parent]
 
     def __str__(self) -> str:
         return "\n".join(line for root in self.inside(None) for line in self._lines(root, 0))
@@ -102,12 +102,12 @@ def loop_nest(graph: ComputeGraph, steps: Steps) -> LoopNest:
         elif stage.name in graph.arguments:
             statement = _statement(plan, number, bodies[stage.name])
         else:
-            host, outer_loops = _surroundings(plan, plans, statements)
+            parent, outer_loops = _surroundings(plan, plans, statements)
             scope = _scope(plan, outer_loops)
             region = _region_read(plan, scope, outer_loops, statements)
             statement = replace(
                 _statement(plan, number, bodies[stage.name], region),
-                host=host,
+                parent=parent,
                 outer_loops=outer_loops,
                 scope=scope,
             )
@@ -141,8 +141,8 @@ def _surroundings(
     owner = next((other for other in plans if plan.attached_to in other.loops), None)
     if owner is None or owner.placement == Placement.INLINED:
         raise ProgramError(f"{plan.name} is attached to a loop that no longer exists")
-    host, position = later[owner.stage.name], owner.loops.index(plan.attached_to)
-    return (owner.stage.name, position), host.outer_loops + host.loops[: position + 1]
+    parent, position = later[owner.stage.name], owner.loops.index(plan.attached_to)
+    return (owner.stage.name, position), parent.outer_loops + parent.loops[: position + 1]
 
 
 def _scope(plan: Plan, outer_loops: tuple[Loop, ...]) -> Scope:

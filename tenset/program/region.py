@@ -3,7 +3,7 @@
 from collections.abc import Sequence, Set
 
 from tenset.program.expression import Expression
-from tenset.program.index import Index, Variable, apply_atom, largest_remainder, weighted_sum
+from tenset.program.index import Index, Variable, apply_atom, largest_remainder, linear_sum
 
 
 def interval(index: Index, fixed: Set[Variable]) -> tuple[Index, int]:
@@ -24,7 +24,7 @@ def interval(index: Index, fixed: Set[Variable]) -> tuple[Index, int]:
             width = min(width, Index.of(atom).range[1] - first.range[0])
         firsts.append((first if factor > 0 else first + width, factor))
         reach += width * abs(factor)
-    return weighted_sum(firsts), reach
+    return linear_sum(firsts), reach
 
 
 def window(indices: Sequence[Expression], size: int, fixed: Set[Variable]) -> tuple[Index, int]:

@@ -3,7 +3,7 @@
 Every set that LLVM 22 can select for plain arithmetic is in `INSTRUCTION_SETS`, which a library
 checks, or in `SPARE_SETS`, which are switched off, or in both. A CPU name implies many more (AMX,
 RDRAND, LSE), which only intrinsics and atomics reach. Virtual machines often hide those, so asking
-for them would refuse hosts that run our kernels well.
+for them would refuse machines that run our kernels well.
 """
 
 from typing import NamedTuple

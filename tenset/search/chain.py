@@ -119,7 +119,7 @@ def chain_of(graph: ComputeGraph) -> Chain | None:
 
 def _reuses_operand(stage: Stage) -> bool:
     product = contraction_of(stage)
-    return product is not None and variables(product.data) != variables(product.weight)
+    return product is not None and variables(product.first) != variables(product.second)
 
 
 def _links(graph: ComputeGraph, inlined: Mapping[str, Stage], unrolled: set[str]) -> list[Link]:

@@ -31,16 +31,16 @@ _NARROW = 4  # filters in a block; with no wider one, the sketches' ragged tiles
 def conv2d_template(task: Task, machine: Machine) -> Template | None:
     graph, chain = task.graph, chain_of_one(task.graph)
     contraction = chain and contraction_of(graph.main_stage)
-    if not chain or not contraction or not graph.by_name[contraction.weight.tensor].is_weight:
+    if not chain or not contraction or not graph.by_name[contraction.second.tensor].is_weight:
         return None
-    conv, data = graph.main_stage, graph.by_name[contraction.data.tensor]
+    conv, data = graph.main_stage, graph.by_name[contraction.first.tensor]
     is_depthwise = len(conv.reduce_axes) == 2
     if len(conv.axes) != 4 or len(data.axes) != 4 or len(conv.reduce_axes) not in (2, 3):
         return None
     channel = conv.axes[-1] if is_depthwise else conv.reduce_axes[-1]
     _, height, width, filters = conv.shape
     if (
-        contraction.data.indices[-1] != Index.of(channel)
+        contraction.first.indices[-1] != Index.of(channel)
         or data.shape[-1] != channel.extent
         or largest_factor(filters, MAX_COLUMNS) < _NARROW
     ):

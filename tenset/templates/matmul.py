@@ -44,7 +44,7 @@ def matmul_template(task: Task, machine: Machine) -> Template | None:
         "by_columns": EITHER,
         **tiled.place_knobs(chain),
     }
-    if chain.graph.by_name[contraction.weight.tensor].is_weight:
+    if chain.graph.by_name[contraction.second.tensor].is_weight:
         knobs["prefetch"] = EITHER
     shapes = [(batch, rows, depth), (batch, columns, depth)]
     arguments: list[Any]

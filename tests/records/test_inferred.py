@@ -30,7 +30,11 @@ SAMPLES = Path(__file__).parent / "samples" / "relay"
 def loops_of(graph, steps):
     """The nest without its names, which differ between versions of TVM."""
     return [
-        (each.placement, each.host and each.host[1], [(x.extent, x.annotation) for x in each.loops])
+        (
+            each.placement,
+            each.parent and each.parent[1],
+            [(x.extent, x.annotation) for x in each.loops],
+        )
         for each in loop_nest(graph, steps).statements
         if each.value
     ]

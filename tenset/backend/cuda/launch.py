@@ -31,7 +31,7 @@ class Launch:
 
     def scope(self, statement: Statement) -> Scope:
         """Inside a kernel nothing is global: each block or thread makes its own copy."""
-        if not statement.host:
+        if not statement.parent:
             return Scope.GLOBAL
         if statement.scope == Scope.SHARED or self._shares_work(statement):
             return Scope.SHARED
@@ -45,11 +45,11 @@ class Launch:
         """Its loops, and the outer ones whose threads each have a copy of it."""
         if self.scope(statement) != Scope.LOCAL:
             return statement.loops
-        assert statement.host
-        name, position = statement.host
-        host = self.statements[name]
-        further_in = len(host.loops) - position - 1
-        outer = self.own_loops(host)
+        assert statement.parent
+        name, position = statement.parent
+        parent = self.statements[name]
+        further_in = len(parent.loops) - position - 1
+        outer = self.own_loops(parent)
         return outer[: len(outer) - further_in] + statement.loops
 
     def copies(self, statement: Statement) -> list[Variable]:
@@ -92,7 +92,7 @@ class Launch:
                 problem = f"binds {name} twice"
             elif name and loop.reduces and loop.annotation not in BLOCK:
                 problem = f"binds a reduction's loop to {name}"
-            elif loop.annotation in GRID and statement.host:
+            elif loop.annotation in GRID and statement.parent:
                 problem = f"binds {name} inside another stage"
             elif loop.annotation in BLOCK and self.scope(statement) == Scope.LOCAL:
                 problem = problem if loop.reduces else f"is local to a thread, yet binds {name}"

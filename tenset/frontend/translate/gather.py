@@ -10,7 +10,7 @@ from tenset.frontend.translate.elementwise import add, clamp, less, select
 from tenset.frontend.translate.site import Site, Translator, from_front
 from tenset.program.dtype import INT32, INT64
 from tenset.program.expression import Expression, Load, Operation, apply, cast
-from tenset.program.index import Index, weighted_sum
+from tenset.program.index import Index, linear_sum
 
 
 def _wrapped(indices: np.ndarray, size: int) -> np.ndarray:
@@ -68,7 +68,7 @@ def _as_progression(table: np.ndarray) -> Callable[..., Index] | None:
     grids: Sequence[np.ndarray] = np.indices(table.shape, sparse=True)
     if np.any(table != first + sum(step * grid for step, grid in zip(steps, grids, strict=True))):
         return None
-    return lambda *at: weighted_sum(zip(at, steps, strict=True)) + first
+    return lambda *at: linear_sum(zip(at, steps, strict=True)) + first
 
 
 def take(builder: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Resize and Upsample, one axis at a time, from tables of positions and weights."""
+"""Resize and Upsample, one axis at a time, from tables of positions and shares."""
 
 import math
 from functools import reduce
@@ -99,30 +99,30 @@ def _interpolate(site: Site, x: Tensor, axis: int, at: np.ndarray, scale: float)
     distance = np.abs(places - at[:, None]) / width
     if cubic:
         a = site.attribute("cubic_coeff_a", -0.75)
-        weights = np.select(
+        shares = np.select(
             [distance <= 1, distance < 2],
             [np.polyval([a + 2, -a - 3, 0, 1], distance), a * np.polyval([1, -5, 8, -4], distance)],
         )
     else:
-        weights = np.maximum(1 - distance, 0)
+        shares = np.maximum(1 - distance, 0)
     inside = np.clip(places, 0, x.shape[axis] - 1)
     if site.attribute("exclude_outside", 0):
-        weights *= inside == places
-    if width > 1:  # a tap of no weight would bring in a NaN from outside the filter
+        shares *= inside == places
+    if width > 1:  # a tap of no share would bring in a NaN from outside the filter
         inside = np.where(
-            weights == 0, np.take_along_axis(inside, weights.argmax(1)[:, None], 1), inside
+            shares == 0, np.take_along_axis(inside, shares.argmax(1)[:, None], 1), inside
         )
-    return _blend(site.builder, x, axis, inside, weights / weights.sum(1, keepdims=True))
+    return _blend(site.builder, x, axis, inside, shares / shares.sum(1, keepdims=True))
 
 
 def _blend(
-    builder: Builder, x: Tensor, axis: int, places: np.ndarray, weights: np.ndarray
+    builder: Builder, x: Tensor, axis: int, places: np.ndarray, shares: np.ndarray
 ) -> Tensor:
     x, (length, taps) = builder.dense(x), places.shape
-    place, weight = builder.constant(places, INT32), builder.constant(weights, x.dtype)
+    place, share = builder.constant(places, INT32), builder.constant(shares, x.dtype)
 
     def term(*at: Index) -> Expression:
-        return mul(x(*put(at[:-1], axis, place(at[axis], at[-1]))), weight(at[axis], at[-1]))
+        return mul(x(*put(at[:-1], axis, place(at[axis], at[-1]))), share(at[axis], at[-1]))
 
     shape = put(x.shape, axis, length)
     if taps > 4:

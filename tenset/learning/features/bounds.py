@@ -40,16 +40,19 @@ def span(tables: Tables, state: State, stage: int, level: int, dimension: int) -
 def _take_outer_loops(tables: Tables, state: State, stage: int) -> bool:
     plan, row = state.plans[stage], tables.stages[stage]
     plan.outer_depth, plan.scope, plan.kernel = 0, GLOBAL, stage
-    if plan.host < 0:
+    if plan.parent < 0:
         return True
-    if row.is_argument or not tables.stages[plan.host].computed or plan.host_iterator < 0:
+    if row.is_argument or not tables.stages[plan.parent].computed or plan.parent_iterator < 0:
         return False
-    host, attached_to = state.plans[plan.host], state.iterators[plan.host, plan.host_iterator]
-    plan.outer_depth, plan.kernel = attached_to.depth, host.kernel
-    plan.unroll_limit = max(plan.unroll_limit, host.unroll_limit)
+    parent, attached_to = (
+        state.plans[plan.parent],
+        state.iterators[plan.parent, plan.parent_iterator],
+    )
+    plan.outer_depth, plan.kernel = attached_to.depth, parent.kernel
+    plan.unroll_limit = max(plan.unroll_limit, parent.unroll_limit)
     plan.scope = row.scope if row.scope and attached_to.scope else attached_to.scope
     for level in range(plan.outer_depth):
-        state.loops[stage, level] = state.loops[plan.host, level]
+        state.loops[stage, level] = state.loops[plan.parent, level]
         loop = state.loops[stage, level]
         loop.axis = -1
         if plan.scope == SHARED and is_thread(loop.annotation):
@@ -59,7 +62,7 @@ def _take_outer_loops(tables: Tables, state: State, stage: int) -> bool:
 
 @compiled
 def _cover_outside(tables: Tables, state: State, stage: int, half: int) -> bool:
-    """At each of the host's levels the stage covers what is read of it."""
+    """At each of the parent's levels the stage covers what is read of it."""
     plan, row = state.plans[stage], tables.stages[stage]
     own, read = stage + half, len(tables.stages) if plan.scope == SHARED else half
     for level in range(plan.outer_depth + 1):
@@ -139,7 +142,7 @@ def _size_iterators(state: State, stage: int) -> bool:
 def _list_loops(state: State, stage: int) -> bool:
     plan = state.plans[stage]
     depth = plan.outer_depth
-    scope = state.iterators[plan.host, plan.host_iterator].scope if plan.host >= 0 else GLOBAL
+    scope = state.iterators[plan.parent, plan.parent_iterator].scope if plan.parent >= 0 else GLOBAL
     for position in range(plan.loops):
         leaf = state.iterators[stage, state.leaves[stage, position]]
         state.spare[0], waiting = state.leaves[stage, position], 1

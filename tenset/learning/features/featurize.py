@@ -165,7 +165,7 @@ def _summarise(
         out.l3_traffic += statement.l2_traffic * vectors / context.cores
         out.code_size += statement.unrolled
         stored = region_elements(tables, state, stage) * tables.stages[stage].itemsize
-        if state.plans[stage].host >= 0:
+        if state.plans[stage].parent >= 0:
             out.private_scratch += stored / context.l1_bytes
         else:
             out.root_statements += 1

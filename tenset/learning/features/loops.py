@@ -59,8 +59,8 @@ PLAN = np.dtype(
         for name in (
             "iterators",
             "loops",
-            "host",
-            "host_iterator",
+            "parent",
+            "parent_iterator",
             "restarts",
             "is_bound",
             "scope",
@@ -129,9 +129,9 @@ def _add(state: State, stage: int, kind: int, source: int, other: int, length: i
     new.annotation, new.shifts = 0, 0
     new.reduces = state.iterators[stage, source].reduces | state.iterators[stage, other].reduces
     for plan in state.plans:
-        moves = kind != OUTER and plan.host == stage
-        if moves and (plan.host_iterator == source or plan.host_iterator == other):
-            plan.host_iterator = number
+        moves = kind != OUTER and plan.parent == stage
+        if moves and (plan.parent_iterator == source or plan.parent_iterator == other):
+            plan.parent_iterator = number
     return number
 
 
@@ -209,7 +209,7 @@ def replay(tables: Tables, state: State, code: np.ndarray, at: int, end: int) ->
     for stage in range(len(tables.stages)):
         plan, row = state.plans[stage], tables.stages[stage]
         plan.iterators = plan.loops = row.axes
-        plan.host, plan.restarts, plan.unroll_limit, plan.prefetches = -1, row.restarts, 0, 0
+        plan.parent, plan.restarts, plan.unroll_limit, plan.prefetches = -1, row.restarts, 0, 0
         plan.is_bound, plan.scope = 0, GLOBAL
         for axis in range(row.axes):
             root = state.iterators[stage, axis]
@@ -238,7 +238,7 @@ def replay(tables: Tables, state: State, code: np.ndarray, at: int, end: int) ->
             if not _add_single(state, stage):
                 return False
         elif kind == ROOT:
-            plan.host = -1
+            plan.parent = -1
         elif kind == UNROLL_LIMIT:
             plan.unroll_limit = max(code[first + 1], 0)
         elif kind == REORDER:
@@ -247,13 +247,13 @@ def replay(tables: Tables, state: State, code: np.ndarray, at: int, end: int) ->
         elif kind == ATTACH:
             if code[first] <= position or code[first] >= present:
                 return False
-            plan.host, loop = state.positions[code[first]], code[first + 1]
-            if state.plans[plan.host].restarts:
-                plan.host_iterator = -1  # a loop that will not last
-            elif loop < 0 or loop >= state.plans[plan.host].loops:
+            plan.parent, loop = state.positions[code[first]], code[first + 1]
+            if state.plans[plan.parent].restarts:
+                plan.parent_iterator = -1  # a loop that will not last
+            elif loop < 0 or loop >= state.plans[plan.parent].loops:
                 return False
             else:
-                plan.host_iterator = state.leaves[plan.host, loop]
+                plan.parent_iterator = state.leaves[plan.parent, loop]
         elif code[first] < 0 or code[first] >= plan.loops:
             return False
         elif kind == ANNOTATE:

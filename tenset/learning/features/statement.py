@@ -55,7 +55,7 @@ def _measure(tables: Tables, state: State, stage: int, context: Context, seen: F
     for slot in range(row.accesses):
         access = tables.accesses[row.first_access + slot]
         tensor, owner = tables.stages[access.tensor], state.plans[access.tensor]
-        is_private = owner.host >= 0
+        is_private = owner.parent >= 0
         stored = region_elements(tables, state, access.tensor) if is_private else tensor.size
         for level in range(depth + 1):
             elements = run = 1.0
@@ -104,7 +104,7 @@ def stride_of(
                 stride += pitch * term.factor * (loop.step // term.divisor % term.modulus)
         pitch *= (
             state.covers[access.tensor, owner.outer_depth, axis]
-            if owner.host >= 0
+            if owner.parent >= 0
             else dimension.size
         )
     return stride
@@ -300,5 +300,5 @@ def describe_statement(
     )
     out.compute_time = out.instructions * scale
     out.time = cycles * scale
-    if plan.host < 0:
+    if plan.parent < 0:
         out.time += out.parallel_launches * 3000 / context.peak_cycles

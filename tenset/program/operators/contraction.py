@@ -17,18 +17,18 @@ from tenset.program.index import Index, Variable
 
 class Contraction(NamedTuple):
     stage: Stage  # its type is the sum's. Either operand may be narrower, and is then widened
-    data: Load
-    weight: Load  # the second operand, whether or not it is known at compile time
+    first: Load
+    second: Load  # a weight, if either is
 
     @property
     def row_axes(self) -> list[Variable]:
         """The axes along which the second operand stays the same."""
-        return [axis for axis in self.stage.axes[:-1] if axis not in variables(self.weight)]
+        return [axis for axis in self.stage.axes[:-1] if axis not in variables(self.second)]
 
     @property
     def is_depthwise(self) -> bool:
         last = self.stage.axes[-1]
-        return any(isinstance(index, Index) and index.stride(last) for index in self.data.indices)
+        return any(isinstance(index, Index) and index.stride(last) for index in self.first.indices)
 
 
 def term_of(stage: Stage) -> Expression | None:
@@ -42,13 +42,13 @@ def term_of(stage: Stage) -> Expression | None:
 def contraction_of(stage: Stage) -> Contraction | None:
     match stage.reducer, term_of(stage):
         case "sum", Operation("mul", factors) if stage.axes:
-            data, weight = map(unwidened, factors)
+            first, second = map(unwidened, factors)
             if (
-                isinstance(data, Load)
-                and isinstance(weight, Load)
-                and all(isinstance(index, Index) for index in data.indices + weight.indices)
+                isinstance(first, Load)
+                and isinstance(second, Load)
+                and all(isinstance(index, Index) for index in first.indices + second.indices)
             ):
-                return Contraction(stage, data, weight)
+                return Contraction(stage, first, second)
     return None
 
 

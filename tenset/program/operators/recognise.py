@@ -129,12 +129,12 @@ def _contraction(graph: ComputeGraph, stage: Stage) -> _Core | None:
     factors = [loads(operand) for operand in body.operands]
     if [len(factor) for factor in factors] != [1, 1] or factors[0] == factors[1]:
         return None
-    data, weight = sorted(
+    data, second = sorted(
         (factor[0] for factor in factors),
         key=lambda load: (not _window(stage, load)[0], _source(graph, load).is_weight),
     )
-    row_axes = [axis for axis in stage.axes if axis.extent > 1 and axis not in variables(weight)]
-    shared = [axis for axis in stage.axes if axis in variables(data) & variables(weight)]
+    row_axes = [axis for axis in stage.axes if axis.extent > 1 and axis not in variables(second)]
+    shared = [axis for axis in stage.axes if axis in variables(data) & variables(second)]
     rows, depth = _product(row_axes), _product(stage.reduce_axes)
     columns = stage.size // rows
     window, stride = _window(stage, data)

@@ -91,18 +91,18 @@ def _merge(stages: dict[str, Stage], name: str, first: int) -> None:
 
 def _copied_operand(graph: ComputeGraph, contraction: Contraction) -> dict[str, ComputeGraph]:
     """A second operand that changes between runs, copied first so that its rows are vectors."""
-    stage, _, weight = contraction
-    if graph.by_name[weight.tensor].is_weight or stage.axes[-1] not in variables(weight):
+    stage, _, second = contraction
+    if graph.by_name[second.tensor].is_weight or stage.axes[-1] not in variables(second):
         return {}
     axes = tuple(
         axis
         for axis in (*stage.axes[:-1], *stage.reduce_axes, stage.axes[-1])
-        if axis in variables(weight)
+        if axis in variables(second)
     )
-    copy = Stage(unique_name("operand", graph.by_name), axes, weight.dtype, weight)
+    copy = Stage(unique_name("operand", graph.by_name), axes, second.dtype, second)
     assert stage.body
     copied = copy(*map(Index.of, axes))
-    product = replace(stage, body=rewrite(stage.body, {}, lambda x: copied if x == weight else x))
+    product = replace(stage, body=rewrite(stage.body, {}, lambda x: copied if x == second else x))
     return {"copied": ComputeGraph.of([*graph.stages, copy, product], graph.arguments, graph.flops)}
 
 

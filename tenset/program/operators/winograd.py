@@ -72,7 +72,7 @@ def keeps_exact(graph: ComputeGraph, weights: Sequence[np.ndarray | None]) -> bo
     return True
 
 
-def _weighted(terms: Sequence[tuple[float, Expression]]) -> tuple[float, Expression]:
+def _scaled(terms: Sequence[tuple[float, Expression]]) -> tuple[float, Expression]:
     """(scale, sum), with the sum's last coefficient 1 so that equal sums look equal."""
     scale, total = terms[-1]
     for coefficient, value in terms[:-1]:
@@ -86,20 +86,20 @@ def _weighted(terms: Sequence[tuple[float, Expression]]) -> tuple[float, Express
 
 
 def _combination(terms: Sequence[tuple[float, Expression]]) -> Expression:
-    scale, total = _weighted(sorted((t for t in terms if t[0]), key=lambda term: term[0] == 1))
+    scale, total = _scaled(sorted((t for t in terms if t[0]), key=lambda term: term[0] == 1))
     return total if scale == 1 else apply("mul", total, scale)
 
 
 def _data_row(row: np.ndarray, values: Sequence[Expression]) -> Expression:
     terms = list(zip(map(float, row), values, strict=True))
     halves = [[term for term in terms[parity::2] if term[0]] for parity in (0, 1)]
-    return _combination([_weighted(half) for half in halves if half])
+    return _combination([_scaled(half) for half in halves if half])
 
 
 def _output_row(row: np.ndarray, values: Sequence[Expression]) -> Expression:
     terms = list(zip(map(float, row), values, strict=True))
     paired = (len(terms) - 2) // 2 * 2  # the points after 0 that have their opposite
-    pairs = [_weighted(terms[first : first + 2][::-1]) for first in range(1, paired, 2)]
+    pairs = [_scaled(terms[first : first + 2][::-1]) for first in range(1, paired, 2)]
     return _combination([*terms[:1], *pairs, *terms[paired + 1 :]])
 
 
@@ -134,7 +134,7 @@ def winograd_variants(graph: ComputeGraph, contraction: Contraction) -> dict[str
 def _variant(
     graph: ComputeGraph, contraction: Contraction, tile: int, order: list[int]
 ) -> ComputeGraph:
-    stage, image = contraction.stage, graph.by_name[contraction.data.tensor]
+    stage, image = contraction.stage, graph.by_name[contraction.first.tensor]
     batch, height, width, filters = stage.shape
     window, _, channels = (axis.extent for axis in stage.reduce_axes)
     span, matrices = tile + window - 1, _matrices(tile, window)
@@ -142,7 +142,7 @@ def _variant(
     tiles = batch * down * across
     kernel = replace(
         placeholder(
-            contraction.weight.tensor, (span, span, channels, filters), contraction.weight.dtype
+            contraction.second.tensor, (span, span, channels, filters), contraction.second.dtype
         ),
         is_weight=True,
         recipe=" ".join(map(str, ["winograd", tile, *order])),

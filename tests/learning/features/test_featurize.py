@@ -32,7 +32,7 @@ def assert_agrees_with_plain_interpreter(graph, steps):
     features = named(graph, steps)
     statements = [each for each in loop_nest(graph, steps).statements if each.value]
     assert round(features["statements"]) == len(statements)
-    assert round(features["root_statements"]) == sum(not each.host for each in statements)
+    assert round(features["root_statements"]) == sum(not each.parent for each in statements)
     main = max(
         statements,
         key=lambda each: (

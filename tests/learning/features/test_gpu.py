@@ -62,7 +62,7 @@ def agreed_features(graph, steps):
     assert round(found["statements"]) == len(statements)
 
     def kernel(statement):
-        return kernel(statements[statement.host[0]]) if statement.host else statement
+        return kernel(statements[statement.parent[0]]) if statement.parent else statement
 
     def figures(root):
         inside = [s for s in statements.values() if kernel(s) is root]
@@ -77,7 +77,7 @@ def agreed_features(graph, steps):
     ours = [found[f"gpu.{name}"] for name in ("blocks", "threads", "vthreads", "shared_memory")]
     ours = np.multiply(ours, [T4.cores, 1, 1, T4.l1_bytes])
     if found["gpu.threads"]:
-        kernels = [figures(s) for s in statements.values() if not s.host]
+        kernels = [figures(s) for s in statements.values() if not s.parent]
         assert any(np.allclose(ours, each, rtol=0.01) for each in kernels), (ours, kernels)
     return found
 
