@@ -21,15 +21,6 @@ from tenset.program.steps import Steps, binds_threads
 from tenset.runtime.ports import bind, conform
 from tenset.system.memory import allocate
 
-_this_thread = threading.local()  # TVM has a pool for each calling thread
-
-
-def _use_threads(threads: int) -> None:
-    if getattr(_this_thread, "threads", 0) != threads:
-        _this_thread.threads = 0
-        configure_threads(threads)
-        _this_thread.threads = threads
-
 
 def _require_one_output(graph: ComputeGraph) -> None:
     if len(graph.arguments) > len(graph.inputs) + 1:
@@ -51,7 +42,7 @@ class Function:
             self._compiled = device.compile_kernel(graph, steps, device.gpu_target())
             self._on_gpu: device.LoadedKernel | None = device.LoadedKernel(self._compiled.kernel)
         else:
-            _use_threads(threads)
+            configure_threads(threads)
             self._compiled, self._on_gpu = compile_kernel(graph, steps, host_target()), None
             self._kernel = load_kernel(self._compiled.kernel)
         self._scratch = allocate(self._compiled.kernel.scratch_bytes)
@@ -77,7 +68,7 @@ class Function:
         if self._on_gpu:
             self._on_gpu(ordered[:-2], output)
             return output
-        _use_threads(self._threads)
+        configure_threads(self._threads)
         with self._lock:
             if self._kernel(*(array.ctypes.data for array in ordered)):
                 raise TensetError("the kernel failed; check free memory")

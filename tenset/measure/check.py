@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from tenset.frontend.source import ModelSource
 from tenset.frontend.value_types import types_behind
 from tenset.measure.reference import (
     CannotLoad,
+    ExampleInput,
     Reference,
     example_inputs,
     open_reference,
@@ -92,12 +92,12 @@ class Check:
         self._note(f"{error}. So its speed is not compared, and the reference is another")
 
     def use_example(
-        self, ports: Sequence[Port], path: Path | None, seed: int, limits: Mapping[str, int]
+        self, ports: Sequence[Port], given: ExampleInput, seed: int, limits: Mapping[str, int]
     ) -> None:
         """Random inputs have both signs, unless an output then has no number to compare."""
-        names, self.is_random = [port.name for port in ports], path is None
-        self.use(dict(zip(names, example_inputs(ports, path, seed, limits), strict=True)))
-        if path is None and (blank := sum(map(_is_blank, self.expected))):
+        names, self.is_random = [port.name for port in ports], given is None
+        self.use(dict(zip(names, example_inputs(ports, given, seed, limits), strict=True)))
+        if given is None and (blank := sum(map(_is_blank, self.expected))):
             before = self.inputs, self.expected
             self.use({port.name: _positive(port, self.inputs[port.name]) for port in ports})
             if sum(map(_is_blank, self.expected)) < blank:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 TOLERANCE = TOLERANCES[FLOAT32].network
 _SHARE_OF_ONES = 0.8
+
+ExampleInput = Path | Mapping[str, Any] | None  # a key is a name, or by position "arr_0" and so on
 
 
 class CannotLoad(TensetError):
@@ -61,17 +63,19 @@ def _as_one_line(what: str, kind: type[TensetError] = TensetError) -> Iterator[N
 
 def example_inputs(
     ports: Sequence[Port],
-    path: Path | None,
+    given: ExampleInput,
     seed: int,
     limits: Mapping[str, int] = MappingProxyType({}),
 ) -> list[np.ndarray]:
-    """The arrays in a user's .npz or .npy file, or else random ones.
+    """The arrays that a user gave, by name or in an .npz or .npy file, or else random ones.
 
     A random integer input is below its entry in `limits`. Without one, an int32 or an int64 is
     taken for a mask, and any other, such as pixels, has its type's whole range.
     """
-    if path is not None:
-        return _read_inputs(ports, path)
+    if isinstance(given, Mapping):
+        return _bound(ports, dict(given), "example_input")
+    if given is not None:
+        return _bound(ports, _read_arrays(given), str(given))
     generator = np.random.default_rng(seed)
     return [_random_input(port, generator, limits.get(port.name)) for port in ports]
 
@@ -95,18 +99,21 @@ def any_integers(dtype: DType, shape: Sequence[int], generator: np.random.Genera
     return np.asarray(generator.integers(low, high, shape, dtype.storage, endpoint=True))
 
 
-def _read_inputs(ports: Sequence[Port], path: Path) -> list[np.ndarray]:
+def _read_arrays(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             stored = np.load(file, allow_pickle=False)
-            named = {"arr_0": stored} if isinstance(stored, np.ndarray) else dict(stored)
+            return {"arr_0": stored} if isinstance(stored, np.ndarray) else dict(stored)
     except OSError as error:
         raise TensetError(f"{path}: cannot be read ({error.strerror}); check the path") from error
     except Exception as error:  # zipfile, zlib and NumPy each raise several kinds
         raise TensetError(
             f"{path}: is not a file of plain arrays; write it with numpy.savez(path, NAME=array)"
         ) from error
-    positional: list[np.ndarray] = []
+
+
+def _bound(ports: Sequence[Port], named: dict[str, Any], source: str) -> list[np.ndarray]:
+    positional: list[Any] = []
     names = {port.name for port in ports}
     while (key := f"arr_{len(positional)}") in named and key not in names:  # savez's own names
         positional.append(named.pop(key))
@@ -116,13 +123,16 @@ def _read_inputs(ports: Sequence[Port], path: Path) -> list[np.ndarray]:
             conform(port, _cast(array, port)) for port, array in zip(ports, arrays, strict=True)
         ]
     except TensetError as error:
-        raise TensetError(f"{path}: {error}") from error
+        raise TensetError(f"{source}: {error}") from error
 
 
-def _cast(array: np.ndarray, port: Port) -> np.ndarray:
+def _cast(value: Any, port: Port) -> Any:
     """NumPy's defaults are 64 bits wide, so convert wherever that keeps the values."""
-    array, dtype = np.asarray(array), DType(port.dtype)
-    if dtype is DType.BFLOAT16 and array.dtype in ("uint16", "V2"):  # savez forgets ml_dtypes
+    try:
+        array, dtype = np.asarray(value), DType(port.dtype)
+    except (TypeError, ValueError):
+        return value  # for `conform` to refuse
+    if dtype is DType.BFLOAT16 and array.dtype.str in ("<u2", "|V2"):  # savez forgets ml_dtypes
         return array.view(dtype.storage)
     if array.dtype.kind == "f" and dtype.is_float:
         return dtype.to_storage(array)

@@ -106,3 +106,12 @@ def test_rivals_take_turns_in_blocks_and_the_first_runs_are_dropped():
     blocks = [name for name, before in zip(order, ["", *order], strict=False) if name != before]
     assert blocks == ["a", "b"] * 3
     assert order.count("a") >= 7 + 3
+
+
+def test_example_inputs_may_be_arrays_or_lists():
+    ports = [Port("x", (2,), "bfloat16"), Port("n", (1,), "uint8")]
+    x, n = example_inputs(ports, {"arr_0": [1.0, -2.0], "n": [255]}, 0)
+    assert x.tolist() == [0x3F80, 0xC000] and n.dtype == np.uint8
+    for wrong, cause in (([256], "has type int64"), ([[1], []], "is not an array")):
+        with pytest.raises(TensetError, match=f"^example_input: input 'n' {cause}"):
+            example_inputs(ports, {"x": x, "n": wrong}, 0)
