@@ -12,9 +12,18 @@ from tenset.backend.cuda.device import gpu_target
 from tenset.cli import main
 from tenset.errors import TensetError
 from tenset.measure import threads
+from tenset.measure.device import Device
 from tenset.records.tenset_tasks import read_tenset_tasks
+from tenset.system.imports import claim_process, import_quickly
+from tenset.system.pool import Pool
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def pytest_collection():
+    """Before a test's module imports TVM, and PyTorch with it."""
+    claim_process()
+    import_quickly("tvm")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -76,16 +85,46 @@ def run_tenset():
     return run
 
 
-@pytest.fixture
-def one_builder(monkeypatch):
-    """Each takes seconds to import TVM, and the other core is busy with other tests."""
-    monkeypatch.setattr("tenset.measure.device._MAX_BUILDERS", 1)
+@pytest.fixture(scope="session")
+def lasting_builder():
+    """A builder holds no state, and takes seconds to import TVM."""
+    pool = Pool(Device.compiler, 1)
+    stop, pool.stop = pool.stop, lambda: None
+    pool.start()
+    yield pool
+    stop()
 
 
 @pytest.fixture
-def call_tenset(capfd, monkeypatch, one_builder):
-    """`run_tenset` for half the time: in this process, and with short last timings."""
+def quick_runs(monkeypatch, lasting_builder):
+    """One builder, since the other core is busy with other tests, and short last timings."""
+    monkeypatch.setattr(
+        "tenset.measure.device.Pool",
+        lambda module, _: lasting_builder if module == Device.compiler else Pool(module, 1),
+    )
     monkeypatch.setattr("tenset.tuning.build._TIMING_SECONDS", 0.05)
+    monkeypatch.setattr("tenset.tuning.mixes._MIX_SECONDS", 0.02)
+    monkeypatch.setattr("tenset.cli.bench._SECONDS", (0.05, 0.5))
+
+
+@pytest.fixture(scope="session")
+def no_torch_path(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("no_torch")
+    (folder / "torch.py").write_text("raise ImportError('hidden by the tests')")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def without_torch(no_torch_path):
+    """For TVM's own programs, which would each spend seconds on importing it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(no_torch_path), ":")
+        yield
+
+
+@pytest.fixture
+def call_tenset(capfd, quick_runs):
+    """`run_tenset` for a fraction of the time: in this process."""
 
     def call(*arguments, cwd="."):
         capfd.readouterr()

@@ -10,7 +10,7 @@ import pytest
 import tenset
 from tenset.cli import main
 
-pytestmark = pytest.mark.usefixtures("one_builder")
+pytestmark = pytest.mark.usefixtures("quick_runs")
 ROOT = Path(__file__).parents[2]
 MANUAL = "".join(
     (ROOT / "docs" / f"{name}.md").read_text() for name in ("python", "models", "templates", "cuda")

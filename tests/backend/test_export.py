@@ -19,6 +19,7 @@ from tenset.runtime.ports import Port
 from tests.runtime import toy
 from tests.runtime.toy import IDS, X
 
+pytestmark = pytest.mark.usefixtures("without_torch")
 DOCS = (Path(__file__).parents[2] / "docs" / "deploying.md").read_text()
 DOCUMENTED_RESULT = toy.expected(np.arange(4), np.ones((4, 8), "float32"))[0, 0]
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 host")

@@ -61,7 +61,7 @@ def test_positive_inputs_are_tried_where_others_give_only_nan():
     assert error < 1e-5 and not unchecked
 
 
-def test_a_kernel_is_checked_on_activations_where_random_inputs_leave_its_domain(one_builder):
+def test_a_kernel_is_checked_on_activations_where_random_inputs_leave_its_domain(quick_runs):
     def model(function):
         body = f"d = Sub(x, a) s = Sqrt(d) y = {function}(s)"
         return with_constants(model_of("float[64] x", body), a=np.float32(5))

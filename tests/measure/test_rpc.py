@@ -27,9 +27,11 @@ from tests.measure.small_dataset import dump_small_tasks, measured, unmeasured
 from tests.models_for_tests import main_task, small_cnn
 from tests.runtime import toy
 
+pytestmark = pytest.mark.usefixtures("quick_runs", "without_torch")
+
 
 @pytest.fixture(scope="module")
-def tracker():
+def tracker(without_torch):
     with Tracker() as tracker:
         yield tracker
 

@@ -1,5 +1,5 @@
 import json
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
@@ -104,13 +104,14 @@ def test_what_cannot_be_done_is_refused(flags, message, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_tlcbenchs_script_writes_its_two_logs(tmp_path):
+def test_tlcbenchs_script_writes_its_two_logs(tmp_path, monkeypatch, quick_runs):
     script = Path(__file__).parents[2] / "scripts" / "tune_autotvm.py"
     flags = "--network", "mobilenet_v2", "--logdir", "logs", "--thread", "1", "--n-trials", "4"
-    result = subprocess.run(
-        [sys.executable, script, *flags], cwd=tmp_path, capture_output=True, check=False
-    )
-    assert result.returncode == 0, result.stderr
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [script.name, *flags])
+    monkeypatch.setattr("tenset.frontend.zoo.build", lambda *_: small_cnn())  # of 4 tasks, not 32
+    with pytest.raises(SystemExit, match=r"^0$"):
+        runpy.run_path(str(script), run_name="__main__")
     for kind in ("kernel", "graph"):
         records = list(read_configs(tmp_path / "logs" / f"autotvm_cpu_mobilenet_v2_{kind}.log"))
         assert records and all(each.target.endswith("-num-cores=1") for each in records)

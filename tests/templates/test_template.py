@@ -7,7 +7,7 @@ from tvm import te
 import tenset
 from tenset.templates.config_log import read_configs
 
-pytestmark = pytest.mark.usefixtures("one_builder")
+pytestmark = pytest.mark.usefixtures("quick_runs")
 
 
 def scaled(size, factor=2):

@@ -13,6 +13,7 @@ from tenset.measure.devices.cpu import Cpu
 from tenset.measure.fleet import Fleet, MachineLost
 from tenset.program.target import Target
 from tenset.system.cluster import ray_cluster, working_nodes
+from tenset.system.imports import claim_process, import_quickly
 
 _Kind = tuple[Target, int] | None  # with the threads; None if it cannot run the target
 
@@ -43,6 +44,8 @@ class RayNodes(Device):
 
 class _Actor:
     def kind(self, options: DeviceOptions) -> _Kind:
+        claim_process()
+        import_quickly("tvm")
         target = resolve_target(options.target_text)
         self._cpu = Cpu(replace(options, target=target))
         return None if missing_features(target) else (target, self._cpu.threads)

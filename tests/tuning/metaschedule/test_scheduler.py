@@ -39,7 +39,7 @@ def test_an_interrupt_keeps_its_type():
         schedule_tasks([1, 1], run_batch, 0)
 
 
-def test_the_pinned_ffi_works_and_the_slow_import_is_avoided():
+def test_the_pinned_ffi_works_and_the_slow_import_is_avoided(without_torch):
     code = """import sys, tvm
 from tenset.tuning.metaschedule.scheduler import schedule_tasks
 schedule_tasks([1], lambda task: None, 0)
