@@ -131,7 +131,7 @@ class Tuner:
         with open_device(options) as device:
             if self._planned > start and (best := self.best):
                 search.go_on_from(best.config.index, best.latency_seconds, device)
-            budget = Budget(self._planned - start, _BATCH, patience)
+            budget = Budget(self._planned - start, _BATCH, patience, smallest_batch=_BATCH)
             # With no network around it, a kernel's weights stay in the cache.
             SearchLoop([search], device, budget, 0, call_back, Progress()).run(0)
         return self.best

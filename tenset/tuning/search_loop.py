@@ -21,6 +21,7 @@ class Budget:
     early_stopping: float = math.inf  # trials of a task without a gain
     deadline: float = math.inf  # by time.monotonic
     task_trials: float = math.inf
+    smallest_batch: int = 1  # while trials last
 
 
 def rows_of(searches: Sequence[Search]) -> list[TaskRow]:
@@ -60,7 +61,8 @@ class SearchLoop:
         expected = min(budget.trials, budget.task_trials * len(searches), by_time)
         # Half of the trials go round all tasks, and the scheduler places the rest.
         share = int(expected / len(searches) / 2)
-        share = max(share, device.builders.size)  # `_affordable` still leaves each task one trial
+        # `_affordable` still leaves each task one trial.
+        share = max(share, device.builders.size, budget.smallest_batch)
         share -= share % device.builders.size
         machines = device.timers.size
         largest = min(budget.largest_batch, max(32, machines))

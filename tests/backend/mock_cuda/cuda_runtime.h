@@ -1,13 +1,10 @@
 // As much of CUDA as generated code uses, on one CPU thread. A block's threads are coroutines that
 // run from barrier to barrier, in a new order each time, so a missing barrier gives a wrong answer.
+#include <setjmp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 #include <ucontext.h>
-
-#include <algorithm>
-#include <random>
-#include <vector>
 
 #define __global__ static
 #define __device__
@@ -25,22 +22,32 @@ typedef double *cudaEvent_t;
 enum { cudaSuccess, cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, STACK_BYTES = 640 << 10 };
 
 static dim3 threadIdx, blockIdx;
-static ucontext_t scheduler, *running;
+static jmp_buf scheduler, threads[1024], *running; // swapcontext makes a system call each time
 static bool has_ended;
 
-static void __syncthreads() {
-  has_ended = false;
-  swapcontext(running, &scheduler);
-  has_ended = true;
+__attribute__((noinline)) static void pause_thread(bool at_end) {
+  has_ended = at_end;
+  if (!_setjmp(*running)) _longjmp(scheduler, 1);
 }
+
+__attribute__((noinline)) static void run_thread(unsigned t, ucontext_t *start) {
+  running = &threads[t];
+  if (_setjmp(scheduler)) return;
+  if (start) setcontext(start);
+  _longjmp(*running, 1);
+}
+
+static void __syncthreads() { pause_thread(false); }
 
 struct Tensors;
 template <class Argument> struct Call {
   static inline const void *kernel;
   static inline Argument *argument;
-  static void run() {
-    ((void (*)(Argument))kernel)(*argument);
-    has_ended = true;
+  static void run() { // once for each block
+    for (;;) {
+      pause_thread(true);
+      ((void (*)(Argument))kernel)(*argument);
+    }
   }
 };
 
@@ -48,24 +55,23 @@ template <class Argument = Tensors>
 static int cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments, int, int) {
   Call<Argument>::kernel = kernel;
   Call<Argument>::argument = (Argument *)arguments[0];
-  std::vector<ucontext_t> threads(block.size());
-  std::vector<unsigned> order(block.size());
-  std::mt19937 generator;
+  unsigned order[1024], seed = 0, ended = block.size();
   char *stacks = (char *)malloc((size_t)block.size() * STACK_BYTES);
-  unsigned ended = block.size();
+  for (unsigned t = 0; t < block.size(); t++) {
+    ucontext_t start;
+    getcontext(&start);
+    start.uc_stack = {stacks + (size_t)t * STACK_BYTES, 0, STACK_BYTES};
+    makecontext(&start, Call<Argument>::run, 0);
+    run_thread(order[t] = t, &start);
+  }
   for (unsigned b = 0; b < grid.size() && ended == block.size(); b++) {
     blockIdx = grid.at(b);
-    for (unsigned t = 0; t < block.size(); t++) {
-      getcontext(&threads[order[t] = t]);
-      threads[t].uc_stack = {stacks + (size_t)t * STACK_BYTES, 0, STACK_BYTES};
-      threads[t].uc_link = &scheduler;
-      makecontext(&threads[t], Call<Argument>::run, 0);
-    }
     for (ended = 0; !ended;) {
-      std::shuffle(order.begin(), order.end(), generator);
-      for (unsigned t : order) {
-        threadIdx = block.at(t);
-        swapcontext(&scheduler, running = &threads[t]);
+      for (unsigned left = block.size(); left; left--) {
+        unsigned at = rand_r(&seed) % left, t = order[at];
+        order[at] = order[left - 1];
+        threadIdx = block.at(order[left - 1] = t);
+        run_thread(t, NULL);
         ended += has_ended;
       }
     }
