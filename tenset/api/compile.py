@@ -21,6 +21,7 @@ from tenset.tuning.options import Options, Shapes
 from tenset.tuning.progress import Event, Progress
 
 if TYPE_CHECKING:
+    import numpy as np
     import onnx
 
     from tenset.tuning.result import Result
@@ -34,7 +35,7 @@ def compile(
     *,
     batch_size: int | None = None,
     input_shape: Mapping[str, Sequence[int]] | Sequence[int] | None = None,
-    example_input: FileName | None = None,
+    example_input: "FileName | np.ndarray | Mapping[str, np.ndarray] | None" = None,
     target: str | None = None,
     target_host: str | None = None,
     threads: int | None = None,
@@ -113,6 +114,12 @@ def _shapes(what: str, value: Any) -> Shapes:
     return {name: tuple(map(size, shape)) for name, shape in named.items()}
 
 
+def _example(_: str, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return value
+    return {"arr_0": value} if hasattr(value, "__array__") else path_of(value)  # as in a .npz
+
+
 def _text(what: str, value: Any) -> str:
     choices = CHOICES.get(what)
     if not isinstance(value, str) or (choices and value not in choices):
@@ -133,7 +140,7 @@ CHOICES = {
     "graph_tuner": ("dp", "pbqp"),
 }
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "output example_input load_model log_file result_file": lambda _, value: path_of(value),
+    "output load_model log_file result_file": lambda _, value: path_of(value),
     "batch_size threads trials_per_task num_measure_per_iter n_lines": _count,
     "n_trials seed": partial(_count, least=0),
     "early_stopping": partial(_count, least=-1),
@@ -141,5 +148,6 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "target target_host cost_model search_type tuner graph_tuner rpc_tracker rpc_key": _text,
     "transfer_tune continue_tuning eval_only": lambda _, value: bool(value),
     "input_shape": _shapes,
+    "example_input": _example,
     "load_log": _paths,
 }

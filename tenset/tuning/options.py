@@ -11,6 +11,7 @@ from tenset.errors import TensetError
 from tenset.frontend import zoo
 
 if TYPE_CHECKING:
+    import numpy as np
     import onnx
 
 DEFAULT_TRIALS = 200
@@ -26,7 +27,7 @@ class Options:
     output: Path | None
     batch_size: int | None
     input_shape: Shapes
-    example_input: Path | None
+    example_input: "Path | Mapping[str, np.ndarray] | None"
     target: str | None
     target_host: str | None
     threads: int | None
@@ -127,6 +128,6 @@ class Options:
             )
         files = network, self.load_model, self.example_input, self.output, self.result_file
         logs = {self.log_file, *self.load_log}
-        paths = [path.resolve() for path in (*files, *logs) if path]
+        paths = [path.resolve() for path in (*files, *logs) if isinstance(path, Path)]
         if twice := [path for path in paths if paths.count(path) > 1]:
             raise TensetError(f"{twice[0]}: is named by two flags; give each a file of its own")

@@ -106,3 +106,11 @@ def test_bad_arguments_get_one_line_and_write_nothing(network, options, words, f
     with pytest.raises(tenset.TensetError, match=words) as raised:
         tenset.compile(network, **options)
     assert "\n" not in str(raised.value) and not list(folder.iterdir())
+
+
+def test_an_example_is_an_array_or_a_dict_of_them():
+    model, x = model_of("float[3] x", "y = Log(x)"), np.float32([-1, -2, -3])
+    for example in (x, {"x": x.tolist()}):
+        assert tenset.compile(model, example_input=example, n_trials=0).unchecked_outputs == ["y"]
+    with pytest.raises(tenset.TensetError, match=r"^example_input: .*shape \(2,\)"):
+        tenset.compile(model, example_input=x[:2], n_trials=0)

@@ -15,10 +15,14 @@ from tenset.backend.targets import host_target
 from tenset.cli import main
 from tenset.measure.device import DeviceOptions
 from tenset.measure.devices import open_device
+from tenset.measure.devices.cpu import Cpu
 from tenset.measure.example import PERIOD
 from tenset.measure.network import NetworkJob
+from tenset.program.dtype import DType
+from tenset.program.expression import cast
 from tenset.program.graph import ComputeGraph, compute, placeholder
 from tenset.program.machine import machine_of
+from tenset.program.operators.variants import task_of
 from tenset.records.record import MeasureErrorNo
 from tenset.records.tuning_log import read_tuning_log
 from tenset.runtime.cores import default_threads, runnable_threads
@@ -103,6 +107,11 @@ def test_a_kernel_that_crashes_hangs_or_is_wrong_costs_one_trial_and_no_server(t
             for each in bodies
         ]
         results = device.run(graph, [good, *bad], 0)
+    with Cpu(DeviceOptions(None, 2, 60, 1)) as here:
+        twins = here.run(graph, [good, *bad], 0)
+    assert [(each.error, each.message) for each in twins] == [
+        (each.error, each.message) for each in results
+    ]
     assert [each.error for each in results] == [
         MeasureErrorNo.NO_ERROR,
         MeasureErrorNo.RUNTIME_DEVICE_ERROR,
@@ -139,16 +148,27 @@ def test_a_server_may_work_in_any_folder_and_starts_only_threads_that_can_run(tm
     assert seen[1] == runnable_threads(1024)
 
 
-def test_arrays_of_several_periods_arrive_whole_for_every_variant(tracker):
+def product_of(name):
+    """Its weights are packed, in elements of that type's size."""
+    a, b = placeholder("a", (5, 96), name), placeholder("b", (96, 112), name, is_weight=True)
+    total = DType(name).arithmetic
+    c = compute(
+        "c", (5, 112), lambda i, j, k: cast(a(i, k), total) * cast(b(k, j), total), over=(96,)
+    )
+    return task_of(ComputeGraph.of([a, b, c], ["a", "b", "c"]))
+
+
+def test_arrays_of_several_periods_arrive_whole_for_every_variant_and_size_of_element(tracker):
     tracker.serve(max(len(tracker.servers), 1))
-    task = main_task("float[1,96,10,10] x", "y = Conv<pads=[1,1,1,1]>(x, w)", w=(112, 96, 3, 3))
-    assert min(task.graph.inputs[0].size, 96 * 112) > PERIOD
-    with servers_of(tracker, 2, 25, print) as device:
-        space = Space(task, machine_of(device.target, 2), 0)
-        programs = {each.variant: each for each in (space.sample().program for _ in range(60))}
-        assert {"direct", "winograd2"} <= programs.keys()
-        results = device.measure(task.graph, [*map(task.paired, programs.values())], 0)
-    assert [each.message for each in results] == [""] * len(programs)
+    conv = main_task("float[1,96,10,10] x", "y = Conv<pads=[1,1,1,1]>(x, w)", w=(112, 96, 3, 3))
+    assert min(conv.graph.inputs[0].size, 96 * 112) > PERIOD and "winograd2" in conv.variants
+    with servers_of(tracker, 2) as device:
+        for task in (conv, *map(product_of, ("int8", "bfloat16", "float16", "float64"))):
+            space = Space(task, machine_of(device.target, 2), 0)
+            programs = {each.variant: each for each in (space.sample().program for _ in range(60))}
+            assert programs.keys() == task.variants.keys()
+            results = device.measure(task.graph, [*map(task.paired, programs.values())], 0)
+            assert [each.message for each in results] == [""] * len(programs)
 
 
 def test_servers_that_die_and_come_back_lose_and_repeat_no_record(tracker, tmp_path, monkeypatch):
