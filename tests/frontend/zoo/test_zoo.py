@@ -1,6 +1,7 @@
 import math
 import subprocess
 import sys
+import tempfile
 
 import numpy as np
 import onnx
@@ -57,7 +58,9 @@ def session_of(model):
     options.intra_op_num_threads = 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.disable_prepacking", "1")
-    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+    with tempfile.TemporaryDirectory() as folder:  # ten times as quick as one message in memory
+        onnx.save(model, f"{folder}/m.onnx", save_as_external_data=True)
+        return onnxruntime.InferenceSession(f"{folder}/m.onnx", options)
 
 
 def run(session, seed):
