@@ -1,12 +1,14 @@
-"""The latency of today's libraries over that of an earlier commit's, compared run by run.
+"""Today's tenset over an earlier commit's: latency, the time of `tune`, and of `make-dataset`.
 
 Each network is built three ways: with no trials, after a search of its own, and from the earlier
-commit's log. A second run in FOLDER measures only what is missing.
+commit's log. Their libraries are compared run by run. A second run in FOLDER measures only what is
+missing.
 """
 
 import argparse
 import io
 import os
+import shutil
 import statistics
 import subprocess
 import tarfile
@@ -19,35 +21,53 @@ from duel import relative_latencies
 from networks import onnx_file
 
 _TURNS = 150
+_DATASET_TURNS, _COPIES = 6, 8  # of the shipped records
+
+
+def seconds_of(folder: Path, is_earlier: bool, *words: object) -> float:
+    with mock.patch.dict(os.environ, {"PYTHONPATH": str(folder / "earlier")} if is_earlier else {}):
+        return run_tenset(folder, *words).seconds
 
 
 def measure(network: str, seed: int, folder: Path) -> dict:
-    def build(name: str, is_earlier: bool, *flags: object) -> Path:
-        library = folder / f"{name}.so"
-        with mock.patch.dict(
-            os.environ, {"PYTHONPATH": str(folder / "earlier")} if is_earlier else {}
-        ):
-            run_tenset(
-                folder, "tune", "--network", model, "--seed", seed, "--output", library, *flags
-            )
-        return library
-
     model, log = onnx_file(network, folder), ("--log-file", f"{network}-{seed}-earlier.json")
-    libraries = [
-        build("earlier-untuned", True, "--n-trials", 0),
-        build("untuned", False, "--n-trials", 0),
-        build("earlier", True, *log),
-        build("tuned", False),
-        build("replayed", False, *log, "--eval-only"),
-    ]
-    earlier_untuned, untuned, earlier, tuned, replayed = relative_latencies(libraries, _TURNS)
+    builds = {
+        "earlier untuned": ("--n-trials", 0),
+        "untuned": ("--n-trials", 0),
+        "earlier tuned": log,
+        "tuned": (),
+    }
+    builds = dict([*builds.items()][:: -1 if seed % 2 else 1])  # so that drift favours neither
+    builds["replayed"], seconds = (*log, "--eval-only"), {}
+    libraries = [folder / f"{name}.so" for name in builds]
+    for (name, flags), library in zip(builds.items(), libraries, strict=True):
+        words = "tune", "--network", model, "--seed", seed, "--output", library, *flags
+        seconds[name] = seconds_of(folder, name.startswith("earlier"), *words)
+    latency = dict(zip(builds, relative_latencies(libraries, _TURNS), strict=True))
     for library in libraries:
         library.unlink()
     return {
-        "no trials": untuned / earlier_untuned,
-        "200 trials": tuned / earlier,
-        "its log": replayed / earlier,
+        "no trials": latency["untuned"] / latency["earlier untuned"],
+        "200 trials": latency["tuned"] / latency["earlier tuned"],
+        "its log": latency["replayed"] / latency["earlier tuned"],
+        "time of tune, no trials": seconds["untuned"] / seconds["earlier untuned"],
+        "time of tune, 200 trials": seconds["tuned"] / seconds["earlier tuned"],
     }
+
+
+def featurizing(folder: Path) -> dict:
+    """The first turn compiles each side's featurizer, and does not count."""
+    for copy in range(_COPIES):
+        records = folder / "earlier" / "tenset" / "shipped" / "records"
+        shutil.copytree(records, folder / "logs" / str(copy), dirs_exist_ok=True)
+    seconds: dict[bool, list[float]] = {True: [], False: []}
+    for turn in range(1 + _DATASET_TURNS):
+        for is_earlier in (bool(turn % 2), not turn % 2):
+            seconds[is_earlier].append(
+                seconds_of(folder, is_earlier, "make-dataset", "--logs", "logs")
+            )
+            (folder / "dataset.pkl").unlink()
+    return {"time": statistics.median(seconds[False][1:]) / statistics.median(seconds[True][1:])}
 
 
 def main() -> None:
@@ -62,12 +82,15 @@ def main() -> None:
     command = ["git", "-C", Path(__file__).parents[1], "archive", arguments.commit, "tenset"]
     with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(command))) as archive:
         archive.extractall(folder / "earlier", filter="data")
-    print("| network | no trials | 200 trials | its log |\n|---|--:|--:|--:|")
+    ratio = results.get("make-dataset", partial(featurizing, folder))["time"]
+    print(f"Time of make-dataset: {ratio:.3f}\n")
     for network in arguments.networks:
         runs = [
             results.get(f"{network}, seed {seed}", partial(measure, network, seed, folder))
             for seed in range(arguments.seeds)
         ]
+        if network == arguments.networks[0]:
+            print(f"| network | {' | '.join(runs[0])} |\n|---|{'--:|' * len(runs[0])}")
         medians = (f"{statistics.median(run[way] for run in runs):.3f}" for way in runs[0])
         print(f"| {network} | {' | '.join(medians)} |", flush=True)
 

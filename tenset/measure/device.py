@@ -30,6 +30,10 @@ _ROUNDS, _ROUND_SECONDS = 4, 0.004
 _LOST = (2.0, 1.3)  # this much slower than the best after one round, or more, it gets no other
 
 Programs = Sequence[tuple[ComputeGraph, Steps]]
+Note = Callable[[str], None]  # takes a line for the user
+
+
+def silent(text: str) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ class Device:
     threads: int
     timers: Fleet[Any]  # of machines that are alike; each is a Timer, unless `run` is replaced
 
-    def __init__(self, options: DeviceOptions, note: Callable[[str], None] = print) -> None:
+    def __init__(self, options: DeviceOptions, note: Note = silent) -> None:
         self._options, self._note = options, note
         self._build_timeout, self._run_timeout = options.build_timeout, options.run_timeout
         self.builders = Pool(self.compiler, min(default_threads(), _MAX_BUILDERS))

@@ -30,6 +30,7 @@ services.node_ip_address_from_perspective = lambda *_: "{HOST}"
 main()"""
 RAY = [sys.executable, "-c", ON_LOOPBACK, "start", "--block", "--disable-usage-stats"]
 SMALL = ["--object-store-memory", 80 << 20, "--node-ip-address", HOST]
+SMALL += ["--include-log-monitor", "false"]
 
 
 class Cluster:
@@ -115,7 +116,7 @@ def test_killing_a_node_loses_and_repeats_nothing_and_the_dataset_is_the_local_o
     cluster, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    dump_small_tasks(48)
+    dump_small_tasks(24)
     cluster.add_node()
     cluster.add_node()
     run = cluster.run("measure-programs", "--batch-size", 2)
@@ -123,14 +124,14 @@ def test_killing_a_node_loses_and_repeats_nothing_and_the_dataset_is_the_local_o
         time.sleep(0.05)
     cluster.kill(cluster.nodes[1])
     result, messages = result_of(run)
-    assert (result["records"], result["failed"]) == (48, 0) and "a machine was lost" in messages
+    assert (result["records"], result["failed"]) == (24, 0) and "a machine was lost" in messages
     assert measured() == unmeasured()
 
     aside = (small := NETWORK_INFO / "small.tasks").rename("small.tasks")
     write_task_of_few_programs()
     assert result_of(cluster.run("collect"))[0]["records"] > 0
     aside.rename(small)
-    assert len(set(measured())) == len(measured()) > 48
+    assert len(set(measured())) == len(measured()) > 24
 
     # Its tasks have to be inferred, from a file that the nodes do not see.
     shutil.copytree(

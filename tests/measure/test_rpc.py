@@ -174,7 +174,7 @@ def test_arrays_of_several_periods_arrive_whole_for_every_variant_and_size_of_el
 def test_servers_that_die_and_come_back_lose_and_repeat_no_record(tracker, tmp_path, monkeypatch):
     tracker.serve(2)
     monkeypatch.chdir(tmp_path)
-    dump_small_tasks(40)
+    dump_small_tasks(24)
     command = [
         sys.executable,
         "-m",

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tenset.backend.targets import missing_features, resolve_target
 from tenset.errors import TensetError
-from tenset.measure.device import Device, DeviceOptions
+from tenset.measure.device import Device, DeviceOptions, Note, silent
 from tenset.program.target import Target
 from tenset.system.imports import import_quickly
 
@@ -25,7 +25,7 @@ _DEVICES: dict[str, Callable[[DeviceOptions], bool]] = {
 }
 
 
-def open_device(options: DeviceOptions, note: Callable[[str], None] = print) -> Device:
+def open_device(options: DeviceOptions, note: Note = silent) -> Device:
     """Use it in a `with`."""
     places = [options.ray is not None, (options.rpc_tracker, options.rpc_key) != (None, None)]
     if all(places):

@@ -5,7 +5,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from tenset.backend.targets import host_target
-from tenset.measure.device import Device, DeviceOptions
+from tenset.measure.device import Device, DeviceOptions, Note, silent
 from tenset.measure.fleet import Fleet
 from tenset.measure.jit import run_in_process
 from tenset.measure.network import NetworkJob, NetworkRun
@@ -23,7 +23,7 @@ _SIDE_BY_SIDE_BYTES = 512 << 20  # with more weights, ours and the peer's are no
 class Cpu(Device):
     timer = "tenset.measure.timer"  # the module of the worker that checks and times
 
-    def __init__(self, options: DeviceOptions, note: Callable[[str], None] = print) -> None:
+    def __init__(self, options: DeviceOptions, note: Note = silent) -> None:
         super().__init__(options, note)
         self.threads, self._timer = options.threads or default_threads(), Worker(self.timer)
         self.timers = Fleet("this machine", 1, note, self._timer)

@@ -1,14 +1,13 @@
 """The nodes of a Ray cluster. Each is a Cpu that takes all of its CPUs, so it times alone."""
 
 from collections import Counter
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
 from tenset.backend.targets import missing_features, resolve_target
 from tenset.errors import TensetError
-from tenset.measure.device import Device, DeviceOptions
+from tenset.measure.device import Device, DeviceOptions, Note, silent
 from tenset.measure.devices.cpu import Cpu
 from tenset.measure.fleet import Fleet, MachineLost
 from tenset.program.target import Target
@@ -21,7 +20,7 @@ _Kind = tuple[Target, int] | None  # with the threads; None if it cannot run the
 class RayNodes(Device):
     timers: "_Nodes"
 
-    def __init__(self, options: DeviceOptions, note: Callable[[str], None] = print) -> None:
+    def __init__(self, options: DeviceOptions, note: Note = silent) -> None:
         super().__init__(options, note)
         with ExitStack() as joined:
             ray = joined.enter_context(ray_cluster(str(options.ray)))
@@ -83,7 +82,7 @@ class _Node:
 class _Nodes(Fleet[_Node]):
     """Those of the commonest kind, since one folder of records is of one machine."""
 
-    def __init__(self, ray: Any, options: DeviceOptions, note: Callable[[str], None]) -> None:
+    def __init__(self, ray: Any, options: DeviceOptions, note: Note) -> None:
         self._ray, self._options = ray, options
         self._nodes = {name: _Node(ray, name, cpus) for name, cpus in working_nodes(ray).items()}
         note(f"Ray nodes with CPUs: {len(self._nodes)}; waiting until all their CPUs are free")

@@ -1,12 +1,11 @@
 """The servers that TVM's tracker has under one key, each behind a worker of ours."""
 
 import platform
-from collections.abc import Callable
 from typing import Any
 
 from tenset.backend.targets import architecture_of, required_features, resolve_target, target_for
 from tenset.errors import TensetError
-from tenset.measure.device import SETUP_SECONDS, Device, DeviceOptions
+from tenset.measure.device import SETUP_SECONDS, Device, DeviceOptions, Note, silent
 from tenset.measure.fleet import Fleet, MachineLost
 from tenset.measure.network import NetworkJob, NetworkRun
 from tenset.measure.remote.agent import Hardware, build_programs
@@ -28,7 +27,7 @@ class RpcServers(Device):
     needs_library = True
     timers: "_Servers"
 
-    def __init__(self, options: DeviceOptions, note: Callable[[str], None] = print) -> None:
+    def __init__(self, options: DeviceOptions, note: Note = silent) -> None:
         super().__init__(options, note)
         if not (options.rpc_tracker and options.rpc_key):
             raise TensetError("--rpc-tracker and --rpc-key go together; give both")
@@ -100,7 +99,7 @@ class _Servers(Fleet[_Server]):
         port: int,
         key: str,
         target: str | None,
-        note: Callable[[str], None],
+        note: Note,
         worker: Worker,
     ) -> None:
         """`worker` takes the first server."""
