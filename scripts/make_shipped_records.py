@@ -19,7 +19,8 @@ from tenset.measure.devices.cpu import Cpu
 from tenset.program.machine import machine_of
 from tenset.program.operators.recognise import signature
 from tenset.program.task import Task
-from tenset.records.tuning_log import TaskFile, append_trials, read_tuning_log
+from tenset.records.task_file import TaskFile
+from tenset.records.tuning_log import append_trials, read_tuning_log
 from tenset.runtime.cores import default_threads
 from tenset.tuning.imported import built_in_tasks
 from tenset.tuning.run_log import start_log

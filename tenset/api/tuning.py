@@ -18,7 +18,7 @@ from tenset.api.cost_model import CostModel
 from tenset.api.program import Program
 from tenset.api.task import Task, checked_task
 from tenset.program.machine import machine_of
-from tenset.records.tuning_log import TaskFile
+from tenset.records.task_file import TaskFile
 
 _DEFAULT_TRIALS, _LARGEST_BATCH = 64, 16
 

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
+from tenset.cli.flags import add_json
 from tenset.cli.output import Output, flush_or_discard
 from tenset.cli.stopping import Stopped, end_process, stoppable
 from tenset.errors import TensetError
@@ -69,11 +70,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         command = commands.add_parser(name, help=summary, description=summary)
         if argv[:1] == [name]:
             importlib.import_module(_module_of(name)).add_arguments(command)
-            command.add_argument(
-                "--json",
-                action="store_true",
-                help="print one JSON object on standard output, and all else on standard error",
-            )
+            add_json(command)
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:
         commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(unknown)}")

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tenset.cli.elsewhere import add_rpc_arguments, note
-from tenset.cli.values import at_least
+from tenset.cli.flags import add_file, add_rpc, add_seed, add_threads
+from tenset.cli.printing import note
 from tenset.errors import TensetError
 from tenset.frontend import zoo
 
@@ -25,21 +25,16 @@ _SECONDS = 1.0, 10.0  # the least and the most to time each for
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("library", type=Path, help="a file that 'tenset tune --output' wrote")
-    add(
-        "--threads",
-        type=at_least(1),
-        metavar="N",
-        help="default: the least of physical cores, affinity and cgroup quota",
-    )
+    add_threads(parser)
     add(
         "--against",
         metavar="NETWORK",
         help="an ONNX file or a built-in network, to run in ONNX Runtime and compare with",
     )
-    add("--example-input", type=Path, metavar="FILE", help=".npz or .npy (default: random inputs)")
+    add_file(parser, "--example-input", ".npz or .npy (default: random inputs)")
     add("--profile", action="store_true", help="show the time of each kernel")
-    add("--seed", type=at_least(0), default=0, metavar="N", help="of random inputs (default: 0)")
-    add_rpc_arguments(parser)
+    add_seed(parser, "of random inputs")
+    add_rpc(parser)
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tenset.cli.elsewhere import add_ray_argument, add_rpc_arguments, note
-from tenset.cli.flags import add_number, add_threads
+from tenset.cli.flags import add_number, add_ray, add_rpc, add_threads
+from tenset.cli.printing import note
 from tenset.cli.progress import shown_progress
 from tenset.report.wording import counted
 from tenset.system.imports import import_quickly
@@ -27,8 +27,8 @@ def add_machine_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_device_arguments(parser: argparse.ArgumentParser) -> None:
     add_machine_arguments(parser)
-    add_rpc_arguments(parser)
-    add_ray_argument(parser)
+    add_rpc(parser)
+    add_ray(parser)
 
 
 def add_range_arguments(parser: argparse.ArgumentParser) -> None:

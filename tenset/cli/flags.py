@@ -51,6 +51,21 @@ def add_tasks(parser: Parser, required: bool = False) -> None:
     add_list(parser, "--tasks", "FILE", help, required=required)
 
 
+def add_target_host(parser: Parser) -> None:
+    parser.add_argument("--target-host", help="TenSet's flag; on a CPU the target is its own host")
+
+
+def add_rpc(parser: Parser) -> None:
+    add = parser.add_argument_group("another machine").add_argument
+    add("--rpc-tracker", metavar="HOST:PORT", help="build here, and time on this tracker's servers")
+    add("--rpc-key", metavar="KEY", help="the key that those servers were started with")
+
+
+def add_ray(parser: Parser) -> None:
+    help = "spread the work over a Ray cluster: HOST:PORT, or auto"
+    parser.add_argument("--ray", metavar="ADDRESS", help=help)
+
+
 def add_json(parser: Parser, **options: Any) -> None:
     help = "print one JSON object on standard output, and all else on standard error"
     parser.add_argument("--json", action="store_true", help=help, **options)

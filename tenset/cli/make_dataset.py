@@ -8,8 +8,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tenset.cli.elsewhere import add_ray_argument
-from tenset.cli.flags import LOGS_HELP, add_file, add_list, add_number, add_seed, add_tasks
+from tenset.cli.flags import LOGS_HELP, add_file, add_list, add_number, add_ray, add_seed, add_tasks
 from tenset.cli.printing import print_failed_tasks, print_passed_over, print_skipped
 from tenset.cli.progress import shown_progress
 from tenset.errors import TensetError
@@ -18,7 +17,7 @@ from tenset.system.cluster import ray_cluster
 from tenset.system.files import check_replaceable, check_writable
 
 if TYPE_CHECKING:
-    from tenset.learning.dataset.make import Pipeline, Summary
+    from tenset.learning.dataset.make import DatasetSummary, Pipeline
     from tenset.learning.dataset.selection import Selection
     from tenset.records.catalog import Catalog
 
@@ -40,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_number(parser, "--min-sample-size", "drop tasks with fewer records", least=0, default=48)
     add_seed(parser, "of the samples", metavar="SEED")
     add_file(parser, "--out-file", "(default: dataset.pkl)", default=_USUAL_FILE)
-    add_ray_argument(parser)
+    add_ray(parser)
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -171,7 +170,7 @@ def shown_pipeline(catalog: Catalog, selection: Selection, ray: Any = None) -> I
 
 
 def _why_empty(
-    arguments: argparse.Namespace, source: str, catalog: Catalog, summary: Summary
+    arguments: argparse.Namespace, source: str, catalog: Catalog, summary: DatasetSummary
 ) -> str:
     from tenset.learning.dataset.batches import NO_TASK
     from tenset.learning.dataset.failures import all_failed

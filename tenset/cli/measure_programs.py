@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from tenset.cli import collecting
-from tenset.cli.flags import add_number
+from tenset.cli.flags import add_number, add_target_host
 from tenset.cli.values import at_least, seconds
 from tenset.errors import TensetError
 
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TIME",
         help="for one program (default: %(default)ss)",
     )
-    add("--target-host", help="TenSet's flag; on a CPU the target is its own host")
+    add_target_host(parser)
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,10 @@ if TYPE_CHECKING:
     from tenset.learning.dataset.store import TaskOnMachine
     from tenset.records.catalog import Catalog
     from tenset.records.scan import Skips
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
 
 
 def escaped(text: str) -> str:

@@ -2,154 +2,92 @@
 
 import argparse
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from tenset.api.compile import CHOICES, compile
-from tenset.cli.elsewhere import add_rpc_arguments
+from tenset.cli.flags import (
+    add_file,
+    add_list,
+    add_number,
+    add_rpc,
+    add_seed,
+    add_target_host,
+    add_threads,
+)
 from tenset.cli.values import at_least, named_shape, seconds
 from tenset.errors import TensetError
 from tenset.frontend import zoo
+from tenset.learning.models.kinds import MODELS
 from tenset.tuning.options import DEFAULT_TRIALS
 
 _OWN_FLAGS = ("command", "json", "network", "verbose")  # the rest are `compile`'s arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("network").add_argument
-    add("--network", required=True, help="an ONNX file, a built-in network, or 'all' of those")
-    add("--batch-size", type=at_least(1), metavar="N", help="built-in networks default to 1")
-    add(
-        "--input-shape",
-        type=named_shape,
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="NAME=SHAPE",
-        help="fix an input's shape, such as x=1,3,224,224",
-    )
-    add(
-        "--example-input",
-        type=Path,
-        metavar="FILE",
-        help=".npz or .npy to check the outputs on (default: random inputs)",
-    )
-    add("--output", type=Path, metavar="FILE", help="export the network as a library, model.so")
+    group = parser.add_argument_group("network")
+    help = "an ONNX file, a built-in network, or 'all' of those"
+    group.add_argument("--network", required=True, help=help)
+    add_number(group, "--batch-size", "built-in networks default to 1")
+    help = "fix an input's shape, such as x=1,3,224,224"
+    add_list(group, "--input-shape", "NAME=SHAPE", help, type=named_shape)
+    help = ".npz or .npy to check the outputs on (default: random inputs)"
+    add_file(group, "--example-input", help)
+    add_file(group, "--output", "export the network as a library, model.so")
 
-    add = parser.add_argument_group("machine").add_argument
-    add("--target", help='such as "llvm -mcpu=skylake-avx512" (default: this CPU)')
-    add("--target-host", help="TenSet's flag; on a CPU the target is its own host")
-    add(
-        "--threads",
-        type=at_least(1),
-        metavar="N",
-        help="default: the least of physical cores, affinity and cgroup quota",
-    )
+    group = parser.add_argument_group("machine")
+    group.add_argument("--target", help='such as "llvm -mcpu=skylake-avx512" (default: this CPU)')
+    add_target_host(group)
+    add_threads(group)
 
-    add = parser.add_argument_group("search").add_argument
-    add(
-        "--n-trials",
-        type=at_least(0),
-        metavar="N",
-        help=f"programs to measure; 0 trusts the cost model (default: {DEFAULT_TRIALS}, or as "
-        "many as --time-budget allows)",
-    )
-    add(
-        "--trials-per-task",
-        type=at_least(1),
-        metavar="N",
-        help="the most for any one task; with it, --n-trials has no default",
-    )
+    group = parser.add_argument_group("search")
+    add = group.add_argument
+    usual = f"{DEFAULT_TRIALS}, or as many as --time-budget allows"
+    help = f"programs to measure; 0 trusts the cost model (default: {usual})"
+    add_number(group, "--n-trials", help, least=0)
+    help = "the most for any one task; with it, --n-trials has no default"
+    add_number(group, "--trials-per-task", help)
     add("--time-budget", type=seconds, metavar="TIME", help="for the whole command, such as 2m")
+    learners = ", ".join(name for name in MODELS if name != "random")
     add(
         "--cost-model",
         metavar="NAME",
-        help="xgb, mlp, lgbm or module:Class, which learn as they go; NAME-no-update, which does "
+        help=f"{learners} or module:Class, which learn as they go; NAME-no-update, which does "
         "not; or random (default: xgb-no-update, or the kind in --load-model, without updates)",
     )
-    add(
-        "--load-model",
-        type=Path,
-        metavar="FILE",
-        help="for NAME-no-update the default is ./NAME.pkl, and for xgb else the shipped model",
-    )
-    add(
-        "--transfer-tune",
-        action="store_true",
-        help="adapt a trained model to this machine, from when half of the tasks have trials",
-    )
-    add(
-        "--num-measure-per-iter",
-        type=at_least(1),
-        default=64,
-        metavar="N",
-        help="the largest batch (default: 64)",
-    )
-    add(
-        "--early-stopping",
-        type=at_least(-1),
-        default=-1,
-        metavar="N",
-        help="leave a task after this many trials without a gain (default: -1, never)",
-    )
-    add(
-        "--search-type",
-        choices=CHOICES["search_type"],
-        default="default",
-        help="random also tries mixes of finalists in the whole network",
-    )
+    help = "for NAME-no-update the default is ./NAME.pkl, and for xgb else the shipped model"
+    add_file(group, "--load-model", help)
+    help = "adapt a trained model to this machine, from when half of the tasks have trials"
+    add("--transfer-tune", action="store_true", help=help)
+    add_number(group, "--num-measure-per-iter", "the largest batch", default=64)
+    help = "leave a task after this many trials without a gain (default: -1, never)"
+    add("--early-stopping", type=at_least(-1), default=-1, metavar="N", help=help)
+    help = "random also tries mixes of finalists in the whole network"
+    add("--search-type", choices=CHOICES["search_type"], default="default", help=help)
     add("--build-timeout", type=seconds, default=10, metavar="TIME", help="default: 10s")
     add("--run-timeout", type=seconds, default=25, metavar="TIME", help="default: 25s")
-    add("--seed", type=at_least(0), default=0, metavar="N", help="default: 0")
+    add_seed(group)
 
     add = parser.add_argument_group("templates").add_argument
-    add(
-        "--tuner",
-        choices=CHOICES["tuner"],
-        help="search AutoTVM-style templates for conv2d, dense and batch matmul, not sketches",
-    )
-    add(
-        "--graph-tuner",
-        choices=CHOICES["graph_tuner"],
-        help="then choose layouts for the whole network (default: each kernel's own best)",
-    )
+    help = "search AutoTVM-style templates for conv2d, dense and batch matmul, not sketches"
+    add("--tuner", choices=CHOICES["tuner"], help=help)
+    help = "then choose layouts for the whole network (default: each kernel's own best)"
+    add("--graph-tuner", choices=CHOICES["graph_tuner"], help=help)
 
-    add_rpc_arguments(parser)
+    add_rpc(parser)
 
-    add = parser.add_argument_group("log").add_argument
-    add(
-        "--log-file",
-        type=Path,
-        metavar="FILE",
-        help="default: NETWORK-B1-llvm.json; if it exists, a fresh run takes the next number",
-    )
-    add(
-        "--load-log",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="FILE",
-        help="start from the best programs of these logs, tenset's, Ansor's or AutoTVM's",
-    )
+    group = parser.add_argument_group("log")
+    add = group.add_argument
+    help = "default: NETWORK-B1-llvm.json; if it exists, a fresh run takes the next number"
+    add_file(group, "--log-file", help)
+    help = "start from the best programs of these logs, tenset's, Ansor's or AutoTVM's"
+    add_list(group, "--load-log", "FILE", help)
     add("--continue-tuning", action="store_true", help="go on with the newest log up to --n-trials")
     add("--eval-only", action="store_true", help="build the newest log's winners, without a search")
-    add("--n-lines", type=at_least(1), metavar="N", help="read only the log's first N records")
-    add(
-        "--result-file",
-        type=Path,
-        default=Path("results.tsv"),
-        metavar="FILE",
-        help="append the measured latency here (default: results.tsv)",
-    )
-    add(
-        "--verbose",
-        type=at_least(0),
-        default=1,
-        const=2,
-        nargs="?",
-        metavar="LEVEL",
-        help="0: the result alone, 1: progress (default), 2: every trial",
-    )
+    add_number(group, "--n-lines", "read only the log's first N records")
+    help = "append the measured latency here (default: results.tsv)"
+    add_file(group, "--result-file", help, default="results.tsv")
+    help = "0: the result alone, 1: progress (default), 2: every trial"
+    add("--verbose", type=at_least(0), default=1, const=2, nargs="?", metavar="LEVEL", help=help)
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:

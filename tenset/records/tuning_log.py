@@ -28,15 +28,7 @@ from tenset.records.record import (
     record_from_json,
     record_to_json,
 )
-from tenset.records.task_file import (
-    TaskFile,
-    read_task_file,
-    task_file_of,
-    workload_key,
-    write_task_file,
-)
-
-__all__ = ["write_task_file"]
+from tenset.records.task_file import TaskFile, read_task_file, task_file_of, workload_key
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from pathlib import Path
 from tenset.errors import TensetError
 from tenset.program.machine import machine_of
 from tenset.program.task import Task
-from tenset.records.task_file import IMPORTER
-from tenset.records.tuning_log import TaskFile, Trial, read_tuning_log
+from tenset.records.task_file import IMPORTER, TaskFile
+from tenset.records.tuning_log import Trial, read_tuning_log
 from tenset.tuning.inheritance import (
     VariantOf,
     heirs_of,

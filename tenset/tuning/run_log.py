@@ -15,7 +15,8 @@ from tenset.measure.device import Device
 from tenset.measure.peak import Peak
 from tenset.program.task import Task
 from tenset.records.compression import OPENERS
-from tenset.records.tuning_log import TaskFile, Trial, append_trials, write_task_file
+from tenset.records.task_file import TaskFile, write_task_file
+from tenset.records.tuning_log import Trial, append_trials
 from tenset.system.files import check_writable
 from tenset.tuning.history import History, read_history
 from tenset.tuning.inheritance import VariantOf

@@ -7,7 +7,7 @@ from functools import partial
 
 from tenset.measure.device import Device
 from tenset.program.machine import machine_of
-from tenset.records.tuning_log import TaskFile
+from tenset.records.task_file import TaskFile
 from tenset.tuning.history import History
 from tenset.tuning.imported import Imported, usable_tasks
 from tenset.tuning.scorer import learner

@@ -2,7 +2,7 @@ import pytest
 
 from tenset.errors import TensetError
 from tenset.program.target import parse_target
-from tenset.records.tuning_log import TaskFile
+from tenset.records.task_file import TaskFile
 from tenset.tuning.history import read_history
 from tenset.tuning.run_log import newest_log, start_log
 from tests.models_for_tests import main_task

@@ -27,7 +27,7 @@ from tenset.records.catalog import Catalog, Workload, identity, machine_name, st
 from tenset.records.folders import machine_folder_of
 from tenset.records.graph_json import graph_to_json
 from tenset.records.record import Record, RecordError, error_name, log_lines, parse_record
-from tenset.records.scan import Skip, Skips
+from tenset.records.scan import Skips
 
 TARGET_KINDS = ("llvm", "cuda")
 NO_TASK = "no task file has its key"
@@ -50,12 +50,6 @@ class BatchContents:
     skipped: Skips = field(default_factory=Skips)
     keys: list[str] = field(default_factory=list)  # that were looked up
     inferred: dict[str, str] = field(default_factory=dict)  # key to task, where no file has it
-
-    def skip(self, cause: str, more: Skip) -> None:
-        self.skipped.add(cause, more.log, more.line, more.lines)
-
-
-Outcome = BatchContents
 
 
 class RecordContext(NamedTuple):

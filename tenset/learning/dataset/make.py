@@ -50,7 +50,7 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Summary:
+class DatasetSummary:
     sizes: dict[TaskOnMachine, int]  # of the tasks that are left
     names: dict[TaskOnMachine, str]
     too_small: list[int]  # the sizes of the tasks that were dropped
@@ -120,7 +120,7 @@ class Pipeline:
 
 def make_dataset(
     pipeline: Pipeline, logs: Sequence[Path], sampling: Sampling, out_file: Path
-) -> Summary:
+) -> DatasetSummary:
     """Writes nothing if no task with a success is left."""
     if sampling.files and sampling.files < len(logs):
         shuffled = random.Random(sampling.seed).sample(sorted(logs), len(logs))
@@ -151,7 +151,7 @@ def make_dataset(
             pipeline.skipped.add(cause, log, line, lines)
     tasks = {owner.task for owner in kept}
     inferred = {key: task for part in writer.parts for key, task in part.inferred.items()}
-    return Summary(
+    return DatasetSummary(
         kept,
         {entry.owner: entry.name for entry in entries},
         [*too_small, *dropped.values()],

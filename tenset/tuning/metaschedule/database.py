@@ -14,15 +14,14 @@ import numpy as np
 import orjson
 from tvm.s_tir import meta_schedule as ms
 
-from tenset.learning.dataset.batches import Outcome
 from tenset.learning.dataset.failures import results_of, wholly_failed
-from tenset.learning.dataset.make import Progress, Sampling, Summary
+from tenset.learning.dataset.make import DatasetSummary, Progress, Sampling
 from tenset.learning.dataset.store import Chunk, DatasetWriter, Part, TaskOnMachine, pack
 from tenset.learning.features.lists import PER_STORE
 from tenset.records.compression import open_bytes
 from tenset.records.databases import Database
 from tenset.records.record import log_lines
-from tenset.records.scan import Skip
+from tenset.records.scan import Skips
 from tenset.system.files import replacing
 from tenset.tuning.metaschedule.context import LightContext
 from tenset.tuning.metaschedule.per_store import latency_of, machine_in, owner_of, programs_of
@@ -52,7 +51,7 @@ def _workloads(path: Path) -> dict[int, Any]:
     return workloads
 
 
-def _rows(database: Database, total: Outcome) -> Iterator[_Row]:
+def _rows(database: Database, skipped: Skips) -> Iterator[_Row]:
     workloads, contexts = _workloads(database.workloads), dict[tuple[int, str], Any]()
     for number, line in log_lines(database.records):
         if line.startswith(b"#"):
@@ -71,7 +70,7 @@ def _rows(database: Database, total: Outcome) -> Iterator[_Row]:
             features = programs_of(contexts[key], [record.as_measure_candidate()]).features
             row = _Row(line, latency_of(record.run_secs), features, contexts[key])
         except Exception:  # TVM raises many kinds
-            total.skip(cause, Skip(1, database.records, number))
+            skipped.add(cause, database.records, number)
         else:
             yield row
 
@@ -100,9 +99,9 @@ def _chunk(owner: TaskOnMachine, rows: Sequence[_Row]) -> Chunk:
 
 def make_database_dataset(
     databases: Sequence[Database], sampling: Sampling, out_file: Path, progress: Progress
-) -> Summary:
+) -> DatasetSummary:
     """Writes nothing if no task with a success is left."""
-    generator, total = random.Random(sampling.seed), Outcome()
+    generator, skipped = random.Random(sampling.seed), Skips()
 
     def at_most(items: Sequence[Any], count: int | None) -> Sequence[Any]:
         return generator.sample(items, count) if count and count < len(items) else items
@@ -110,7 +109,7 @@ def make_database_dataset(
     databases, tasks = at_most(databases, sampling.files), dict[TaskOnMachine, list[_Row]]()
     for done, database in enumerate(databases):
         progress(done + 1, len(databases))
-        for row in _rows(database, total):
+        for row in _rows(database, skipped):
             tasks.setdefault(owner_of(row.context), []).append(row)
     large = [owner for owner, rows in tasks.items() if len(rows) >= sampling.min_sample_size]
     chunks = [
@@ -125,11 +124,11 @@ def make_database_dataset(
             for chunk in chunks:
                 writer.add(chunk)
             writer.finish()
-    return Summary(
+    return DatasetSummary(
         {chunk.owner: len(chunk.latency_seconds) for chunk in chunks},
         {chunk.owner: chunk.name for chunk in chunks},
         [len(rows) for rows in tasks.values() if len(rows) < sampling.min_sample_size],
-        total.skipped,
+        skipped,
         [],
         len(databases),
         0,
