@@ -62,4 +62,4 @@ class Program(Schedule):
 
     def __getstate__(self) -> dict[str, Any]:
         """Copies and pickles leave the machine code behind."""
-        return vars(self) | {"_last_compiled": None}
+        return super().__getstate__() | {"_last_compiled": None}

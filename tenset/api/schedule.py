@@ -222,12 +222,18 @@ class Schedule:
         return self.stages[number]
 
     def _add(self, *step: Any) -> None:
+        steps = (*self._steps, frozen_step(step))
         try:
-            self._restart(self._graph, (*self._steps, frozen_step(step)))
+            replay(self._graph, steps, self._plans)
         except ProgramError as error:
-            raise ProgramError(
-                f"stage {self.stages[step[1]]}: {error.__cause__ or error}"
-            ) from None
+            self._restart(self._graph, self._steps)
+            cause = error.__cause__ or error
+            raise ProgramError(f"stage {self.stages[step[1]]}: {cause}") from None
+        self._steps = steps
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy gets plans of its own, as verbs change them in place."""
+        return vars(self) | {"_plans": replay(self._graph, self._steps)}
 
     def _step_number(self, step: int) -> int:
         return whole_number("an earlier step's number", step, 0)

@@ -30,11 +30,13 @@ _MAX_REFOLDS = 4  # each multiplies the size of the loop's indices
 _SCOPES = {"shared": Scope.SHARED, "shared.dyn": Scope.SHARED, "local": Scope.LOCAL}
 
 
-def replay(graph: ComputeGraph, steps: Steps) -> list[Plan]:
+def replay(graph: ComputeGraph, steps: Steps, so_far: list[Plan] | None = None) -> list[Plan]:
+    """`so_far` has the plans of all steps but the last, which changes them even if refused."""
     if len(steps) > MAX_STEPS:
         raise ProgramError(f"a program has at most {MAX_STEPS} steps, and this has {len(steps)}")
-    plans = [Plan(stage) for stage in graph.stages]
-    for number, step in enumerate(steps):
+    plans = so_far or [Plan(stage) for stage in graph.stages]
+    first = len(steps) - 1 if so_far else 0
+    for number, step in enumerate(steps[first:], first):
         try:
             _apply(plans, step, steps[:number])
             if len(plans) > len(graph.stages) + MAX_NEW_STAGES:
