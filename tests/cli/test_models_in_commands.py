@@ -159,6 +159,8 @@ def test_tune_names_a_model_that_is_missing_or_of_another_kind(tenset):
 def test_the_sample_of_each_kind_still_ranks_its_records():
     records = api.load_records(SAMPLE)[:6]
     for kind in ("mlp", "lgbm"):
-        model = api.CostModel.load(ROOT / "tests" / "models" / "samples" / f"{kind}-v1.pkl")
+        model = api.CostModel.load(
+            ROOT / "tests" / "learning" / "models" / "samples" / f"{kind}-v1.pkl"
+        )
         speeds = [1 / record.latency_seconds for record in records]
         assert np.corrcoef(model.predict(records), speeds)[0, 1] > 0.5
