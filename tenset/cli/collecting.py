@@ -68,34 +68,34 @@ def follow(remeasurer: "Remeasurer", jobs: "Iterable[Job]") -> dict[str, Any]:
     """Measure, show the progress, and then what came of it."""
     import numpy as np
 
-    tally = remeasurer.tally
+    counts = remeasurer.counts
     try:
         with shown_progress("Measuring", "records") as show:
             for _ in remeasurer.measure(jobs):
-                show(tally.records, None)
+                show(counts.records, None)
     except KeyboardInterrupt:
         raise KeyboardInterrupt(
-            f"interrupted with {counted(tally.records, 'new record')} saved; "
+            f"interrupted with {counted(counts.records, 'new record')} saved; "
             "the same command goes on from there"
         ) from None
-    print(f"{counted(tally.records, 'new record')} in {remeasurer.folder}; {tally.failed} failed")
-    for cause, count in tally.skipped.items():
+    print(f"{counted(counts.records, 'new record')} in {remeasurer.folder}; {counts.failed} failed")
+    for cause, count in counts.skipped.items():
         print(f"Skipped {count}: {cause}")
     print(
-        f"Timings repeated because the host's speed was off: {tally.repeated}; "
-        f"corrected because it stayed off: {tally.corrected}"
+        f"Timings repeated because the host's speed was off: {counts.repeated}; "
+        f"corrected because it stayed off: {counts.corrected}"
     )
     median = p90 = None
-    if tally.disagreements:
-        median, p90 = np.percentile(tally.disagreements, [50, 90]).tolist()
+    if counts.disagreements:
+        median, p90 = np.percentile(counts.disagreements, [50, 90]).tolist()
         print(
             f"Two measurements of one program differ by {median:.1%} (median) and {p90:.1%} "
-            f"(p90), over {counted(len(tally.disagreements), 'program')}"
+            f"(p90), over {counted(len(counts.disagreements), 'program')}"
         )
     return {
-        "records": tally.records,
-        "failed": tally.failed,
-        "skipped": dict(tally.skipped),
+        "records": counts.records,
+        "failed": counts.failed,
+        "skipped": dict(counts.skipped),
         "disagreement_median": median,
         "disagreement_p90": p90,
         "folder": str(remeasurer.folder),

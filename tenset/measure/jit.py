@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import threading
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -72,7 +71,10 @@ def load_kernel(kernel: Kernel) -> Callable[..., int]:
 
 
 class InProcessNetwork:
-    """Takes a sequence of the inputs, and returns a list of the outputs. One run at a time."""
+    """Takes a sequence of the inputs, and returns a list of the outputs. One run at a time.
+
+    It is the twin of runtime/driver/run.c that needs no C compiler.
+    """
 
     def __init__(self, executable: Executable) -> None:
         self._inputs, self._outputs = executable.inputs, executable.outputs
@@ -108,12 +110,6 @@ class InProcessNetwork:
         self._run(inputs, keep)
         return results
 
-    def profile(self, inputs: Sequence[np.ndarray]) -> list[float]:
-        """The seconds that each call took, in one run."""
-        ticks: list[float] = []
-        self._run(inputs, lambda _: ticks.append(time.perf_counter()), ticks)
-        return np.diff(ticks).tolist()
-
     def _pointer(self, place: Place) -> ctypes.c_void_p:
         if place.area in self._ports:
             return self._ports[place.area][place.at]
@@ -124,12 +120,9 @@ class InProcessNetwork:
         return function, tuple(map(self._pointer, call.places)), call.name, call.error
 
     def _run(
-        self,
-        inputs: Sequence[np.ndarray],
-        after_call: Callable[[int], None] | None,
-        start: list[float] | None = None,
+        self, inputs: Sequence[np.ndarray], after_call: Callable[[int], None] | None
     ) -> list[np.ndarray]:
-        """`after_call` gets the address of each call's result, and `start` the first one's time."""
+        """`after_call` gets the address of each call's result."""
         ensure_threads_configured()
         inputs = list(map(conform, self._inputs, bind(self._inputs, inputs, {})))
         outputs = [np.empty(port.shape, port.storage) for port in self._outputs]
@@ -137,8 +130,6 @@ class InProcessNetwork:
             pointers = self._ports["input"] + self._ports["output"]
             for pointer, array in zip(pointers, [*inputs, *outputs], strict=True):
                 pointer.value = array.ctypes.data
-            if start is not None:
-                start.append(time.perf_counter())
             for function, arguments, name, error in self._calls:
                 if function(*arguments):
                     raise TensetError(f"the kernel of {name} failed")

@@ -22,7 +22,7 @@ from tenset.records.record import FAILED_COST, Record, append_records, own_recor
 
 
 @dataclass
-class Tally:
+class Counts:
     records: int = 0
     failed: int = 0
     repeated: int = 0  # timings, because the machine's speed was off
@@ -46,7 +46,7 @@ class Remeasurer:
     def __init__(self, device: Device, catalog: Catalog, batch_size: int) -> None:
         self._batches = SteadyBatches(device)
         self._device, self._catalog, self._batch_size = device, catalog, batch_size
-        self.folder, self.tally = folder_of_machine(device.target.option("model")), Tally()
+        self.folder, self.counts = folder_of_machine(device.target.option("model")), Counts()
         self._in_flight: set[tuple[Path, bytes]] = set()
 
     def jobs_of(self, source: Path) -> Iterator[Job]:
@@ -59,15 +59,15 @@ class Remeasurer:
             if identity in done:
                 continue
             if not record.target.startswith("llvm"):
-                self.tally.skipped["not a CPU target"] += 1
+                self.counts.skipped["not a CPU target"] += 1
             elif not (workload := self._catalog.find(source, record.key)):
-                self.tally.skipped["no task file has its key"] += 1
+                self.counts.skipped["no task file has its key"] += 1
             else:
                 try:
                     graph = workload.task.graph
                     groups.setdefault(graph.digest, (graph, []))[1].append((record, workload.graph))
                 except ProgramError:
-                    self.tally.skipped["unsupported computation"] += 1
+                    self.counts.skipped["unsupported computation"] += 1
         for graph, programs in groups.values():
             for start in range(0, len(programs), self._batch_size):
                 batch = programs[start : start + self._batch_size]
@@ -77,7 +77,7 @@ class Remeasurer:
     def measure(self, jobs: Iterable[Job]) -> Iterator[int]:
         """Yields each batch's size once it is logged. Only this thread writes, so a batch that had
         to start again is logged once."""
-        machines, tally = self._device.timers.size, self.tally
+        machines, counts = self._device.timers.size, self.counts
 
         def work(job: Job) -> Timed:
             return self._batches.measure(
@@ -90,12 +90,12 @@ class Remeasurer:
             self.folder.mkdir(parents=True, exist_ok=True)
             append_records(job.log, records)
             self._in_flight -= {(job.log, _identity(record)) for record in records}
-            tally.records += len(records)
-            tally.failed += sum(bool(record.error) for record in records)
-            tally.repeated += timed.repeated
-            tally.corrected += timed.corrected
+            counts.records += len(records)
+            counts.failed += sum(bool(record.error) for record in records)
+            counts.repeated += timed.repeated
+            counts.corrected += timed.corrected
             if timed.disagreement is not None:
-                tally.disagreements.append(timed.disagreement)
+                counts.disagreements.append(timed.disagreement)
             yield len(records)
 
     def _records(self, job: Job, timed: Timed) -> list[Record]:

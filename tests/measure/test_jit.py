@@ -54,14 +54,12 @@ def test_bad_object_code_is_an_error():
         load_kernel(Kernel("broken", b"not an object file", 0))
 
 
-def test_a_network_runs_refuses_a_bad_index_and_profiles():
+def test_a_network_runs_and_refuses_a_bad_index():
     network = run_in_process(toy.executable())
     (first,) = network([IDS, np.asfortranarray(X)])
     with pytest.raises(TensetError, match=toy.OUT_OF_RANGE):
         network([IDS + 10**9, X])
-    seconds = network.profile([IDS, -X])
-    assert len(seconds) == 3
-    assert min(seconds) > 0
+    network([IDS, -X])
     np.testing.assert_allclose(first, toy.expected(), rtol=1e-6)
 
 

@@ -1,6 +1,6 @@
 """This machine's CPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from tenset.measure.threads import configure_threads
 from tenset.measure.timing import PROFILED_RUNS, NoiseWatch, seconds_to_spend, time_in_turns
 from tenset.program.target import Target
 from tenset.runtime.cores import default_threads, runnable_threads
-from tenset.runtime.library import load
+from tenset.runtime.library import Library, load
 from tenset.system.imports import import_quickly
 from tenset.system.worker import Worker
 
@@ -47,39 +47,28 @@ class Cpu(Device):
         return super().run(*arguments, **named)
 
     def run_network(self, job: NetworkJob) -> NetworkRun:
-        ours = self._loaded(job)
+        ours, what = self._loaded(job), "the library" if job.library else "the compiled network"
         outputs = ours()
-        what = "the library" if job.library else "the compiled network"
-        comparison = job.judge(
-            outputs if type(outputs) is list else [outputs], what, job.executable
-        )
+        outputs = outputs if isinstance(outputs, list) else [outputs]
+        comparison = job.judge(outputs, what, job.executable)
         seconds = seconds_to_spend(ours, *job.seconds)
-
-        def peers() -> Sequence[Callable[[], object]]:
-            peer = job.check and job.check.peer()
-            return [partial(peer, job.check.inputs)] if job.check and peer else []
-
         if not job.executable or job.executable.weights_bytes <= _SIDE_BY_SIDE_BYTES:
-            both: list[Callable[[], object]] = [ours, *peers()]
-            watch = NoiseWatch()
-            samples = time_in_turns(both, seconds)
+            peers, watch = _peers(job), NoiseWatch()
+            samples = time_in_turns([ours, *peers], seconds)
         else:  # ours before and after, which shows the machine's drift
             watch, samples = NoiseWatch(), time_in_turns([ours], seconds / 2)
             del ours
-            samples += [time_in_turns([peer], seconds)[0] for peer in peers()]
+            samples += [time_in_turns([peer], seconds)[0] for peer in _peers(job)]
             if job.check:
                 job.check.close_peer()
             samples[0] += time_in_turns([ours := self._loaded(job)], seconds / 2)[0]
         noise, running = watch.complaint(samples), runnable_threads(self.threads)
-        runs = (ours.func.profile(*ours.args) for _ in range(PROFILED_RUNS * job.is_profiled))  # type: ignore[attr-defined]
-        return NetworkRun(
-            comparison,
-            f"{self.threads} threads" + f", {running} at a time" * (running < self.threads),
-            samples[0],
-            samples[1] if samples[1:] else (),
-            noise,
-            [[each for _, each in run] for run in runs],
-        )
+        place = f"{self.threads} threads" + f", {running} at a time" * (running < self.threads)
+        profiles = []
+        if job.is_profiled and isinstance(library := ours.func, Library):
+            profiles = [[s for _, s in library.profile(*job.inputs)] for _ in range(PROFILED_RUNS)]
+        peer_samples = samples[1] if samples[1:] else ()
+        return NetworkRun(comparison, place, samples[0], peer_samples, noise, profiles)
 
     def _loaded(self, job: NetworkJob) -> partial:
         if job.library:
@@ -87,3 +76,9 @@ class Cpu(Device):
         assert job.executable
         configure_threads(self.threads)
         return partial(run_in_process(job.executable), job.inputs)
+
+
+def _peers(job: NetworkJob) -> list[Callable[[], object]]:
+    """ONNX Runtime, unless it cannot run the network."""
+    peer = job.check.peer() if job.check else None
+    return [partial(peer, job.check.inputs)] if job.check and peer else []
