@@ -12,11 +12,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import tvm_ffi
-
 import tenset.runtime
 from tenset.errors import TensetError
 from tenset.system.files import NO_ROOM, temporary_folder
+from tenset.system.imports import import_quickly
 
 DRIVER = Path(tenset.runtime.__file__).parent / "driver"
 
@@ -35,20 +34,13 @@ def find_compiler(architecture: str, purpose: str) -> list[str]:
     else:
         candidates = [[f"{architecture}-linux-gnu-gcc"]]
         advice = f"none for {architecture} is installed; install {candidates[0][0]} or set CC"
-    headers = (
-        DRIVER,
-        tvm_ffi.libinfo.find_include_path(),
-        tvm_ffi.libinfo.find_dlpack_include_path(),
-    )
+    import_quickly("tvm_ffi")  # not before, as loading and timing a library need nothing of TVM
+    from tvm_ffi import libinfo
+
+    headers = DRIVER, libinfo.find_include_path(), libinfo.find_dlpack_include_path()
     for name, *options in candidates:
         if program := shutil.which(name):
-            options += [
-                "-std=gnu11",
-                "-O1",
-                "-fPIC",
-                "-pthread",
-                *(f"-I{each}" for each in headers),
-            ]
+            options += ["-std=gnu11", "-O1", "-fPIC", "-pthread", *(f"-I{at}" for at in headers)]
             return [str(Path(program).absolute()), *options]
     raise TensetError(f"{purpose} needs a C compiler, and {advice}")
 

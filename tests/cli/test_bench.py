@@ -23,15 +23,17 @@ def folder(tmp_path_factory):
     return folder
 
 
-def test_prints_latency_alone(run_tenset, folder):
+def test_prints_latency_alone_and_imports_no_compiler(run_tenset, folder, monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
     result = run_tenset("bench", "model.so", "--example-input", "good.npz", cwd=folder)
     assert result.returncode == 0, result.stderr
     assert all(word in result.stdout for word in ("median", "p90", "p99"))
+    assert " numpy" in result.stderr and " tvm" not in result.stderr
 
 
-def test_compares_and_profiles(run_tenset, folder):
+def test_compares_and_profiles(call_tenset, folder):
     flags = ["--against", "model.onnx", "--threads", 1, "--profile", "--json"]
-    result = run_tenset("bench", "model.so", *flags, cwd=folder)
+    result = call_tenset("bench", "model.so", *flags, cwd=folder)
     report = json.loads(result.stdout)
     assert report["threads"] == 1
     assert 0 < report["median_ms"] <= report["p90_ms"] <= report["p99_ms"]
@@ -52,8 +54,8 @@ def test_compares_and_profiles(run_tenset, folder):
         ("model.so --example-input far.npz", toy.OUT_OF_RANGE),
     ],
 )
-def test_fails_in_one_line(run_tenset, folder, arguments, message):
-    result = run_tenset("bench", *arguments.split(), cwd=folder)
+def test_fails_in_one_line(call_tenset, folder, arguments, message):
+    result = call_tenset("bench", *arguments.split(), cwd=folder)
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
     assert message in line

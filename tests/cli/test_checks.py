@@ -57,8 +57,8 @@ def test_a_check_that_compared_nothing_says_so(tune, call_tenset, tmp_path):
 def test_positive_inputs_are_tried_where_others_give_only_nan():
     imported = opened(model_of("float[64] x", "l = Log(x) y = ReduceSum(l)"))
     imported.check.use_example(imported.network.inputs, None, 0, {})
-    error, _, unchecked = check_import(imported.check, imported.network)
-    assert error < 1e-5 and not unchecked
+    found = check_import(imported.check, imported.network)
+    assert found.error < 1e-5 and not found.unchecked
 
 
 def test_a_kernel_is_checked_on_activations_where_random_inputs_leave_its_domain(quick_runs):
@@ -123,8 +123,8 @@ def test_a_file_that_onnx_runtime_cannot_load_has_another_reference(tune, call_t
 def test_onnx_runtimes_own_faults_do_not_refuse_a_right_network(body, x):
     imported = opened(model_of(f"float{list(x.shape)} x", body))
     imported.check.use({"x": x})
-    error, reference, _ = check_import(imported.check, imported.network)
-    assert error < 1e-6 and "node by node" in reference
+    found = check_import(imported.check, imported.network)
+    assert found.error < 1e-6 and "node by node" in found.reference
     with pytest.raises(TensetError, match="differs"):
         check_outputs(
             imported.check, imported.network, imported.check.peer()([x]), "its own answer"

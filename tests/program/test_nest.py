@@ -9,21 +9,6 @@ product = compute("c", (10, 16), lambda i, j, k: a(i, k) * b(k, j), "i j", (8,),
 MATMUL = ComputeGraph.of([a, b, product], ["a", "b", "c"])
 
 
-def test_every_nest_agrees_with_ansors(reference_nests):
-    assert len(reference_nests) == 4723
-    for graph, steps, expected in reference_nests:
-        statements = loop_nest(graph, steps).statements
-        assert [(s.name, s.placement) for s in statements] == [
-            (stage["name"], stage["placement"]) for stage in expected
-        ]
-        for statement, stage in zip(statements, expected, strict=True):
-            ours = [
-                [loop.name, theirs[1] and loop.extent, loop.annotation]
-                for loop, theirs in zip(statement.loops, stage["loops"], strict=True)
-            ]
-            assert ours == stage["loops"]
-
-
 def test_a_nest_prints_as_loops():
     steps = [
         ["CHW", 2, "local"],

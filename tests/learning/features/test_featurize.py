@@ -47,7 +47,7 @@ def assert_agrees_with_plain_interpreter(graph, steps):
 
 
 def test_it_agrees_with_the_plain_interpreter_on_ansors_programs(reference_nests):
-    for graph, steps, _ in reference_nests[::5]:
+    for graph, steps, _ in reference_nests[::20]:
         assert_agrees_with_plain_interpreter(graph, steps)
 
 

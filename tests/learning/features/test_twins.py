@@ -50,7 +50,8 @@ def assert_agree(monkeypatch):
             for row, plan, loops in zip(tables.stages, state.plans, state.loops, strict=False)
             if row["computed"]
         ]
-        statements = [each for each in loop_nest(graph, steps).statements if each.value]
+        nest = loop_nest(graph, steps)
+        statements = [each for each in nest.statements if each.value]
         estimated = estimated_stages(statements)
         for each, (outer_depth, loops) in zip(statements, fast, strict=True):
             plain = moving(each.outer_loops + each.loops)
@@ -59,6 +60,7 @@ def assert_agree(monkeypatch):
                 shares.append(ours / theirs)
             else:
                 assert (outer_depth, loops) == (len(moving(each.outer_loops)), plain), steps
+        return nest
 
     yield check
     assert statistics.median(shares) == max(shares) == 1
@@ -84,9 +86,19 @@ def moving(loops):
     return [(extent, loop.annotation, loop.reduces) for extent, loop in parts if extent > 1]
 
 
-def test_every_loop_of_ansors_programs(assert_agree, reference_nests):
-    for graph, steps, _ in reference_nests:
-        assert_agree(graph, steps)
+def test_both_find_every_loop_that_ansor_does(assert_agree, reference_nests):
+    assert len(reference_nests) == 4723
+    for graph, steps, expected in reference_nests:
+        statements = assert_agree(graph, steps).statements
+        assert [(s.name, s.placement) for s in statements] == [
+            (stage["name"], stage["placement"]) for stage in expected
+        ]
+        for statement, stage in zip(statements, expected, strict=True):
+            ours = [
+                [loop.name, theirs[1] and loop.extent, loop.annotation]
+                for loop, theirs in zip(statement.loops, stage["loops"], strict=True)
+            ]
+            assert ours == stage["loops"]
 
 
 @pytest.mark.parametrize("name", TASKS)

@@ -60,7 +60,7 @@ def tune(model, folder, trials):
 
 
 def test_a_model_learns_in_tune_tir_and_its_database_pretrains_another(
-    tmp_path, run_tenset, monkeypatch
+    tmp_path, call_tenset, monkeypatch
 ):
     monkeypatch.setitem(sys.modules, "tvm.s_tir.tensor_intrin", tvm.s_tir)  # 20 s, and unused here
     monkeypatch.setattr(tvm.s_tir, "tensor_intrin", tvm.s_tir, raising=False)
@@ -74,7 +74,7 @@ def test_a_model_learns_in_tune_tir_and_its_database_pretrains_another(
 
     with (tmp_path / "work" / "database_tuning_record.json").open("a") as file:
         file.write("[0,[[[")
-    made = run_tenset(
+    made = call_tenset(
         "make-dataset", "--logs", "work", "--min-sample-size", "1", "--json", cwd=tmp_path
     )
     assert made.returncode == 0, made.stderr
@@ -85,14 +85,14 @@ def test_a_model_learns_in_tune_tir_and_its_database_pretrains_another(
     assert sorted(stored.features.tolist()) == sorted(live.features.tolist())
     assert [step[0] for step in live.steps[0]].count("SamplePerfectTile") == 2
 
-    assert run_tenset("train", "--models", "lgbm", cwd=tmp_path).returncode == 0
+    assert call_tenset("train", "--models", "lgbm", cwd=tmp_path).returncode == 0
     pretrained = tenset.CostModel.load(tmp_path / "lgbm.pkl", frozen=True)
     before = pretrained.for_metaschedule().predict(context, candidates)
     assert len(tune(pretrained, tmp_path / "again", 4)) == 4
     np.testing.assert_array_equal(
         pretrained.for_metaschedule().predict(context, candidates), before
     )
-    refused = run_tenset("tune", "--network", "dcgan", "--load-model", "lgbm.pkl", cwd=tmp_path)
+    refused = call_tenset("tune", "--network", "dcgan", "--load-model", "lgbm.pkl", cwd=tmp_path)
     assert "has learnt from MetaSchedule's programs" in refused.stderr
 
 
@@ -101,10 +101,10 @@ def test_a_model_of_our_own_programs_is_refused():
         tenset.CostModel.load().for_metaschedule()
 
 
-def test_an_older_tvms_database_is_refused_with_its_cause(shared, run_tenset, tmp_path):
+def test_an_older_tvms_database_is_refused_with_its_cause(shared, call_tenset, tmp_path):
     with tarfile.open(shared / "public" / "logs.tar.xz") as archive:
         members = [each for each in archive if "metaschedule" in each.name]
         archive.extractall(tmp_path, members)
-    done = run_tenset("make-dataset", "--logs", "logs/metaschedule", cwd=tmp_path)
+    done = call_tenset("make-dataset", "--logs", "logs/metaschedule", cwd=tmp_path)
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert "MetaSchedule log whose workload this TVM cannot read" in done.stderr
