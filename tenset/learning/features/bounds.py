@@ -12,6 +12,7 @@ from tenset.learning.features.loops import (
     SINGLE,
     State,
     compiled,
+    inlined,
     is_block,
     is_thread,
 )
@@ -19,7 +20,7 @@ from tenset.learning.features.tables import GLOBAL, LOCAL, SHARED, Tables
 from tenset.program.steps import MAX_EXTENT
 
 
-@compiled
+@inlined
 def span(tables: Tables, state: State, stage: int, level: int, dimension: int) -> tuple[int, int]:
     """The width, and the distinct values, of one index of a load from `level` inwards."""
     row = tables.dimensions[dimension]

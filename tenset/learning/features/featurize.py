@@ -164,7 +164,7 @@ def _summarise(
         out.l2_traffic += statement.l1_traffic * vectors / context.cores
         out.l3_traffic += statement.l2_traffic * vectors / context.cores
         out.code_size += statement.unrolled
-        stored = region_elements(tables, state, stage) * tables.stages[stage].itemsize
+        stored = region_elements(tables, state, stage) * row.itemsize
         if state.plans[stage].parent >= 0:
             out.private_scratch += stored / context.l1_bytes
         else:

@@ -81,6 +81,9 @@ LOOP = np.dtype(
 compiled = numba.njit(
     cache=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False
 )
+# A call passes every field of every array of the tables and the state, which can cost more than a
+# small function does. LLVM's own choice to inline one turns on trifles.
+inlined = numba.njit(cache=True, error_model="numpy", _nrt=False, forceinline=True)
 
 
 class State(NamedTuple):

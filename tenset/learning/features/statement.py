@@ -9,7 +9,7 @@ from tenset.learning.features.bounds import span
 from tenset.learning.features.loops import PARALLEL, UNROLL, VECTORIZE, State, compiled
 from tenset.learning.features.tables import Tables
 
-LINE_BYTES = 64
+LINE_BYTES = 64  # of a cache
 OUTPUT, A, B = 0, 1, 2
 
 
