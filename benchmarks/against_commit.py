@@ -8,7 +8,6 @@ missing.
 import argparse
 import io
 import os
-import shutil
 import statistics
 import subprocess
 import tarfile
@@ -21,7 +20,7 @@ from duel import relative_latencies
 from networks import onnx_file
 
 _TURNS = 150
-_DATASET_TURNS, _COPIES = 6, 8  # of the shipped records
+_DATASET_TURNS = 5
 
 
 def seconds_of(folder: Path, is_earlier: bool, *words: object) -> float:
@@ -55,16 +54,13 @@ def measure(network: str, seed: int, folder: Path) -> dict:
     }
 
 
-def featurizing(folder: Path) -> dict:
+def featurizing(folder: Path, logs: Path) -> dict:
     """The first turn compiles each side's featurizer, and does not count."""
-    for copy in range(_COPIES):
-        records = folder / "earlier" / "tenset" / "shipped" / "records"
-        shutil.copytree(records, folder / "logs" / str(copy), dirs_exist_ok=True)
     seconds: dict[bool, list[float]] = {True: [], False: []}
     for turn in range(1 + _DATASET_TURNS):
         for is_earlier in (bool(turn % 2), not turn % 2):
             seconds[is_earlier].append(
-                seconds_of(folder, is_earlier, "make-dataset", "--logs", "logs")
+                seconds_of(folder, is_earlier, "make-dataset", "--logs", logs)
             )
             (folder / "dataset.pkl").unlink()
     return {"time": statistics.median(seconds[False][1:]) / statistics.median(seconds[True][1:])}
@@ -76,14 +72,13 @@ def main() -> None:
     parser.add_argument("commit")
     parser.add_argument("networks", nargs="*", default=["resnet_50", "mobilenet_v2", "bert_base"])
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--logs", type=Path, help="to featurize (default: the shipped records)")
     arguments = parser.parse_args()
     folder = arguments.folder.resolve()
     results = Results(folder)
     command = ["git", "-C", Path(__file__).parents[1], "archive", arguments.commit, "tenset"]
     with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(command))) as archive:
         archive.extractall(folder / "earlier", filter="data")
-    ratio = results.get("make-dataset", partial(featurizing, folder))["time"]
-    print(f"Time of make-dataset: {ratio:.3f}\n")
     for network in arguments.networks:
         runs = [
             results.get(f"{network}, seed {seed}", partial(measure, network, seed, folder))
@@ -93,6 +88,9 @@ def main() -> None:
             print(f"| network | {' | '.join(runs[0])} |\n|---|{'--:|' * len(runs[0])}")
         medians = (f"{statistics.median(run[way] for run in runs):.3f}" for way in runs[0])
         print(f"| {network} | {' | '.join(medians)} |", flush=True)
+    logs = (arguments.logs or folder / "earlier" / "tenset" / "shipped" / "records").resolve()
+    ratio = results.get(f"make-dataset of {logs}", partial(featurizing, folder, logs))["time"]
+    print(f"\nTime of make-dataset: {ratio:.3f}")
 
 
 if __name__ == "__main__":

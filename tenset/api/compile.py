@@ -6,13 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tenset.api.arguments import (
-    FileName,
-    duration,
-    file_errors,
-    path_of,
-    whole_number,
-)
+from tenset.api.arguments import FileName, duration, file_errors, path_of, whole_number
 from tenset.api.seam import strategy_for
 from tenset.errors import TensetError
 from tenset.frontend import zoo

@@ -14,20 +14,9 @@ from tenset.backend.long_sums import LongSum, long_sum_of
 from tenset.backend.operations import NeedsScalars
 from tenset.backend.prefetch import prefetches
 from tenset.backend.routines import routine
-from tenset.backend.storage import (
-    Buffer,
-    assign_scratch,
-    plan_buffers,
-)
+from tenset.backend.storage import Buffer, assign_scratch, plan_buffers
 from tenset.backend.targets import converts_float16
-from tenset.backend.values import (
-    Values,
-    as_address,
-    flat_buffer,
-    integer,
-    sequence,
-    view,
-)
+from tenset.backend.values import Values, as_address, flat_buffer, integer, sequence, view
 from tenset.backend.work import Work, work_inside
 from tenset.errors import ProgramError
 from tenset.program.expression import (

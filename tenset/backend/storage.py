@@ -140,9 +140,7 @@ def flat_value(expression: Expression, buffers: dict[str, Buffer]) -> Expression
         case Load(tensor, _, dtype):
             return Load(tensor, (_offset(expression, buffers),), dtype)
         case Operation(
-            "if",
-            (inside, Load(tensor, (*rows, Index() as column)), Constant() as fill),
-            dtype,
+            "if", (inside, Load(tensor, (*rows, Index() as column)), Constant() as fill), dtype
         ) if dtype.is_float:
             source = buffers[tensor]
             if (

@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     source, network = _network(arguments, scan.logs, named, tallies)
     shares = shares_of(network.tasks, tallies, catalog)
     if [source] == [task_file_of(log) for log in scan.logs]:
-        # tune times close rivals again, and its own estimate uses what it found then.
+        # tune times the finalists again, and its own estimate uses what it found then.
         for task, winner in read_tuning_log(scan.logs[0]).best.items():
             matched_by, seconds = shares[task].matched_by or "key", winner.latency_seconds
             shares[task] = shares[task]._replace(latency_seconds=seconds, matched_by=matched_by)

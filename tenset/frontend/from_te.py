@@ -29,7 +29,7 @@ from tenset.program.replay import identity_of
 
 _INDEX_LIMIT = 1 << 31
 _FLOAT_LIMIT = 3.4e38  # TVM starts a maximum at the lowest finite number
-_BINARY = "Add Sub Mul Div Mod FloorDiv FloorMod Min Max And Or LT LE EQ NE".split()  # noqa: SIM905
+_BINARY = "Add Sub Mul Div Mod FloorDiv FloorMod Min Max And Or LT LE EQ NE".split()
 _SWAPPED = {"GT": "lt", "GE": "le"}
 _LOGICAL = {"BitwiseAnd": "and", "BitwiseOr": "or", "BitwiseXor": "ne"}  # of truth values
 _BITWISE = {f"Bitwise{name}": f"bit_{name.lower()}" for name in ("And", "Or", "Xor")}

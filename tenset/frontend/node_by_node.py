@@ -32,7 +32,7 @@ _IR_VERSION = 10
 _SUMS = frozenset(
     """DFT STFT Einsum Gemm GlobalAveragePool GroupNormalization InstanceNormalization MatMul Mean
     ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean ReduceSum ReduceSumSquare
-    Softmax""".split()  # noqa: SIM905
+    Softmax""".split()
 )
 # They keep a NaN only in certain places. The numbers are what wins in each.
 _EXTREMES = {"ReduceMax": 1, "ReduceMin": -1, "MaxPool": 1, "GlobalMaxPool": 1}

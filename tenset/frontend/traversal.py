@@ -34,23 +34,12 @@ OLDEST_OPSET = 7
 _MAX_DEPTH = 50  # of functions and branches inside each other
 _MAX_NODES = 1_000_000  # with functions written out, which a few lines can double fifty times
 _REFUSALS = (ValueError, LookupError, TypeError, ArithmeticError)  # what a translator may raise
-_REASONS = {
-    **dict.fromkeys(("Loop", "Scan", "SequenceMap"), "control flow"),
-    **dict.fromkeys(
-        ("NonZero", "Unique", "Compress", "NonMaxSuppression"), "its shape depends on the data"
-    ),
-    **dict.fromkeys(
-        (
-            "RandomNormal",
-            "RandomNormalLike",
-            "RandomUniform",
-            "RandomUniformLike",
-            "Multinomial",
-            "Bernoulli",
-        ),
-        "random",
-    ),
+_OPERATORS_BY_REASON = {
+    "control flow": "Loop Scan SequenceMap",
+    "its shape depends on the data": "NonZero Unique Compress NonMaxSuppression",
+    "random": "RandomNormal RandomNormalLike RandomUniform RandomUniformLike Multinomial Bernoulli",
 }
+_REASONS = {name: why for why, names in _OPERATORS_BY_REASON.items() for name in names.split()}
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 #include "driver.h"
 
 #include <pthread.h>
-#include <stdlib.h>
 
 static _Thread_local Team team;
 static _Thread_local int threads = 1;
@@ -25,15 +24,6 @@ void use_threads(int count) {
   pthread_setspecific(on_exit_of_thread, &team);
 }
 
-int TVMBackendParallelLaunch(LoopBody body, void *closure, int task_count) {
+int launch(LoopBody body, void *closure, int task_count) {
   return tenset_team_launch(&team, threads, body, closure);
-}
-
-void *TVMBackendAllocWorkspace(int device, int id, uint64_t bytes, int type_code, int type_bits) {
-  return aligned_alloc(64, (bytes + 63) / 64 * 64);
-}
-
-int TVMBackendFreeWorkspace(int device, int id, void *workspace) {
-  free(workspace);
-  return 0;
 }

@@ -15,11 +15,11 @@ from tenset.runtime.cores import default_threads, runnable_threads
 
 POOL_SOURCES = Path(__file__).with_name("launcher.c"), DRIVER / "team.c", DRIVER / "machine.c"
 # A kernel reaches each of TVM's names through a pointer, "__" + the name, if it uses it at all.
-CONTEXT_FUNCTIONS = (
-    "TVMBackendParallelLaunch",
-    "TVMBackendAllocWorkspace",
-    "TVMBackendFreeWorkspace",
-)
+CONTEXT_FUNCTIONS = {
+    "TVMBackendParallelLaunch": "launch",
+    "TVMBackendAllocWorkspace": "tenset_allocate",
+    "TVMBackendFreeWorkspace": "tenset_free",
+}
 _SHARE_ALL_CORES = -3  # the mode in which the length of the list of CPUs sizes TVM's pool
 _BINDING = "TVM_BIND_THREADS"
 _lock = threading.Lock()
@@ -41,7 +41,8 @@ def context_function(name: str) -> int | None:
     """The address for one of `CONTEXT_FUNCTIONS`."""
     with _lock:
         pool = _our_pool()
-    return ctypes.cast((pool or _tvm_runtime())[name], ctypes.c_void_p).value
+    function = pool[CONTEXT_FUNCTIONS[name]] if pool else _tvm_runtime()[name]
+    return ctypes.cast(function, ctypes.c_void_p).value
 
 
 def configure_threads(threads: int) -> None:

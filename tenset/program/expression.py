@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tenset.program.dtype import BOOL, FLOAT32, INT32, INT64, DType, Kind
@@ -248,6 +248,12 @@ def all_of(*conditions: Expression) -> Expression:
     for condition in conditions:
         result = apply("and", result, condition)
     return result
+
+
+def within(indices: Sequence[Index], shape: Sequence[int]) -> Expression:
+    """Whether they name an element of a tensor of that shape."""
+    pairs = zip(indices, shape, strict=True)
+    return all_of(*(t for at, size in pairs for t in (apply("le", 0, at), apply("lt", at, size))))
 
 
 def rewrite(

@@ -27,55 +27,30 @@ class Machine:
 
 
 class _Family(NamedTuple):
-    cpus: str  # LLVM's names
     lanes: int
     l1_bytes: int
     l2_bytes: int
     l3_bytes: int
 
 
-_FAMILIES = (
-    _Family(
-        "skylake-avx512 skx cascadelake cooperlake cannonlake knl knm x86-64-v4",
-        16,
-        32 * KIB,
-        MIB,
-        32 * MIB,
-    ),
-    _Family(
-        "icelake-client icelake-server tigerlake rocketlake", 16, 48 * KIB, 1280 * KIB, 48 * MIB
-    ),
-    _Family(
-        "sapphirerapids emeraldrapids graniterapids graniterapids-d diamondrapids",
-        16,
-        48 * KIB,
-        2 * MIB,
-        96 * MIB,
-    ),
-    _Family("znver4 znver5 znver6", 16, 32 * KIB, MIB, 32 * MIB),
-    _Family("znver1 znver2 znver3", 8, 32 * KIB, 512 * KIB, 32 * MIB),
-    _Family(
-        "core-avx2 haswell broadwell skylake x86-64-v3 core-avx-i corei7-avx sandybridge "
-        "ivybridge bdver1 bdver2 bdver3 bdver4 btver2",
-        8,
-        32 * KIB,
-        256 * KIB,
-        16 * MIB,
-    ),
-    _Family(
-        "alderlake raptorlake meteorlake arrowlake arrowlake-s lunarlake pantherlake "
-        "gracemont sierraforest grandridge clearwaterforest",
-        8,
-        48 * KIB,
-        1280 * KIB,
-        24 * MIB,
-    ),
-    _Family("cortex-a53 cortex-a55 cortex-a57 cortex-a72 cortex-a73", 4, 32 * KIB, 256 * KIB, MIB),
-    _Family("cortex-a76 cortex-a77 cortex-a78", 4, 64 * KIB, 512 * KIB, 2 * MIB),
-    _Family("neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2", 4, 64 * KIB, MIB, 32 * MIB),
-)
-_FAMILY_OF_CPU = {cpu: family for family in _FAMILIES for cpu in family.cpus.split()}
-_BASELINE = _Family("", 4, 32 * KIB, 256 * KIB, 16 * MIB)  # a bare x86 means SSE2
+_FAMILIES = {  # LLVM's names of each one's CPUs
+    _Family(16, 32 * KIB, MIB, 32 * MIB): "skylake-avx512 skx cascadelake cooperlake cannonlake "
+    "knl knm x86-64-v4 znver4 znver5 znver6",
+    _Family(16, 48 * KIB, 1280 * KIB, 48 * MIB): "icelake-client icelake-server tigerlake "
+    "rocketlake",
+    _Family(16, 48 * KIB, 2 * MIB, 96 * MIB): "sapphirerapids emeraldrapids graniterapids "
+    "graniterapids-d diamondrapids",
+    _Family(8, 32 * KIB, 512 * KIB, 32 * MIB): "znver1 znver2 znver3",
+    _Family(8, 32 * KIB, 256 * KIB, 16 * MIB): "core-avx2 haswell broadwell skylake x86-64-v3 "
+    "core-avx-i corei7-avx sandybridge ivybridge bdver1 bdver2 bdver3 bdver4 btver2",
+    _Family(8, 48 * KIB, 1280 * KIB, 24 * MIB): "alderlake raptorlake meteorlake arrowlake "
+    "arrowlake-s lunarlake pantherlake gracemont sierraforest grandridge clearwaterforest",
+    _Family(4, 32 * KIB, 256 * KIB, MIB): "cortex-a53 cortex-a55 cortex-a57 cortex-a72 cortex-a73",
+    _Family(4, 64 * KIB, 512 * KIB, 2 * MIB): "cortex-a76 cortex-a77 cortex-a78",
+    _Family(4, 64 * KIB, MIB, 32 * MIB): "neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2",
+}
+_FAMILY_OF_CPU = {cpu: family for family, cpus in _FAMILIES.items() for cpu in cpus.split()}
+_BASELINE = _Family(4, 32 * KIB, 256 * KIB, 16 * MIB)  # a bare x86 means SSE2
 
 # TenSet's records carry the cores of the machine that sampled them, not of the one that measured.
 _TENSET_MACHINES = {  # cores, L1, L2, L3

@@ -1,4 +1,7 @@
-"""The loop nest that steps make of a compute graph. It prints as loops; the backend emits it."""
+"""The loop nest that steps make of a compute graph. It prints as loops; the backend emits it.
+
+learning/features/bounds.py is its fast twin.
+"""
 
 from __future__ import annotations
 
@@ -132,9 +135,7 @@ def inlined_bodies(graph: ComputeGraph, plans: list[Plan]) -> dict[str, Expressi
 
 
 def _surroundings(
-    plan: Plan,
-    plans: list[Plan],
-    later: Mapping[str, Statement],
+    plan: Plan, plans: list[Plan], later: Mapping[str, Statement]
 ) -> tuple[tuple[str, int] | None, tuple[Loop, ...]]:
     if plan.attached_to is None:
         return None, ()

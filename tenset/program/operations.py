@@ -19,7 +19,7 @@ class Signature(NamedTuple):
 
 MATH = tuple(
     """exp erf tanh sigmoid log sqrt abs floor ceil round sin cos tan asin acos atan sinh cosh asinh
-    acosh atanh expm1 log1p normal_cdf""".split()  # noqa: SIM905
+    acosh atanh expm1 log1p normal_cdf""".split()
 )
 COMPARISONS = ("lt", "le", "eq", "ne")
 CONVERSIONS = ("cast", "bitcast")  # their result's type is asked for

@@ -1,6 +1,8 @@
 """Fold steps into each stage's final plan: its loops, how they derive from its axes, its place.
 
 Extents wait for `nest.py`, because a stage's size depends on where its consumers end up.
+
+learning/features/loops.py is its fast twin.
 """
 
 from __future__ import annotations

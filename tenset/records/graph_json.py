@@ -12,12 +12,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from tenset.program.dtype import DType
-from tenset.program.expression import (
-    Constant,
-    Expression,
-    Load,
-    Operation,
-)
+from tenset.program.expression import Constant, Expression, Load, Operation
 from tenset.program.graph import REDUCERS, ComputeGraph, Stage
 from tenset.program.index import Atom, Index, Nonlinear, Variable
 from tenset.program.operations import CONVERSIONS, OPERATIONS

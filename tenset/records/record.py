@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from tenset.errors import TensetError
+from tenset.program.dtype import FLOAT32
 from tenset.program.machine import machine_of
 from tenset.program.steps import MAX_STEPS, Steps
 from tenset.program.target import Target
@@ -223,7 +224,7 @@ def own_record(
     timestamp: float = 0,
 ) -> Record:
     """As tenset writes one: its threads are the cores, and its weights are always packed."""
-    hardware = (threads, 4 * machine_of(target, threads).lanes, 64, 0, 0, 0, 0, 0)
+    hardware = (threads, FLOAT32.itemsize * machine_of(target, threads).lanes, 64, 0, 0, 0, 0, 0)
     return Record(key, str(target), hardware, 2, steps, costs, error, seconds, timestamp)
 
 

@@ -1,7 +1,7 @@
 """The log of a tuning run: auto_scheduler's records, and notes in lines that it takes as comments.
 
 # {"predicted": 0.8}     the model's score for the record on the line before
-# {"winner": RECORD}     a program chosen after timing close rivals again; not a new trial
+# {"winner": RECORD}     a program chosen after timing the finalists again; not a new trial
 """
 
 import math

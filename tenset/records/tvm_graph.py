@@ -7,37 +7,14 @@ import orjson
 
 from tenset.errors import ProgramError
 from tenset.program.dtype import BOOL, FLOAT32, INT32, INT64, DType
-from tenset.program.expression import (
-    TRUE,
-    Constant,
-    Expression,
-    Load,
-    cast,
-    unchecked,
-)
+from tenset.program.expression import TRUE, Constant, Expression, Load, cast, unchecked
 from tenset.program.graph import ComputeGraph, Stage, ansor_order, placeholder, unique_name
 from tenset.program.index import Index, Variable
 from tenset.program.operations import MATH
 
 _BINARY = {
     f"tir.{name}": name.lower()
-    for name in (
-        "Add",
-        "Sub",
-        "Mul",
-        "Div",
-        "Mod",
-        "FloorDiv",
-        "FloorMod",
-        "Min",
-        "Max",
-        "And",
-        "Or",
-        "LT",
-        "LE",
-        "EQ",
-        "NE",
-    )
+    for name in "Add Sub Mul Div Mod FloorDiv FloorMod Min Max And Or LT LE EQ NE".split()
 }
 _SWAPPED = {"tir.GT": "lt", "tir.GE": "le"}
 _CALLS = {f"tir.{name}": name for name in (*MATH, "pow")} | {

@@ -74,9 +74,7 @@ class SearchLoop:
         # The first round goes in order, so the largest tasks come first in case trials run out.
         order = sorted(self._searches, key=lambda each: -each.task.calls * each.task.graph.flops)
         schedule_tasks(
-            [each.task.calls for each in order],
-            lambda number: self._run_batch(order[number]),
-            seed,
+            [each.task.calls for each in order], lambda number: self._run_batch(order[number]), seed
         )
         return self._done - self._earlier
 
@@ -125,8 +123,7 @@ class SearchLoop:
             self._progress.detail(f"{search.task.name} ({trial.program.variant}): {outcome}")
         planned = min(self._budget.trials, self._budget.task_trials * len(self._searches))
         seconds_left = min(
-            (planned - self._done) * self._trial_seconds,
-            self._budget.deadline - time.monotonic(),
+            (planned - self._done) * self._trial_seconds, self._budget.deadline - time.monotonic()
         )
         rows = rows_of(self._searches)
         self._progress.status(rows, search.position, self._done, max(seconds_left, 0))

@@ -19,19 +19,6 @@ TRANSLATORS: dict[str, Translator] = {
 }
 # Of a constant of any type, these give a view and no copy, or check the size first.
 KEEP_VIEWS = frozenset(
-    {
-        "Constant",
-        "ConstantOfShape",
-        "Expand",
-        "Flatten",
-        "Identity",
-        "Range",
-        "Reshape",
-        "Shape",
-        "Size",
-        "Squeeze",
-        "Tile",
-        "Transpose",
-        "Unsqueeze",
-    }
+    """Constant ConstantOfShape Expand Flatten Identity Range Reshape Shape Size Squeeze Tile
+    Transpose Unsqueeze""".split()
 )

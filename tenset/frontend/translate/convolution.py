@@ -12,7 +12,7 @@ from tenset.frontend.tensor import Linear, Tensor
 from tenset.frontend.translate.elementwise import absolute, add, div, mul
 from tenset.frontend.translate.site import Site, Translator
 from tenset.program.dtype import DType
-from tenset.program.expression import TRUE, Expression, all_of, apply, cast
+from tenset.program.expression import TRUE, Expression, all_of, apply, cast, within
 from tenset.program.graph import compute
 from tenset.program.index import Index
 
@@ -90,14 +90,7 @@ def _padded(builder: Builder, x: Tensor, slides: Sequence[_Slide], fill: float =
 
     def element(n: Index, *rest: Index) -> Expression:
         at = [index - slide.before for index, slide in zip(rest, slides, strict=False)]
-        inside = all_of(
-            *(
-                test
-                for index, slide in zip(at, slides, strict=True)
-                for test in (apply("le", 0, index), apply("lt", index, slide.size))
-            )
-        )
-        return apply("if", inside, x(n, *at, rest[-1]), fill)
+        return apply("if", within(at, [slide.size for slide in slides]), x(n, *at, rest[-1]), fill)
 
     shape = (x.shape[0], *(max(s.before + s.size + s.after, s.reach) for s in slides), x.shape[-1])
     return builder.add(

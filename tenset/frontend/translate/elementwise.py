@@ -247,20 +247,10 @@ def absolute(x: Expression) -> Expression:
 
 TRANSLATORS: dict[str, Translator] = {
     **{name.capitalize(): _mapping(partial(apply, name)) for name in MATH if name != "normal_cdf"},
+    **{name: _mapping(partial(apply, name.lower())) for name in ("Sub", "And", "Or", "Not")},
     **{
-        operator: _mapping(partial(apply, name))
-        for operator, name in (
-            ("Sub", "sub"),
-            ("And", "and"),
-            ("Or", "or"),
-            ("Not", "not"),
-            ("BitwiseAnd", "bit_and"),
-            ("BitwiseOr", "bit_or"),
-            ("BitwiseXor", "bit_xor"),
-            ("BitwiseNot", "bit_not"),
-            ("Less", "lt"),
-            ("LessOrEqual", "le"),
-        )
+        f"Bitwise{name}": _mapping(partial(apply, f"bit_{name.lower()}"))
+        for name in ("And", "Or", "Xor", "Not")
     },
     "Abs": _mapping(absolute),
     "Add": _add,
@@ -291,6 +281,8 @@ TRANSLATORS: dict[str, Translator] = {
     "IsInf": _activation(_is_infinite, detect_negative=1, detect_positive=1),
     "IsNaN": _mapping(lambda x: apply("not", apply("eq", x, x))),
     "LeakyRelu": _activation(lambda x, alpha: select(less(x, 0), x * alpha, x), alpha=0.01),
+    "Less": _mapping(less),
+    "LessOrEqual": _mapping(partial(apply, "le")),
     "Max": _variadic(maximum),
     "Mean": lambda site: site.builder.map(
         "mean", lambda x: x / len(site.inputs), _variadic(add)(site)

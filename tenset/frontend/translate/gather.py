@@ -39,9 +39,7 @@ def _checked(builder: Builder, indices: Tensor, size: int) -> Element:
     buffer, sources = indices.window.buffer, builder.inputs_behind(indices)
     subject = "in" if sources == [buffer] else "computed from"
     flags = builder.map(
-        "outside",
-        lambda i: cast(apply("or", less(i, -size), apply("le", size, i)), INT32),
-        indices,
+        "outside", lambda i: cast(apply("or", less(i, -size), apply("le", size, i)), INT32), indices
     )
     builder.require_zero(
         flags,

@@ -12,7 +12,7 @@ from tenset.frontend.stored_tensors import array_of
 from tenset.frontend.tensor import MAX_ELEMENTS, Tensor, broadcast_shape, put
 from tenset.frontend.translate.site import Site, Translator, from_front
 from tenset.program.dtype import FLOAT32, INT64
-from tenset.program.expression import Expression, all_of, apply
+from tenset.program.expression import Expression, apply, within
 from tenset.program.index import Index
 
 _MAX_PARTS = 32  # of one stage, so that no kernel has hundreds of arguments
@@ -171,14 +171,7 @@ def _pad(site: Site) -> Tensor:
         inner = [source(at[axis] - befores[axis], size) for axis, size in enumerate(x.shape)]
         if mode != "constant":
             return x(*inner)
-        inside = all_of(
-            *(
-                test
-                for index, size in zip(inner, x.shape, strict=True)
-                for test in (apply("le", 0, index), apply("lt", index, size))
-            )
-        )
-        return apply("if", inside, x(*inner), fill.reshape(())())
+        return apply("if", within(inner, x.shape), x(*inner), fill.reshape(())())
 
     return site.builder.compute("padded", tuple(shape), element, x.order)
 

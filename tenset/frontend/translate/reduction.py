@@ -23,7 +23,7 @@ from tenset.frontend.translate.elementwise import (
 )
 from tenset.frontend.translate.site import Site, Translator, from_front
 from tenset.program.dtype import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
-from tenset.program.expression import Expression, all_of, apply, cast
+from tenset.program.expression import Expression, all_of, apply, cast, within
 from tenset.program.index import Index
 
 Axes = Sequence[int]
@@ -249,8 +249,7 @@ def _local_response_norm(site: Site) -> Tensor:
 
     def neighbour(*at: Index) -> Expression:
         c = at[1] + at[-1] - (size - 1) // 2
-        inside = all_of(apply("le", 0, c), apply("lt", c, x.shape[1]))
-        return apply("if", inside, _square(x(*put(at[:-1], 1, c))), 0)
+        return apply("if", within([c], [x.shape[1]]), _square(x(*put(at[:-1], 1, c))), 0)
 
     total = site.builder.compute("sum", x.shape, neighbour, x.order, (size,), kind="window")
     return site.builder.map(

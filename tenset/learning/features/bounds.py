@@ -1,6 +1,8 @@
 """Bounds, compiled: the fast twin of `program/nest.py`.
 
-It finds each statement's loops, and how much of each axis they cover from every level inwards.
+It finds each statement's loops, and how much of each axis they cover from every level inwards. It
+takes a region that is read through a division to start on a row's edge, so such a stage may get
+fewer iterations than it has. Released models have learnt that.
 """
 
 from tenset.learning.features.loops import (

@@ -3,12 +3,7 @@
 from typing import Any
 
 from tenset.learning.features.loops import VECTORIZE, VTHREAD, State, compiled, is_block, is_thread
-from tenset.learning.features.statement import (
-    Context,
-    Footprints,
-    region_elements,
-    stride_of,
-)
+from tenset.learning.features.statement import Context, Footprints, region_elements, stride_of
 from tenset.learning.features.tables import GLOBAL, LOCAL, SHARED, Tables
 
 SECTOR_BYTES = 32  # global memory moves so many at a time

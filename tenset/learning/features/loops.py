@@ -20,7 +20,7 @@ from tenset.learning.features.encode import (
     SPLIT,
     UNROLL_LIMIT,
 )
-from tenset.learning.features.tables import GLOBAL, Tables
+from tenset.learning.features.tables import GLOBAL, Tables, record_of
 from tenset.program.steps import MAX_ITERATORS, Annotation
 
 # Plain integers for the compiler. Blocks and threads alternate from BLOCK_X to THREAD_Z.
@@ -32,51 +32,14 @@ MAX_DEPTH = 48  # loops of extent over 1 around one statement
 # An iterator is an axis, a piece of a split (`source` is the whole; the inner piece follows the
 # outer one), a fuse of `source` and `other`, or a fuse of nothing.
 AXIS, OUTER, INNER, FUSED, SINGLE = range(5)
-ITERATOR = np.dtype(
-    [
-        (name, np.int64)
-        for name in (
-            "kind",
-            "source",
-            "other",
-            "length",
-            "reduces",
-            "annotation",
-            "shifts",
-            "extent",
-            "axis",
-            "step",
-            "depth",
-            "cover",
-            "is_bound",
-            "scope",
-        )
-    ]
+ITERATOR = record_of(
+    "kind source other length reduces annotation shifts extent axis step depth cover is_bound scope"
 )
-PLAN = np.dtype(
-    [
-        (name, np.int64)
-        for name in (
-            "iterators",
-            "loops",
-            "parent",
-            "parent_iterator",
-            "restarts",
-            "is_bound",
-            "scope",
-            "kernel",
-            "unroll_limit",
-            "prefetches",
-            "outer_depth",
-            "depth",
-            "tail_tests",
-            "tail_shifts",
-        )
-    ]
+PLAN = record_of(
+    "iterators loops parent parent_iterator restarts is_bound scope kernel unroll_limit prefetches "
+    "outer_depth depth tail_tests tail_shifts"
 )
-LOOP = np.dtype(
-    [(name, np.int64) for name in ("extent", "annotation", "reduces", "axis", "step", "iterator")]
-)
+LOOP = record_of("extent annotation reduces axis step iterator")
 
 compiled = numba.njit(
     cache=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False

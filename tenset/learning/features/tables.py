@@ -27,21 +27,21 @@ NO_LIMIT = 1 << 40
 _FOUR_BYTES = (FLOAT32, FLOAT64, INT32, INT64, BOOL)
 
 
-def _record(integers: str, floats: str = "") -> np.dtype:
+def record_of(integers: str, floats: str = "") -> np.dtype:
     return np.dtype(
         [(name, np.int64) for name in integers.split()]
         + [(name, np.float64) for name in floats.split()]
     )
 
 
-STAGE = _record(
+STAGE = record_of(
     "computed is_input is_weight is_argument scope restarts spatial axes first_axis first_access "
     "accesses",
     "size itemsize flops math_calls conditions divisions",
 )
-ACCESS = _record("tensor first_dimension dimensions", "count")  # a stage's first is its store
-DIMENSION = _record("size spread first_term terms")
-TERM = _record("axis factor divisor modulus")  # factor * (axis // divisor % modulus)
+ACCESS = record_of("tensor first_dimension dimensions", "count")  # a stage's first is its store
+DIMENSION = record_of("size spread first_term terms")
+TERM = record_of("axis factor divisor modulus")  # factor * (axis // divisor % modulus)
 
 
 class Tables(NamedTuple):

@@ -94,13 +94,7 @@ class _Servers(Fleet[_Server]):
     """`architecture`, `target` and `cores` are the first server's. The others must match."""
 
     def __init__(
-        self,
-        address: str,
-        port: int,
-        key: str,
-        target: str | None,
-        note: Note,
-        worker: Worker,
+        self, address: str, port: int, key: str, target: str | None, note: Note, worker: Worker
     ) -> None:
         """`worker` takes the first server."""
         self._name, self._where = f"--rpc-key {key}", (address, port, key)

@@ -28,8 +28,7 @@ static struct Slot {
 
 /* launcher.c */
 void use_threads(int count), dismiss_threads(void);
-int TVMBackendParallelLaunch(LoopBody, void *, int), TVMBackendFreeWorkspace(int, int, void *);
-void *TVMBackendAllocWorkspace(int, int, uint64_t, int, int);
+int launch(LoopBody body, void *closure, int task_count);
 
 static void reply(int64_t has_failed, const void *data, size_t bytes) {
   fwrite(&(Header){has_failed, 0, bytes}, sizeof(Header), 1, stdout);
@@ -155,9 +154,9 @@ static void open_library(int64_t number, size_t name_bytes, size_t sent) {
   sprintf(path, "/proc/self/fd/%d", slot->file);
   if (!(slot->library = dlopen(path, RTLD_NOW)) || !(slot->data = dlsym(slot->library, name)))
     complain(dlerror());
-  provide(slot->library, "__TVMBackendParallelLaunch", TVMBackendParallelLaunch);
-  provide(slot->library, "__TVMBackendAllocWorkspace", TVMBackendAllocWorkspace);
-  provide(slot->library, "__TVMBackendFreeWorkspace", TVMBackendFreeWorkspace);
+  provide(slot->library, "__TVMBackendParallelLaunch", launch);
+  provide(slot->library, "__TVMBackendAllocWorkspace", tenset_allocate);
+  provide(slot->library, "__TVMBackendFreeWorkspace", tenset_free);
   reply(0, "", 0);
 }
 

@@ -61,5 +61,7 @@ const char *tenset_run_on(void *const *ports, Launcher pool, int threads, double
 /* machine.c */
 double tenset_clock_seconds(void);
 int tenset_cpu_has(const Feature *feature);
+void *tenset_allocate(int device, int id, uint64_t bytes, int type_code, int type_bits);
+int tenset_free(int device, int id, void *workspace);
 
 #endif

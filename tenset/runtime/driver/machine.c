@@ -1,6 +1,7 @@
-/* The clock, and the instruction sets of this CPU. */
+/* The clock, the instruction sets of this CPU, and the heap for stages too large for the stack. */
 #include "driver.h"
 
+#include <stdlib.h>
 #include <time.h>
 
 #if defined(__x86_64__)
@@ -27,4 +28,13 @@ int tenset_cpu_has(const Feature *feature) {
 #else
   return getauxval(feature->leaf) >> feature->bit & 1;
 #endif
+}
+
+void *tenset_allocate(int device, int id, uint64_t bytes, int type_code, int type_bits) {
+  return aligned_alloc(64, (bytes + 63) / 64 * 64);
+}
+
+int tenset_free(int device, int id, void *workspace) {
+  free(workspace);
+  return 0;
 }

@@ -1,4 +1,5 @@
-/* One run of the network: check the CPU, borrow a session, make each call. */
+/* One run of the network: check the CPU, borrow a session, make each call.
+ * measure/jit.py is its twin, for a run without a C compiler. */
 #include "driver.h"
 
 #include <pthread.h>
@@ -174,19 +175,10 @@ static int launch(LoopBody body, void *closure, int task_count) {
   return tenset_team_launch(&run->session->team, run->threads, body, closure);
 }
 
-static void *allocate_workspace(int device, int id, uint64_t bytes, int type_code, int type_bits) {
-  return aligned_alloc(64, (bytes + 63) / 64 * 64);
-}
-
-static int free_workspace(int device, int id, void *workspace) {
-  free(workspace);
-  return 0;
-}
-
 /* These replace the kernels' weak pointers, which would stay NULL without TVM's loader. */
 Launcher __TVMBackendParallelLaunch = launch;
-void *__TVMBackendAllocWorkspace = allocate_workspace;
-void *__TVMBackendFreeWorkspace = free_workspace;
+void *__TVMBackendAllocWorkspace = tenset_allocate;
+void *__TVMBackendFreeWorkspace = tenset_free;
 
 static void make_calls(void) {
   Run *run = this_run;
