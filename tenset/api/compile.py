@@ -20,8 +20,6 @@ if TYPE_CHECKING:
 
     from tenset.tuning.result import Result
 
-_count = partial(whole_number, most=10**18)  # as on the command line
-
 
 def compile(
     network: "FileName | onnx.ModelProto",
@@ -60,7 +58,7 @@ def compile(
     """Import, tune, check and time a network, and export it to `output` for `tenset.load`.
 
     Each argument is the flag of `tenset tune` with that name; times are in seconds. `progress` is
-    called with each line that the command would print. Nothing is printed.
+    called with an event for each line that `--verbose 2` would print. Nothing is printed.
     """
     given = locals() | {"input_shape": {} if input_shape is None else input_shape}
     if not (progress is None or callable(progress)):
@@ -94,8 +92,8 @@ def _network(network: Any) -> "tuple[str, onnx.ModelProto | None]":
 
     if not isinstance(network, onnx.ModelProto):
         raise TensetError(
-            f"a {type(network).__name__} is no network; pass a path, an onnx.ModelProto, "
-            "or the name of a built-in network"
+            f"a value of type {type(network).__name__} is no network; pass a path, "
+            "an onnx.ModelProto, or the name of a built-in network"
         )
     return "model", network
 
@@ -108,10 +106,23 @@ def _shapes(what: str, value: Any) -> Shapes:
     return {name: tuple(map(size, shape)) for name, shape in named.items()}
 
 
-def _example(_: str, value: Any) -> Any:
+def _example(what: str, value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        raise TensetError(f"{what} must be a path, one array, or a dict of arrays by name")
     if isinstance(value, Mapping):
         return value
     return {"arr_0": value} if hasattr(value, "__array__") else path_of(value)  # as in a .npz
+
+
+def _count(what: str, value: Any, least: int = 1) -> int:
+    """Up to what the command line takes. True would pass for 1."""
+    return whole_number(what, str(value) if isinstance(value, bool) else value, least, 10**18)
+
+
+def _truth(what: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise TensetError(f"{what} must be True or False, not {value!r}")
+    return bool(value)
 
 
 def _text(what: str, value: Any) -> str:
@@ -140,7 +151,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "early_stopping": partial(_count, least=-1),
     "time_budget build_timeout run_timeout": duration,
     "target target_host cost_model search_type tuner graph_tuner rpc_tracker rpc_key": _text,
-    "transfer_tune continue_tuning eval_only": lambda _, value: bool(value),
+    "transfer_tune continue_tuning eval_only": _truth,
     "input_shape": _shapes,
     "example_input": _example,
     "load_log": _paths,

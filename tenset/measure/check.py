@@ -89,7 +89,10 @@ class Check:
 
     def _do_without_peer(self, error: TensetError) -> None:
         self._peer, self._has_peer = None, False
-        self._note(f"{error}. So its speed is not compared, and the reference is another")
+        self._note(
+            f"{error}. So its speed is not compared, and the outputs are checked node by node"
+            + "; if the random inputs are the cause, give --example-input" * self.is_random
+        )
 
     def use_example(
         self, ports: Sequence[Port], given: ExampleInput, seed: int, limits: Mapping[str, int]
@@ -141,9 +144,8 @@ class Check:
                 second, allowed = self._judge(outputs, expected, names)
                 if second <= allowed:
                     self._note(
-                        f"{ONNX_RUNTIME}'s own outputs are off by {error:.2g}: it drifts in long "
-                        "sums, drops some NaNs, and rounds or saturates some narrow types. "
-                        f"The reference is {reference}, without those"
+                        f"{ONNX_RUNTIME}'s own outputs are off by {error:.2g} of the largest, as "
+                        f"docs/onnx.md says that they can be. The reference is now {reference}"
                     )
                     self.expected, self._reference = expected, reference
                     error, tolerance, self._is_careful = second, allowed, True

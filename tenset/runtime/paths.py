@@ -13,7 +13,7 @@ def path_named(name: str | bytes | os.PathLike) -> Path:
             return Path(os.fsdecode(name))
     except TypeError:
         raise TensetError(
-            f"a {type(name).__name__} is not a file's name; pass a string or a Path"
+            f"a value of type {type(name).__name__} is not a file's name; pass a string or a Path"
         ) from None
     except UnicodeEncodeError:
         pass

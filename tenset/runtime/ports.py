@@ -62,6 +62,11 @@ def conform(port: Port, value: Any) -> np.ndarray:
             advice = f"convert it with .astype({port.dtype!r})"
             if port.storage.name != port.dtype:
                 advice = f"pass its bits as {port.storage}, or an array of ml_dtypes.{port.dtype}"
+            elif port.storage.kind in "iu" and port.storage.itemsize < 4:  # such as pixels
+                limits = np.iinfo(port.storage)
+                advice = (
+                    f"scale it to whole numbers from {limits.min} to {limits.max}, and {advice}"
+                )
             raise TensetError(
                 f"input {port.name!r} has type {array.dtype}, not {port.dtype}; {advice}"
             )

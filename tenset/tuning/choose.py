@@ -31,6 +31,7 @@ class Chosen:
 def choose_phase(searched: Searched, strategy: Strategy, device: Device) -> Chosen:
     imported, searches, log = searched.imported, searched.searches, strategy.log
     if searched.new_trials and log.path:
+        strategy.progress.note("Timing the finalists again, and building the network")
         finalists = [
             retimed(search.task.graph, each, device, imported.weight_bytes)
             for search, each in zip(searches, built_finalists(searches, device), strict=True)

@@ -99,10 +99,10 @@ def import_phase(options: Options, device: Device, progress: Progress) -> Iterat
         check.use_example(network.inputs, options.example_input, options.seed, network.index_limits)
         if source.is_large:
             check.close_peer()
-        found = check_import(check, network)
+        found, count = check_import(check, network), len(imported.tasks)
         within = f"; the import is within {found.error or 0:.1e} of {found.reference}"
         progress.note(
-            f"{source.name}: {len(imported.tasks)} tasks" + within * (found.error is not None)
+            f"{source.name}: {count} task{'s' * (count != 1)}" + within * (found.error is not None)
         )
         yield imported
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 RESULT, NOTE, DETAIL = range(3)  # the levels of --verbose
@@ -30,8 +30,9 @@ class Event:
     level: int = NOTE
     trials: int | None = None  # this and the next are set after each batch
     seconds_left: float | None = None
-    _rows: Sequence[TaskRow] = ()  # for the command's table: after each batch, and at the end
-    _current: int = 0  # the row of the last batch
+    # For the command's table, after each batch and at the end; and the row of the last batch.
+    _rows: Sequence[TaskRow] = field(default=(), repr=False)
+    _current: int = field(default=0, repr=False)
 
     def __str__(self) -> str:
         return self.text

@@ -116,7 +116,8 @@ def _tell(result: Result, checked: Checked, options: Options, progress: Progress
         say(run.noise)
     if (error := result.max_relative_error) is not None:
         outputs = "The other outputs" if result.unchecked_outputs else "Outputs"
-        say(f"{outputs} match {result.reference} within {error:.1e} of the largest value")
+        closely = f"within {error:.1e} of the largest value" if error else "exactly"
+        say(f"{outputs} match {result.reference}{',' * (',' in result.reference)} {closely}")
     if run.comparison and result.unchecked_outputs:
         say(run.comparison.gap)
     written = {

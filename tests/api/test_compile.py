@@ -82,7 +82,7 @@ def without_its_weights():
 @pytest.mark.parametrize(
     ("network", "options", "words"),
     [
-        (b"\x08", {}, "a bytes is no network"),
+        (b"\x08", {}, "type bytes is no network"),
         (onnx.ModelProto(), {}, "pass a whole ONNX model"),
         (without_its_weights(), {}, "pass its path"),
         ("all", {}, "several networks"),
@@ -90,6 +90,9 @@ def without_its_weights():
         (Path("dcgan"), {}, "dcgan: no such file"),
         (MODEL, {"n_trials": -1}, "n_trials must be a whole number"),
         (MODEL, {"n_trials": 2.5}, "n_trials must be a whole number"),
+        (MODEL, {"n_trials": True}, "n_trials must be a whole number"),
+        (MODEL, {"eval_only": "no"}, "eval_only must be True or False"),
+        (MODEL, {"example_input": [np.ones(3)]}, "one array, or a dict of arrays"),
         (MODEL, {"seed": None}, "seed must be a whole number"),
         (MODEL, {"time_budget": "2m"}, "time_budget must be a positive number of seconds"),
         (MODEL, {"run_timeout": float("nan")}, "run_timeout must be a positive"),
