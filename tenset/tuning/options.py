@@ -73,8 +73,10 @@ class Options:
     @property
     def trials(self) -> float:
         """That the log should have in the end; 0 if nothing is to be measured."""
-        if self.eval_only or self.n_trials is not None:
-            return 0 if self.eval_only else self.n_trials or 0
+        if self.eval_only:
+            return 0
+        if self.n_trials is not None:
+            return self.n_trials
         return math.inf if self.time_budget or self.trials_per_task else DEFAULT_TRIALS
 
     @property
