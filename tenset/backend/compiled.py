@@ -1,12 +1,13 @@
 """A compiled kernel, and the form in which it wants its weights. Using one needs no compiler."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
 
 from tenset.backend.executable import Kernel
-from tenset.backend.storage import Packing
+from tenset.backend.storage import Packing, layout_in
 from tenset.program.evaluate import tabulate
 from tenset.program.graph import ComputeGraph, Stage
 from tenset.program.operators.blocked import from_blocks, layout_of, to_blocks
@@ -30,6 +31,10 @@ class CompiledKernel:
     def prepared_bytes(self, position: int) -> int:
         packing, stage = self.packings[position], self.graph.inputs[position]
         return math.prod(axis.extent for axis in (packing or stage).axes) * stage.dtype.itemsize
+
+    def layout(self, position: int) -> Hashable:
+        """Equal where two kernels can read one copy of a weight: the one with more bytes."""
+        return layout_in(self.graph.inputs[position], self.packings[position])
 
     def derived(self, position: int, values: np.ndarray, original: Stage) -> np.ndarray:
         """The same as the variant has it, before any packing."""

@@ -1,9 +1,12 @@
 """Where each tensor of a loop nest lives, and its loads as flat offsets into that memory."""
 
+import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
+
+import numpy as np
 
 from tenset.backend.executable import ALIGNMENT
 from tenset.program.dtype import INT64, DType
@@ -17,10 +20,12 @@ from tenset.program.expression import (
     loads,
     variables,
 )
+from tenset.program.graph import Stage
 from tenset.program.index import Index, Variable, flatten
 from tenset.program.nest import LoopNest, Statement
 
 STACK_LIMIT_BYTES = 2 << 20
+_SAMPLES = 2048
 
 
 class Packing(NamedTuple):
@@ -32,6 +37,23 @@ class Packing(NamedTuple):
     @property
     def offset(self) -> Index:
         return flatten(map(Index.of, self.axes), (axis.extent for axis in self.axes))
+
+
+def layout_in(weight: Stage, packing: Packing | None) -> Hashable:
+    """Where many of its elements lie. Loops that are split in other ways may give the same order,
+    and differ only in the unused elements after its end."""
+    order = b""
+    if packing:
+        shape = [axis.extent for axis in packing.axes]
+        count = min(math.prod(shape), weight.size)
+        places = np.r_[np.random.default_rng(0).integers(0, count, _SAMPLES), count - 1]
+        places = np.r_[places, np.arange(max(count - _SAMPLES, 0), count)]
+        at = dict(zip(packing.axes, np.unravel_index(places, shape) if shape else (), strict=True))
+        indices = [index for index in packing.load.indices if isinstance(index, Index)]
+        sources = flatten(indices, weight.shape).evaluate(at) + 0 * places
+        is_plain = count == weight.size and np.array_equal(sources, places)
+        order = b"" if is_plain else hashlib.sha256(sources.tobytes()).digest()
+    return weight.dtype, weight.recipe, order
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from tenset.frontend.tensor import Shape, Window, is_affine
 from tenset.program.expression import Expression, Load, Operation, rewrite, walk
 from tenset.program.graph import ComputeGraph, Stage, placeholder, unique_name
 from tenset.program.index import Index, flatten, unflatten
+from tenset.program.open_graph import parameterized
+from tenset.program.size import magnitude
 
 _MAX_INLINED_NODES = 100  # keeps expressions shallow enough to walk by recursion
 
@@ -41,11 +43,13 @@ def assemble(group: Group, constants: Collection[str], renamed: Mapping[str, str
     result = group.members[-1]
     arguments = [stage.name for stage in (*inputs.values(), named[result.buffer])]
     buffers = (*(window.buffer for window in inputs), result.buffer)
+    graph, sizes = parameterized(ComputeGraph.of((*inputs.values(), *named.values()), arguments))
     return Node(
-        ComputeGraph.of((*inputs.values(), *named.values()), arguments),
+        graph,
         tuple(renamed.get(buffer, buffer) for buffer in buffers),
         result.error,
         tuple(dict.fromkeys(draft.origin for draft in group.members)),
+        sizes,
     )
 
 
@@ -93,7 +97,9 @@ def _inline(group: Group, stages: dict[str, Stage]) -> dict[str, Stage]:
             producer = stages[buffer]
             assert producer.body
             nodes = list(walk(producer.body))
-            per_row = group.followers >= {buffer} and producer.size < reader.iterations
+            per_row = group.followers >= {buffer} and magnitude(producer.size) < magnitude(
+                reader.iterations
+            )
             divides = not is_affine(*(node for node in nodes if isinstance(node, Index)))
             if reader.reducer == "sum" and _may_cancel(producer.body):
                 return load

@@ -1,22 +1,28 @@
-"""Collects the stages of a whole network, before they are grouped into compute graphs."""
+"""Collects the stages and other actions of a whole network, before stages are grouped."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from tenset.frontend.tensor import Shape, Tensor, Window, broadcast_shape, is_affine, put
-from tenset.program.dtype import HALVES, DType
+from tenset.frontend.facts import Facts, current, knowing
+from tenset.frontend.network import Action, Draw, Native, Read
+from tenset.frontend.size_values import MOST_ELEMENTS, Ratio, size_values
+from tenset.frontend.tensor import Shape, Tensor, Window, broadcast_shape, is_affine, of_size, put
+from tenset.program.dtype import HALVES, INT64, DType
 from tenset.program.evaluate import evaluate_stage
-from tenset.program.expression import Expression, Load, cast, walk
+from tenset.program.expression import Expression, Load, apply, cast, walk
 from tenset.program.graph import Stage, compute
 from tenset.program.index import Index, nonlinear_count
 from tenset.program.replay import identity_of
 from tenset.program.routines import routine_stage
+from tenset.program.size import LARGEST, Symbol, is_open, magnitude, size_of, symbols_of
+from tenset.runtime.ports import Port
 from tenset.system.memory import forget_file_pages
 
 # "map" has no reduction. "pad" feeds one "window": a convolution, a pool, or another reduction
@@ -24,6 +30,7 @@ from tenset.system.memory import forget_file_pages
 Kind = Literal["map", "pad", "window", "matmul", "row", "routine"]
 Element = Callable[..., Expression]
 _MAX_VIEW_DIVISIONS = 32  # each reshape of a transposed view multiplies them
+_FARTHEST = 2**40  # that is read as a size: past any bound, and still safe to add and multiply
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,20 @@ class Draft:
             if isinstance(node, Load)
         ]
 
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        sizes = (size for _, load in self.reads for size in Window.of(load).shape)
+        return self.stage.symbols | symbols_of(*sizes)
+
+
+@dataclass
+class Scope:
+    """A block of actions that is being written."""
+
+    facts: Facts
+    items: list[str | Action] = field(default_factory=list)  # a draft is named by its buffer
+    results: dict[Hashable, Any] = field(default_factory=dict)  # so that nothing is done twice
+
 
 class Builder:
     def __init__(self, port_names: Iterable[str]) -> None:
@@ -54,12 +75,52 @@ class Builder:
         self.index_limits: dict[str, int] = {}
         self.origin = ""  # the ONNX node in hand
         self._taken = set(port_names)
-        self._inputs_behind: dict[str, frozenset[str]] = {}
+        self.symbols: list[Symbol] = []  # by number
+        self.scope = Scope(Facts())
+        self._sources: dict[str | int, tuple[str | int, ...]] = {}  # of buffers and symbols
+        self._inputs_behind: dict[str | int, frozenset[str]] = {}
+        self._known: dict[str, tuple[Ratio, ...]] = {}  # buffers that follow from sizes
         self._numbers = count()
         self._ages: dict[str, int] = {}
-        self._results: dict[Stage, Tensor] = {}
 
-    def _new_buffer(self, name: str) -> str:
+    @property
+    def is_fixed(self) -> bool:
+        return not self.symbols and all(isinstance(item, str) for item in self.scope.items)
+
+    def new_scope(self) -> Scope:
+        """For a block inside the one in hand."""
+        return Scope(Facts(self.scope.facts), [], dict(self.scope.results))
+
+    @contextmanager
+    def inside(self, scope: Scope) -> Iterator[None]:
+        outer, self.scope = self.scope, scope
+        try:
+            with knowing(scope.facts):
+                yield
+        finally:
+            self.scope = outer
+
+    def symbol(self, label: str, low: int = 0, high: int = LARGEST) -> Symbol:
+        self.symbols.append(Symbol(len(self.symbols), label, low, high))
+        return self.symbols[-1]
+
+    def input_symbol(self, name: str, label: str, low: int = 0, high: int = LARGEST) -> int:
+        symbol = self.symbol(label, low, high)
+        self._sources[symbol.number], self.scope.facts.input_symbols = (name,), len(self.symbols)
+        return size_of(symbol)
+
+    def current(self, x: Tensor) -> Tensor:
+        """In the sizes' simplest known forms."""
+        return x.with_sizes(current) if self.symbols else x
+
+    def act(self, action: Action) -> None:
+        links = action.links
+        sources: tuple = (*links.reads, *(symbol.number for symbol in symbols_of(*links.sizes)))
+        made: tuple = (*links.writes, *(symbol.number for symbol in links.defines))
+        self._sources.update(dict.fromkeys(made, sources))
+        self.scope.items.append(action)
+
+    def new_buffer(self, name: str) -> str:
         return next(
             buffer for number in self._numbers if (buffer := f"{name}.{number}") not in self._taken
         )
@@ -70,28 +131,124 @@ class Builder:
             array = np.asarray(value, dtype, order="C")
         if (name := array.dtype.name) in HALVES:
             array = array.view(DType(name).storage)
-        tensor = Tensor.of(self._new_buffer("constant"), array.shape, name, array)
+        tensor = Tensor.of(self.new_buffer("constant"), array.shape, name, array)
         self.constants[tensor.window.buffer] = array
         return tensor
 
+    def empty(self, shape: Shape, dtype: str) -> Tensor:
+        """For a shape with a 0."""
+        return self.constant(np.zeros(0, dtype)).view(shape, lambda *at: at[:1])
+
+    def sizes(
+        self, values: Sequence[int], shape: Shape | None = None, dtype: str = INT64
+    ) -> Tensor:
+        """A tensor of a few sizes, by default a vector."""
+        shape, values = (len(values),) if shape is None else shape, [*map(current, values)]
+        if not is_open(*values):
+            return self.constant(np.reshape(np.array(values, dtype), shape))
+
+        def element(at: Index) -> Expression:
+            value = of_size(values[-1], DType(dtype))
+            for place in reversed(range(len(values) - 1)):
+                value = apply(
+                    "select", apply("le", at, place), of_size(values[place], DType(dtype)), value
+                )
+            return value
+
+        result = self._added(compute("sizes", (len(values),), element), "map", is_shared=True)
+        self._known[result.window.buffer] = tuple(map(Ratio, values))
+        return replace(result, sizes=tuple(values)).reshape(shape)
+
+    def known(self, x: Tensor) -> list[int] | None:
+        """Its elements, flat, if they are constants or follow from sizes."""
+        if x.is_constant:
+            return list(x.value.reshape(-1).tolist())
+        if not x.sizes or is_open(*x.shape) or x.offset.sizes or x.size > MOST_ELEMENTS:
+            return None
+        places = replace(x, data=np.arange(len(x.sizes)), stored=INT64).value
+        return [current(x.sizes[at]) for at in places.reshape(-1)]
+
+    def read(self, x: Tensor, low: int = -_FARTHEST, high: int = _FARTHEST) -> list[int]:
+        """Its elements, flat, as sizes. Those that depend on data are clamped to these bounds."""
+        if (known := self.known(x)) is not None:
+            return [each if is_open(each) else int(each) for each in known]
+        if is_open(x.size) or x.size > MOST_ELEMENTS:
+            raise NotImplementedError(f"it takes its sizes from a tensor of {list(x.shape)}")
+        if x.dtype.is_float:
+            x = self.map("cast", lambda value: cast(value, INT64), x)
+        low, high = max(low, int(x.dtype.range[0])), min(high, int(x.dtype.range[1]))
+        key = self.stored(x, range(x.rank)), x.size, low, high
+        if key not in self.scope.results:
+            label = key[0] if key[0] in self._taken else "value"
+            symbols = tuple(self.symbol(label, low, high) for _ in range(x.size))
+            self.act(Read(key[0], x.dtype, symbols))
+            self.scope.results[key] = symbols
+        return [current(size_of(symbol)) for symbol in self.scope.results[key]]
+
+    def draw(self, seed: int | None) -> int:
+        """A random key of 31 bits, which is new each time that a run comes here."""
+        self.act(Draw(symbol := self.symbol("key"), seed))
+        return size_of(symbol)
+
+    def stored(self, x: Tensor, order: Sequence[int]) -> str:
+        """A buffer that has `x` in its `dtype`, with its axes in this order."""
+        if not x.size:
+            return self.constant(np.zeros(0, x.dtype)).window.buffer
+        if x.is_half or not x.transpose(order).is_contiguous:
+            x = self.compute("copy", x.shape, x, order)
+        return x.window.buffer
+
+    def native(
+        self,
+        name: str,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[tuple[Shape, str]],
+        numbers: Sequence[int] = (),
+        reals: Sequence[float] = (),
+        error: str = "",
+    ) -> list[Tensor]:
+        """The outputs, of these shapes and types, of an algorithm in program/natives/."""
+        ports = tuple(Port(self.stored(x, range(x.rank)), x.shape, x.dtype) for x in inputs)
+        key = name, ports, tuple(outputs), tuple(numbers), tuple(reals)
+        if key not in self.scope.results:
+            made = tuple(Port(self.new_buffer(name), tuple(s), dtype) for s, dtype in outputs)
+            self.act(Native(name, ports, made, key[3], key[4], error, (self.origin,)))
+            self.scope.results[key] = [
+                Tensor.of(*port) if 0 not in port.shape else self.empty(port.shape, port.dtype)
+                for port in made
+            ]
+        return list(self.scope.results[key])
+
     def add(self, stage: Stage, kind: Kind, fold: bool = True) -> Tensor:
         """Its result. Folding computes stages of constants now, and repeated stages once."""
-        assert stage.body
-        result = Tensor.of(self._new_buffer(stage.name), stage.shape, stage.dtype)
-        draft = Draft(result.window.buffer, stage, kind, origin=self.origin)
-        if fold and all(b in self.constants for b, _ in draft.reads):
+        draft = Draft("", stage, kind)
+        is_foldable = fold and not (self.symbols and draft.symbols)
+        if is_foldable and all(b in self.constants for b, _ in draft.reads):
             arrays = {
                 load.tensor: self.constants[buffer].reshape(Window.of(load).shape)
                 for buffer, load in draft.reads
             }
-            values = evaluate_stage(stage, arrays)
+            folded = evaluate_stage(stage, arrays)
             forget_file_pages(*arrays.values())
-            return self.constant(values.view(stage.dtype))
-        shared = fold and kind in ("map", "row")
-        if shared and self._results.setdefault(stage, result) is not result:
-            return self._results[stage]
-        self._ages[draft.buffer] = len(self.drafts)
-        self.drafts[draft.buffer] = draft
+            return self.constant(folded.view(stage.dtype))
+        values = size_values(stage, self._contents) if fold and self.symbols else None
+        if values and not stage.dtype.is_float:
+            return self.sizes([each.numerator for each in values], stage.shape, stage.dtype)
+        result = self._added(stage, kind, fold and kind in ("map", "row"))
+        if values:
+            self._known[result.window.buffer] = values
+        return result
+
+    def _contents(self, buffer: str) -> Sequence | None:
+        return self.constants[buffer].flat if buffer in self.constants else self._known.get(buffer)  # type: ignore[return-value]
+
+    def _added(self, stage: Stage, kind: Kind, is_shared: bool) -> Tensor:
+        result = Tensor.of(buffer := self.new_buffer(stage.name), stage.shape, stage.dtype)
+        if is_shared and self.scope.results.setdefault(stage, result) is not result:
+            return self.scope.results[stage]
+        self._ages[buffer] = len(self.drafts)
+        self.drafts[buffer] = Draft(buffer, stage, kind, origin=self.origin)
+        self.scope.items.append(buffer)
         return result
 
     def compute(
@@ -115,7 +272,7 @@ class Builder:
 
         stage = compute(name, sizes, stored_element, over=over, reducer=reducer)
         if 0 in shape:
-            return self.constant(np.zeros(shape, stage.dtype))
+            return self.empty(shape, stage.dtype)
         if 0 in over:
             return self.constant(identity_of(stage).value, stage.dtype).broadcast(shape)
         return self.add(stage, kind, fold=fold).view(
@@ -127,8 +284,8 @@ class Builder:
         return max(
             tensors,
             key=lambda tensor: (
-                not tensor.is_constant,
-                math.prod(axis.extent for axis in tensor.offset.variables),
+                tensor.data is None,
+                math.prod(magnitude(axis.extent) for axis in tensor.offset.variables),
                 self._ages.get(tensor.window.buffer, -1),
             ),
         )
@@ -213,15 +370,26 @@ class Builder:
         if buffer in self.drafts:
             self.drafts[buffer] = replace(self.drafts[buffer], error=error)
 
-    def inputs_behind(self, x: Tensor) -> list[str]:
-        """The network's inputs on which `x` depends."""
-        seen, stack = set(), [x.window.buffer]
+    def inputs_behind(self, x: Tensor | None = None, sizes: Sequence[int] = ()) -> list[str]:
+        """The network's inputs on which `x`, or the sizes, depend."""
+        starts = [symbol.number for symbol in symbols_of(*sizes)]
+        return sorted(frozenset().union(*map(self._behind, [x.window.buffer] if x else starts)))
+
+    def _behind(self, start: str | int) -> frozenset[str]:
+        """A buffer, or a symbol's number."""
+        seen: set[str | int] = set()
+        stack = [start]
         while stack:
-            if (buffer := stack.pop()) not in seen:
-                seen.add(buffer)
-                if buffer in self._inputs_behind:
-                    seen |= self._inputs_behind[buffer]
-                elif buffer in self.drafts:
-                    stack.extend(source for source, _ in self.drafts[buffer].reads)
-        found = self._inputs_behind[x.window.buffer] = frozenset(seen & self._taken)
-        return sorted(found)
+            if (item := stack.pop()) in seen:
+                continue
+            seen.add(item)
+            if item in self._inputs_behind:
+                seen |= self._inputs_behind[item]
+            elif isinstance(item, str) and item in self.drafts:
+                draft = self.drafts[item]
+                stack += [source for source, _ in draft.reads]
+                stack += [symbol.number for symbol in draft.symbols] if not draft.reads else []
+            else:
+                stack += self._sources.get(item, ())
+        found = self._inputs_behind[start] = frozenset(self._taken & seen)
+        return found

@@ -15,6 +15,7 @@ from tenset.frontend.tensor import Shape, Window, position, simplest
 from tenset.program.expression import Constant, Expression, Load, Operation, rewrite, walk
 from tenset.program.graph import Stage, placeholder, uses
 from tenset.program.index import Index, Variable, flatten, unflatten
+from tenset.program.size import magnitude
 
 _LONGEST_RUN = 256  # that a reduction looks at, or each could look at the whole network
 
@@ -88,7 +89,7 @@ def _in_step(reader: Stage, load: Load, sizes: Collection[int]) -> bool:
         indices is None
         or window.size not in sizes
         or reader.iterations not in sizes
-        or window.size > reader.iterations
+        or magnitude(window.size) > magnitude(reader.iterations)
     ):
         return False
     here = position(reader.axes + reader.reduce_axes) // (reader.iterations // window.size)
@@ -206,7 +207,8 @@ class _Partition:
                 r.kind == "map" and _in_step(r.stage, read, [stage.size]) for r, read in reads
             )
         elif reader.kind == "map":  # unless it is broadcast, and would be computed many times
-            fits = reader.stage.size <= stage.size or reader.stage.name == "concat"
+            fits = magnitude(reader.stage.size) <= magnitude(stage.size)
+            fits = fits or reader.stage.name == "concat"
         elif reader.kind == "matmul":  # as attention scales its queries and keys
             fits = reader.stage.name == "batch_matmul" and _is_scaling(stage)
         else:

@@ -1,34 +1,44 @@
-"""Import an ONNX model as a sequence of compute graphs.
+"""Import an ONNX model as a list of actions, most of them calls of compute graphs.
 
-To follow a model through: `ports` fixes its inputs; `traversal` visits its nodes and folds the
-constant ones; `translate` turns each of the others into stages on views (`tensor`), which a
-`builder` collects; `fusion` groups the stages into kernels; and `assembly` makes each a graph.
+To follow a model through: `ports` gives its inputs their sizes; `traversal` visits its nodes and
+folds the constant ones; `translate` turns each of the others into stages on views (`tensor`), which
+a `builder` collects; `fusion` groups the stages into kernels; and `assembly` makes each a graph.
+`facts` has what is known of open sizes, and `control` joins branches and loops.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 
 import numpy as np
 import onnx
 
 from tenset.errors import TensetError
-from tenset.frontend.assembly import assemble
+from tenset.frontend.blocks import closed
 from tenset.frontend.builder import Builder
-from tenset.frontend.fusion import partition
-from tenset.frontend.network import Network
-from tenset.frontend.ports import input_ports, type_error
+from tenset.frontend.network import Block, Network, Room
+from tenset.frontend.ports import (
+    Given,
+    fixed_values,
+    growing_axes,
+    input_ports,
+    labels_of,
+    type_error,
+)
 from tenset.frontend.tensor import Tensor
 from tenset.frontend.traversal import translate_model
 from tenset.program.dtype import DType
 from tenset.program.expression import cast
+from tenset.program.size import is_open
 from tenset.runtime.ports import Port
 
 
 def import_network(
     model: onnx.ModelProto,
     source: str,
-    input_shapes: Mapping[str, tuple[int, ...]] = MappingProxyType({}),
-    batch_size: int | None = None,
+    input_shapes: Mapping[str, Sequence[Given]] = MappingProxyType({}),
+    batch_size: Given | None = None,
+    input_values: Mapping[str, float] = MappingProxyType({}),
     keeps_all: bool = False,
 ) -> Network:
     """`source` names the file in errors. In `input_shapes`, "" stands for the only input.
@@ -36,58 +46,102 @@ def import_network(
     With `keeps_all`, every node's result is an output, where it can be one.
     """
     _refuse_quantized(model, source)
-    inputs = input_ports(model.graph, source, input_shapes, batch_size)
-    names = [value.name for value in model.graph.output]
-    inner = [name for node in model.graph.node for name in node.output] if keeps_all else []
-    builder = Builder([*(port.name for port in inputs), *names, *inner])
-    values = {
-        port.name: builder.constant(np.zeros(port.shape, port.dtype))
-        if 0 in port.shape
-        else builder.widened(Tensor.of(*port))
-        for port in inputs
+    graph = model.graph
+    names = [value.name for value in graph.output]
+    inner = [name for node in graph.node for name in node.output] if keeps_all else []
+    fixed = fixed_values(graph, source, input_values)
+    builder = Builder([*(value.name for value in graph.input), *names, *inner])
+    inputs = input_ports(graph, source, input_shapes, batch_size, fixed, builder.input_symbol)
+    rooms = {
+        name: Room(axis, builder.input_symbol(name, "room"))
+        for name, axis in growing_axes(graph, inputs).items()
     }
-    results = translate_model(model, source, builder, values)
-    outputs: dict[str, Port] = {}
-    renamed: dict[str, str] = {}
-    names += [name for name in set(inner) - set(names) if _can_be_output(results.get(name))]
+    with builder.inside(builder.scope):
+        values = {port.name: _input(builder, port, rooms.get(port.name)) for port in inputs}
+        values |= {name: builder.constant(value) for name, value in fixed.items()}
+        found = translate_model(model, source, builder, values, inner)
+        names += [name for name in set(inner) - set(names) if _can_be_output(found.get(name))]
+        results = _outputs(names, found, source, builder)
+        network = Network(
+            inputs,
+            tuple(Port(name, x.shape, str(x.declared)) for name, x in results.items()),
+            (),
+            {},
+            builder.index_limits,
+            input_values=fixed,
+        )
+        if builder.is_fixed and all(x.size for x in results.values()):
+            block = _fixed_block(builder, results)
+        else:
+            network, block = _opened(network, builder, results)
+            network = replace(network, input_rooms=rooms, output_labels=labels_of(graph))
+    constants = {
+        buffer: np.ascontiguousarray(builder.constants[buffer])
+        for buffer in block.links.reads
+        if buffer in builder.constants
+    }
+    return replace(network, actions=block.actions, constants=constants)
+
+
+def _input(builder: Builder, port: Port, room: Room | None) -> Tensor:
+    if 0 in port.shape:
+        return builder.empty(port.shape, port.dtype)
+    return Tensor.with_room(*port, room) if room else builder.widened(Tensor.of(*port))
+
+
+def _outputs(
+    names: Sequence[str], found: Mapping[str, object], source: str, builder: Builder
+) -> dict[str, Tensor]:
+    results: dict[str, Tensor] = {}
     for name in names:
-        result = results.get(name)
-        if not isinstance(result, Tensor) or not result.size:
+        if not isinstance(result := found.get(name), Tensor):
             raise TensetError(
-                f"{source}: output {name!r} is empty or is not a tensor; "
-                "export the model without it"
+                f"{source}: output {name!r} is not a tensor; export the model without it"
             )
         if result.declared not in list(DType):
             raise type_error(f"{source}: output {name!r} is", result.declared)
-        if name in outputs:
+        if name in results:
             raise TensetError(f"{source}: lists output {name!r} twice; list it once")
-        outputs[name] = Port(name, result.shape, str(result.declared))
+        results[name] = builder.current(result)
+    return results
+
+
+def _fixed_block(builder: Builder, results: Mapping[str, Tensor]) -> Block:
+    """A kernel of its own writes each output."""
+    renamed: dict[str, str] = {}
+    for name, result in results.items():
         buffer = result.window.buffer
         is_ready = result.is_contiguous and result.stored == result.declared
         if buffer not in builder.drafts or buffer in renamed or not is_ready:
             buffer = _as_output(builder, result).window.buffer
         renamed[buffer] = name
-    checks = {buffer for buffer, draft in builder.drafts.items() if draft.error}
-    nodes = tuple(
-        assemble(group, builder.constants, renamed)
-        for group in partition(builder.drafts, checks | set(renamed))
-    )
-    constants = {
-        buffer: np.ascontiguousarray(builder.constants[buffer])
-        for node in nodes
-        for buffer in node.buffers
-        if buffer in builder.constants
-    }
-    return Network(inputs, tuple(outputs.values()), nodes, constants, builder.index_limits)
+    return closed(builder, builder.scope, [*renamed], renamed=renamed)
+
+
+def _opened(
+    network: Network, builder: Builder, results: Mapping[str, Tensor]
+) -> tuple[Network, Block]:
+    rooms = {name: x.room for name, x in results.items() if x.room}
+    buffers = []
+    for x in results.values():
+        is_ready = x.size and x.stored == x.declared and (x.room or x.is_contiguous)
+        buffers.append((x if is_ready else _as_output(builder, x)).window.buffer)
+    sizes = [size for x in results.values() for size in x.shape if is_open(size)]
+    block = closed(builder, builder.scope, buffers, sizes + [r.length for r in rooms.values()])
+    current = builder.scope.facts.current
+    accepted = tuple(p._replace(shape=tuple(map(current, p.shape))) for p in network.inputs)
+    return replace(network, results=block.results, output_rooms=rooms, accepted=accepted), block
 
 
 def _as_output(builder: Builder, x: Tensor) -> Tensor:
     dtype = DType(x.declared)
+    if not x.size:
+        return builder.constant(np.zeros(0, dtype))
     return builder.compute("copy", x.shape, lambda *at: cast(x(*at), dtype), fold=False)
 
 
 def _can_be_output(value: object) -> bool:
-    return isinstance(value, Tensor) and value.size > 0 and value.declared in list(DType)
+    return isinstance(value, Tensor) and bool(value.size) and value.declared in list(DType)
 
 
 def _refuse_quantized(model: onnx.ModelProto, source: str) -> None:

@@ -10,13 +10,33 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tenset.frontend.facts import current, require, require_at_least, require_equal
+from tenset.frontend.network import Room
 from tenset.program.dtype import HALVES, DType
 from tenset.program.evaluate import tabulate
-from tenset.program.expression import Constant, Expression, Load, widened
+from tenset.program.expression import Constant, Expression, Load, cast, widened
 from tenset.program.index import Index, Nonlinear, Variable, flatten, unflatten
+from tenset.program.size import (
+    LARGEST,
+    Function,
+    as_size,
+    at_most,
+    atom_of,
+    broadcast,
+    broadcast_parts,
+    either,
+    equal,
+    is_open,
+    key_of,
+    magnitude,
+)
 
 Shape = tuple[int, ...]
-MAX_ELEMENTS = 2**31 - 1  # kernels index with int32
+MAX_ELEMENTS = LARGEST
+
+
+class _Name(str):
+    window: Window
 
 
 class Window(NamedTuple):
@@ -27,7 +47,9 @@ class Window(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.buffer}:{'x'.join(map(str, self.shape))}"
+        name = _Name(f"{self.buffer}:{'x'.join(map(key_of, self.shape))}")
+        name.window = self
+        return name
 
     @property
     def size(self) -> int:
@@ -35,8 +57,11 @@ class Window(NamedTuple):
 
     @staticmethod
     def of(load: Load) -> Window:
-        buffer, _, shape = load.tensor.rpartition(":")
-        return Window(buffer, tuple(map(int, shape.split("x"))))
+        assert isinstance(load.tensor, _Name)
+        return load.tensor.window
+
+    def with_sizes(self, new: Callable[[int], int]) -> Window:
+        return Window(self.buffer, tuple(map(new, self.shape)))
 
 
 class Linear(NamedTuple):
@@ -99,12 +124,29 @@ class Tensor:
     indices: tuple[Index, ...]  # into the window, in terms of `axes_of(shape)`
     data: np.ndarray | None = None  # the buffer's contents, if it is a constant
     linear: Linear | None = None
+    sizes: tuple[int, ...] | None = None  # the buffer's contents, if they follow from open sizes
+    room: Room | None = None  # if it is all of a buffer that can grow
 
     @staticmethod
     def of(buffer: str, shape: Sequence[int], dtype: str, data: np.ndarray | None = None) -> Tensor:
         axes = [axis for axis in axes_of(_checked(shape)) if axis.extent != 1] or axes_of([1])
         window = Window(buffer, tuple(axis.extent for axis in axes))
         return Tensor(tuple(shape), dtype, dtype, window, tuple(map(Index.of, axes)), data)
+
+    @staticmethod
+    def with_room(buffer: str, shape: Sequence[int], dtype: str, room: Room) -> Tensor:
+        whole = Tensor.of(buffer, put(shape, room.axis, room.length), dtype)
+        return replace(whole.part(room.axis, 0, shape[room.axis]), room=room)
+
+    def with_sizes(self, new: Callable[[int], int]) -> Tensor:
+        shape, window = tuple(map(new, self.shape)), self.window.with_sizes(new)
+        indices = tuple(index.with_sizes(new) for index in self.indices)
+        sizes = self.sizes and tuple(map(new, self.sizes))
+        if (shape, window, indices, sizes) == (self.shape, self.window, self.indices, self.sizes):
+            return self
+        room = self.room and Room(self.room.axis, new(self.room.length))
+        changed = Tensor(shape, self.declared, self.stored, window, indices, self.data, None, sizes)
+        return replace(changed.view(shape, lambda *at: at), room=room if 0 not in shape else None)
 
     @property
     def dtype(self) -> DType:
@@ -125,7 +167,8 @@ class Tensor:
 
     @property
     def is_constant(self) -> bool:
-        return self.data is not None
+        """A constant that is broadcast or sliced to an open size is none."""
+        return self.data is not None and not (is_open(*self.shape) or self.offset.sizes)
 
     @cached_property
     def offset(self) -> Index:
@@ -149,7 +192,7 @@ class Tensor:
         """
         strides = {
             number: max(
-                abs(factor)
+                magnitude(factor)
                 for atom, factor in self.offset.terms
                 if axis in Index.of(atom).variables
             )
@@ -188,9 +231,13 @@ class Tensor:
         loaded = {
             Index.of(axis): index
             for axis, index in given.items()
-            if axis not in exact and axis.extent > 1
+            if axis not in exact and axis.extent != 1
         }
         at = tuple(loaded.get(i) or i.substitute(exact) for i in self.indices)
+        if self.sizes and not loaded:
+            offset = self.offset.substitute(exact)
+            if not (offset.terms or offset.sizes):  # it may be outside, where an `if` skips it
+                return of_size(self.sizes[offset.constant % len(self.sizes)], self.dtype)
         return widened(Load(self.window.name, at, DType(self.stored)))
 
     def view(self, shape: Iterable[int], source: Callable[..., Iterable[Index]]) -> Tensor:
@@ -201,11 +248,13 @@ class Tensor:
         """
         sizes = _checked(shape)
         if 0 in sizes:
-            nothing = np.zeros(sizes, self.stored if self.data is None else self.data.dtype)
+            nothing = np.zeros(0, self.stored if self.data is None else self.data.dtype)
             return replace(Tensor.of("", sizes, self.stored, nothing), declared=self.declared)
         values = dict(zip(axes_of(self.shape), source(*map(Index.of, axes_of(sizes))), strict=True))
         window, indices = simplest(self.window, [i.substitute(values) for i in self.indices])
-        return Tensor(sizes, self.declared, self.stored, window, indices, self.data)
+        return Tensor(
+            sizes, self.declared, self.stored, window, indices, self.data, None, self.sizes
+        )
 
     def transpose(self, order: Sequence[int]) -> Tensor:
         if sorted(order) != list(range(self.rank)):
@@ -216,21 +265,32 @@ class Tensor:
         )
 
     def reshape(self, shape: Sequence[int]) -> Tensor:
-        if math.prod(shape) != self.size or min(shape, default=0) < 0:
-            raise ValueError(f"shape {list(self.shape)} cannot be reshaped to {list(shape)}")
+        why = f"shape {list(self.shape)} cannot be reshaped to {list(shape)}"
+        for size in shape:
+            require_at_least(size, 0, why)
+        require_equal(math.prod(shape), self.size, why)
         return self.view(shape, lambda *at: unflatten(flatten(at, shape), self.shape))
 
     def broadcast(self, shape: Shape) -> Tensor:
         if shape == self.shape:
             return self
-        if broadcast_shape(self.shape, shape) != shape:
-            raise ValueError(f"shape {list(self.shape)} does not broadcast to {list(shape)}")
-        return self.view(shape, lambda *at: at[len(shape) - self.rank :])
+        why, first = f"shape {list(self.shape)} does not broadcast to {list(shape)}", -self.rank
+        require(self.rank <= len(shape), why)
+        pairs = list(zip(self.shape, shape[len(shape) + first :], strict=True))
+        for own, size in pairs:
+            if own not in broadcast_parts(size):
+                require(_fits(own, size), why)
+        # An open size may turn out to be 1, and its index must then stay at 0.
+        steps = [own != 1 and current(equal(own, size)) for own, size in pairs]
+        return self.view(shape, lambda *at: map(Index.__mul__, at[len(shape) + first :], steps))
 
     def slice(self, axis: int, positions: range) -> Tensor:
+        return self.part(axis, positions.start, len(positions), positions.step)
+
+    def part(self, axis: int, start: int, count: int, step: int = 1) -> Tensor:
+        """`slice`, for numbers that may be open."""
         return self.view(
-            put(self.shape, axis, len(positions)),
-            lambda *at: put(at, axis, at[axis] * positions.step + positions.start),
+            put(self.shape, axis, count), lambda *at: put(at, axis, at[axis] * step + start)
         )
 
     def along(self, axis: int, rank: int) -> Tensor:
@@ -254,17 +314,48 @@ def put(items: Sequence, at: int, *new: object) -> tuple:
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        listed = " and ".join(str(list(shape)) for shape in shapes)
-        raise ValueError(f"shapes {listed} do not broadcast") from None
+    rank = max(map(len, shapes), default=0)
+    columns = list(zip(*((1,) * (rank - len(each)) + tuple(each) for each in shapes), strict=True))
+    why = f"shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast"
+    for sizes in columns:  # first what teaches the most
+        for size, limit in _cut_sizes(sizes):
+            require(at_most(size, limit), why)
+    result = tuple(current(broadcast(*sizes)) for sizes in columns)
+    for sizes, size in zip(columns, result, strict=True):
+        widest = next((each for each in sizes if each == size), None)
+        for own in sizes:
+            if widest is None or own not in broadcast_parts(widest):
+                require(_fits(own, size), why)
+    return result
+
+
+def _fits(own: int, size: int) -> int:
+    return 1 if own in (1, size) else either(equal(own, size), equal(own, 1))
+
+
+def _cut_sizes(sizes: Sequence[int]) -> Iterable[tuple[int, int]]:
+    """(n, 512) where n meets min(n, 512), as a slice of a table of positions. Both are 1 together,
+    so they broadcast only where they are equal."""
+    parts = {part for size in sizes for part in broadcast_parts(size)}
+    for cut in sorted(parts, key=key_of):
+        if isinstance(atom := atom_of(cut), Function) and atom.kind == "min":
+            limit, *others = sorted(atom.operands, key=is_open)
+            if not is_open(limit) and limit > 1 and len(others) == 1 and others[0] in parts:
+                yield others[0], limit
+
+
+def of_size(size: int, dtype: DType) -> Expression:
+    """As an element."""
+    if is_open(size):
+        return cast(Index(size), dtype)
+    return Constant(float(size) if dtype.is_float else size, dtype)
 
 
 def _checked(shape: Iterable[int]) -> Shape:
-    sizes = tuple(map(int, shape))
-    if min(sizes, default=0) < 0:
-        raise ValueError(f"the shape would be {list(sizes)}")
-    if math.prod(sizes) > MAX_ELEMENTS:
+    sizes = tuple(map(as_size, shape))
+    for size in sizes:
+        if is_open(size) or size < 0:
+            require_at_least(size, 0, f"the shape would be {list(sizes)}")
+    if not is_open(*sizes) and math.prod(sizes) > MAX_ELEMENTS:
         raise ValueError(f"shape {list(sizes)} has more than {MAX_ELEMENTS:,} elements")
     return sizes

@@ -1,7 +1,13 @@
-"""Visit a model's nodes in order: fold the constant ones, inline functions, translate the rest."""
+"""Visit a model's nodes in order: fold the constant ones, inline functions, translate the rest.
+
+Where a translator asks what only a run can tell, as `If` does, the visit *forks*: the node is
+translated once for each answer, and the results are joined. If they differ in rank, so is all the
+rest of its graph. A side that cannot run leaves only a guard behind.
+"""
 
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -11,7 +17,9 @@ import onnx
 from onnx import AttributeProto, NodeProto, helper
 
 from tenset.errors import TensetError
-from tenset.frontend.builder import Builder
+from tenset.frontend.builder import Builder, Scope
+from tenset.frontend.control import Side, Unmergeable, branch
+from tenset.frontend.facts import Fork, Learnt, decide
 from tenset.frontend.node_by_node import NodeRunner, NoReference
 from tenset.frontend.nodes import (
     domain_of,
@@ -28,12 +36,16 @@ from tenset.frontend.tensor import Tensor
 from tenset.frontend.translate import KEEP_VIEWS, TRANSLATORS
 from tenset.frontend.translate.site import Site, Value
 from tenset.program.dtype import FLOAT32, HALVES, UnsupportedTypeError
+from tenset.program.size import equal, is_open
 from tenset.system.memory import forget_file_pages
 
 OLDEST_OPSET = 7
 _MAX_DEPTH = 50  # of functions and branches inside each other
 _MAX_NODES = 1_000_000  # with functions written out, which a few lines can double fifty times
-_REFUSALS = (ValueError, LookupError, TypeError, ArithmeticError)  # what a translator may raise
+_MAX_FORKS = 4096  # in all, as each can double the work
+_MAX_LESSONS = 256  # that one node teaches
+_INVALID = (ValueError, LookupError)  # what a translator raises for a node that nothing could run
+_REFUSALS = (*_INVALID, NotImplementedError, TypeError, ArithmeticError)
 _OPERATORS_BY_REASON = {
     "control flow": "Loop Scan SequenceMap",
     "its shape depends on the data": "NonZero Unique Compress NonMaxSuppression",
@@ -48,12 +60,32 @@ class _Scope:
     opsets: Mapping[str, int]
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # a function's
     depth: int = 0
+    is_side: bool = False  # of a fork, which a run may never take
+
+    def inner(self, **changes: Any) -> "_Scope":
+        return replace(self, values=ChainMap({}, self.values), **changes)
+
+
+class _Fails(Exception):
+    """A run that takes this side of a fork must end. The argument says where and why."""
+
+
+@dataclass(frozen=True)
+class _Uses:
+    """Of one graph's values."""
+
+    readers: dict[str, list[NodeProto]]
+    names: set[str]
 
 
 def translate_model(
-    model: onnx.ModelProto, source: str, builder: Builder, inputs: Mapping[str, Tensor]
+    model: onnx.ModelProto,
+    source: str,
+    builder: Builder,
+    inputs: Mapping[str, Tensor],
+    inner: Iterable[str] = (),
 ) -> Mapping[str, Value | None]:
-    """The main graph's values, by name."""
+    """The main graph's outputs by name, and those of its `inner` values that every run has."""
     opsets = opsets_of(model)
     newest = onnx.defs.onnx_opset_version()
     if not OLDEST_OPSET <= opsets.get("", newest) <= newest:
@@ -67,7 +99,13 @@ def translate_model(
             f"{source}: has over {_MAX_NODES:,} nodes once its functions are written out; "
             "export it in parts"
         )
-    traversal.graph(model.graph, scope := _Scope(dict(inputs), opsets))
+    try:
+        outputs = traversal.graph(model.graph, scope := _Scope(dict(inputs), opsets))
+    except Unmergeable:
+        raise TensetError(
+            f"{source}: the rank or type of an output depends on the inputs; fix those with "
+            "--input-shape or --input-value"
+        ) from None
     if traversal.refused:
         listed = ", ".join(
             f"{name} ({reason})" if reason else name
@@ -77,7 +115,8 @@ def translate_model(
             f"{source}: cannot import {listed}; check the input shapes, or export "
             "the model without these operators"
         )
-    return scope.values
+    names = (value.name for value in model.graph.output)
+    return {name: scope.values.get(name) for name in inner} | dict(zip(names, outputs, strict=True))
 
 
 class _Traversal:
@@ -85,6 +124,7 @@ class _Traversal:
         self.source, self.builder = source, builder
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.refused: dict[str, str] = {}  # each operator's first reason
+        self._forks = 0
         self._counts: dict[tuple[str, str, str], int] = {}
 
     def count_of(self, nodes: Iterable[NodeProto], depth: int = 0) -> int:
@@ -122,23 +162,83 @@ class _Traversal:
         for name in filter(None, outputs):
             readers[name].append(NodeProto())
         used = {name for node in needed for name in node.input if name} | set(readers)
-        for node in needed:
-            if not scope.depth:
-                self.builder.origin = label_of(node)
-            results = self._node(node, scope, readers[node.output[0]])
-            for number, name in enumerate(node.output):
-                result = results[number] if number < len(results) else None
-                if results and result is None and name in used and not self.refused:
-                    self.refused[node.op_type] = f"its output {number + 1} is not supported"
-                if isinstance(result, Tensor) and result.linear and len(readers[name]) > 1:
-                    result = replace(result, linear=None)
-                scope.values[name] = result
+        return self._run(needed, outputs, scope, _Uses(readers, used))
+
+    def _run(
+        self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope, uses: _Uses
+    ) -> list[Value | None]:
+        for at, node in enumerate(nodes):
+            try:
+                self._visit(node, scope, uses)
+                continue
+            except Fork as fork:
+                condition = fork.condition
+            names = [name for name in node.output if name in uses.names]
+            try:
+                results = self._forked(condition, [node], names, scope, uses)
+            except Unmergeable:
+                return self._forked(condition, nodes[at:], outputs, scope, uses)
+            scope.values.update(zip(names, results, strict=True))
         return [self._look_up(name, scope) for name in outputs]
+
+    def _visit(self, node: NodeProto, scope: _Scope, uses: _Uses) -> None:
+        if not scope.depth:
+            self.builder.origin = label_of(node)
+        facts = self.builder.scope.facts
+        before = facts.is_retried, facts.where
+        facts.where = label_of(node)
+        try:
+            for lessons in range(_MAX_LESSONS + 1):
+                facts.is_retried = lessons < _MAX_LESSONS
+                with suppress(Learnt):
+                    results = self._node(node, scope, uses.readers[node.output[0]])
+                    break
+        finally:
+            facts.is_retried, facts.where = before
+        for number, name in enumerate(node.output):
+            result = results[number] if number < len(results) else None
+            if results and result is None and name in uses.names and not self.refused:
+                self.refused[node.op_type] = f"its output {number + 1} is not supported"
+            if isinstance(result, Tensor) and result.linear and len(uses.readers[name]) > 1:
+                result = replace(result, linear=None)
+            scope.values[name] = result
+
+    def _forked(
+        self,
+        condition: int,
+        nodes: Sequence[NodeProto],
+        outputs: Sequence[str],
+        scope: _Scope,
+        uses: _Uses,
+    ) -> list[Value | None]:
+        builder, self._forks = self.builder, self._forks + 1
+        if self._forks > _MAX_FORKS:
+            raise TensetError(
+                f"{self.source}: has over {_MAX_FORKS:,} paths that depend on its inputs; fix "
+                "some with --input-shape or --input-value"
+            )
+        first_symbol, sides = len(builder.symbols), []
+        for holds in (condition, 1 - condition):
+            (block := builder.new_scope()).facts.assume(holds)
+            try:
+                with builder.inside(block):
+                    sides.append(
+                        (block, self._run(nodes, outputs, scope.inner(is_side=True), uses))
+                    )
+            except _Fails as failure:
+                builder.scope.facts.guard(1 - holds, str(failure))
+                return self._run(nodes, outputs, scope, uses)
+        if self.refused:
+            return [None] * len(outputs)
+        return _joined(builder, condition, sides, first_symbol)
 
     def _look_up(self, name: str, scope: _Scope) -> Value | None:
         if name and name not in scope.values:
             raise TensetError(f"{self.source}: nothing computes {name!r}; export the model again")
-        return scope.values[name] if name else None
+        value = scope.values[name] if name else None
+        if isinstance(value, tuple):
+            return tuple(map(self.builder.current, value))
+        return value and self.builder.current(value)
 
     def _node(
         self, node: NodeProto, scope: _Scope, readers: list[NodeProto]
@@ -159,21 +259,24 @@ class _Traversal:
             if function:
                 return self._call(function, node, inputs, scope, {})
             if name == "If":
-                branch = "then_branch" if site.value(0, "condition").item() else "else_branch"
-                inner = replace(scope, values=ChainMap({}, scope.values), depth=scope.depth + 1)
-                return self.graph(site.attribute(branch), inner)
+                (condition,) = self.builder.read(site[0].reshape(()))
+                side = "else_branch" if decide(equal(condition, 0)) else "then_branch"
+                return self.graph(site.attribute(side), scope.inner(depth=scope.depth + 1))
             if (results := self._standard(name, site, scope)) is not None:
                 return results
             self.refused.setdefault(name, _REASONS.get(name, ""))
         except UnsupportedTypeError as error:
             raise type_error(f"{self.source}: {name} {where} uses", str(error)) from error
         except _REFUSALS as error:
-            self.refused.setdefault(name, f"{where}: {' '.join(str(error).split())}")
+            why = " ".join(str(error).split())
+            if scope.is_side and isinstance(error, _INVALID):
+                raise _Fails(f"{label_of(node)}: {why}") from error
+            self.refused.setdefault(name, f"{where}: {why}")
         return []
 
     def _standard(self, name: str, site: Site, scope: _Scope) -> Sequence[Value | None] | None:
         """Constants take the same translator as inputs, so that an operator has one meaning."""
-        read = [scope.values[each] for each in names_read(site.node) if each in scope.values]
+        read = [self._look_up(x, scope) for x in names_read(site.node) if x in scope.values]
         if name in KEEP_VIEWS or None in read or not all(x.is_constant for x in _tensors(read)):
             return self._translated(name, site, scope)
         refused = dict(self.refused)
@@ -184,6 +287,8 @@ class _Traversal:
                 return folded
             raise
         if results and None not in results and len(results) >= len(site.node.output):
+            if not all(x.is_constant for x in _tensors(results)):  # it is random, or a native's
+                return self._fold(site, scope) or results
             return [self._constant(_array(value)) for value in results]
         if folded := self._fold(site, scope):
             self.refused = refused  # of the nodes in its definition
@@ -197,7 +302,13 @@ class _Traversal:
         results = [result] if isinstance(result, Tensor) else result
         if any(tensor.declared in HALVES for tensor in _tensors(site.inputs)):
             results = [*map(partial(_declared, site), results, typed_like(site.node, site.opset))]
-        return [self.builder.simple(x) if isinstance(x, Tensor) else x for x in results]
+        return [self._tidied(x) if isinstance(x, Tensor) else x for x in results]
+
+    def _tidied(self, x: Tensor) -> Tensor:
+        """The fixed part of an open shape is a constant."""
+        if x.sizes and (known := self.builder.known(x)) is not None and not is_open(*known):
+            return self.builder.sizes(known, x.shape, x.dtype)
+        return self.builder.simple(x)
 
     def _call(
         self,
@@ -229,9 +340,8 @@ class _Traversal:
         outputs = [
             name if used else "" for name, used in zip(function.output, node.output, strict=False)
         ]
-        inner_scope = _Scope(
-            values, {**scope.opsets, **opsets_of(function)}, {**defaults, **given}, scope.depth + 1
-        )
+        opsets = {**scope.opsets, **opsets_of(function)}
+        inner_scope = _Scope(values, opsets, {**defaults, **given}, scope.depth + 1, scope.is_side)
         return self._nodes(nodes, outputs, inner_scope)
 
     def _expand(self, site: Site, scope: _Scope) -> list[Value | None]:
@@ -244,7 +354,8 @@ class _Traversal:
         else:
             types = [
                 helper.make_tensor_type_proto(
-                    helper.np_dtype_to_tensor_dtype(np.dtype(value.declared)), value.shape
+                    helper.np_dtype_to_tensor_dtype(np.dtype(value.declared)),
+                    [None if is_open(size) else size for size in value.shape],
                 )
                 if isinstance(value, Tensor)
                 else onnx.TypeProto()
@@ -273,7 +384,9 @@ class _Traversal:
         if is_random or not onnx.defs.has(node.op_type, domain_of(node)):
             return None
         arrays = {
-            name: _array(scope.values[name]) for name in names_read(node) if name in scope.values
+            name: _array(self._look_up(name, scope))
+            for name in names_read(node)
+            if name in scope.values
         }
         try:
             results = iter(NodeRunner(scope.opsets, [*self.functions.values()])(node, arrays))
@@ -286,6 +399,24 @@ class _Traversal:
         if isinstance(array, list):
             return tuple(map(self.builder.constant, array))
         return self.builder.constant(array)
+
+
+def _joined(
+    builder: Builder,
+    condition: int,
+    sides: Sequence[tuple[Scope, list[Value | None]]],
+    first_symbol: int,
+) -> list[Value | None]:
+    """Sequences of one length join element by element."""
+    lengths = [[len(x) if isinstance(x, tuple) else x and -1 for x in own] for _, own in sides]
+    if lengths[0] != lengths[1]:
+        raise Unmergeable(condition)
+    flat = [Side(block, _tensors(values)) for block, values in sides]
+    tensors = iter(branch(builder, condition, flat, first_symbol))
+    return [
+        tuple(next(tensors) for _ in value) if isinstance(value, tuple) else value and next(tensors)
+        for value in sides[0][1]
+    ]
 
 
 def _tensors(values: Iterable[Value | None]) -> list[Tensor]:

@@ -7,7 +7,7 @@ import numpy as np
 from tenset.backend.executable import Executable
 from tenset.errors import TensetError
 from tenset.frontend.importer import import_network
-from tenset.frontend.interpret import interpret, interpreted_nodes
+from tenset.frontend.interpret import Interpreter, interpret
 from tenset.frontend.network import Network
 from tenset.measure.check import Check, Comparison
 from tenset.measure.jit import run_in_process
@@ -78,9 +78,7 @@ def _first_compiled(
     stages = [node.graph.output for node in network.nodes]
     likes = [(stage.shape, stage.dtype.storage.name) for stage in stages]
     results = run_in_process(executable).trace(inputs, likes)
-    for (node, _, expected), result in zip(
-        interpreted_nodes(network, inputs), results, strict=True
-    ):
+    for (node, *_, expected), result in zip(Interpreter(network, inputs), results, strict=True):
         numbers = node.graph.output.dtype.from_storage
         if node.origins and relative_error([numbers(result)], [numbers(expected)]) > tolerance:
             *earlier, last = node.origins

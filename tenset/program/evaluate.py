@@ -21,6 +21,7 @@ from tenset.program.expression import (
 from tenset.program.graph import LONG_SUM, ComputeGraph, Stage
 from tenset.program.index import Index, Variable, flatten
 from tenset.program.operations import OPERATIONS
+from tenset.program.replay import identity_of
 from tenset.program.routines import ROUTINES
 
 _CHUNK_ELEMENTS = 1 << 22
@@ -90,7 +91,7 @@ _REDUCERS: dict[str, Any] = {
 
 def evaluate(graph: ComputeGraph, inputs: Sequence[np.ndarray]) -> np.ndarray:
     tensors = {
-        stage.name: np.ascontiguousarray(array).reshape(stage.shape)
+        stage.name: np.ravel(array)[: stage.size].reshape(stage.shape)
         for stage, array in zip(graph.inputs, inputs, strict=True)
     }
     for stage in graph.stages:
@@ -101,6 +102,8 @@ def evaluate(graph: ComputeGraph, inputs: Sequence[np.ndarray]) -> np.ndarray:
 
 def evaluate_stage(stage: Stage, tensors: Tensors) -> np.ndarray:
     assert stage.body
+    if not stage.iterations:
+        return np.full(stage.shape, stage.size and identity_of(stage).value, stage.dtype.storage)
     with np.errstate(all="ignore"):  # both sides of an `if` are evaluated here
         if stage.routine:
             values = ROUTINES[stage.routine](tensors[stage.producers[0]])[:, : stage.shape[1]]
@@ -133,6 +136,8 @@ def tabulate(expression: Expression, axes: Sequence[Variable], tensors: Tensors)
 def _load(load: Load, axes: Sequence[Variable], tensors: Tensors) -> np.ndarray:
     tensor = tensors[load.tensor]
     flat = tensor.reshape(-1)
+    if not flat.size:  # an `if` skips it
+        return np.zeros((1,) * len(axes), flat.dtype)
     exact = [index for index in load.indices if isinstance(index, Index)]
     if len(exact) == len(load.indices):
         offset = flatten(exact, tensor.shape)

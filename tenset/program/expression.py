@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import methodcaller
 
 from tenset.program.dtype import BOOL, FLOAT32, INT32, INT64, DType, Kind
 from tenset.program.index import Index, Variable
 from tenset.program.operations import COMPARISONS, OPERATIONS
+from tenset.program.size import Size, is_at_most, is_below, is_open
 
 
 class _Arithmetic:
@@ -140,7 +142,7 @@ def cast(value: Expression, dtype: DType) -> Expression:
             return wrapped
         upper = apply("add", cast(cast(apply("sub", value, 2**63), INT64), dtype), 2**63)
         return apply("select", apply("lt", value, 2**63), wrapped, upper)
-    elif isinstance(value, Index) and not value.terms:
+    elif isinstance(value, Index) and not (value.terms or is_open(value.constant)):
         number = bool(value.constant) if dtype == BOOL else value.constant
         if dtype.range[0] <= number <= dtype.range[1]:
             return Constant(number, dtype)
@@ -177,14 +179,14 @@ def _typed(name: str, operands: tuple[Operand, ...]) -> tuple[DType, list[Expres
         if isinstance(operand, _Arithmetic):
             dtype = operand.dtype
             break
-        if isinstance(operand, Index):
+        if isinstance(operand, Index | Size):
             dtype = INT32
     return dtype, [_as(each, INT32 if at < first else dtype) for at, each in enumerate(operands)]
 
 
 def _as(operand: Operand, dtype: DType) -> Expression:
-    if isinstance(operand, Index):
-        return cast(operand, dtype)
+    if isinstance(operand, Index | Size):
+        return cast(Index.of(operand), dtype)
     if isinstance(operand, _Arithmetic):
         return operand  # type: ignore[return-value]
     if dtype == INT32:
@@ -198,7 +200,7 @@ def _fold(name: str, operands: list[Expression]) -> Expression | None:
     match name, operands:
         case "select" | "if", [Constant(condition), then, otherwise]:
             return then if condition else otherwise
-        case "pick", [Index(position, ()), *choices]:
+        case "pick", [Index(int(position), ()), *choices]:
             return choices[min(max(position, 0), len(choices) - 1)]
         case "not", [Constant(value)]:
             return FALSE if value else TRUE
@@ -212,22 +214,23 @@ def _fold(name: str, operands: list[Expression]) -> Expression | None:
 def _fold_indices(name: str, a: Index, b: Index) -> Expression | None:
     if name in COMPARISONS:
         low, high = (a - b).range
+        is_less, is_more = is_below(high, 0), is_below(0, low)
         always, never = {
-            "lt": (high < 0, low >= 0),
-            "le": (high <= 0, low > 0),
-            "eq": (low == high == 0, low > 0 or high < 0),
-            "ne": (low > 0 or high < 0, low == high == 0),
+            "lt": (is_less, is_at_most(0, low)),
+            "le": (is_at_most(high, 0), is_more),
+            "eq": (low == high == 0, is_less or is_more),
+            "ne": (is_less or is_more, low == high == 0),
         }[name]
         return TRUE if always else FALSE if never else None
     if name in ("add", "sub"):
         return a + b if name == "add" else a - b
     if name in ("mul", "min", "max") and not a.terms:
         a, b = b, a
-    if b.terms:
+    if b.terms or (is_open(b.constant) and name != "mul"):
         return None
     if name in ("mul", "min", "max"):
         return {"mul": a.__mul__, "min": a.at_most, "max": a.at_least}[name](b.constant)
-    if b.constant > 0 and (name.startswith("floor") or a.range[0] >= 0):
+    if b.constant > 0 and (name.startswith("floor") or is_at_most(0, a.range[0])):
         if name in ("floordiv", "div"):
             return a // b.constant
         if name in ("floormod", "mod"):
@@ -262,20 +265,30 @@ def rewrite(
     on_load: Callable[[Load], Expression] = lambda load: load,
 ) -> Expression:
     """Substitute `values` for variables, then pass each load through `on_load`, and fold."""
+    return mapped(expression, methodcaller("substitute", values), on_load)
+
+
+def mapped(
+    expression: Expression,
+    on_index: Callable[[Index], Index],
+    on_load: Callable[[Load], Expression] = lambda load: load,
+) -> Expression:
     match expression:
         case Index():
-            return expression.substitute(values)
+            return on_index(expression)
         case Load(tensor, indices, dtype):
-            return on_load(Load(tensor, tuple(rewrite(i, values, on_load) for i in indices), dtype))
+            return on_load(
+                Load(tensor, tuple(mapped(i, on_index, on_load) for i in indices), dtype)
+            )
         case Operation("cast", (operand,), dtype):
-            return cast(rewrite(operand, values, on_load), dtype)
+            return cast(mapped(operand, on_index, on_load), dtype)
         case Operation("bitcast", (operand,), dtype):
-            return bitcast(rewrite(operand, values, on_load), dtype)
+            return bitcast(mapped(operand, on_index, on_load), dtype)
         case Operation(name, (head, *rest)):
-            head = rewrite(head, values, on_load)
+            head = mapped(head, on_index, on_load)
             if name in _CHOICES and (chosen := _fold(name, [head, *rest])):
-                return rewrite(chosen, values, on_load)
-            return unchecked(name, head, *(rewrite(operand, values, on_load) for operand in rest))
+                return mapped(chosen, on_index, on_load)
+            return unchecked(name, head, *(mapped(each, on_index, on_load) for each in rest))
     return expression
 
 

@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tenset.program.dtype import FLOAT32, FLOAT64, DType
-from tenset.program.expression import Expression, Load, Operation, loads, rewrite, walk
+from tenset.program.expression import Expression, Load, Operation, loads, mapped, rewrite, walk
 from tenset.program.index import Index, Variable
+from tenset.program.size import Symbol, as_size, magnitude, symbols_of
 
 REDUCERS = {"sum": "add", "max": "max", "min": "min", "prod": "mul"}
 # A float32 sum of more terms, one after another, would drift: by 1e-4 here, if they are all equal.
@@ -60,6 +61,23 @@ class Stage:
     def producers(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(load.tensor for load in self.loads))
 
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        indices = (x for x in walk(self.body) if isinstance(x, Index)) if self.body else ()
+        extents = (axis.extent for axis in self.axes + self.reduce_axes)
+        return symbols_of(*extents, *(size for index in indices for size in index.sizes))
+
+    def with_sizes(
+        self, new: Callable[[int], int], on_load: Callable[[Load], Expression] = lambda load: load
+    ) -> Stage:
+        """With `new` of each of its sizes."""
+        axes, reduce_axes = (
+            tuple(Variable(axis.name, new(axis.extent)) for axis in each)
+            for each in (self.axes, self.reduce_axes)
+        )
+        body = self.body and mapped(self.body, lambda index: index.with_sizes(new), on_load)
+        return replace(self, axes=axes, reduce_axes=reduce_axes, body=body)
+
     def __call__(self, *indices: Expression | int) -> Load:
         """A load of one element."""
         exact = (Index.of(i) if isinstance(i, int) else i for i in indices)
@@ -81,7 +99,7 @@ def unique_name(name: str, taken: Iterable[str]) -> str:
 
 def _axes(shape: Sequence[int], names: str, prefix: str) -> tuple[Variable, ...]:
     chosen = names.split() or [f"{prefix}{position}" for position in range(len(shape))]
-    return tuple(Variable(name, int(size)) for name, size in zip(chosen, shape, strict=True))
+    return tuple(Variable(name, as_size(size)) for name, size in zip(chosen, shape, strict=True))
 
 
 def placeholder(
@@ -153,7 +171,7 @@ class ComputeGraph:
     def main_stage(self) -> Stage:
         """The reduction with the most iterations, else the output."""
         reductions = [stage for stage in self.stages if stage.reduce_axes]
-        return max(reductions, key=lambda stage: stage.iterations, default=self.output)
+        return max(reductions, key=lambda stage: magnitude(stage.iterations), default=self.output)
 
     @cached_property
     def precision(self) -> DType:

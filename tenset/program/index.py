@@ -2,12 +2,13 @@
 
 An index is a constant plus multiples of atoms. A variable knows its extent, so `(4*i + j) // 4`
 becomes `i` wherever j's extent is at most 4, with no context to pass around.
+
+Any int here may be an open `Size`, and an index is then simplified as far as can be proved.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -15,6 +16,20 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 
 from tenset.program.dtype import INT32, DType
+from tenset.program.size import (
+    Size,
+    as_size,
+    common_divisor,
+    content,
+    divided,
+    exact_quotient,
+    greatest,
+    is_at_most,
+    is_below,
+    is_open,
+    least,
+    magnitude,
+)
 
 
 class Variable(NamedTuple):
@@ -44,18 +59,18 @@ class Index:
         if isinstance(value, Index):
             return value
         if isinstance(value, Variable):
-            return Index(0, ((value, 1),)) if value.extent > 1 else Index()
-        return Index(0, ((value, 1),)) if isinstance(value, Nonlinear) else Index(int(value))
+            return Index(0, ((value, 1),)) if value.extent not in (0, 1) else Index()
+        return Index(0, ((value, 1),)) if isinstance(value, Nonlinear) else Index(as_size(value))
 
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, Index):
             return linear_sum([(self, 1), (other, 1)])
-        return Index(self.constant + int(other), self.terms)
+        return Index(self.constant + as_size(other), self.terms)
 
     __radd__ = __add__
 
     def __mul__(self, factor: int) -> Index:
-        return linear_sum([(self, int(factor))])
+        return linear_sum([(self, as_size(factor))])
 
     __rmul__ = __mul__
 
@@ -66,22 +81,27 @@ class Index:
         return self * -1 + other
 
     def __floordiv__(self, divisor: int) -> Index:
-        return _divide(self, int(divisor))[0]
+        return _divide(self, as_size(divisor))[0]
 
     def __mod__(self, divisor: int) -> Index:
-        return _divide(self, int(divisor))[1]
+        return _divide(self, as_size(divisor))[1]
 
     def at_most(self, limit: int) -> Index:
+        """An open limit must not be negative wherever this is evaluated."""
         low, high = self.range
-        if high <= limit:
+        if is_at_most(high, limit):
             return self
-        return Index(limit) if low >= limit else Index.of(Nonlinear("min", self, limit))
+        if is_at_most(limit, low) or not self.terms:
+            return Index(least(limit, low))
+        return Index.of(Nonlinear("min", self, limit))
 
     def at_least(self, limit: int) -> Index:
         low, high = self.range
-        if low >= limit:
+        if is_at_most(limit, low):
             return self
-        return Index(limit) if high <= limit else Index.of(Nonlinear("max", self, limit))
+        if is_at_most(high, limit) or not self.terms:
+            return Index(greatest(limit, high))
+        return Index.of(Nonlinear("max", self, limit))
 
     @cached_property
     def range(self) -> tuple[int, int]:
@@ -89,8 +109,13 @@ class Index:
         low = high = self.constant
         for atom, factor in self.terms:
             first, last = _range_of(atom)
-            low += factor * (first if factor > 0 else last)
-            high += factor * (last if factor > 0 else first)
+            first, last = first * factor, last * factor
+            if is_at_most(0, factor):
+                low, high = low + first, high + last
+            elif is_at_most(factor, 0):
+                low, high = low + last, high + first
+            else:
+                low, high = low + least(first, last), high + greatest(first, last)
         return low, high
 
     @cached_property
@@ -101,6 +126,19 @@ class Index:
                 for atom, _ in self.terms
             )
         )
+
+    @cached_property
+    def sizes(self) -> tuple[int, ...]:
+        """The open ones among its numbers and extents."""
+        sizes = [self.constant]
+        for atom, factor in self.terms:
+            own = (
+                [atom.extent]
+                if isinstance(atom, Variable)
+                else [atom.constant, *atom.operand.sizes]
+            )
+            sizes += [factor, *own]
+        return tuple(filter(is_open, sizes))
 
     def stride(self, variable: Variable) -> int | None:
         """The change for one step of `variable`; None if that is not constant."""
@@ -122,6 +160,22 @@ class Index:
                 parts.append((apply_atom(atom, atom.operand.substitute(values)), factor))
         return linear_sum(parts)
 
+    def with_sizes(self, new: Callable[[int], int]) -> Index:
+        """With `new` of each of its sizes, and simplified again."""
+        if all(new(size) == size for size in self.sizes):
+            return self
+        parts = [(Index(new(self.constant)), 1)]
+        for atom, factor in self.terms:
+            if isinstance(atom, Variable):
+                part = Index.of(Variable(atom.name, new(atom.extent)))
+            else:
+                constant = new(atom.constant)
+                if atom.kind in ("//", "%") and not is_open(constant):
+                    constant = max(constant, 1)  # of an empty tensor, which nothing reads
+                part = apply_atom(atom._replace(constant=constant), atom.operand.with_sizes(new))
+            parts.append((part, new(factor)))
+        return linear_sum(parts)
+
     def evaluate(self, values: Mapping[Variable, Any]) -> Any:
         """The value for integers, or for arrays of them that broadcast."""
         total = self.constant
@@ -136,7 +190,8 @@ class Index:
     @cached_property
     def _text(self) -> str:
         parts = [
-            _text_of(atom) + (f"*{factor}" if factor != 1 else "") for atom, factor in self.terms
+            _text_of(atom) + (f"*{_grouped(factor)}" if factor != 1 else "")
+            for atom, factor in self.terms
         ]
         return " + ".join(parts + [str(self.constant)] * bool(self.constant or not parts))
 
@@ -150,13 +205,18 @@ class Index:
 _NUMPY = {"//": np.floor_divide, "%": np.mod, "min": np.minimum, "max": np.maximum}
 
 
+def _grouped(part: Index | int) -> str:
+    return f"({part})" if " " in str(part) or "*" in str(part) else str(part)
+
+
 def _text_of(atom: Atom) -> str:
     if isinstance(atom, Variable):
         return atom.name
     if atom.kind in ("min", "max"):
         return f"{atom.kind}({atom.operand}, {atom.constant})"
     operand = str(atom.operand)
-    return f"({operand if operand.isidentifier() else f'({operand})'}{atom.kind}{atom.constant})"
+    operand = operand if operand.isidentifier() else f"({operand})"
+    return f"({operand}{atom.kind}{_grouped(atom.constant)})"
 
 
 def _range_of(atom: Atom) -> tuple[int, int]:
@@ -165,17 +225,21 @@ def _range_of(atom: Atom) -> tuple[int, int]:
     (low, high), constant = atom.operand.range, atom.constant
     match atom.kind:
         case "//":
+            if is_open(constant) and (whole := exact_quotient(high + 1, constant)) is not None:
+                return low // constant, whole - 1
             return low // constant, high // constant
         case "%":
             return 0, largest_remainder(atom.operand, constant)
         case "min":
-            return low, constant
+            return least(low, 0 if is_open(constant) else constant), constant
         case "max":
-            return constant, high
+            return constant, greatest(high, constant)
 
 
 def largest_remainder(index: Index, divisor: int) -> int:
-    step = math.gcd(divisor, *(factor for _, factor in index.terms))
+    if is_open(index.constant):
+        return divisor - 1
+    step = content(divisor, *(factor for _, factor in index.terms))
     return divisor - step + index.constant % step
 
 
@@ -200,33 +264,46 @@ def linear_sum(parts: Iterable[tuple[Index, int]]) -> Index:
         for atom, factor in index.terms:
             factors[atom] = factors.get(atom, 0) + factor * multiple
     terms = [term for term in factors.items() if term[1]]
-    terms.sort(key=lambda term: (-abs(term[1]), _text_of(term[0])))
+    terms.sort(key=lambda term: (-magnitude(term[1]), _text_of(term[0])))
     return Index(constant, tuple(terms))
 
 
 def _separate(index: Index, divisor: int) -> tuple[Index, Index]:
-    """(whole, rest) with index == whole * divisor + rest, and rest's minimum in [0, divisor)."""
-    whole = tuple((atom, f // divisor) for atom, f in index.terms if f % divisor == 0)
-    rest = Index(index.constant, tuple(term for term in index.terms if term[1] % divisor))
-    carry = rest.range[0] // divisor
+    """(whole, rest) with index == whole * divisor + rest. Without open sizes, rest's minimum is in
+    [0, divisor)."""
+    parts = [(atom, f, exact_quotient(f, divisor)) for atom, f in index.terms]
+    whole = tuple((atom, quotient) for atom, _, quotient in parts if quotient is not None)
+    rest = Index(
+        index.constant, tuple((atom, f) for atom, f, quotient in parts if quotient is None)
+    )
+    low = rest.range[0]
+    carry = divided(low, divisor)[0] if is_open(low, divisor) else low // divisor
     return Index(carry, whole), rest - carry * divisor
 
 
+def is_within(index: Index, size: int) -> bool:
+    """Whether it is surely from 0 to size - 1."""
+    return is_below(index.range[1], size) and is_at_most(0, index.range[0])
+
+
 def _divide(index: Index, divisor: int) -> tuple[Index, Index]:
-    if divisor < 1:
+    if not isinstance(divisor, Size) and divisor < 1:
         raise ValueError(f"an index cannot be divided by {divisor}")
     whole, rest = _separate(index, divisor)
-    if rest.range[1] < divisor:
+    if is_within(rest, divisor):
         return whole, rest
-    for common in sorted({math.gcd(divisor, f) for _, f in rest.terms} - {1}, reverse=True):
+    if not rest.terms:
+        return whole + rest.constant // divisor, Index(rest.constant % divisor)
+    commons = dict.fromkeys(common_divisor(divisor, f) for _, f in rest.terms)
+    for common in sorted((each for each in commons if each != 1), key=magnitude, reverse=True):
         coarse, fine = _separate(rest, common)
-        if fine.range[1] < common:
+        if is_within(fine, common):
             quotient, remainder = _divide(coarse, divisor // common)
             return whole + quotient, remainder * common + fine
     match rest:
         case Index(0, ((Nonlinear("//", operand, inner), 1),)):
             return whole + operand // (inner * divisor), Index.of(Nonlinear("%", rest, divisor))
-        case Index(0, ((Nonlinear("%", operand, inner), 1),)) if inner % divisor == 0:
+        case Index(0, ((Nonlinear("%", operand, inner), 1),)) if exact_quotient(inner, divisor):
             return whole + operand // divisor % (inner // divisor), operand % divisor
     return whole + Index.of(Nonlinear("//", rest, divisor)), Index.of(Nonlinear("%", rest, divisor))
 

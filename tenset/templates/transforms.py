@@ -178,7 +178,7 @@ def lay_out(imported: Imported, by_node: Sequence[Candidate], transforms: Transf
         Task(name, {DIRECT: graph}, calls[digest])
         for digest, (graph, name, winner) in distinct.items()
     )
-    network = replace(network, nodes=tuple(node for node, _, _ in steps))
+    network = replace(network, actions=tuple(node for node, _, _ in steps))
     return LaidOut(
         replace(imported, network=network, tasks=tasks),
         [winner for _, _, winner in distinct.values()],

@@ -16,7 +16,7 @@ from tenset.backend.link import link
 from tenset.errors import TensetError
 from tenset.frontend import zoo
 from tenset.frontend.importer import import_network
-from tenset.frontend.interpret import interpreted_nodes
+from tenset.frontend.interpret import Interpreter
 from tenset.frontend.network import Network
 from tenset.frontend.source import ModelSource, built_source, given_source
 from tenset.measure.check import Check
@@ -57,8 +57,8 @@ class Imported:
     @cached_property
     def _activations(self) -> dict[str, list[np.ndarray]]:
         found: dict[str, list[np.ndarray]] = {}
-        for node, inputs, _ in interpreted_nodes(self.network, self.inputs):
-            found.setdefault(node.graph.digest, inputs)
+        for visit in Interpreter(self.network, self.inputs):
+            found.setdefault(visit.graph.digest, visit.inputs)
         return found
 
 

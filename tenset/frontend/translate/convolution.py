@@ -1,13 +1,16 @@
 """Convolutions and pools, computed with the channels last."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from tenset.frontend.builder import Builder
+from tenset.frontend.facts import require, require_at_least, require_equal
 from tenset.frontend.tensor import Linear, Tensor
 from tenset.frontend.translate.elementwise import absolute, add, div, mul
 from tenset.frontend.translate.site import Site, Translator
@@ -15,6 +18,7 @@ from tenset.program.dtype import DType
 from tenset.program.expression import TRUE, Expression, all_of, apply, cast, within
 from tenset.program.graph import compute
 from tenset.program.index import Index
+from tenset.program.size import below, ceil_divide, greatest, is_at_most
 
 
 class _Slide(NamedTuple):
@@ -63,36 +67,36 @@ def _slides(site: Site, kernel: Sequence[int]) -> list[_Slide]:
     slides, mode = [], site.attribute("auto_pad", "NOTSET")
     for slide in _unplaced(site, kernel):
         if mode.startswith("SAME"):
-            reach = slide._replace(outputs=-(-slide.size // slide.stride)).reach
-            total = max(reach - slide.size, 0)
+            outputs = ceil_divide(slide.size, slide.stride)
+            total = greatest(slide._replace(outputs=outputs).reach - slide.size, 0)
             before = (total + (mode == "SAME_LOWER")) // 2
             slide = slide._replace(before=before, after=total - before)
-        room = slide.before + slide.size + slide.after - slide.span
-        outputs = room // slide.stride + 1
-        if (
-            site.attribute("ceil_mode", 0)
-            and room % slide.stride
-            and outputs * slide.stride < slide.before + slide.size
-        ):
-            outputs += 1  # but no window starts in the padding at the end
-        if outputs < 1:
-            raise ValueError(
-                f"shape {list(site[0].shape)} is too small for a kernel of {list(kernel)}"
-            )
+        else:
+            room = slide.before + slide.size + slide.after - slide.span
+            outputs = room // slide.stride + 1
+            if site.attribute("ceil_mode", 0):  # but no window starts in the padding at the end
+                fits = below(outputs * slide.stride, slide.before + slide.size)
+                outputs += below(0, room % slide.stride) * fits
+        why = f"shape {list(site[0].shape)} is too small for a kernel of {list(kernel)}"
+        require_at_least(outputs, 1, why)
         slides.append(slide._replace(outputs=outputs))
     return slides
 
 
 def _padded(builder: Builder, x: Tensor, slides: Sequence[_Slide], fill: float = 0) -> Tensor:
     x = x.transpose([0, *range(2, x.rank), 1]).with_unit_axes()
-    if x.is_contiguous and all(not slide.before and slide.reach <= slide.size for slide in slides):
+    if x.is_contiguous and all(not s.before and is_at_most(s.reach, s.size) for s in slides):
         return x
 
     def element(n: Index, *rest: Index) -> Expression:
         at = [index - slide.before for index, slide in zip(rest, slides, strict=False)]
         return apply("if", within(at, [slide.size for slide in slides]), x(n, *at, rest[-1]), fill)
 
-    shape = (x.shape[0], *(max(s.before + s.size + s.after, s.reach) for s in slides), x.shape[-1])
+    shape = (
+        x.shape[0],
+        *(greatest(s.before + s.size + s.after, s.reach) for s in slides),
+        x.shape[-1],
+    )
     return builder.add(
         compute("pad", shape, element, _names(slides, "n {} c")), "pad"
     ).with_unit_axes()
@@ -143,8 +147,9 @@ def _convolve(
 def _conv(site: Site) -> Tensor:
     builder, x, groups = site.builder, site[0], site.attribute("group", 1)
     slides = _slides(site, site[1].shape[2:])
-    if x.shape[1] != site[1].shape[1] * groups or site[1].shape[0] % groups:
-        raise ValueError(f"shape {list(x.shape)} does not fit weights of {list(site[1].shape)}")
+    why = f"shape {list(x.shape)} does not fit weights of {list(site[1].shape)}"
+    require_equal(x.shape[1], site[1].shape[1] * groups, why)
+    require(not site[1].shape[0] % groups, why)
     padded = _padded(builder, x, slides)
     shape = (x.shape[0], *(slide.outputs for slide in slides), site[1].shape[0])
 
@@ -178,8 +183,7 @@ def _transposed_slides(site: Site) -> list[_Slide]:
             outputs = full - slide.before - slide.after
         else:
             slide = slide._replace(before=(max(full - outputs, 0) + (mode != "SAME_UPPER")) // 2)
-        if outputs < 1:
-            raise ValueError(f"shape {list(site[0].shape)} is too small for its padding")
+        require_at_least(outputs, 1, f"shape {list(site[0].shape)} is too small for its padding")
         slides.append(slide._replace(outputs=outputs))
     return slides
 
@@ -203,7 +207,10 @@ class _Phases(NamedTuple):
         start = slide.before - crop
         step = slide.dilation if stride == 1 else 1
         taps = -(-slide.span // (stride * step))
-        before, blocks = (taps - 1) * step - start // stride, -(-(slide.outputs + crop) // stride)
+        before, blocks = (
+            (taps - 1) * step - start // stride,
+            ceil_divide(slide.outputs + crop, stride),
+        )
         return _Phases(
             slide,
             crop,
@@ -223,8 +230,9 @@ class _Phases(NamedTuple):
 def _conv_transpose(site: Site) -> Tensor:
     builder, x, stored, groups = site.builder, site[0], site[1], site.attribute("group", 1)
     phases = [_Phases.of(slide) for slide in _transposed_slides(site)]
-    if x.shape[1] != stored.shape[0] or x.shape[1] % groups:
-        raise ValueError(f"shape {list(x.shape)} does not fit weights of {list(stored.shape)}")
+    why = f"shape {list(x.shape)} does not fit weights of {list(stored.shape)}"
+    require_equal(x.shape[1], stored.shape[0], why)
+    require(not x.shape[1] % groups, why)
     depth, per_group = x.shape[1] // groups, stored.shape[1]
     gathers, filters = [axis.gather for axis in phases], per_group * groups
 
@@ -253,8 +261,10 @@ def _conv_transpose(site: Site) -> Tensor:
 
     padded = _padded(builder, x, gathers)
     strides = [axis.original.stride for axis in phases]
-    blocks = [-(-(axis.original.outputs + axis.crop) // axis.original.stride) for axis in phases]
-    shape = (x.shape[0], *np.ravel([blocks, strides], "F").tolist(), filters)
+    blocks = [
+        ceil_divide(axis.original.outputs + axis.crop, axis.original.stride) for axis in phases
+    ]
+    shape = (x.shape[0], *chain(*zip(blocks, strides, strict=True)), filters)
 
     def build(weight: Tensor, bias: Tensor | None) -> Tensor:
         result = _convolve(
@@ -269,9 +279,9 @@ def _conv_transpose(site: Site) -> Tensor:
             locate,
             has_tap,
         )
-        result = result.reshape((x.shape[0], *np.multiply(blocks, strides).tolist(), filters))
+        result = result.reshape((x.shape[0], *map(operator.mul, blocks, strides), filters))
         for number, axis in enumerate(phases, 1):
-            result = result.slice(number, range(axis.crop, axis.crop + axis.original.outputs))
+            result = result.part(number, axis.crop, axis.original.outputs)
         return replace(_channels_first(result), linear=Linear(build, weight, bias, 0, 1))
 
     taps = np.ravel([strides, [gather.kernel for gather in gathers]], "F").tolist()

@@ -5,12 +5,15 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tenset.frontend.builder import Builder, Element
+from tenset.frontend.facts import current, require
+from tenset.frontend.size_values import MOST_ELEMENTS
 from tenset.frontend.tensor import Tensor, Window, put
 from tenset.frontend.translate.elementwise import add, clamp, less, select
 from tenset.frontend.translate.site import Site, Translator, from_front
 from tenset.program.dtype import INT32, INT64
 from tenset.program.expression import Expression, Load, Operation, apply, cast
 from tenset.program.index import Index, linear_sum
+from tenset.program.size import at_most, below, is_open
 
 
 def _wrapped(indices: np.ndarray, size: int) -> np.ndarray:
@@ -31,9 +34,17 @@ def _checked(builder: Builder, indices: Tensor, size: int) -> Element:
     """The indices as safe int32s. One that is out of range ends the run before it is used."""
     if indices.dtype not in (INT32, INT64):
         raise ValueError(f"its indices are {indices.dtype}")
-    if indices.is_constant:
+    if indices.is_constant and not is_open(size):
         table = builder.constant(_wrapped(indices.value, size))
         return table if table.size > 1 else lambda *at: Index(int(table.value.sum()))
+    if (known := builder.known(indices)) and len(known) <= MOST_ELEMENTS:
+        for each in known:
+            why = f"index {each} is outside an axis of length {size}"
+            require(below(each, size), why)
+            require(at_most(-size, each), why)
+        places = [current(each + size * below(each, 0)) for each in known]
+        listed = builder.sizes(places, indices.shape, INT32)
+        return listed if len(places) > 1 else lambda *at: Index(places[0])
     if not size:
         raise ValueError("it indexes an empty tensor")
     buffer, sources = indices.window.buffer, builder.inputs_behind(indices)
@@ -46,7 +57,7 @@ def _checked(builder: Builder, indices: Tensor, size: int) -> Element:
         f"an index {subject} input {', '.join(map(repr, sources))} is out "
         f"of range; it must be from {-size} to {size - 1}",
     )
-    if sources == [buffer] or _is_cast_input(builder, buffer):
+    if not is_open(size) and (sources == [buffer] or _is_cast_input(builder, buffer)):
         builder.index_limits[sources[0]] = min(size, builder.index_limits.get(sources[0], size))
 
     def index(*at: Index) -> Expression:
@@ -72,10 +83,14 @@ def _as_progression(table: np.ndarray) -> Callable[..., Index] | None:
 def take(builder: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
     shape, end = put(x.shape, axis, *indices.shape), axis + indices.rank
     if 0 in shape:
-        return builder.constant(np.zeros(shape, x.dtype))
-    if indices.is_constant and (line := _as_progression(_wrapped(indices.value, x.shape[axis]))):
+        return builder.empty(shape, x.dtype)
+    is_fixed = indices.is_constant and not is_open(x.shape[axis])
+    if is_fixed and (line := _as_progression(_wrapped(indices.value, x.shape[axis]))):
         return x.view(shape, lambda *at: (*at[:axis], line(*at[axis:end]), *at[end:]))
-    x, index = builder.dense(x), _checked(builder, indices, x.shape[axis])
+    index = _checked(builder, indices, x.shape[axis])
+    if indices.size == 1 and isinstance(place := index(*[Index()] * indices.rank), Index):
+        return x.view(shape, lambda *at: (*at[:axis], place, *at[end:]))
+    x = builder.dense(x)
     order = [
         new
         for old in x.order

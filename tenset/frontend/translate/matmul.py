@@ -6,20 +6,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tenset.frontend.builder import Builder
+from tenset.frontend.facts import require
 from tenset.frontend.tensor import Linear, Tensor, broadcast_shape
 from tenset.frontend.translate.elementwise import add, mul, scale_and_shift
 from tenset.frontend.translate.site import Site, Translator
 from tenset.program.expression import Expression
 from tenset.program.graph import compute
 from tenset.program.index import Index
+from tenset.program.size import equal
 
 
 def matmul(builder: Builder, a: Tensor, b: Tensor, order: Sequence[int] = ()) -> Tensor:
     """As NumPy's, for operands of two axes or more. A batched result is stored in `order`."""
-    if a.shape[-1] != b.shape[-2] or a.dtype != b.dtype:
-        raise ValueError(
-            f"{a.dtype} {list(a.shape)} cannot be multiplied by {b.dtype} {list(b.shape)}"
-        )
+    why = f"{a.dtype} {list(a.shape)} cannot be multiplied by {b.dtype} {list(b.shape)}"
+    require(a.dtype == b.dtype and equal(a.shape[-1], b.shape[-2]), why)
     batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
     shape = (*batch, a.shape[-2], b.shape[-1])
     if not a.size or not b.size:
@@ -27,7 +27,7 @@ def matmul(builder: Builder, a: Tensor, b: Tensor, order: Sequence[int] = ()) ->
     if math.prod(b.shape[:-2]) == 1:
         return _dense(builder, a, b.reshape(b.shape[-2:]), shape)
     a, b = (builder.affine(x).broadcast(batch + x.shape[-2:]) for x in (a, b))
-    stored = [axis for axis in order or range(len(shape)) if shape[axis] > 1 or axis >= len(batch)]
+    stored = [axis for axis in order or range(len(shape)) if shape[axis] != 1 or axis >= len(batch)]
     names = [*(f"b{axis}" for axis in range(len(batch))), "i", "j"]
 
     def element(*at: Index) -> Expression:

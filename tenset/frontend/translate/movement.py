@@ -2,18 +2,33 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 import numpy as np
 
 from tenset.frontend.builder import Builder
+from tenset.frontend.control import appended
+from tenset.frontend.facts import current, decide, require, require_at_least, require_equal
 from tenset.frontend.ports import dtype_name
 from tenset.frontend.stored_tensors import array_of
 from tenset.frontend.tensor import MAX_ELEMENTS, Tensor, broadcast_shape, put
 from tenset.frontend.translate.site import Site, Translator, from_front
-from tenset.program.dtype import FLOAT32, INT64
-from tenset.program.expression import Expression, apply, within
+from tenset.program.dtype import FLOAT32, FLOAT64, INT64
+from tenset.program.expression import Expression, apply, cast, within
 from tenset.program.index import Index
+from tenset.program.size import (
+    LARGEST,
+    below,
+    ceil_divide,
+    chosen,
+    either,
+    equal,
+    exact_quotient,
+    greatest,
+    is_at_most,
+    is_open,
+    least,
+)
 
 _MAX_PARTS = 32  # of one stage, so that no kernel has hundreds of arguments
 
@@ -32,6 +47,8 @@ def _constant_of_shape(site: Site) -> Tensor:
 
 
 def _range(site: Site) -> Tensor:
+    if not all(x.is_constant for x in site.tensors):
+        return _open_range(site)
     start, limit, delta = (
         site.value(number, name).item() for number, name in enumerate(("start", "limit", "delta"))
     )
@@ -42,13 +59,57 @@ def _range(site: Site) -> Tensor:
     return site.builder.constant(start + np.arange(count) * delta, site[0].dtype)
 
 
+def _open_range(site: Site) -> Tensor:
+    builder, dtype = site.builder, site[0].dtype
+    start, limit, delta = (x.reshape(()) for x in site.tensors)
+    known = [None if dtype.is_float else builder.known(x) for x in (start, limit, delta)]
+    if known[0] and known[1] and known[2] and not is_open(step := known[2][0]) and step:
+        distance = (known[1][0] - known[0][0]) * (1 if step > 0 else -1)
+        count = greatest(ceil_divide(distance, abs(step)), 0)
+    else:
+
+        def steps(first: Expression, last: Expression, step: Expression) -> Expression:
+            quotient = apply("div", cast(apply("sub", last, first), FLOAT64), cast(step, FLOAT64))
+            return cast(apply("ceil", quotient), INT64)
+
+        (count,) = builder.read(builder.map("count", steps, start, limit, delta), 0, LARGEST + 1)
+    return builder.compute(
+        "range", (count,), lambda i: apply("add", start(), apply("mul", cast(i, dtype), delta()))
+    )
+
+
 def _reshape(site: Site) -> Tensor:
     x, shape = site[0], site.numbers(1, "shape")
     if not site.attribute("allowzero", 0):
-        shape = [size or x.shape[axis] for axis, size in enumerate(shape)]
-    if shape.count(-1) == 1 and (known := -math.prod(shape)) and x.size % known == 0:
-        shape[shape.index(-1)] = x.size // known
-    return x.reshape(shape)
+        # Sizes that make up the whole are 0 only where it is empty, and then stand for themselves.
+        product = math.prod(size for size in shape if size not in (0, -1))
+        is_literal = is_open(product) and exact_quotient(x.size, product) is not None
+        for axis, size in enumerate(shape):
+            if size == 0 or (is_open(size) and axis < x.rank and not is_literal):
+                shape[axis] = _or_copied(size, x.shape[axis])
+    missing = [current(equal(size, -1)) for size in shape]
+    if any(missing):
+        why = f"shape {list(x.shape)} cannot be reshaped to {shape}"
+        require(below(sum(missing), 2), why)
+        others = math.prod(map(greatest, shape, missing))
+        require(others != 0, why)
+        shape = [
+            chosen(is_it, x.size // others, size if is_it == 0 else greatest(size, 0))
+            for is_it, size in zip(missing, shape, strict=True)
+        ]
+    return x.reshape([*map(current, shape)])
+
+
+def _or_copied(size: int, own: int) -> int:
+    """A 0 stands for the input's own size. One that follows from shapes is taken at its word."""
+    return size if is_open(size) and is_at_most(0, size) else chosen(equal(size, 0), own, size)
+
+
+def _expand(site: Site) -> Tensor:
+    shape = tuple(site.numbers(1, "shape"))
+    for size in shape:
+        require_at_least(size, 0, f"its shape is {list(shape)}")
+    return site[0].broadcast(broadcast_shape(site[0].shape, shape))
 
 
 def _flatten(site: Site) -> Tensor:
@@ -59,9 +120,10 @@ def _flatten(site: Site) -> Tensor:
 def _squeeze(site: Site) -> Tensor:
     x = site[0]
     axes = [from_front(axis, x.rank) for axis in site.numbers(1, "axes", ())]
-    return x.reshape(
-        [size for axis, size in enumerate(x.shape) if (axis not in axes if axes else size != 1)]
-    )
+    axes = axes or [axis for axis, size in enumerate(x.shape) if decide(equal(size, 1))]
+    for axis in axes:
+        require_equal(x.shape[axis], 1, f"axis {axis} of {list(x.shape)} cannot be squeezed")
+    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
 def _unsqueeze(site: Site) -> Tensor:
@@ -81,29 +143,72 @@ def _slice(site: Site) -> Tensor:
         strict=True,
     ):
         axis = from_front(axis, x.rank)
-        x = x.slice(axis, range(x.shape[axis])[max(start, -x.shape[axis]) : end : step])
+        if is_open(x.shape[axis], start, end, step):
+            x = x.part(axis, *map(current, _open_slice(x.shape[axis], start, end, step)))
+        else:
+            x = x.slice(axis, range(x.shape[axis])[max(start, -x.shape[axis]) : end : step])
     return x
 
 
+def _open_slice(length: int, start: int, end: int, step: int) -> tuple[int, int, int]:
+    """The first position, the count and the step. The first means nothing where there is none."""
+    require(1 - equal(step, 0), "its step is 0")
+
+    def from_start(at: int) -> int:
+        if not is_open(at) and abs(at) >= LARGEST:
+            return length if at > 0 else -1
+        return at + length * current(below(at, 0))
+
+    if not decide(below(0, step)):
+        first = least(greatest(from_start(start), 0), length - 1)
+        return first, greatest(ceil_divide(first - greatest(from_start(end), -1), -step), 0), step
+    last = least(from_start(end), length)
+    if step == 1 and last == length and not is_open(start) and start < 0:
+        return length - least(-start, length), least(-start, length), 1
+    first = greatest(from_start(start), 0)
+    return first, greatest(ceil_divide(last - first, step), 0), step
+
+
 def _pieces(x: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
-    if sum(sizes) != x.shape[axis] or min(sizes) < 0:
-        raise ValueError(f"a length of {x.shape[axis]} does not split into {list(sizes)}")
-    return [x.slice(axis, range(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
+    why = f"a length of {x.shape[axis]} does not split into {list(sizes)}"
+    for size in sizes:
+        require_at_least(size, 0, why)
+    require_equal(sum(sizes), x.shape[axis], why)
+    return [x.part(axis, *each) for each in zip(accumulate(sizes, initial=0), sizes, strict=False)]
 
 
 def _split(site: Site) -> list[Tensor]:
     axis, count = site.axis(0), len(site.node.output)
     length = site[0].shape[axis]
-    each = -(-length // count)
-    even = [max(min(each, length - each * number), 0) for number in range(count)]
+    each = ceil_divide(length, count)
+    even = [each] * (count - 1) + [length - each * (count - 1)]
+    if not is_open(length):
+        even = [max(min(each, length - each * number), 0) for number in range(count)]
     return _pieces(site[0], axis, site.numbers(1, "split", None) or even)
+
+
+def _require_alike(parts: Sequence[Tensor], axis: int, unless: int = 0) -> None:
+    if len({(put(part.shape, axis), part.dtype) for part in parts}) > 1:
+        listed = ", ".join(dict.fromkeys(f"{part.stored} {list(part.shape)}" for part in parts))
+        why = f"{listed} cannot be joined along axis {axis}"
+        require(len({(part.rank, part.dtype) for part in parts}) == 1, why)
+        for part in parts[1:]:
+            for a, b in zip(put(parts[0].shape, axis), put(part.shape, axis), strict=True):
+                require(either(unless, equal(a, b)), why)
+
+
+def _concat(site: Site) -> Tensor:
+    """An input that a graph hands back longer grows in place, where it has the room."""
+    (x, *others), axis = site.tensors, site.axis()
+    if x.room and x.room.axis == axis and len(others) == 1 and others[0].size:
+        _require_alike(site.tensors, axis, unless=equal(x.shape[axis], 0))
+        return appended(site.builder, x, others[0])
+    return concatenate(site.builder, site.tensors, axis)
 
 
 def concatenate(builder: Builder, tensors: Sequence[Tensor], axis: int) -> Tensor:
     parts = [tensor for tensor in tensors if tensor.size] or tensors[:1]
-    if len({(put(part.shape, axis), part.dtype) for part in parts}) > 1:
-        listed = ", ".join(dict.fromkeys(f"{part.stored} {list(part.shape)}" for part in parts))
-        raise ValueError(f"{listed} cannot be joined along axis {axis}")
+    _require_alike(parts, axis)
     if len(parts) == 1:
         return parts[0]
     if all(part.is_constant for part in parts):
@@ -236,14 +341,12 @@ def _concat_from_sequence(site: Site) -> Tensor:
 
 
 TRANSLATORS: dict[str, Translator] = {
-    "Concat": lambda site: concatenate(site.builder, site.tensors, site.axis()),
+    "Concat": _concat,
     "ConcatFromSequence": _concat_from_sequence,
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
     "DepthToSpace": _depth_to_space,
-    "Expand": lambda site: site[0].broadcast(
-        broadcast_shape(site[0].shape, tuple(site.numbers(1, "shape")))
-    ),
+    "Expand": _expand,
     "EyeLike": lambda site: site.builder.constant(
         np.eye(site[0].shape[0], site[0].shape[1], k=site.attribute("k", 0)),
         dtype_name(code) if (code := site.attribute("dtype", 0)) else site[0].declared,
@@ -257,10 +360,10 @@ TRANSLATORS: dict[str, Translator] = {
     "SequenceEmpty": lambda site: [()],
     "SequenceInsert": _sequence_insert,
     "SequenceLength": lambda site: site.builder.constant(len(_sequence(site)), INT64),
-    "Shape": lambda site: site.builder.constant(
-        site[0].shape[site.attribute("start", 0) : site.attribute("end", None)], INT64
+    "Shape": lambda site: site.builder.sizes(
+        site[0].shape[site.attribute("start", 0) : site.attribute("end", None)]
     ),
-    "Size": lambda site: site.builder.constant(site[0].size, INT64),
+    "Size": lambda site: site.builder.sizes([site[0].size], ()),
     "Slice": _slice,
     "SpaceToDepth": _space_to_depth,
     "Split": _split,

@@ -25,6 +25,7 @@ from tenset.frontend.translate.site import Site, Translator, from_front
 from tenset.program.dtype import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from tenset.program.expression import Expression, all_of, apply, cast, within
 from tenset.program.index import Index
+from tenset.program.size import greatest
 
 Axes = Sequence[int]
 Reduction = Callable[[Builder, Tensor, Axes], Tensor]
@@ -61,7 +62,7 @@ def _reduction(
 
 def _mean(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
     """In 64 bits, so that the mean of equal numbers is that number, however many they are."""
-    count = max(math.prod(x.shape[axis] for axis in axes), 1)
+    count = greatest(math.prod(x.shape[axis] for axis in axes), 1)
     if x.dtype.is_integer and x.dtype.bits == 64:  # none is wider: sum quotients and rests apart
         wholes, rests = (
             builder.reduce("sum", x, axes, term=lambda v, name=name: apply(name, v, count))

@@ -1,4 +1,5 @@
-"""What a translator sees of one ONNX node. It refuses the node by raising ValueError."""
+"""What a translator sees of one ONNX node. It raises ValueError for a node that is invalid, and
+NotImplementedError for one that is only beyond us. Any size may be open: see frontend/facts.py."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,8 +10,10 @@ import numpy as np
 import onnx
 
 from tenset.frontend.builder import Builder
+from tenset.frontend.facts import decided
 from tenset.frontend.tensor import Tensor
 from tenset.program.dtype import FLOAT64
+from tenset.program.size import is_open
 
 Value = Tensor | tuple[Tensor, ...]  # a tuple is an ONNX sequence
 _REQUIRED: Any = object()
@@ -56,14 +59,17 @@ class Site:
     def value(self, number: int, name: str) -> np.ndarray:
         """An input that must be known at import."""
         if not self[number].is_constant:
-            raise ValueError(f"its input `{name}` depends on the data")
+            raise NotImplementedError(f"its input `{name}` depends on the data")
         return self[number].value
 
     def numbers(self, number: int, name: str, default: Any = _REQUIRED) -> Any:
-        """A list that is an attribute in old opsets, and a constant input in new ones."""
+        """A list that is an attribute in old opsets, and an input in new ones. Integers that
+        depend on the data come as open sizes."""
         if self.optional(number) is None:
             return self.attribute(name, default)
-        return self.value(number, name).reshape(-1).tolist()
+        if self[number].dtype.is_float:
+            return self.value(number, name).reshape(-1).tolist()
+        return self.builder.read(self[number])
 
     def axis(self, default: Any = _REQUIRED, rank: int | None = None) -> int:
         return from_front(self.attribute("axis", default), self[0].rank if rank is None else rank)
@@ -73,6 +79,9 @@ Translator = Callable[[Site], Tensor | Sequence[Value]]
 
 
 def from_front(axis: int, rank: int) -> int:
-    if not -rank <= axis < rank:
+    """An axis that is open has its node translated once for each."""
+    if is_open(axis) and rank:
+        axis = decided(axis, range(-rank, rank), f"there is no such axis among {rank}")
+    if not rank or not -rank <= axis < rank:
         raise ValueError(f"there is no axis {axis} among {rank}")
     return axis % rank

@@ -1,0 +1,16 @@
+"""Irregular algorithms, which have no schedule to search. Each is written in C for libraries, as
+
+    int tenset_NAME(void *const *buffers, const int64_t *numbers, const double *reals)
+
+in runtime/driver/natives/NAME.c, and here again with NumPy. The buffers are the inputs and then the
+outputs, and anything but 0 refuses the inputs.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+# It takes the inputs, the outputs to fill, the numbers and the reals.
+Twin = Callable[[Sequence[np.ndarray], Sequence[np.ndarray], Sequence[int], Sequence[float]], int]
+
+NATIVES: dict[str, Twin] = {}
