@@ -3,10 +3,12 @@
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tenset.api.arguments import FileName, duration, file_errors, path_of, whole_number
+from tenset.api.extents import parse_extent, parse_shape
 from tenset.api.seam import strategy_for
 from tenset.errors import TensetError
 from tenset.frontend import zoo
@@ -20,14 +22,19 @@ if TYPE_CHECKING:
 
     from tenset.tuning.result import Result
 
+    Example = FileName | np.ndarray | Mapping[str, np.ndarray]
+
+Extent = int | range | str  # such as 8, range(1, 33) or "1..32"
+
 
 def compile(
     network: "FileName | onnx.ModelProto",
     output: FileName | None = None,
     *,
-    batch_size: int | None = None,
-    input_shape: Mapping[str, Sequence[int]] | Sequence[int] | None = None,
-    example_input: "FileName | np.ndarray | Mapping[str, np.ndarray] | None" = None,
+    batch_size: Extent | None = None,
+    input_shape: Mapping[str, Sequence[Extent] | str] | Sequence[Extent] | str | None = None,
+    input_value: Mapping[str, float] | None = None,
+    example_input: "Example | Sequence[Example] | None" = None,
     target: str | None = None,
     target_host: str | None = None,
     threads: int | None = None,
@@ -60,7 +67,9 @@ def compile(
     Each argument is the flag of `tenset tune` with that name; times are in seconds. `progress` is
     called with an event for each line that `--verbose 2` would print. Nothing is printed.
     """
-    given = locals() | {"input_shape": {} if input_shape is None else input_shape}
+    given = locals()
+    given |= {name: {} for name in ("input_shape", "input_value") if given[name] is None}
+    given |= {"example_input": []} if example_input is None else {}
     if not (progress is None or callable(progress)):
         raise TensetError("progress must be a function of one event, such as print")
     checked: dict[str, Any] = {}
@@ -100,15 +109,52 @@ def _network(network: Any) -> "tuple[str, onnx.ModelProto | None]":
 
 def _shapes(what: str, value: Any) -> Shapes:
     named = value if isinstance(value, Mapping) else {"": value}
+    with suppress(ValueError):  # the text is then refused below
+        named = dict(
+            _named_shape(name, shape) if isinstance(shape, str) else (name, shape)
+            for name, shape in named.items()
+        )
     if not all(isinstance(n, str) and isinstance(s, tuple | list) for n, s in named.items()):
-        raise TensetError(f"{what} must be like (1, 128) or {{'ids': (1, 128)}}, not {value!r}")
-    size = partial(_count, f"each size in {what}")
+        raise TensetError(
+            f"{what} must be like (1, 128) or {{'ids': (1, range(1, 513))}}, not {value!r}"
+        )
+    size = partial(_extent, f"each size in {what}")
     return {name: tuple(map(size, shape)) for name, shape in named.items()}
 
 
+def _named_shape(name: str, text: str) -> tuple[str, tuple[int | range, ...]]:
+    own, shape = parse_shape(text)
+    return name or own, shape
+
+
+def _extent(what: str, value: Any) -> int | range:
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = parse_extent(value)
+    if not isinstance(value, range):
+        return _count(what, value, least=0)
+    if not value or value.start < 0 or value.step != 1:
+        raise TensetError(f"{what} must be a range such as range(1, 33) or '1..32', not {value!r}")
+    return value if value[0] < value[-1] else value[0]
+
+
+def _values(what: str, value: Any) -> dict[str, float]:
+    if isinstance(value, Mapping):
+        plain = {name: x.item() if getattr(x, "size", 0) == 1 else x for name, x in value.items()}
+        if all(isinstance(n, str) and isinstance(x, int | float) for n, x in plain.items()):
+            return plain
+    raise TensetError(f"{what} must be like {{'sr': 16000}}, not {value!r}")
+
+
+def _examples(what: str, value: Any) -> list:
+    return [_example(what, each) for each in (value if isinstance(value, list) else [value])]
+
+
 def _example(what: str, value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        raise TensetError(f"{what} must be a path, one array, or a dict of arrays by name")
+    if isinstance(value, list | tuple | int | float):
+        raise TensetError(
+            f"{what} must be a path, one array, or a dict of arrays by name; or a list of those"
+        )
     if isinstance(value, Mapping):
         return value
     return {"arr_0": value} if hasattr(value, "__array__") else path_of(value)  # as in a .npz
@@ -146,13 +192,15 @@ CHOICES = {
 }
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "output load_model log_file result_file": lambda _, value: path_of(value),
-    "batch_size threads trials_per_task num_measure_per_iter n_lines": _count,
+    "batch_size": _extent,
+    "threads trials_per_task num_measure_per_iter n_lines": _count,
     "n_trials seed": partial(_count, least=0),
     "early_stopping": partial(_count, least=-1),
     "time_budget build_timeout run_timeout": duration,
     "target target_host cost_model search_type tuner graph_tuner rpc_tracker rpc_key": _text,
     "transfer_tune continue_tuning eval_only": _truth,
     "input_shape": _shapes,
-    "example_input": _example,
+    "input_value": _values,
+    "example_input": _examples,
     "load_log": _paths,
 }

@@ -2,6 +2,7 @@
 
 import argparse
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from tenset.api.compile import CHOICES, compile
@@ -14,7 +15,7 @@ from tenset.cli.flags import (
     add_target_host,
     add_threads,
 )
-from tenset.cli.values import at_least, named_shape, seconds
+from tenset.cli.values import at_least, extent, named_extents, named_number, seconds
 from tenset.errors import TensetError
 from tenset.frontend import zoo
 from tenset.learning.models.kinds import MODELS
@@ -27,11 +28,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("network")
     help = "an ONNX file, a built-in network, or 'all' of those"
     group.add_argument("--network", required=True, help=help)
-    add_number(group, "--batch-size", "built-in networks default to 1")
-    help = "fix an input's shape, such as x=1,3,224,224"
-    add_list(group, "--input-shape", "NAME=SHAPE", help, type=named_shape)
-    help = ".npz or .npy to check the outputs on (default: random inputs)"
-    add_file(group, "--example-input", help)
+    help = "a size, or a range such as 1..32 (default: open; 1 for built-in networks)"
+    group.add_argument("--batch-size", type=extent, metavar="N", help=help)
+    help = "fix or limit an input's open sizes, such as x=1,3,224,224 or ids=1..32,1..512"
+    add_list(group, "--input-shape", "NAME=SHAPE", help, type=named_extents)
+    help = "fix a scalar input, such as sr=16000"
+    add_list(group, "--input-value", "NAME=V", help, type=named_number)
+    help = ".npz or .npy to tune for and check on; may be repeated (default: random inputs)"
+    add_list(group, "--example-input", "FILE", help, type=Path)
     add_file(group, "--output", "export the network as a library, model.so")
 
     group = parser.add_argument_group("machine")
@@ -104,6 +108,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         )
     flags = {name: value for name, value in vars(arguments).items() if name not in _OWN_FLAGS}
     flags["input_shape"], results = dict(arguments.input_shape), {}
+    flags["input_value"] = dict(arguments.input_value)
     for name in names:
         try:
             with Display(arguments.verbose) as display:

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 
+from tenset.api.extents import parse_extent, parse_shape
+
 
 def at_least(least: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
@@ -27,9 +29,35 @@ def named_shape(text: str) -> tuple[str, tuple[int, ...]]:
     """NAME=1,3,224,224. Without a name, which is then empty, it is for the only input."""
     name, _, sizes = text.rpartition("=")
     parts = re.split(r"\s*[,x]\s*", sizes.strip("[]() "))
+    if ".." in sizes:
+        raise argparse.ArgumentTypeError(f"{text!r} has a range; give one size for each axis")
     if not all(re.fullmatch(r"0*[1-9]\d{0,9}", part) for part in parts):
         raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as NAME=1,3,224,224")
     return name, tuple(map(int, parts))
+
+
+def extent(text: str) -> int | range:
+    try:
+        return parse_extent(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def named_extents(text: str) -> tuple[str, tuple[int | range, ...]]:
+    """As `named_shape`, with ranges and sizes of 0."""
+    try:
+        return parse_shape(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def named_number(text: str) -> tuple[str, float]:
+    name, _, value = text.rpartition("=")
+    value = {"true": "1", "false": "0"}.get(value.lower(), value)
+    for kind in (int, float) if name else ():
+        with suppress(ValueError):
+            return name, kind(value)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a name and a number, such as sr=16000")
 
 
 def ratio(text: str) -> float:

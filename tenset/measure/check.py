@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from tenset.measure.reference import (
     ExampleInput,
     Reference,
     example_inputs,
+    given_inputs,
     open_reference,
     relative_error,
 )
@@ -40,6 +42,10 @@ class Comparison(NamedTuple):
         return (self.error or 0) > self.tolerance
 
     @property
+    def closeness(self) -> str:
+        return f"within {self.error or 0:.1e} of {self.reference}"
+
+    @property
     def gap(self) -> str:
         """For a user, what was not compared."""
         subject = "Nothing was compared" if self.error is None else "Not all was compared"
@@ -52,7 +58,14 @@ class Comparison(NamedTuple):
 class Check:
     """ONNX Runtime is the reference, unless it cannot run the model or its own answer is off."""
 
-    def __init__(self, source: ModelSource, threads: int, note: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        source: ModelSource,
+        threads: int,
+        note: Callable[[str], None],
+        input_values: Mapping[str, np.ndarray] = MappingProxyType({}),
+    ) -> None:
+        self._input_values = input_values  # which the reference takes, and a library does not
         self.source, self._threads, self._note = source, threads, note
         self._peer: Reference | None = None
         self._has_peer, self._is_careful, self._reference = True, False, ONNX_RUNTIME
@@ -99,7 +112,12 @@ class Check:
     ) -> None:
         """Random inputs have both signs, unless an output then has no number to compare."""
         names, self.is_random = [port.name for port in ports], given is None
-        self.use(dict(zip(names, example_inputs(ports, given, seed, limits), strict=True)))
+        arrays = (
+            example_inputs(ports, None, seed, limits)
+            if given is None
+            else given_inputs(ports, given, self._input_values)
+        )
+        self.use(dict(zip(names, arrays, strict=True)))
         if given is None and (blank := sum(map(_is_blank, self.expected))):
             before = self.inputs, self.expected
             self.use({port.name: _positive(port, self.inputs[port.name]) for port in ports})
@@ -108,12 +126,26 @@ class Check:
             else:
                 self.inputs, self.expected = before
 
+    @property
+    def feed(self) -> dict[str, np.ndarray]:
+        """What the reference takes."""
+        return {**self.inputs, **self._input_values}
+
+    def takes(self, inputs: Mapping[str, np.ndarray]) -> bool:
+        """Whether the reference runs on them, and gives some number."""
+        feed, peer = {**inputs, **self._input_values}, self.peer()
+        try:
+            outputs = peer(feed) if peer else NodeByNode(self.source.load())(feed)
+        except (TensetError, NoReference):
+            return False
+        return not all(map(_is_blank, outputs))
+
     def use(self, inputs: dict[str, np.ndarray]) -> None:
         self.inputs, refusal = inputs, None
         if peer := self.peer():
             try:
                 start = time.perf_counter()
-                self.expected = peer(inputs)
+                self.expected = peer(self.feed)
                 self.peer_seconds = time.perf_counter() - start
                 return
             except TensetError as error:
@@ -131,7 +163,7 @@ class Check:
 
     def _careful(self) -> tuple[list[np.ndarray], str]:
         reference = NodeByNode(self.source.load())
-        outputs, name = reference(self.inputs), f"{ONNX_RUNTIME} node by node"
+        outputs, name = reference(self.feed), f"{ONNX_RUNTIME} node by node"
         if others := sorted(reference.runner.left_to_onnx):
             name += f", with onnx.reference for {', '.join(others)}"
         return outputs, name
@@ -174,7 +206,7 @@ class Check:
         """The first node whose result is not the one in `values`; empty if none is found."""
         reference = NodeByNode(self.source.load())
         with suppress(NoReference):
-            for node, known in reference.steps(self.inputs):
+            for node, known in reference.steps(self.feed):
                 names = [*filter(values.__contains__, node.output)]
                 expected = [reference.declared(name, known[name]) for name in names]
                 error, tolerance = self._judge([values[name] for name in names], expected, names)
@@ -184,7 +216,7 @@ class Check:
 
 
 def _is_blank(output: np.ndarray) -> bool:
-    return not np.isfinite(output).any()
+    return bool(output.size) and not np.isfinite(output).any()
 
 
 def _positive(port: Port, values: np.ndarray) -> np.ndarray:

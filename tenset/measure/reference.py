@@ -72,15 +72,13 @@ def example_inputs(
     A random integer input is below its entry in `limits`. Without one, an int32 or an int64 is
     taken for a mask, and any other, such as pixels, has its type's whole range.
     """
-    if isinstance(given, Mapping):
-        return _bound(ports, dict(given), "example_input")
     if given is not None:
-        return _bound(ports, _read_arrays(given), str(given))
+        return given_inputs(ports, given)
     generator = np.random.default_rng(seed)
-    return [_random_input(port, generator, limits.get(port.name)) for port in ports]
+    return [random_input(port, generator, limits.get(port.name)) for port in ports]
 
 
-def _random_input(port: Port, generator: np.random.Generator, limit: int | None) -> np.ndarray:
+def random_input(port: Port, generator: np.random.Generator, limit: int | None) -> np.ndarray:
     dtype = DType(port.dtype)
     if dtype.is_float:
         return dtype.to_storage(generator.standard_normal(port.shape, dtype.arithmetic.storage))
@@ -112,24 +110,52 @@ def _read_arrays(path: Path) -> dict[str, Any]:
         ) from error
 
 
-def _bound(ports: Sequence[Port], named: dict[str, Any], source: str) -> list[np.ndarray]:
+def source_of(given: Path | Mapping[str, Any]) -> str:
+    return "example_input" if isinstance(given, Mapping) else str(given)
+
+
+def given_inputs(
+    ports: Sequence[Port],
+    given: Path | Mapping[str, Any],
+    fixed: Mapping[str, np.ndarray] = MappingProxyType({}),
+) -> list[np.ndarray]:
+    """An example may also hold the inputs that are `fixed`, with those values."""
+    named = dict(given) if isinstance(given, Mapping) else _read_arrays(given)
+    source = source_of(given)
+    for name in [name for name in fixed if name in named]:
+        if not np.array_equal(
+            np.ravel(_cast(named.pop(name), fixed[name].dtype.name)), fixed[name].ravel()
+        ):
+            raise TensetError(
+                f"{source}: input {name!r} is not {fixed[name].item()}, which --input-value says; "
+                "change one of them"
+            )
     positional: list[Any] = []
     names = {port.name for port in ports}
     while (key := f"arr_{len(positional)}") in named and key not in names:  # savez's own names
         positional.append(named.pop(key))
     try:
         arrays = bind(ports, positional, named)
-        return [
-            conform(port, _cast(array, port)) for port, array in zip(ports, arrays, strict=True)
-        ]
+        return [*map(_conformed, ports, arrays)]
     except TensetError as error:
         raise TensetError(f"{source}: {error}") from error
 
 
-def _cast(value: Any, port: Port) -> Any:
+def _conformed(port: Port, value: Any) -> np.ndarray:
+    array = _cast(value, port.dtype)
+    if not all(type(size) is int for size in port.shape) and isinstance(array, np.ndarray):
+        pairs = [*zip(port.shape, array.shape, strict=False)]
+        if len(port.shape) != array.ndim or any(type(a) is int and a != b for a, b in pairs):
+            wanted = ", ".join(map(str, port.shape))
+            raise TensetError(f"input {port.name!r} is {list(array.shape)}, not [{wanted}]")
+        port = port._replace(shape=array.shape)
+    return conform(port, array)
+
+
+def _cast(value: Any, dtype_name: str) -> Any:
     """NumPy's defaults are 64 bits wide, so convert wherever that keeps the values."""
     try:
-        array, dtype = np.asarray(value), DType(port.dtype)
+        array, dtype = np.asarray(value), DType(dtype_name)
     except (TypeError, ValueError):
         return value  # for `conform` to refuse
     if dtype is DType.BFLOAT16 and array.dtype.str in ("<u2", "|V2"):  # savez forgets ml_dtypes

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -13,15 +14,19 @@ import onnx
 from tenset.backend.compiled import CompiledKernel
 from tenset.backend.executable import Executable
 from tenset.backend.link import link
+from tenset.backend.linker import find_compiler
+from tenset.backend.targets import architecture_of
 from tenset.errors import TensetError
 from tenset.frontend import zoo
 from tenset.frontend.importer import import_network
 from tenset.frontend.interpret import Interpreter
 from tenset.frontend.network import Network
 from tenset.frontend.source import ModelSource, built_source, given_source
-from tenset.measure.check import Check
+from tenset.measure.check import Check, Comparison
 from tenset.measure.device import Device
 from tenset.measure.mismatch import check_import
+from tenset.measure.reference import given_inputs
+from tenset.measure.samples import Sample, Sampler, describe
 from tenset.program.graph import ComputeGraph
 from tenset.program.operators.variants import task_of
 from tenset.program.operators.winograd import keeps_exact
@@ -31,15 +36,27 @@ from tenset.tuning.options import Options, Shapes
 from tenset.tuning.progress import Progress
 
 
+class OpenTasks:
+    def __init__(self, network: Network, samples: Sequence[Sequence[np.ndarray]]) -> None:
+        runs = (Interpreter(network, each, only_sizes=True) for each in samples)
+        calls = Counter(visit.graph for run in runs for visit in run)
+        self.tasks = tuple(task_of(graph, count) for graph, count in calls.items())
+
+
 @dataclass(frozen=True)
 class Imported:
     network: Network
     tasks: tuple[Task, ...]
     check: Check
+    open_tasks: OpenTasks | None = None  # None if the network is fixed
+    samples: Sequence[Sample] = ()  # of an open network; the main one first. There may be none
+    examples: Sequence[list[np.ndarray]] = ()  # the user's, but for a fixed network's first
+    sampler: Sampler | None = None
 
     @property
     def inputs(self) -> list[np.ndarray]:
-        return list(self.check.inputs.values())
+        """The main ones."""
+        return self.samples[0].inputs if self.samples else list(self.check.inputs.values())
 
     @property
     def weight_bytes(self) -> int:
@@ -57,7 +74,8 @@ class Imported:
     @cached_property
     def _activations(self) -> dict[str, list[np.ndarray]]:
         found: dict[str, list[np.ndarray]] = {}
-        for visit in Interpreter(self.network, self.inputs):
+        runs = [each.inputs for each in self.samples] or [self.inputs] * self.network.is_fixed
+        for visit in (each for inputs in runs for each in Interpreter(self.network, inputs)):
             found.setdefault(visit.graph.digest, visit.inputs)
         return found
 
@@ -89,22 +107,89 @@ def import_phase(options: Options, device: Device, progress: Progress) -> Iterat
     with _source_of(options) as source:
         is_shaped = options.model is None and not options.is_file  # it was built in that shape
         shapes = ({}, None) if is_shaped else (options.input_shape, options.batch_size)
-        network = import_network(source.load(), source.name, *shapes)
-        imported = Imported(
-            network, tasks_of(network), Check(source, device.threads, progress.note)
-        )
-        device.activations, check = imported.activations, imported.check
+        network = import_network(source.load(), source.name, *shapes, options.input_value)
+        if not network.is_fixed:
+            _check_open(options, network, device)
+        check = Check(source, device.threads, progress.note, network.input_values)
         if not source.is_large:  # or both at once would take too much memory
             device.start()
-        check.use_example(network.inputs, options.example_input, options.seed, network.index_limits)
-        if source.is_large:
-            check.close_peer()
-        found, count = check_import(check, network), len(imported.tasks)
-        within = f"; the import is within {found.error or 0:.1e} of {found.reference}"
-        progress.note(
-            f"{source.name}: {count} task{'s' * (count != 1)}" + within * (found.error is not None)
-        )
+        imported = (_fixed if network.is_fixed else _open)(network, check, options, progress)
+        device.activations = imported.activations
+        found, count = _checked_import(imported), len(imported.tasks)
+        within = f"; the import is {found.closeness}" if found and found.error is not None else ""
+        progress.note(f"{source.name}: {count} task{'s' * (count != 1)}{within}")
         yield imported
+
+
+def _fixed(network: Network, check: Check, options: Options, progress: Progress) -> Imported:
+    given = options.example_input
+    examples = [given_inputs(network.inputs, each, network.input_values) for each in given[1:]]
+    first = given[0] if given else None
+    check.use_example(network.inputs, first, options.seed, network.index_limits)
+    return Imported(network, tasks_of(network), check, examples=examples)
+
+
+def _open(network: Network, check: Check, options: Options, progress: Progress) -> Imported:
+    names = [port.name for port in network.inputs]
+    sampler = Sampler(network, lambda inputs: check.takes(dict(zip(names, inputs, strict=True))))
+    examples = [sampler.example(each) for each in options.example_input]
+    check.is_random = not examples
+    samples = sampler.spanning(examples) if examples else sampler.chosen({})
+    if not samples:
+        progress.note(
+            f"{check.source.name}: takes none of the random inputs that were tried, so nothing is "
+            "tuned or compared; give real ones with --example-input"
+        )
+    elif network.has_open_inputs:
+        sizes = "; ".join(dict.fromkeys(describe(network, each.inputs) for each in samples))
+        advice = "" if examples else ". To tune for other sizes, give --example-input"
+        progress.note(f"Sizes stay open, and are tuned at {sizes}{advice}")
+    open_tasks = OpenTasks(network, [each.inputs for each in samples])
+    inputs = [each.inputs for each in examples]
+    return Imported(network, tuple(open_tasks.tasks), check, open_tasks, samples, inputs, sampler)
+
+
+def _checked_import(imported: Imported) -> Comparison | None:
+    """NumPy is slow, so of the samples only the smallest that cover the paths."""
+    check, network = imported.check, imported.network
+
+    def compared() -> Comparison:
+        if check.source.is_large:
+            check.close_peer()
+        return check_import(check, network)
+
+    found = [compared()] if network.is_fixed else []
+    covered: set[int] = set()
+    for sample in sorted(imported.samples, key=lambda each: each.work):
+        if not (found and sample.path <= covered):
+            covered |= sample.path
+            check.use({p.name: x for p, x in zip(network.inputs, sample.inputs, strict=True)})
+            found.append(compared())
+    return max(found, key=lambda each: each.error or 0, default=None)
+
+
+def _check_open(options: Options, network: Network, device: Device) -> None:
+    """Before the work."""
+    flags = {
+        "--tuner": options.tuner,
+        "--graph-tuner": options.graph_tuner,
+        "--search-type random": options.search_type == "random",
+    }
+    for flag in filter(flags.get, flags):
+        require_fixed(network, options.network, flag)
+    purpose = f"{options.network}: a network with open sizes or control flow"
+    find_compiler(architecture_of(device.kernel_target), purpose)
+
+
+def require_fixed(network: Network, name: str, what: str) -> None:
+    if not network.is_fixed:
+        raise TensetError(
+            f"{name}: has open sizes, and {what} needs fixed ones; "
+            "fix them with --batch-size or --input-shape"
+            if network.has_open_inputs
+            else f"{name}: has control flow, irregular operators or sizes that depend on data, "
+            f"which {what} does not take; use plain 'tenset tune'"
+        )
 
 
 def _source_of(options: Options) -> AbstractContextManager[ModelSource]:
@@ -116,8 +201,13 @@ def _source_of(options: Options) -> AbstractContextManager[ModelSource]:
     return built_source(name, partial(_built_in, name, options.batch_size, options.input_shape))
 
 
-def _built_in(name: str, batch_size: int | None, shapes: Shapes) -> onnx.ModelProto:
-    model = zoo.build(name, batch_size or 1, next(iter(shapes.values()), None))
+def _built_in(name: str, batch_size: int | range | None, shapes: Shapes) -> onnx.ModelProto:
+    shape: Any = next(iter(shapes.values()), None)
+    if isinstance(batch_size, range) or range in map(type, shape or ()):
+        raise TensetError(
+            f"{name}: a built-in network is built at one size; give that in place of the range"
+        )
+    model = zoo.build(name, 1 if batch_size is None else batch_size, shape)
     known = model.graph.input[0].name
     if len(shapes) > 1 or not set(shapes) <= {"", known}:
         raise TensetError(f"{name} has one input, {known!r}; give --input-shape for that one only")

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 DEFAULT_TRIALS = 200
 _FROZEN = "-no-update"
 
-Shapes = Mapping[str, tuple[int, ...]]  # by input; "" stands for the only one
+Shapes = Mapping[str, tuple[int | range, ...]]  # by input; "" stands for the only one
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,10 @@ class Options:
     network: str  # a built-in network, an ONNX file, or what to call `model`
     model: "onnx.ModelProto | None"
     output: Path | None
-    batch_size: int | None
+    batch_size: int | range | None
     input_shape: Shapes
-    example_input: "Path | Mapping[str, np.ndarray] | None"
+    input_value: Mapping[str, float]
+    example_input: "Sequence[Path | Mapping[str, np.ndarray]]"
     target: str | None
     target_host: str | None
     threads: int | None
@@ -61,8 +62,10 @@ class Options:
 
     @property
     def stated_batch_size(self) -> int:
-        """For the names of logs and results."""
-        return self.batch_size or next((each[0] for each in self.input_shape.values() if each), 1)
+        """For the names of logs and results. Of a range, it is the lower end."""
+        firsts = [self.batch_size, *(each[0] for each in self.input_shape.values() if each)]
+        size = next((each for each in firsts if each is not None), 1)
+        return max(size[0], 1) if isinstance(size, range) else size
 
     @property
     def log(self) -> Path:
@@ -128,8 +131,9 @@ class Options:
             raise TensetError(
                 "--cost-model random uses no model; leave out --load-model and --transfer-tune"
             )
-        files = network, self.load_model, self.example_input, self.output, self.result_file
+        files = network, self.load_model, self.output, self.result_file
         logs = {self.log_file, *self.load_log}
-        paths = [path.resolve() for path in (*files, *logs) if isinstance(path, Path)]
+        examples = {each for each in self.example_input if isinstance(each, Path)}
+        paths = [path.resolve() for path in (*files, *logs, *examples) if isinstance(path, Path)]
         if twice := [path for path in paths if paths.count(path) > 1]:
             raise TensetError(f"{twice[0]}: is named by two flags; give each a file of its own")

@@ -10,7 +10,7 @@ from pathlib import Path
 from tenset.errors import TensetError
 from tenset.records.record import first_line
 from tenset.system.files import check_writable, writing
-from tenset.tuning.build import Checked
+from tenset.tuning.checked import Checked
 from tenset.tuning.options import Options
 from tenset.tuning.progress import RESULT, Event, Progress, estimated_seconds
 from tenset.tuning.search_loop import rows_of

@@ -7,7 +7,8 @@ from tenset.backend.targets import architecture_of, resolve_target
 from tenset.errors import TensetError
 from tenset.measure.device import Device, DeviceOptions
 from tenset.measure.devices import open_device
-from tenset.tuning.build import build_phase, check_phase
+from tenset.tuning.build import build_phase
+from tenset.tuning.checked import check_phase
 from tenset.tuning.choose import choose_phase
 from tenset.tuning.imported import import_phase
 from tenset.tuning.options import Options

@@ -81,4 +81,4 @@ class Cpu(Device):
 def _peers(job: NetworkJob) -> list[Callable[[], object]]:
     """ONNX Runtime, unless it cannot run the network."""
     peer = job.check.peer() if job.check else None
-    return [partial(peer, job.check.inputs)] if job.check and peer else []
+    return [partial(peer, job.check.feed)] if job.check and peer else []
