@@ -6,15 +6,30 @@ from tenset.frontend.translate import (
     gather,
     matmul,
     movement,
+    random_numbers,
     recurrent,
     reduction,
     resize,
+    scatter,
+    selection,
 )
 from tenset.frontend.translate.site import Translator
 
 TRANSLATORS: dict[str, Translator] = {
     name: translator
-    for module in (convolution, elementwise, gather, matmul, movement, recurrent, reduction, resize)
+    for module in (
+        convolution,
+        elementwise,
+        gather,
+        matmul,
+        movement,
+        recurrent,
+        random_numbers,
+        reduction,
+        resize,
+        scatter,
+        selection,
+    )
     for name, translator in module.TRANSLATORS.items()
 }
 # Of a constant of any type, these give a view and no copy, or check the size first.

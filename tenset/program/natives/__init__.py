@@ -10,7 +10,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from tenset.program.natives import scatter, selection
+
 # It takes the inputs, the outputs to fill, the numbers and the reals.
 Twin = Callable[[Sequence[np.ndarray], Sequence[np.ndarray], Sequence[int], Sequence[float]], int]
 
-NATIVES: dict[str, Twin] = {}
+NATIVES: dict[str, Twin] = {
+    "nonzero": selection.nonzero,
+    "scatter_elements": scatter.scatter_elements,
+    "scatter_nd": scatter.scatter_nd,
+    "unique": selection.unique,
+}
