@@ -9,16 +9,18 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from tenset.backend.executable import ALIGNMENT
+from tenset.backend.allocation import allocated, freed
+from tenset.backend.edges import edges_of, is_open_guard
 from tenset.backend.long_sums import LongSum, long_sum_of
 from tenset.backend.operations import NeedsScalars
 from tenset.backend.prefetch import prefetches
 from tenset.backend.routines import routine
 from tenset.backend.storage import Buffer, assign_scratch, plan_buffers
 from tenset.backend.targets import converts_float16
-from tenset.backend.values import Values, as_address, flat_buffer, integer, sequence, view
-from tenset.backend.work import Work, work_inside
+from tenset.backend.values import Values, as_address, integer, sequence, view
+from tenset.backend.work import Guard, Work, work_inside
 from tenset.errors import ProgramError
+from tenset.program.dtype import FLOAT32
 from tenset.program.expression import (
     Constant,
     Expression,
@@ -28,25 +30,33 @@ from tenset.program.expression import (
     apply,
     rewrite,
     unchecked,
+    walk,
 )
+from tenset.program.graph import LONG_SUM
 from tenset.program.index import Index, Variable, flatten, unflatten
 from tenset.program.machine import machine_of
 from tenset.program.nest import Loop, LoopNest
 from tenset.program.operations import CONVERSIONS
+from tenset.program.size import LARGEST, at_most, is_at_most, is_open, magnitude
 from tenset.program.steps import PREFETCH, Annotation
 from tenset.program.target import Target
 
 _MAX_STORES = 8192
 _MAX_UNROLLED_VECTORS = 8  # a longer vectorized loop stays a loop, over vectors
-_CPU, _FLOAT32 = (1, 0), (2, 32)  # as DLPack numbers them
 _READ_INTO_L2 = (0, 2, 1)  # LLVM's arguments: for reading, of middling locality, data
-_SMALL_BYTES = 4096  # LLVM can keep such a buffer in registers only while its address is not taken
 
 Fixed = Mapping[Variable, Index]  # the values of unrolled loops
 
 
 class Emitter:
-    def __init__(self, nest: LoopNest, target: Target) -> None:
+    def __init__(
+        self, nest: LoopNest, target: Target, typical: Callable[[int], int] | None = None
+    ) -> None:
+        """`typical` gives an open size's likely value. Sums that are then short are written as
+        such, and `condition` says where that holds."""
+        self._typical, self.condition = typical, 1
+        self._is_open = any(stage.symbols for stage in nest.graph.stages)
+        self._settled: dict[Guard, bool] = {}  # inside a tile's test: whether it shows them to hold
         self._nest, self._machine = nest, machine_of(target, 1)
         self.buffers: dict[str, Buffer] = plan_buffers(nest)
         self._roots = work_inside(nest, None, self.buffers)
@@ -57,14 +67,19 @@ class Emitter:
         self._long_sums: dict[str, LongSum] = {}  # by tensor
 
     def function(self, symbol: str) -> Any:
-        """`int32 symbol(void *argument, ..., void *scratch)`"""
-        names = [*self._nest.graph.arguments, "scratch"]
+        """`int32 symbol(void *argument, ..., void *scratch)`, and last any `int64 *parameters`"""
+        names = [*self._nest.graph.arguments, "scratch", *["the parameters"] * self._is_open]
         pointers = {name: tirx.Var(f"pointer{n}", "handle") for n, name in enumerate(names)}
-        body: list[Any] = []
+        first, body, parameters = list[Any](), list[Any](), self._values.parameters
+        if self._is_open:
+            address = as_address(pointers["the parameters"])
+            parameters.array = view("parameters", "int64", LARGEST, address, first)
         for number, (name, buffer) in enumerate(self.buffers.items()):
             if buffer.home in ("argument", "scratch"):
                 pointer = pointers[name if buffer.home == "argument" else "scratch"]
-                address = as_address(pointer) + tirx.const(buffer.scratch_offset, "uint64")
+                address = as_address(pointer) + tirx.Cast(
+                    "uint64", parameters.size(buffer.scratch_offset)
+                )
                 self._values.tensors[name] = view(
                     f"tensor{number}", buffer.dtype, buffer.size, address, body
                 )
@@ -77,7 +92,7 @@ class Emitter:
         attributes = {"global_symbol": symbol, "tirx.noalias": True}
         return tirx.PrimFunc(
             list(pointers.values()),
-            sequence(body),
+            sequence(first + parameters.bindings + body),
             tvm.ir.PrimType("int32"),
             tvm.ir.make_node("ir.DictAttrs", **attributes),
         )
@@ -95,46 +110,41 @@ class Emitter:
             if stage.producers != (source.name,) or stage is not self._nest.graph.output:
                 raise ProgramError(f"{stage.name} is a fixed algorithm, and takes no caches")
             is_parallel = any(loop.annotation == Annotation.PARALLEL for loop in work.loops)
-            return [routine(stage, source, self._values.tensors, is_parallel)]
-        return self._allocated(work.tensor) + self._loops(work, 0, fixed)
-
-    def _allocated(self, name: str) -> list[Any]:
-        buffer, body = self.buffers[name], []
-        if buffer.home == "stack":
-            is_small = buffer.nbytes <= _SMALL_BYTES
-            tensor = flat_buffer(
-                "local", buffer.dtype, buffer.size + (0 if is_small else ALIGNMENT)
-            )
-            body.append(tirx.AllocBuffer(tensor))
-            if not is_small:  # TVM aligns the stack to 16 bytes only
-                mask = tirx.const(ALIGNMENT - 1, "uint64")
-                address = (as_address(tensor.data) + mask) & ~mask
-                tensor = view("aligned", buffer.dtype, buffer.size, address, body)
-            self._values.tensors[name] = tensor
-        elif buffer.home == "heap":
-            size = tirx.const(buffer.nbytes, "uint64")
-            block = tirx.call_extern("handle", "TVMBackendAllocWorkspace", *_CPU, size, *_FLOAT32)
-            self._values.tensors[name] = view(
-                "heap", buffer.dtype, buffer.size, as_address(block), body
-            )
-        return body
-
-    def _freed(self, name: str) -> list[Any]:
-        if self.buffers[name].home != "heap":
-            return []
-        block = self._values.tensors[name].data
-        return [tirx.Evaluate(tirx.call_extern("int32", "TVMBackendFreeWorkspace", *_CPU, block))]
+            return [routine(stage, source, self._values, is_parallel)]
+        return allocated(work.tensor, self._values) + self._loops(work, 0, fixed)
 
     def _loops(self, work: Work, depth: int, fixed: Fixed) -> list[Any]:
         """Everything from the loop at `depth` inwards, under the guards known by then."""
         inner = {part for loop in work.loops[depth:] for part in loop.parts}
         ready = [guard for guard in work.guards if guard[0].variables.isdisjoint(inner)]
         work = replace(work, guards=tuple(guard for guard in work.guards if guard not in ready))
-        return self._guarded(ready, fixed, lambda: self._level(work, depth, fixed))
+        return self._guarded(self._needed(ready), fixed, lambda: self._tile(work, depth, fixed))
+
+    def _needed(self, guards: Sequence[Guard]) -> list[Guard]:
+        return [guard for guard in guards if not self._settled.get(guard)]
+
+    def _tile(self, work: Work, depth: int, fixed: Fixed) -> list[Any]:
+        """Once whole and once at the edge, if a tile starts here; see edges.py."""
+        edges = edges_of(work, depth, self._settled.keys()) if self._is_open else {}
+
+        def written(is_whole: bool) -> list[Any]:
+            outer, self._settled = self._settled, self._settled | dict.fromkeys(edges, is_whole)
+            body = self._level(work, depth, fixed)
+            self._settled = outer
+            return body
+
+        tests = list(dict.fromkeys(edges.values()))
+        return self._guarded(tests, fixed, partial(written, True), partial(written, False))
+
+    def _is_short(self, terms: int) -> bool:
+        if self._typical and is_open(terms) and self._typical(terms) <= LONG_SUM:
+            self.condition *= at_most(terms, LONG_SUM)
+            return True
+        return is_at_most(terms, LONG_SUM)
 
     def _guarded(
         self,
-        guards: Sequence[tuple[Index, int]],
+        guards: Sequence[Guard],
         fixed: Fixed,
         body: Callable[[], list[Any]],
         otherwise: Callable[[], list[Any]] = list,
@@ -165,18 +175,18 @@ class Emitter:
             body += self._reduction(work, work.start, depth, fixed)
         else:
             body += self._loop(work, depth, fixed)
-        return body + [each for inner in inside for each in self._freed(inner.tensor)]
+        return body + [each for inner in inside for each in freed(inner.tensor, self._values)]
 
     def _reduction(self, work: Work, start: Work, depth: int, fixed: Fixed) -> list[Any]:
         """From its first reduction loop inwards."""
         body, rest = self._beside(work, fixed, start), replace(work, start=None)
-        if not (long_sum := long_sum_of(work)):
+        if not (long_sum := long_sum_of(work, self._is_short)):
             return body + self._loop(rest, depth, fixed)
         totals = long_sum.start.tensor
         self.buffers[totals], self._long_sums[work.tensor] = long_sum.totals, long_sum
-        body += self._allocated(totals) + self._beside(work, fixed, long_sum.start)
+        body += allocated(totals, self._values) + self._beside(work, fixed, long_sum.start)
         body += self._loop(rest, depth, fixed) + self._beside(work, fixed, long_sum.finish)
-        return body + self._freed(totals)
+        return body + freed(totals, self._values)
 
     def _beside(self, work: Work, fixed: Fixed, *others: Work) -> list[Any]:
         """Other stores to the elements that a reduction is working on."""
@@ -192,7 +202,7 @@ class Emitter:
         if depth == len(work.loops):
             return self._store(work, fixed, None)
         loop = work.loops[depth]
-        parts = [part for part in loop.parts if part.extent > 1]
+        parts = [part for part in loop.parts if part.extent != 1]
         if not parts:
             return self._loops(work, depth + 1, fixed)
         if work.is_vector(depth):
@@ -210,7 +220,9 @@ class Emitter:
         return self._serial(parts, lambda: self._loops(work, depth + 1, fixed))
 
     def _prefetches(self, work: Work, loop: Loop, fixed: Fixed) -> Iterator[Any]:
-        for tensor, offset in prefetches(work.statement, loop, self.buffers):
+        for tensor, offset in prefetches(
+            work.statement, loop, self.buffers, self._typical or magnitude
+        ):
             position = self._values.index(offset.substitute(fixed))
             address = tirx.address_of(tirx.BufferLoad(self._values.tensors[tensor], [position]))
             yield tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, *_READ_INTO_L2))
@@ -224,7 +236,7 @@ class Emitter:
             tirx.For(
                 counter,
                 integer(0),
-                integer(parts[0].extent),
+                self._values.size(parts[0].extent),
                 tirx.ForKind.SERIAL,
                 sequence(self._serial(parts[1:], body)),
             )
@@ -242,7 +254,8 @@ class Emitter:
         self._is_parallel = True
         inside = sequence(bindings + body())
         self._is_parallel = False
-        return [tirx.For(counter, integer(0), integer(job.extent), tirx.ForKind.PARALLEL, inside)]
+        extent = self._values.size(job.extent)
+        return [tirx.For(counter, integer(0), extent, tirx.ForKind.PARALLEL, inside)]
 
     def _vectorized(self, work: Work, loop: Loop, fixed: Fixed) -> list[Any]:
         """Whole registers first, then halves, quarters and so on for the rest.
@@ -252,18 +265,26 @@ class Emitter:
         body, done, dtype = [], 0, work.value.dtype
         is_short = dtype.is_integer and dtype.bits < 32
         lanes = self._machine.lanes_of(dtype) if is_short else self._machine.lanes
-        if loop.extent > _MAX_UNROLLED_VECTORS * lanes:
+        work = replace(work, guards=tuple(self._needed(work.guards)))
+        if is_open(loop.extent) or loop.extent > _MAX_UNROLLED_VECTORS * lanes:
             vector = Variable("vector", loop.extent // lanes)
             start, done = Index.of(vector) * lanes, vector.extent * lanes
             body += self._serial([vector], lambda: self._vector(work, loop, fixed, start, lanes))
+        if is_open(loop.extent):
+            return body + self._vector(work, loop, fixed, Index(done), lanes, loop.extent)
         while done < loop.extent:
             width = min(lanes, 1 << (loop.extent - done).bit_length() - 1)
             body += self._vector(work, loop, fixed, Index(done), width)
             done += width
         return body
 
-    def _vector(self, work: Work, loop: Loop, fixed: Fixed, start: Index, width: int) -> list[Any]:
+    def _vector(
+        self, work: Work, loop: Loop, fixed: Fixed, start: Index, width: int, end: int | None = None
+    ) -> list[Any]:
+        """`end` is that of an open loop, if the vector may reach past it."""
         lane = Variable("lane", width)
+        if end is not None:
+            work = replace(work, guards=(*work.guards, (start + Index.of(lane), end)))
         positions = unflatten(start + Index.of(lane), (part.extent for part in loop.parts))
         fixed = {**fixed, **dict(zip(loop.parts, positions, strict=True))}
 
@@ -291,7 +312,49 @@ class Emitter:
         guards = [(index.substitute(fixed), limit) for index, limit in work.guards]
         if any(index.stride(lane) is None for index, _ in guards):
             return one_by_one()
+        edges = [guard for guard in guards if lane in guard[0].variables]
+        if edges and all(is_open_guard(each) and each[0].stride(lane) == 1 for each in edges):
+            try:
+                return self._masked(work, loop, fixed, lane, guards)
+            except NeedsScalars:
+                self._values.take_declarations()
+        if any(not is_at_most(0, index.stride(lane) or 0) for index, _ in guards):
+            return one_by_one()
         return self._guarded(guards, {lane: Index(width - 1)}, at_once, one_by_one)
+
+    def _masked(
+        self, work: Work, loop: Loop, fixed: Fixed, lane: Variable, guards: Sequence[Guard]
+    ) -> list[Any]:
+        """A vector at an open edge. It is skipped if none of it is inside, except in a register
+        tile, where that test would cost more than the work."""
+        edges = [guard for guard in guards if lane in guard[0].variables]
+        summed = {part for each in work.loops if each.reduces for part in each.parts}
+        is_term = any(
+            index.variables & summed and index.variables & set(loop.parts)
+            for index, _ in work.guards
+        )
+        offset = flatten([work.offset.substitute(fixed)], [1])
+        is_tile = self.buffers[work.tensor].home == "stack" and self._values.holds(
+            work.tensor, offset
+        )
+
+        def store() -> list[Any]:
+            value = rewrite(work.value, fixed, _rejoined)
+            stored = self._values.store_some(work.tensor, offset, value, lane, edges, is_term)
+            return [*self._values.take_declarations(), stored]
+
+        def clear() -> list[Any]:  # what is left on the stack may be slow to compute with
+            is_read = is_tile and not summed and work.value.dtype == FLOAT32
+            return [self._values.store(work.tensor, offset, Constant(0), lane)] if is_read else []
+
+        if (
+            is_tile
+            and work.statement.stage.reduce_axes
+            and not is_term
+            and _is_steady(work.value, loop)
+        ):
+            return self._guarded([each for each in guards if each not in edges], {}, store)
+        return self._guarded(guards, {lane: Index()}, store, clear)
 
     def _store(self, work: Work, fixed: Fixed, lane: Variable | None) -> list[Any]:
         self._stores += 1
@@ -301,6 +364,12 @@ class Emitter:
         offset = flatten([work.offset.substitute(fixed)], [1])
         store = self._values.store(work.tensor, offset, value, lane)
         return [*self._values.take_declarations(), store]
+
+
+def _is_steady(value: Expression, loop: Loop) -> bool:
+    """Whether each load that moves along the loop does so in every vector, and so is masked."""
+    indices = (node for node in walk(value) if isinstance(node, Index))
+    return all(index.stride(part) is not None for index in indices for part in loop.parts)
 
 
 def _as_first_lane(value: Expression, lane: Variable) -> tuple[Expression, list[Expression]]:

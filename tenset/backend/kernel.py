@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import tvm
@@ -11,20 +13,46 @@ from tvm import tirx
 from tenset.backend.compiled import CompiledKernel
 from tenset.backend.emit import Emitter
 from tenset.backend.executable import Kernel
+from tenset.backend.family import Version
 from tenset.backend.targets import converts_float16, tvm_target
 from tenset.program.dtype import FLOAT32, DType
 from tenset.program.expression import Expression, Load, rewrite
 from tenset.program.graph import ComputeGraph
 from tenset.program.nest import loop_nest
+from tenset.program.sharing import Usage
+from tenset.program.size import magnitude, value_of
 from tenset.program.steps import Steps
 from tenset.program.target import Target
 
 
 def compile_kernel(graph: ComputeGraph, steps: Steps, target: Target) -> CompiledKernel:
     graph = graph_for(graph, target)
-    nest = loop_nest(graph, steps)
-    symbol = "kernel_" + hashlib.sha256(f"{graph.digest} {steps}".encode()).hexdigest()[:16]
-    emitter = Emitter(nest, target)
+    return _compiled(Emitter(loop_nest(graph, steps), target), graph, f"{steps}", target)
+
+
+def compile_open(
+    graph: ComputeGraph,
+    steps: Steps,
+    target: Target,
+    cores: int = 1,
+    example: Sequence[int] | None = None,
+    is_general: bool = False,
+) -> Version:
+    """For all sizes, from a program that was chosen where the parameters are `example`. Unless it
+    is to be general, it may be right only where its sums are as short as they are there."""
+    graph = graph_for(graph, target)
+    typical = partial(value_of, values=dict(enumerate(example))) if example else magnitude
+    nest = loop_nest(graph, steps, Usage(cores, typical))
+    emitter = Emitter(nest, target, typical if example and not is_general else None)
+    bounds = sorted({symbol.key for stage in graph.stages for symbol in stage.symbols})
+    compiled = _compiled(emitter, graph, f"{steps} {bounds} {cores} {example} {is_general}", target)
+    return Version(compiled, emitter.condition)
+
+
+def _compiled(
+    emitter: Emitter, graph: ComputeGraph, identity: str, target: Target
+) -> CompiledKernel:
+    symbol = "kernel_" + hashlib.sha256(f"{graph.digest} {identity}".encode()).hexdigest()[:16]
     module = generate_code(emitter.function(symbol), symbol, target)
     # In memory: LLVM ends the process if a disk is full, and TVM takes only UTF-8 paths.
     with os.fdopen(os.memfd_create("kernel"), "rb") as file:

@@ -10,6 +10,7 @@ So the inner loop stays as fast as it was, and no float32 sum has over a few hun
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,9 +18,9 @@ from tenset.backend.storage import Buffer
 from tenset.backend.work import Work
 from tenset.program.dtype import FLOAT32, FLOAT64
 from tenset.program.expression import Constant, Expression, Load, apply, cast
-from tenset.program.graph import LONG_SUM
 from tenset.program.index import Index, flatten
 from tenset.program.nest import Loop
+from tenset.program.size import bounds, is_at_most, is_below
 
 _SHORT_SUM = 256
 _STACK_BYTES = 16 << 10  # for one stage's totals; a register tile's need 4 KiB
@@ -34,24 +35,21 @@ class LongSum(NamedTuple):
     finish: Work  # after the first reduction loop
 
 
-def long_sum_of(work: Work) -> LongSum | None:
+def long_sum_of(work: Work, is_short: Callable[[int], bool]) -> LongSum | None:
+    """`is_short` says whether so many terms are at most `LONG_SUM`."""
     stage, loops, start = work.statement.stage, work.loops, work.start
     terms = [
         math.prod(each.extent for each in loops[at:] if each.reduces) for at in range(len(loops))
     ]
-    if not start or (stage.reducer, stage.dtype) != ("sum", FLOAT32) or terms[0] <= LONG_SUM:
+    if not start or (stage.reducer, stage.dtype) != ("sum", FLOAT32) or is_short(terms[0]):
         return None
-    depth = max(at for at, count in enumerate(terms) if count > _SHORT_SUM)
-    period = _SHORT_SUM // (terms[depth] // loops[depth].extent)
+    depth = max(at for at, count in enumerate(terms) if not is_at_most(count, _SHORT_SUM))
+    period = max(_SHORT_SUM // bounds((*terms, 1)[depth + 1])[1], 1)
     step = flatten(map(Index.of, loops[depth].parts), (part.extent for part in loops[depth].parts))
     parts = [part for loop in start.loops for part in loop.parts]
     shape = tuple(part.extent for part in parts)
-    totals = Buffer(
-        "stack" if FLOAT64.itemsize * math.prod(shape) <= _STACK_BYTES else "heap",
-        FLOAT64,
-        shape,
-        (),
-    )
+    is_large = is_below(_STACK_BYTES, FLOAT64.itemsize * math.prod(shape))
+    totals = Buffer("heap" if is_large else "stack", FLOAT64, shape, ())
     total, running = (
         (f"{work.tensor} total", flatten(map(Index.of, parts), shape)),
         (work.tensor, work.offset),

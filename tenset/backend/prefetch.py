@@ -1,11 +1,12 @@
 """Which packed weights to prefetch, so that the next block arrives while this one is in use."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from tenset.backend.storage import Buffer
 from tenset.program.index import Index, flatten
 from tenset.program.nest import Loop, Statement
+from tenset.program.size import ceil_divide
 
 _LINE_BYTES = 64
 _LINES_AHEAD = 64  # in a weight that is read only once
@@ -13,7 +14,7 @@ _MAX_LINES = 8
 
 
 def prefetches(
-    statement: Statement, loop: Loop, buffers: Mapping[str, Buffer]
+    statement: Statement, loop: Loop, buffers: Mapping[str, Buffer], typical: Callable[[int], int]
 ) -> list[tuple[str, Index]]:
     """(tensor, offset) of the lines to ask for in each iteration of `loop`.
 
@@ -22,7 +23,7 @@ def prefetches(
     the time, instead of only in the first pass.
     """
     loops = statement.outer_loops + statement.loops[: statement.loops.index(loop) + 1]
-    around = [part for each in loops for part in each.parts if part.extent > 1]
+    around = [part for each in loops for part in each.parts if part.extent != 1]
     requests = []
     for tensor, buffer in buffers.items():
         if not buffer.packing or not around or around[-1] not in buffer.packing.axes:
@@ -37,12 +38,12 @@ def prefetches(
             while first - 1 in reusing:
                 first -= 1
             passes = around[first : reusing[-1] + 1]
-            share = -(-consumed // math.prod(part.extent for part in passes))
+            share = ceil_divide(consumed, math.prod(part.extent for part in passes))
             progress = flatten(map(Index.of, passes + block), (p.extent for p in passes + block))
             next_block = consumed * math.prod(part.extent for part in block)
             start = start.substitute(dict.fromkeys(block, Index())) + next_block + progress * share
         else:
             start, share = start + _LINES_AHEAD * line, consumed
-        lines = min(-(-share // line), _MAX_LINES)
+        lines = min(ceil_divide(typical(share), line), _MAX_LINES)
         requests += [(tensor, start + number * line) for number in range(lines)]
     return requests

@@ -5,23 +5,25 @@ from typing import Any
 
 from tvm import tirx
 
-from tenset.backend.values import flat_buffer, integer, sequence
+from tenset.backend.values import Values, flat_buffer, integer, sequence
 from tenset.program.graph import Stage
 from tenset.program.routines import RANKINGS
 
 Statements = list[Any]
 
 
-def routine(stage: Stage, source: Stage, tensors: dict[str, Any], is_parallel: bool) -> Any:
-    outer, length, inner = source.shape
+def routine(stage: Stage, source: Stage, values: Values, is_parallel: bool) -> Any:
+    outer, length, inner = map(values.size, source.shape)
 
     def lines(o: Any) -> Statements:
         def line(tensor: Stage, i: Any) -> _Line:
-            return _Line(tensors[tensor.name], o * (tensor.shape[1] * inner) + i, inner)
+            return _Line(
+                values.tensors[tensor.name], o * values.size(tensor.shape[1]) * inner + i, inner
+            )
 
         if stage.routine in RANKINGS:
             return _loop(
-                0, inner, lambda i: _ranked(stage, source, line(source, i), line(stage, i))
+                0, inner, lambda i: _ranked(stage, source, line(source, i), line(stage, i), values)
             )
         combine = tirx.Add if stage.routine == "running_sum" else tirx.Mul
 
@@ -37,7 +39,7 @@ def routine(stage: Stage, source: Stage, tensors: dict[str, Any], is_parallel: b
 
 
 class _Line:
-    def __init__(self, buffer: Any, start: Any, stride: int) -> None:
+    def __init__(self, buffer: Any, start: Any, stride: Any) -> None:
         self._buffer, self._start, self._stride = buffer, start, stride
 
     def __getitem__(self, at: Any) -> Any:
@@ -48,28 +50,25 @@ class _Line:
         return tirx.BufferStore(self._buffer, stored, self._offset(at))
 
     def _offset(self, at: Any) -> list[Any]:
-        return [self._start + integer(self._stride) * at]
+        return [self._start + self._stride * at]
 
 
 def _loop(
-    start: int, end: int, body: Callable[[Any], Statements], kind: Any = tirx.ForKind.SERIAL
+    start: Any, end: Any, body: Callable[[Any], Statements], kind: Any = tirx.ForKind.SERIAL
 ) -> Statements:
     counter = tirx.Var("n", "int64")
-    loop = tirx.For(
-        counter, integer(0), integer(end - start), kind, sequence(body(counter + start))
-    )
-    return [loop] if end > start else []
+    return [tirx.For(counter, integer(0), end - start, kind, sequence(body(counter + start)))]
 
 
 def _when(condition: Any, then: Statements, otherwise: Statements | None = None) -> Any:
     return tirx.IfThenElse(condition, sequence(then), sequence(otherwise) if otherwise else None)
 
 
-def _ranked(stage: Stage, source: Stage, x: _Line, heap: _Line) -> Statements:
+def _ranked(stage: Stage, source: Stage, x: _Line, heap: _Line, values: Values) -> Statements:
     """The best k of n in n log k steps. The result is a heap of positions with the worst on top,
     until a heap sort puts them in order."""
-    count, variables = stage.shape[1], flat_buffer("variables", "int64", 3)
-    state = _Line(variables, integer(0), 1)
+    count, variables = values.size(stage.shape[1]), flat_buffer("variables", "int64", 3)
+    state = _Line(variables, integer(0), integer(1))
     hole, child, held = range(3)
 
     def is_above(a: Any, b: Any) -> Any:
@@ -104,10 +103,10 @@ def _ranked(stage: Stage, source: Stage, x: _Line, heap: _Line) -> Statements:
         ]
 
     def add_first(n: Any) -> Statements:
-        return [state.store(held, count - 1 - n), *sink(count - 1 - n, integer(count))]
+        return [state.store(held, count - 1 - n), *sink(count - 1 - n, count)]
 
     def challenge(p: Any) -> Statements:
-        return [_when(beats(p, heap[0]), [state.store(held, p), *sink(integer(0), integer(count))])]
+        return [_when(beats(p, heap[0]), [state.store(held, p), *sink(integer(0), count)])]
 
     def take_worst(n: Any) -> Statements:
         last = count - n
@@ -116,6 +115,6 @@ def _ranked(stage: Stage, source: Stage, x: _Line, heap: _Line) -> Statements:
     return [
         tirx.AllocBuffer(variables),
         *_loop(0, count, add_first),
-        *_loop(count, source.shape[1], challenge),
+        *_loop(count, values.size(source.shape[1]), challenge),
         *_loop(1, count, take_worst),
     ]

@@ -21,8 +21,9 @@ from tenset.program.expression import (
     variables,
 )
 from tenset.program.graph import Stage
-from tenset.program.index import Index, Variable, flatten
+from tenset.program.index import Index, Variable, flatten, is_within
 from tenset.program.nest import LoopNest, Statement
+from tenset.program.size import ceil_divide, is_open
 
 STACK_LIMIT_BYTES = 2 << 20
 _SAMPLES = 2048
@@ -71,12 +72,16 @@ class Buffer:
         return math.prod(self.shape)
 
     @property
+    def is_fixed(self) -> bool:
+        return not is_open(*self.shape)
+
+    @property
     def nbytes(self) -> int:
         return aligned(self.size * self.dtype.itemsize)
 
 
 def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+    return ceil_divide(nbytes, ALIGNMENT) * ALIGNMENT
 
 
 def fill_name(value: Constant) -> str:
@@ -99,8 +104,8 @@ def plan_buffers(nest: LoopNest) -> dict[str, Buffer]:
                 _padded(statement.shape),
                 statement.origin,
             )
-    stack_bytes = 0
-    for name, buffer in sorted(buffers.items(), key=lambda item: item[1].nbytes):
+    stack_bytes, fixed = 0, [item for item in buffers.items() if item[1].is_fixed]
+    for name, buffer in sorted(fixed, key=lambda item: item[1].nbytes):
         stack_bytes += buffer.nbytes * (buffer.home == "stack")
         if buffer.home == "stack" and stack_bytes > STACK_LIMIT_BYTES:
             buffers[name] = replace(buffer, home="heap")  # Ansor writes such programs; we do not
@@ -135,6 +140,8 @@ def _packing(nest: LoopNest, name: str) -> Packing | None:
         return None
     statement, load = reads[0]
     if not statement.stage.reduce_axes or not all(isinstance(i, Index) for i in load.indices):
+        return None
+    if any(index.sizes for index in load.indices if isinstance(index, Index)):
         return None
     used = variables(load)
     axes = tuple(
@@ -171,7 +178,8 @@ def flat_value(expression: Expression, buffers: dict[str, Buffer]) -> Expression
                 and not loads(inside)
                 and column.terms
                 and column.variables.isdisjoint(variables(inside))
-                and 0 <= column.range[0] <= column.range[1] < source.shape[-1]
+                and not is_open(source.shape[-1])
+                and is_within(column, source.shape[-1])
             ):
                 known = buffers.get(fill_name(fill))
                 width = max(source.shape[-1], known.size if known else 0)

@@ -1,6 +1,7 @@
 """Expressions to TIR, as scalars or as vectors."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,10 @@ from tvm import tirx
 
 from tenset.backend.halves import conversions
 from tenset.backend.operations import EMITTERS, NeedsScalars, Use, held_as, is_hidden, is_vector
+from tenset.backend.parameters import Parameters, integer
 from tenset.backend.storage import Buffer, fill_name
-from tenset.backend.vector_math import convert
-from tenset.program.dtype import BOOL
+from tenset.backend.vector_math import convert, like
+from tenset.program.dtype import BOOL, INT64
 from tenset.program.expression import (
     Constant,
     Expression,
@@ -20,11 +22,8 @@ from tenset.program.expression import (
     unchecked,
     variables,
 )
-from tenset.program.index import Atom, Index, Variable
-
-
-def integer(value: int) -> Any:
-    return tirx.IntImm("int64", value)
+from tenset.program.index import Atom, Index, Variable, is_within
+from tenset.program.size import LARGEST, greatest, is_at_most, is_open
 
 
 def sequence(statements: list[Any]) -> Any:
@@ -35,7 +34,9 @@ def sequence(statements: list[Any]) -> Any:
 
 def flat_buffer(name: str, dtype: str, size: int) -> Any:
     stored = "int8" if dtype == BOOL else held_as(dtype)
-    return tirx.decl_buffer((integer(size),), stored, name, layout=None)
+    return tirx.decl_buffer(
+        (integer(LARGEST if is_open(size) else size),), stored, name, layout=None
+    )
 
 
 def as_address(pointer: Any) -> Any:
@@ -58,6 +59,9 @@ class Values:
         self.tensors: dict[str, Any] = {}
         self.counters: dict[Variable, Any] = {}  # from the outermost loop inwards
         self.declarations: list[Any] = []  # what the statement in hand needs before it
+        self.parameters = Parameters()
+        self.size = self.parameters.size
+        self._mask: Any = None  # the lanes that are inside their tensors, if some may not be
         self._sums: dict[tuple, Any] = {}
         self._rows: dict[tuple, Any] = {}
 
@@ -102,17 +106,17 @@ class Values:
         """
         if lane is None or lane not in index.variables:
             if not index.terms:
-                return integer(index.constant)
+                return self.size(index.constant)
             if index.terms not in self._sums:
                 self._sums[index.terms] = self._sum(index)
             total = self._sums[index.terms]
-            return tirx.Add(total, integer(index.constant)) if index.constant else total
+            return tirx.Add(total, self.size(index.constant)) if index.constant else total
         if (stride := index.stride(lane)) is not None:
             start = self.index(index.substitute({lane: Index()}))
-            return tirx.Ramp(start, integer(stride), lane.extent)
-        total = _spread(integer(index.constant), lane)
+            return tirx.Ramp(start, self.size(stride), lane.extent)
+        total = _spread(self.size(index.constant), lane)
         for atom, factor in index.terms:
-            total += _spread(self._atom(atom, lane), lane) * _spread(integer(factor), lane)
+            total += _spread(self._atom(atom, lane), lane) * _spread(self.size(factor), lane)
         return total
 
     def _sum(self, index: Index) -> Any:
@@ -127,19 +131,21 @@ class Values:
             key=lambda term: max(depth[variable] for variable in Index.of(term[0]).variables),
         ):
             term = self._atom(atom, None)
-            term = term if factor == 1 else tirx.Mul(term, integer(factor))
+            term = term if factor == 1 else tirx.Mul(term, self.size(factor))
             total = term if total is None else tirx.Add(total, term)
         return total
 
     def _atom(self, atom: Atom, lane: Variable | None) -> Any:
         if isinstance(atom, Variable):
             return self.index(Index.of(atom), lane) if atom == lane else self.counters[atom]
-        operand, constant = self.index(atom.operand, lane), integer(atom.constant)
+        is_extreme = atom.kind in ("min", "max")
+        operand = self.index(atom.operand, lane)
+        constant = self.size(atom.constant if is_extreme else greatest(atom.constant, 1))
         if lane and lane in atom.operand.variables:
             constant = _spread(constant, lane)
-        if atom.kind in ("min", "max"):
+        if is_extreme:
             return (tirx.Min if atom.kind == "min" else tirx.Max)(operand, constant)
-        if atom.operand.range[0] < 0:
+        if not is_at_most(0, atom.operand.range[0]):
             return (tirx.FloorDiv if atom.kind == "//" else tirx.FloorMod)(operand, constant)
         unsigned = (tirx.Div if atom.kind == "//" else tirx.Mod)(
             convert(operand, "uint64"), convert(constant, "uint64")
@@ -181,7 +187,7 @@ class Values:
             case (_, _, Constant(0), fill):
                 return self.value(fill)
             case (row, column, Constant(), _):
-                return tirx.BufferLoad(tensor, [self._offset(unchecked("add", row, column), lane)])
+                return self._read(tensor, self._offset(unchecked("add", row, column), lane))
             case (row, column, inside, Constant() as fill):
                 if lane and lane in variables(row) | variables(inside):
                     raise NeedsScalars
@@ -198,9 +204,27 @@ class Values:
                         tirx.Select(self.value(inside), start, filled),
                         self.declarations,
                     )
-                return tirx.BufferLoad(self._rows[key], [self._offset(column, lane)])
-        loaded = tirx.BufferLoad(tensor, [self._offset(load.indices[0], lane)])
+                return self._read(self._rows[key], self._offset(column, lane))
+        offset = load.indices[0]
+        loaded = self._read(tensor, self._offset(offset, lane), self.holds(load.tensor, offset))
         return convert(loaded, "bool") if load.dtype == BOOL else loaded
+
+    def holds(self, name: str, offset: Expression) -> bool:
+        """Whether all lanes are inside the tensor's memory, whatever the mask says."""
+        buffer = self.buffers[name]
+        return bool(buffer.packing) or (
+            buffer.is_fixed and isinstance(offset, Index) and is_within(offset, buffer.size)
+        )
+
+    def _read(self, tensor: Any, offset: Any, is_safe: bool = False) -> Any:
+        """Lanes outside the mask get 0, or else the tensor's first element."""
+        if self._mask is None or not is_vector(offset) or is_safe:
+            return tirx.BufferLoad(tensor, [offset])
+        if not _is_contiguous(offset):
+            return tirx.BufferLoad(tensor, [tirx.Select(self._mask, offset, like(offset, 0))])
+        zeros = like(offset, 0, str(tensor.dtype))
+        start = tirx.address_of(tirx.BufferLoad(tensor, [offset.base]))
+        return tirx.call_llvm_intrin(zeros.ty, "llvm.masked.load", start, self._mask, zeros)
 
     def _operation(self, operation: Operation, lane: Variable | None) -> Any:
         name, operands = operation.name, operation.operands
@@ -218,6 +242,8 @@ class Values:
                 coarse = (a - b - (name == "le")) // lane.extent
                 if lane not in coarse.variables:
                     return tirx.LT(self.index(coarse), integer(0))
+            case "cast", (Index() as index,) if index.sizes and operation.dtype == INT64:
+                return self.index(index, lane)  # a size may be past an int32
             case "if", (condition, *sides):
                 return self._one_side(self.value(condition, lane), sides, lane)
         operands = ordered_operands(operation)
@@ -254,6 +280,42 @@ class Values:
             _spread(stored, lane) if lane else stored,
             [self.index(offset, lane)],
         )
+
+    def store_some(
+        self,
+        tensor: str,
+        offset: Index,
+        value: Expression,
+        lane: Variable,
+        guards: Sequence[tuple[Index, int]],
+        is_term: bool,
+    ) -> Any:
+        """Only the lanes in which the guards hold; their indices must rise by 1 from lane to lane.
+
+        A tile of a fixed size stays in registers by taking all lanes, and those past the edge are
+        never used. But where the lanes are terms of one sum, they keep what they had.
+        """
+        if offset.stride(lane) != 1:
+            raise NeedsScalars
+        room = (self.index(limit - index.substitute({lane: Index()})) for index, limit in guards)
+        lanes = tirx.Ramp(tirx.IntImm("int32", 0), tirx.IntImm("int32", 1), lane.extent)
+        self._mask = mask = tirx.LT(lanes, _spread(convert(reduce(tirx.Min, room), "int32"), lane))
+        try:
+            whole = self.store(tensor, offset, value, lane)
+        finally:
+            self._mask = None
+        target, stored, (ramp,) = self.tensors[tensor], whole.value, whole.indices
+        if self.buffers[tensor].home == "stack" and self.holds(tensor, offset):
+            kept = tirx.Select(mask, stored, tirx.BufferLoad(target, [ramp]))
+            return tirx.BufferStore(target, kept, [ramp]) if is_term else whole
+        start = tirx.address_of(tirx.BufferLoad(target, [ramp.base]))
+        return tirx.Evaluate(
+            tirx.call_llvm_intrin("void", "llvm.masked.store", stored, start, mask)
+        )
+
+
+def _is_contiguous(offset: Any) -> bool:
+    return isinstance(offset, tirx.Ramp) and getattr(offset.stride, "value", None) == 1
 
 
 def _spread(value: Any, lane: Variable) -> Any:

@@ -9,7 +9,10 @@ from tenset.program.graph import REDUCERS, Stage, uses
 from tenset.program.index import Index
 from tenset.program.nest import Loop, LoopNest, Statement
 from tenset.program.replay import identity_of
+from tenset.program.size import is_open
 from tenset.program.steps import Annotation
+
+Guard = tuple[Index, int]  # holds where the index is below the limit
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Work:
     inside: tuple[tuple["Work", ...], ...]  # for each loop, the stages computed in it
     offset: Index
     value: Expression
-    guards: tuple[tuple[Index, int], ...]
+    guards: tuple[Guard, ...]
     unroll_limit: int
     start: "Work | None" = None  # runs just outside the first reduction loop
 
@@ -41,6 +44,8 @@ class Work:
         if depth == len(self.loops) or self.is_vector(depth):
             return 1
         loop = self.loops[depth]
+        if is_open(loop.extent):
+            return 0
         if loop.annotation == Annotation.UNROLL:
             return loop.extent * max(self.unrolled_size(depth + 1), 1)
         if loop.extent > 1 and (
@@ -91,7 +96,7 @@ def _work_of(nest: LoopNest, statement: Statement, buffers: dict[str, Buffer], l
 
 def _skipping(
     term: Expression, identity: Expression, loops: tuple[Loop, ...]
-) -> tuple[Expression, tuple[tuple[Index, int], ...]]:
+) -> tuple[Expression, tuple[Guard, ...]]:
     """`if(i < n, term, identity)` as a guard around the loops inside i's, where i is reduced."""
     summed = {part for loop in loops if loop.reduces for part in loop.parts}
     lanes = {
@@ -105,7 +110,7 @@ def _skipping(
             case Operation("and", both):
                 tests += both
             case Operation("lt", (Index() as index, Index(limit, ()))) if (
-                index.variables & summed and not index.variables & lanes
+                index.variables & summed and (is_open(limit) or not index.variables & lanes)
             ):
                 guards.append((index, limit))
             case _:

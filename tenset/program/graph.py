@@ -12,7 +12,7 @@ from functools import cached_property
 from tenset.program.dtype import FLOAT32, FLOAT64, DType
 from tenset.program.expression import Expression, Load, Operation, loads, mapped, rewrite, walk
 from tenset.program.index import Index, Variable
-from tenset.program.size import Symbol, as_size, magnitude, symbols_of
+from tenset.program.size import Symbol, as_size, is_open, magnitude, symbols_of
 
 REDUCERS = {"sum": "add", "max": "max", "min": "min", "prod": "mul"}
 # A float32 sum of more terms, one after another, would drift: by 1e-4 here, if they are all equal.
@@ -182,6 +182,8 @@ class ComputeGraph:
     @cached_property
     def flops(self) -> int:
         """The task's arithmetic. All variants report the same, so their GFLOPS compare."""
+        if any(is_open(stage.iterations) for stage in self.stages):
+            return 0
         return self.task_flops or round(
             sum(
                 stage.iterations

@@ -17,6 +17,8 @@ from tenset.program.index import Index, Variable, flatten, unflatten
 from tenset.program.plan import Fuse, Iterator, Plan, Split
 from tenset.program.region import window
 from tenset.program.replay import replay
+from tenset.program.sharing import Usage, even_blocks
+from tenset.program.size import ceil_divide, is_at_most, is_below, is_open
 from tenset.program.steps import (
     BINDINGS,
     BLOCKS,
@@ -81,7 +83,7 @@ class LoopNest:
         if statement.auto_unroll:
             yield f"{'  ' * depth}# {statement.name}: unroll up to {statement.auto_unroll}"
         for position, loop in enumerate(statement.loops):
-            if loop.extent > 1 or loop.annotation in BINDINGS:
+            if loop.extent != 1 or loop.annotation in BINDINGS:
                 word = _LOOP_WORDS[loop.annotation]
                 remark = f"  # {', '.join(loop.pragmas)}" if loop.pragmas else ""
                 yield f"{'  ' * depth}{word} {loop.name} in {loop.extent}:{remark}"
@@ -92,7 +94,7 @@ class LoopNest:
         yield f"{'  ' * depth}{statement.name} {sign or statement.stage.reducer + '='} ..."
 
 
-def loop_nest(graph: ComputeGraph, steps: Steps) -> LoopNest:
+def loop_nest(graph: ComputeGraph, steps: Steps, usage: Usage | None = None) -> LoopNest:
     plans = replay(graph, steps)
     bodies = inlined_bodies(graph, plans)
     statements: dict[str, Statement] = {}
@@ -103,13 +105,13 @@ def loop_nest(graph: ComputeGraph, steps: Steps) -> LoopNest:
         elif plan.placement == Placement.INLINED:
             statement = replace(_statement(plan, number, stage.body), value=None)
         elif stage.name in graph.arguments:
-            statement = _statement(plan, number, bodies[stage.name])
+            statement = _statement(plan, number, bodies[stage.name], usage)
         else:
             parent, outer_loops = _surroundings(plan, plans, statements)
             scope = _scope(plan, outer_loops)
             region = _region_read(plan, scope, outer_loops, statements)
             statement = replace(
-                _statement(plan, number, bodies[stage.name], region),
+                _statement(plan, number, bodies[stage.name], usage, region),
                 parent=parent,
                 outer_loops=outer_loops,
                 scope=scope,
@@ -174,12 +176,19 @@ def _region_read(
 
 
 def _statement(
-    plan: Plan, number: int, body: Expression, region: list[tuple[Index, int]] | None = None
+    plan: Plan,
+    number: int,
+    body: Expression,
+    usage: Usage | None = None,
+    region: list[tuple[Index, int]] | None = None,
 ) -> Statement:
     stage = plan.stage
     region = [(Index(), size) for size in stage.shape] if region is None else region
     origin, shape = tuple(start for start, _ in region), tuple(size for _, size in region)
     extents = plan.extents(shape)
+    blocks = even_blocks(plan, extents, usage) if usage else {}
+    for split, count in blocks.items():
+        extents[split.outer], extents[split.inner] = count, ceil_divide(extents[split.whole], count)
     fused = {each.fused: each.parts for each in plan.relations if isinstance(each, Fuse)}
     values: dict[Iterator, Index] = {}
 
@@ -201,11 +210,16 @@ def _statement(
         if isinstance(relation, Split):
             whole, tile = extents[relation.whole], extents[relation.inner]
             start = values[relation.outer] * tile
-            if SHIFT_TAIL in relation.inner.pragmas:
+            if relation in blocks:
+                start, end = (
+                    (values[relation.outer] + n) * whole // blocks[relation] for n in (0, 1)
+                )
+                guards.append((start + values[relation.inner] - end, 0))
+            elif SHIFT_TAIL in relation.inner.pragmas and not is_open(whole):
                 if stage.reduce_axes:
                     raise ProgramError(f"{plan.name} would add some terms twice with {SHIFT_TAIL}")
                 start = start.at_most(whole - tile)
-            elif extents[relation.outer] * tile > whole:
+            elif not is_at_most(extents[relation.outer] * tile, whole):
                 guards.append((start + values[relation.inner], whole))
             values[relation.whole] = start + values[relation.inner]
         elif relation.parts and relation.parts[0] not in values:
@@ -216,6 +230,9 @@ def _statement(
     roots = [values[root] for root in plan.roots]
     indices = tuple(roots[: len(shape)])
     roots[: len(shape)] = [start + index for start, index in zip(origin, indices, strict=True)]
+    for root, extent, size in zip(roots, shape, stage.shape, strict=False):
+        if is_open(extent, size) and extent != size and not is_below(root.range[1], size):
+            guards.append((root, size))
     value = rewrite(body, dict(zip(stage.axes + stage.reduce_axes, roots, strict=True)))
     return Statement(
         plan.name,

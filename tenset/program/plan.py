@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tenset.errors import ProgramError
 from tenset.program.graph import Stage, label
+from tenset.program.size import ceil_divide, is_open
 from tenset.program.steps import BINDINGS, MAX_EXTENT, MAX_ITERATORS, Annotation, Placement, Scope
 
 
@@ -32,8 +33,9 @@ class Split(NamedTuple):
     def extents(self, whole: int, bound: Set[Iterator]) -> tuple[int, int]:
         """Threads keep their number, though some may idle: a block's stages must agree on it."""
         is_bound = (self.inner if self.length_is_inner else self.outer) in bound
-        given = self.length if is_bound else min(self.length, whole)
-        return (-(-whole // given), given) if self.length_is_inner else (given, -(-whole // given))
+        given = self.length if is_bound or is_open(whole) else min(self.length, whole)
+        other = ceil_divide(whole, given)
+        return (other, given) if self.length_is_inner else (given, other)
 
 
 class Fuse(NamedTuple):
@@ -83,6 +85,6 @@ class Plan:
                 extents[relation.outer], extents[relation.inner] = pair
             else:
                 extents[relation.fused] = math.prod(extents[part] for part in relation.parts)
-        if max(extents.values(), default=0) > MAX_EXTENT:
+        if any(not is_open(each) and each > MAX_EXTENT for each in extents.values()):
             raise ProgramError(f"{self.name} has a loop of over 2**48 iterations")
         return extents

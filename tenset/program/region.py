@@ -4,6 +4,7 @@ from collections.abc import Sequence, Set
 
 from tenset.program.expression import Expression
 from tenset.program.index import Index, Variable, apply_atom, largest_remainder, linear_sum
+from tenset.program.size import greatest, is_at_most, is_open, least
 
 
 def interval(index: Index, fixed: Set[Variable]) -> tuple[Index, int]:
@@ -21,9 +22,11 @@ def interval(index: Index, fixed: Set[Variable]) -> tuple[Index, int]:
                     width = wraps
                 elif wraps:
                     first, width = Index(), atom.constant - 1
-            width = min(width, Index.of(atom).range[1] - first.range[0])
-        firsts.append((first if factor > 0 else first + width, factor))
-        reach += width * abs(factor)
+            if is_at_most(most := Index.of(atom).range[1] - first.range[0], width):
+                width = most
+        falling = least(factor, 0) * width
+        firsts += [(first, factor), (Index(falling), 1)]
+        reach += width * factor - 2 * falling
     return linear_sum(firsts), reach
 
 
@@ -31,12 +34,14 @@ def window(indices: Sequence[Expression], size: int, fixed: Set[Variable]) -> tu
     """(origin, extent) of a stretch of one axis that holds every valid value of `indices`.
 
     The extent is constant. At an edge the window slides inwards, so it never leaves the tensor.
+    Along an open axis it may hang over the end instead, as the tensor may be shorter than it.
     """
     intervals = [interval(index, fixed) for index in indices if isinstance(index, Index)]
     if len(intervals) < len(indices) or len({first.terms for first, _ in intervals}) != 1:
         return Index(), size
-    start = min(first.constant for first, _ in intervals)
-    extent = max(first.constant + reach for first, reach in intervals) - start + 1
-    if extent >= size:
+    start = least(*(first.constant for first, _ in intervals))
+    extent = greatest(*(first.constant + reach for first, reach in intervals)) - start + 1
+    origin = Index(start, intervals[0][0].terms).at_least(0)
+    if is_at_most(size, extent) or (is_open(size, extent) and not origin.terms):
         return Index(), size
-    return Index(start, intervals[0][0].terms).at_least(0).at_most(size - extent), extent
+    return origin if is_open(size, extent) else origin.at_most(size - extent), extent

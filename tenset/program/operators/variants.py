@@ -13,6 +13,11 @@ from tenset.program.task import DIRECT, Task
 
 
 def task_of(graph: ComputeGraph, calls: int = 1) -> Task:
+    return Task(describe(graph), variants_of(graph), calls)
+
+
+def variants_of(graph: ComputeGraph) -> dict[str, ComputeGraph]:
+    """Its sizes may be open."""
     variants = {DIRECT: graph}
     contraction = contraction_of(graph.main_stage)
     is_alone = sum(bool(stage.reduce_axes) for stage in graph.stages) == 1
@@ -21,7 +26,7 @@ def task_of(graph: ComputeGraph, calls: int = 1) -> Task:
             variants |= rule(graph, contraction)
     elif not is_alone:
         variants |= _transposed_operands(graph)
-    return Task(describe(graph), variants, calls)
+    return variants
 
 
 def _merged_rows(graph: ComputeGraph, contraction: Contraction) -> dict[str, ComputeGraph]:
@@ -30,7 +35,7 @@ def _merged_rows(graph: ComputeGraph, contraction: Contraction) -> dict[str, Com
     first = len(axes) - 1
     while first and axes[first - 1] in contraction.row_axes:
         first -= 1
-    if contraction.is_depthwise or sum(axis.extent > 1 for axis in axes[first:-1]) < 2:
+    if contraction.is_depthwise or sum(axis.extent != 1 for axis in axes[first:-1]) < 2:
         return {}
     stages = dict(graph.by_name)
     forced = {stage.name for stage in epilogue_of(graph, contraction.stage) or ()}

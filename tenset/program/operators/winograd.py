@@ -3,7 +3,6 @@
 Each transform is two one-dimensional passes, written so that opposite points share their sums.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -16,6 +15,7 @@ from tenset.program.expression import Expression, apply, widened
 from tenset.program.graph import ComputeGraph, Stage, compute, placeholder
 from tenset.program.index import Index
 from tenset.program.operators.contraction import Contraction, term_of
+from tenset.program.size import ceil_divide, is_below, is_open
 
 # With these and infinity a patch is at most 6 wide. More points would cost float32 too many digits.
 _POINTS = (0, 1, -1, 2, -2)
@@ -112,12 +112,13 @@ def winograd_variants(graph: ComputeGraph, contraction: Contraction) -> dict[str
     if (
         data.indices != (n, h + kh, w + kw, c)
         or window != width
+        or not graph.by_name[weight.tensor].is_weight
+        or is_open(window, channels, stage.shape[-1])
         or window < 3
         or (stage.dtype, data.dtype) != (FLOAT32, FLOAT32)
         or len(weight.indices) != 4
         or set(weight.indices) != {kh, kw, c, f}
         or min(channels, stage.shape[-1]) < _MIN_CHANNELS
-        or not graph.by_name[weight.tensor].is_weight
         or len(graph.consumers(weight.tensor)) > 1
         or graph.by_name[weight.tensor].size != window * window * channels * stage.shape[-1]
     ):
@@ -127,7 +128,7 @@ def winograd_variants(graph: ComputeGraph, contraction: Contraction) -> dict[str
     return {
         f"winograd{tile}": _variant(graph, contraction, tile, order)
         for tile in range(2, span + 2 - window)
-        if tile <= min(stage.shape[1:3])
+        if not any(is_below(size, tile) for size in stage.shape[1:3])
     }
 
 
@@ -138,7 +139,7 @@ def _variant(
     batch, height, width, filters = stage.shape
     window, _, channels = (axis.extent for axis in stage.reduce_axes)
     span, matrices = tile + window - 1, _matrices(tile, window)
-    down, across = math.ceil(height / tile), math.ceil(width / tile)
+    down, across = ceil_divide(height, tile), ceil_divide(width, tile)
     tiles = batch * down * across
     kernel = replace(
         placeholder(
