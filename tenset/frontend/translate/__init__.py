@@ -5,6 +5,7 @@ from tenset.frontend.translate import (
     elementwise,
     gather,
     matmul,
+    microsoft,
     movement,
     random_numbers,
     recurrent,
@@ -32,6 +33,7 @@ TRANSLATORS: dict[str, Translator] = {
     )
     for name, translator in module.TRANSLATORS.items()
 }
+TRANSLATORS |= microsoft.TRANSLATORS
 # Of a constant of any type, these give a view and no copy, or check the size first.
 KEEP_VIEWS = frozenset(
     """Constant ConstantOfShape Expand Flatten Identity Range Reshape Shape Size Squeeze Tile
