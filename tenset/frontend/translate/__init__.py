@@ -7,12 +7,14 @@ from tenset.frontend.translate import (
     matmul,
     microsoft,
     movement,
+    pool,
     random_numbers,
     recurrent,
     reduction,
     resize,
     scatter,
     selection,
+    slicing,
 )
 from tenset.frontend.translate.site import Translator
 
@@ -24,12 +26,14 @@ TRANSLATORS: dict[str, Translator] = {
         gather,
         matmul,
         movement,
+        pool,
         recurrent,
         random_numbers,
         reduction,
         resize,
         scatter,
         selection,
+        slicing,
     )
     for name, translator in module.TRANSLATORS.items()
 }

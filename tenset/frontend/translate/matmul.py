@@ -127,6 +127,7 @@ def _einsum(site: Site) -> Tensor:
     def arranged(x: Tensor, term: str, letters: Sequence[str]) -> Tensor:
         """With these axes in this order, and summed over its others."""
         every = [*letters, *dict.fromkeys(c for c in term if c not in letters)]
+        x = x.broadcast(tuple(sizes[c] for c in term))
         x = x.view((sizes[c] for c in every), lambda *at: (at[every.index(c)] for c in term))
         total = builder.reduce("sum", x, range(len(letters), len(every)))
         return total.reshape(x.shape[: len(letters)])

@@ -12,9 +12,11 @@ from tenset.frontend.facts import current, decide, require, require_at_least, re
 from tenset.frontend.ports import dtype_name
 from tenset.frontend.stored_tensors import array_of
 from tenset.frontend.tensor import MAX_ELEMENTS, Tensor, broadcast_shape, put
-from tenset.frontend.translate.site import Site, Translator, from_front
-from tenset.program.dtype import FLOAT32, FLOAT64, INT64
-from tenset.program.expression import Expression, apply, cast, within
+from tenset.frontend.translate.axes import named, regrouped, with_axes, without_axes
+from tenset.frontend.translate.elementwise import convert
+from tenset.frontend.translate.site import Site, Translator
+from tenset.program.dtype import FLOAT32, FLOAT64, INT64, DType
+from tenset.program.expression import Expression, apply, cast
 from tenset.program.index import Index
 from tenset.program.size import (
     LARGEST,
@@ -26,6 +28,7 @@ from tenset.program.size import (
     exact_quotient,
     greatest,
     is_at_most,
+    is_below,
     is_open,
     least,
 )
@@ -97,7 +100,11 @@ def _reshape(site: Site) -> Tensor:
             chosen(is_it, x.size // others, size if is_it == 0 else greatest(size, 0))
             for is_it, size in zip(missing, shape, strict=True)
         ]
-    return x.reshape([*map(current, shape)])
+    shape = [*map(current, shape)]
+    if x.size or not is_open(*shape):
+        return x.reshape(shape)
+    require_equal(math.prod(shape), 0, f"shape {list(x.shape)} cannot be reshaped to {shape}")
+    return regrouped(site.builder, x, shape)
 
 
 def _or_copied(size: int, own: int) -> int:
@@ -118,55 +125,12 @@ def _flatten(site: Site) -> Tensor:
 
 
 def _squeeze(site: Site) -> Tensor:
-    x = site[0]
-    axes = [from_front(axis, x.rank) for axis in site.numbers(1, "axes", ())]
+    x, axes = site[0], site.numbers(1, "axes", ())
     axes = axes or [axis for axis, size in enumerate(x.shape) if decide(equal(size, 1))]
-    for axis in axes:
-        require_equal(x.shape[axis], 1, f"axis {axis} of {list(x.shape)} cannot be squeezed")
-    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in axes])
-
-
-def _unsqueeze(site: Site) -> Tensor:
-    shape, axes = list(site[0].shape), site.numbers(1, "axes")
-    for axis in sorted(from_front(axis, site[0].rank + len(axes)) for axis in axes):
-        shape.insert(axis, 1)
-    return site[0].reshape(shape)
-
-
-def _slice(site: Site) -> Tensor:
-    x, starts = site[0], site.numbers(1, "starts")
-    for start, end, axis, step in zip(
-        starts,
-        site.numbers(2, "ends"),
-        site.numbers(3, "axes", range(len(starts))),
-        site.numbers(4, "steps", [1] * len(starts)),
-        strict=True,
-    ):
-        axis = from_front(axis, x.rank)
-        if is_open(x.shape[axis], start, end, step):
-            x = x.part(axis, *map(current, _open_slice(x.shape[axis], start, end, step)))
-        else:
-            x = x.slice(axis, range(x.shape[axis])[max(start, -x.shape[axis]) : end : step])
-    return x
-
-
-def _open_slice(length: int, start: int, end: int, step: int) -> tuple[int, int, int]:
-    """The first position, the count and the step. The first means nothing where there is none."""
-    require(1 - equal(step, 0), "its step is 0")
-
-    def from_start(at: int) -> int:
-        if not is_open(at) and abs(at) >= LARGEST:
-            return length if at > 0 else -1
-        return at + length * current(below(at, 0))
-
-    if not decide(below(0, step)):
-        first = least(greatest(from_start(start), 0), length - 1)
-        return first, greatest(ceil_divide(first - greatest(from_start(end), -1), -step), 0), step
-    last = least(from_start(end), length)
-    if step == 1 and last == length and not is_open(start) and start < 0:
-        return length - least(-start, length), least(-start, length), 1
-    first = greatest(from_start(start), 0)
-    return first, greatest(ceil_divide(last - first, step), 0), step
+    for axis, flag in enumerate(named(axes, x.rank)):
+        why = f"axis {axis} of {list(x.shape)} cannot be squeezed"
+        require(either(1 - flag, equal(x.shape[axis], 1)), why)
+    return without_axes(site.builder, x, axes)
 
 
 def _pieces(x: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
@@ -184,31 +148,37 @@ def _split(site: Site) -> list[Tensor]:
     even = [each] * (count - 1) + [length - each * (count - 1)]
     if not is_open(length):
         even = [max(min(each, length - each * number), 0) for number in range(count)]
-    return _pieces(site[0], axis, site.numbers(1, "split", None) or even)
+    elif site.opset < 18:  # the parts must be equal, and should look it
+        even = [length // count] * count
+    return _pieces(site[0], axis, site.numbers(1, "split", None, count) or even)
 
 
-def _require_alike(parts: Sequence[Tensor], axis: int, unless: int = 0) -> None:
+def _require_alike(model: Tensor, parts: Sequence[Tensor], axis: int, spares: bool) -> None:
+    """It `spares` a part that has no length, whose other sizes ONNX Runtime ignores."""
     if len({(put(part.shape, axis), part.dtype) for part in parts}) > 1:
         listed = ", ".join(dict.fromkeys(f"{part.stored} {list(part.shape)}" for part in parts))
         why = f"{listed} cannot be joined along axis {axis}"
         require(len({(part.rank, part.dtype) for part in parts}) == 1, why)
-        for part in parts[1:]:
-            for a, b in zip(put(parts[0].shape, axis), put(part.shape, axis), strict=True):
-                require(either(unless, equal(a, b)), why)
+        for part in parts:
+            is_spared = equal(part.shape[axis], 0) if spares else 0
+            for a, b in zip(put(model.shape, axis), put(part.shape, axis), strict=True):
+                require(either(is_spared, equal(a, b)), why)
 
 
 def _concat(site: Site) -> Tensor:
     """An input that a graph hands back longer grows in place, where it has the room."""
     (x, *others), axis = site.tensors, site.axis()
     if x.room and x.room.axis == axis and len(others) == 1 and others[0].size:
-        _require_alike(site.tensors, axis, unless=equal(x.shape[axis], 0))
+        _require_alike(others[0], site.tensors, axis, spares=True)
         return appended(site.builder, x, others[0])
     return concatenate(site.builder, site.tensors, axis)
 
 
 def concatenate(builder: Builder, tensors: Sequence[Tensor], axis: int) -> Tensor:
     parts = [tensor for tensor in tensors if tensor.size] or tensors[:1]
-    _require_alike(parts, axis)
+    # Where every part may be empty, sparing them would leave none of the result's sizes simple.
+    model = next((part for part in parts if is_below(0, part.shape[axis])), None)
+    _require_alike(model or parts[0], parts, axis, spares=bool(model))
     if len(parts) == 1:
         return parts[0]
     if all(part.is_constant for part in parts):
@@ -231,59 +201,42 @@ def concatenate(builder: Builder, tensors: Sequence[Tensor], axis: int) -> Tenso
 
     return builder.compute(
         "concat",
-        put(parts[0].shape, axis, starts[-1]),
+        put((model or parts[0]).shape, axis, starts[-1]),
         lambda *at: choose(at, 0, len(parts)),
         builder.leading(parts).order,
     )
 
 
 def _tile(site: Site) -> Tensor:
-    x, repeats = site[0], site.numbers(1, "repeats")
+    x, repeats = site[0], site.numbers(1, "repeats", count=site[0].rank)
+    for count in repeats:
+        require_at_least(count, 0, f"its repeats are {repeats}")
     return x.view(
         (size * count for size, count in zip(x.shape, repeats, strict=True)),
         lambda *at: (index % size for index, size in zip(at, x.shape, strict=True)),
     )
 
 
-def _pad(site: Site) -> Tensor:
-    x, pads, mode = site[0], site.numbers(1, "pads"), site.attribute("mode", "constant")
-    axes = [from_front(axis, x.rank) for axis in site.numbers(3, "axes", range(x.rank))]
-    befores, shape = [0] * x.rank, list(x.shape)
-    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        shape[axis] += before + after
-        x = x.slice(axis, range(max(-before, 0), x.shape[axis] + min(after, 0)))
-        befores[axis] = max(before, 0)
-    if tuple(shape) == x.shape:
-        return x
-    given = site.optional(2)
-    default = site.builder.constant(site.attribute("value", 0), x.dtype)
-    fill = given if given and given.size else default
-    if not x.size:
-        return fill.reshape(()).broadcast(tuple(shape))
+def _diagonal(x: Tensor, k: int) -> int:
+    """`k`, kept so near the matrix that it can be added to an index."""
+    if is_open(*x.shape[-2:]) and not is_open(k) and abs(k) < LARGEST // 2:
+        return k
+    return greatest(-x.shape[-2], least(k, x.shape[-1]))
 
-    def source(index: Index, size: int) -> Index:
-        if mode == "constant" or (index.range[0] >= 0 and index.range[1] < size):
-            return index
-        if mode == "edge" or size == 1:
-            return index.at_least(0).at_most(size - 1)
-        if mode == "wrap":
-            return index % size
-        if index.range[0] <= -size or index.range[1] > 2 * (size - 1):
-            index %= 2 * (size - 1)
-        return index.at_least(0).at_most(size - 1) * 2 - index
 
-    def element(*at: Index) -> Expression:
-        inner = [source(at[axis] - befores[axis], size) for axis, size in enumerate(x.shape)]
-        if mode != "constant":
-            return x(*inner)
-        return apply("if", within(inner, x.shape), x(*inner), fill.reshape(())())
-
-    return site.builder.compute("padded", tuple(shape), element, x.order)
+def _eye_like(site: Site) -> Tensor:
+    x, k = site[0], site.attribute("k", 0)
+    require(x.rank == 2, f"its input is {list(x.shape)}, not a matrix")
+    dtype = dtype_name(code) if (code := site.attribute("dtype", 0)) else x.declared
+    if not is_open(*x.shape):
+        return site.builder.constant(np.eye(x.shape[0], x.shape[1], k=k), dtype)
+    ones = site.builder.compute("eye", x.shape, lambda i, j: apply("eq", i + _diagonal(x, k), j))
+    return convert(site.builder, ones, DType(dtype))
 
 
 def _trilu(site: Site) -> Tensor:
     x = site[0]
-    k = max(-x.shape[-2], min(site.numbers(1, "k", [0])[0], x.shape[-1]))
+    k = _diagonal(x, site.numbers(1, "k", [0], 1)[0])
 
     def element(*at: Index) -> Expression:
         pair = (at[-2] + k, at[-1]) if site.attribute("upper", 1) else (at[-1], at[-2] + k)
@@ -304,7 +257,12 @@ def _depth_to_space(site: Site) -> Tensor:
 
 def _space_to_depth(site: Site) -> Tensor:
     (n, c, h, w), block = site[0].shape, site.attribute("blocksize")
-    x = site[0].reshape((n, c, h // block, block, w // block, block))
+    for size in (h, w):
+        require_equal(size % block, 0, f"{list(site[0].shape)} has no whole blocks of {block}")
+    x = site[0].view(
+        (n, c, h // block, block, w // block, block),
+        lambda *at: (*at[:2], at[2] * block + at[3], at[4] * block + at[5]),
+    )
     order = (0, 3, 5, 1, 2, 4) if site.attribute("mode", "DCR") == "DCR" else (0, 1, 3, 5, 2, 4)
     return x.transpose(order).reshape((n, c * block * block, h // block, w // block))
 
@@ -347,12 +305,8 @@ TRANSLATORS: dict[str, Translator] = {
     "ConstantOfShape": _constant_of_shape,
     "DepthToSpace": _depth_to_space,
     "Expand": _expand,
-    "EyeLike": lambda site: site.builder.constant(
-        np.eye(site[0].shape[0], site[0].shape[1], k=site.attribute("k", 0)),
-        dtype_name(code) if (code := site.attribute("dtype", 0)) else site[0].declared,
-    ),
+    "EyeLike": _eye_like,
     "Flatten": _flatten,
-    "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
     "SequenceAt": lambda site: _sequence(site)[site.value(1, "position").item()],
@@ -364,7 +318,6 @@ TRANSLATORS: dict[str, Translator] = {
         site[0].shape[site.attribute("start", 0) : site.attribute("end", None)]
     ),
     "Size": lambda site: site.builder.sizes([site[0].size], ()),
-    "Slice": _slice,
     "SpaceToDepth": _space_to_depth,
     "Split": _split,
     "SplitToSequence": _split_to_sequence,
@@ -372,5 +325,5 @@ TRANSLATORS: dict[str, Translator] = {
     "Tile": _tile,
     "Transpose": lambda site: site[0].transpose(site.attribute("perm", range(site[0].rank)[::-1])),
     "Trilu": _trilu,
-    "Unsqueeze": _unsqueeze,
+    "Unsqueeze": lambda site: with_axes(site.builder, site[0], site.numbers(1, "axes")),
 }

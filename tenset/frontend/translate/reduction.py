@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from tenset.frontend.builder import Builder, Element
+from tenset.frontend.facts import require, require_equal
 from tenset.frontend.ports import dtype_name
 from tenset.frontend.tensor import Tensor, put
+from tenset.frontend.translate.axes import flags_by_axis, selected, viewed, without_axes
 from tenset.frontend.translate.elementwise import (
     absolute,
     add,
@@ -25,7 +27,7 @@ from tenset.frontend.translate.site import Site, Translator, from_front
 from tenset.program.dtype import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from tenset.program.expression import Expression, all_of, apply, cast, within
 from tenset.program.index import Index
-from tenset.program.size import greatest
+from tenset.program.size import below, either, equal, greatest, is_open
 
 Axes = Sequence[int]
 Reduction = Callable[[Builder, Tensor, Axes], Tensor]
@@ -97,17 +99,27 @@ def _log_sum_exp(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
 
 
 def _without(site: Site, x: Tensor, axes: Axes) -> Tensor:
-    if site.attribute("keepdims", 1):
-        return x
-    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in axes])
+    return x if site.attribute("keepdims", 1) else without_axes(site.builder, x, axes)
 
 
 def _reduce(reduction: Reduction, site: Site) -> Tensor:
-    x = site[0]
-    axes = sorted({from_front(axis, x.rank) for axis in site.numbers(1, "axes", ())})
+    x, axes = site[0], site.numbers(1, "axes", ())
+    if is_open(*axes):
+        return _without(site, _over_open_axes(reduction, site.builder, x, axes), axes)
+    axes = sorted({from_front(axis, x.rank) for axis in axes})
     if not axes and not site.attribute("noop_with_empty_axes", 0):
         axes = list(range(x.rank))
     return _without(site, reduction(site.builder, x, axes), axes)
+
+
+def _over_open_axes(reduction: Reduction, builder: Builder, x: Tensor, axes: Axes) -> Tensor:
+    """Each axis becomes two, one that stays and one that is reduced. One of them has length 1."""
+    flags = [either(*each) for each in flags_by_axis(axes, x.rank, may_repeat=True)]
+    pairs = list(zip(flags, x.shape, strict=True))
+    kept = [selected([flag], [1], size) for flag, size in pairs]
+    reduced = [selected([flag], [size], 1) for flag, size in pairs]
+    both = viewed(builder, x, kept + reduced, lambda *at: map(Index.__add__, at, at[x.rank :]))
+    return reduction(builder, both, range(x.rank, 2 * x.rank)).reshape(kept)
 
 
 def _global_pool(reduction: Reduction, site: Site) -> Tensor:
@@ -121,8 +133,6 @@ def _position_of(builder: Builder, x: Tensor, axis: int, reducer: str, last: boo
     its length, or else -1.
     """
     length, worst = x.shape[axis], -math.inf if reducer == "max" else math.inf
-    if not length:
-        raise ValueError("it searches an empty axis")
 
     def number(v: Expression) -> Expression:
         return select(apply("eq", v, v), v, worst) if x.dtype.is_float else v
@@ -142,6 +152,8 @@ def _position_of(builder: Builder, x: Tensor, axis: int, reducer: str, last: boo
 
 def _arg(reducer: str, site: Site) -> Tensor:
     axis, last = site.axis(0), site.attribute("select_last_index", 0)
+    is_unasked = either(*(equal(size, 0) for size in put(site[0].shape, axis)))
+    require(either(below(0, site[0].shape[axis]), is_unasked), "it searches an empty axis")
 
     def position(v: Expression) -> Expression:
         is_off = apply("eq", v, site[0].shape[axis] if last else -1)
@@ -195,7 +207,22 @@ def _standardize(site: Site, x: Tensor, axes: Axes) -> tuple[Tensor, Tensor, Ten
     return builder.map("normalized", div, centered, deviation), mean, deviation
 
 
+def _require_fit(x: Tensor, *factors: Tensor | None) -> None:
+    """They broadcast only towards `x`, which teaches more than broadcasting both ways."""
+    for factor in filter(None, factors):
+        if is_open(*x.shape, *factor.shape):
+            factor.broadcast(x.shape)
+
+
+def _require_channels(x: Tensor, *factors: Tensor) -> None:
+    for factor in factors:
+        if x.rank > 1 and factor.rank and is_open(x.shape[1], factor.shape[0]):
+            why = f"shape {list(x.shape)} does not have {factor.shape[0]} channels"
+            require_equal(x.shape[1], factor.shape[0], why)
+
+
 def _layer_norm(site: Site) -> list[Tensor]:
+    _require_fit(site[0], site[1], site.optional(2))
     x, mean, deviation = _standardize(site, site[0], range(site.axis(-1), site[0].rank))
     inverse = site.builder.map("reciprocal", partial(div, 1), deviation)
     stash = DType(dtype_name(site.attribute("stash_type", 1)))
@@ -205,6 +232,7 @@ def _layer_norm(site: Site) -> list[Tensor]:
 
 def _rms_norm(site: Site) -> Tensor:
     builder, x = site.builder, site[0]
+    _require_fit(x, site[1])
     root = _deviation(site, _mean_square(builder, x, range(site.axis(-1), x.rank)))
     return builder.map("normalized", lambda v, r, s: mul(cast(v / r, s.dtype), s), x, root, site[1])
 
@@ -213,6 +241,10 @@ def _group_norm(site: Site) -> Tensor:
     """Instance normalization too, with a group for each channel."""
     x = site[0]
     groups = site.attribute("num_groups", x.shape[1])
+    if site.node.op_type == "InstanceNormalization" or site.opset >= 21:
+        _require_channels(x, site[1], site[2])
+    if not x.size:
+        return x
     grouped = x.reshape(put(x.shape, 1, groups, x.shape[1] // groups))
     result = _standardize(site, grouped, range(2, grouped.rank))[0]
     scale, shift = (
@@ -221,17 +253,35 @@ def _group_norm(site: Site) -> Tensor:
     return scale_and_shift(site.builder, result, scale, shift).reshape(x.shape)
 
 
-def _batch_norm(site: Site) -> Tensor:
-    if site.attribute("training_mode", 0):
-        raise ValueError("it is in training mode")
+def _batch_norm(site: Site) -> Tensor | list[Tensor]:
     builder, x = site.builder, site[0]
+    _require_channels(x, *site.tensors[1:])
     gamma, beta, mean, variance = (
         convert(builder, each, x.dtype).reshape(each.shape + (1,) * (x.rank - 1 - each.rank))
         for each in site.tensors[1:]
     )
+    if site.attribute("training_mode", 0):
+        return _batch_norm_in_training(site, gamma, beta)
     scale = builder.map("scale", lambda g, d: g * (1 / d), gamma, _deviation(site, variance))
     shift = builder.map("shift", lambda b, m, s: b - m * s, beta, mean, scale)
     return folded_scale_and_shift(builder, x, scale, shift)
+
+
+def _batch_norm_in_training(site: Site, gamma: Tensor, beta: Tensor) -> list[Tensor]:
+    """By the batch's own mean and variance, which also move the running ones."""
+    builder, x, momentum = site.builder, site[0], site.attribute("momentum", 0.9)
+    axes = [axis for axis in range(x.rank) if axis != 1]
+    normalized, mean, _ = _standardize(site, x, axes)
+    variance = _mean_square(builder, builder.map("centered", sub, x, mean), axes)
+
+    def moved(old: Expression, new: Expression) -> Expression:
+        return add(mul(old, momentum), mul(cast(new, old.dtype), 1 - momentum))
+
+    running = (
+        builder.map("running", moved, old, new.reshape(old.shape))
+        for old, new in ((site[3], mean), (site[4], variance))
+    )
+    return [scale_and_shift(builder, normalized, gamma, beta), *running]
 
 
 def _lp_norm(site: Site) -> Tensor:
@@ -260,10 +310,13 @@ def _local_response_norm(site: Site) -> Tensor:
 
 def _cumulative(reducer: str, site: Site) -> Tensor:
     builder, x = site.builder, site[0]
-    axis = from_front(site.value(1, "axis").item(), x.rank)
+    (axis,) = site.numbers(1, "axis", count=1)
+    axis = from_front(axis, x.rank)
     length = x.shape[axis]
-    direction = range(length)[:: -1 if site.attribute("reverse", 0) else 1]
-    x = terms = x.slice(axis, direction)
+    if not x.size:
+        return x
+    direction = (length - 1, length, -1) if site.attribute("reverse", 0) else (0, length, 1)
+    x = terms = x.part(axis, *direction)
     if site.attribute("exclusive", 0):
 
         def earlier(*at: Index) -> Expression:
@@ -271,7 +324,7 @@ def _cumulative(reducer: str, site: Site) -> Tensor:
             return apply("if", less(0, at[axis]), before, int(reducer == "prod"))
 
         x = builder.compute("shifted", x.shape, earlier, x.order)
-    return builder.routine(f"running_{reducer}", x, axis, length).slice(axis, direction)
+    return builder.routine(f"running_{reducer}", x, axis, length).part(axis, *direction)
 
 
 _REDUCTIONS: dict[str, Reduction] = {

@@ -10,8 +10,10 @@ import numpy as np
 import onnx
 
 from tenset.frontend.builder import Builder
-from tenset.frontend.facts import decided
+from tenset.frontend.facts import decide, require_equal
 from tenset.frontend.tensor import Tensor
+from tenset.frontend.translate.axes import flags_of
+from tenset.frontend.translate.elements import integers_of
 from tenset.program.dtype import FLOAT64
 from tenset.program.size import is_open
 
@@ -62,14 +64,18 @@ class Site:
             raise NotImplementedError(f"its input `{name}` depends on the data")
         return self[number].value
 
-    def numbers(self, number: int, name: str, default: Any = _REQUIRED) -> Any:
+    def numbers(
+        self, number: int, name: str, default: Any = _REQUIRED, count: int | None = None
+    ) -> Any:
         """A list that is an attribute in old opsets, and an input in new ones. Integers that
-        depend on the data come as open sizes."""
-        if self.optional(number) is None:
+        depend on the data come as open sizes. An input of open length must have `count`."""
+        if (x := self.optional(number)) is None:
             return self.attribute(name, default)
-        if self[number].dtype.is_float:
+        if count is not None and is_open(x.size):
+            require_equal(x.size, count, f"its input `{name}` must have {count} elements")
+        if x.dtype.is_float:
             return self.value(number, name).reshape(-1).tolist()
-        return self.builder.read(self[number])
+        return integers_of(self.builder, x)
 
     def axis(self, default: Any = _REQUIRED, rank: int | None = None) -> int:
         return from_front(self.attribute("axis", default), self[0].rank if rank is None else rank)
@@ -80,8 +86,5 @@ Translator = Callable[[Site], Tensor | Sequence[Value]]
 
 def from_front(axis: int, rank: int) -> int:
     """An axis that is open has its node translated once for each."""
-    if is_open(axis) and rank:
-        axis = decided(axis, range(-rank, rank), f"there is no such axis among {rank}")
-    if not rank or not -rank <= axis < rank:
-        raise ValueError(f"there is no axis {axis} among {rank}")
-    return axis % rank
+    flags = flags_of(axis, rank)
+    return next((each for each in range(rank - 1) if decide(flags[each])), rank - 1)
