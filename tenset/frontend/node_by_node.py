@@ -14,6 +14,8 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper
 
+from tenset.frontend.microsoft_operators import is_microsoft
+from tenset.frontend.microsoft_reference import lacks_cpu_kernel, output_infos, stand_in_results
 from tenset.frontend.nodes import (
     domain_of,
     initializers_of,
@@ -27,6 +29,7 @@ from tenset.frontend.stored_tensors import array_of
 from tenset.program.dtype import HALVES
 
 _IR_VERSION = 10
+_SMALL_BYTES, _MOST_SESSIONS = 1024, 64
 # In float32 their sums drift, by several percent over millions of equal terms. LogSoftmax's does
 # too, but in float64 ONNX Runtime gives it nothing under -46.
 _SUMS = frozenset(
@@ -53,10 +56,13 @@ class NodeRunner:
     opsets: Mapping[str, int]
     functions: Sequence[onnx.FunctionProto] = ()
     left_to_onnx: set[str] = field(default_factory=set)  # operators that `onnx.reference` has run
+    _sessions: dict[bytes, Any] = field(default_factory=dict)
 
     def __call__(self, node: NodeProto, values: Values) -> list[Any]:
         """The node's outputs that have a name."""
         feed = {name: values[name] for name in names_read(node) if name in values}
+        if lacks_cpu_kernel(node, feed):
+            return stand_in_results(node, feed, self)
         first = feed.get(node.input[0]) if node.input else None
         dtype = np.dtype(object if domain_of(node) else getattr(first, "dtype", object))
         is_float = dtype.kind == "f"
@@ -94,11 +100,15 @@ class NodeRunner:
         ]
 
     def _run(self, node: NodeProto, feed: Values, prefers_onnx: bool = False) -> list[Any]:
+        is_constant = node.op_type == "Constant" and not domain_of(node)
+        if is_constant and [each.name for each in node.attribute] == ["value"]:
+            return [array_of(node.attribute[0].t)]
+        node, feed = _anonymous(node, feed)
         graph = helper.make_graph(
             [node],
             "node",
             [helper.make_value_info(name, _type_of(value)) for name, value in feed.items()],
-            [onnx.ValueInfoProto(name=name) for name in node.output if name],
+            output_infos(node),
         )
         causes = []
         for opsets in (self.opsets, self._oldest_opsets(node)):
@@ -110,12 +120,22 @@ class NodeRunner:
                 with suppress(Exception):  # NumPy widens some sums
                     return [self._by_onnx(model, feed)[0].astype(feed[node.input[0]].dtype)]
             try:
-                return list(open_session(model, 1, is_optimized=False).run(None, dict(feed)))
+                return list(self._session(model).run(None, dict(feed)))
             except Exception as error:  # ONNX Runtime's errors share no narrower base
                 causes.append(error)
         with suppress(Exception):
             return self._by_onnx(model, feed)
         raise NoReference(" ".join(str(causes[0]).split()))
+
+    def _session(self, model: onnx.ModelProto) -> Any:
+        """Opening one takes far longer than running a node of shape arithmetic."""
+        if model.ByteSize() > _SMALL_BYTES:
+            return open_session(model, 1, is_optimized=False)
+        if (key := model.SerializeToString()) not in self._sessions:
+            if len(self._sessions) >= _MOST_SESSIONS:
+                del self._sessions[next(iter(self._sessions))]
+            self._sessions[key] = open_session(model, 1, is_optimized=False)
+        return self._sessions[key]
 
     def _by_onnx(self, model: onnx.ModelProto, feed: Values) -> list[Any]:
         outputs = _by_onnx(model, feed)
@@ -132,7 +152,25 @@ class NodeRunner:
         return {**self.opsets, domain: max(since, min(version, 7))}
 
 
+def _anonymous(node: NodeProto, feed: Values) -> tuple[NodeProto, Values]:
+    """Nodes that differ only in names become one. A subgraph names what it reads."""
+    if any(each.HasField("g") for each in node.attribute) or node.op_type.startswith("Random"):
+        return node, feed
+    names = {name: f"v{at}" for at, name in enumerate((*node.input, *node.output)) if name}
+    twin = NodeProto(
+        op_type=node.op_type,
+        domain=node.domain,
+        overload=node.overload or None,
+        attribute=node.attribute,
+        input=[names.get(name, "") for name in node.input],
+        output=[names.get(name, "") for name in node.output],
+    )
+    return twin, {names[name]: value for name, value in feed.items()}
+
+
 def _type_of(value: Any) -> onnx.TypeProto:
+    if value is None:
+        return helper.make_optional_type_proto(_type_of(np.zeros(0, np.float32)))
     if isinstance(value, list):
         like = value[0].dtype if value else np.dtype(np.float32)
         element = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(like), None)
@@ -176,6 +214,8 @@ class NodeByNode:
         like: list[list[int]] = [[] for _ in node.output]
         if node.op_type in _READ_TYPES:
             halves = [name for name in halves if name == node.input[_READ_TYPES[node.op_type]]]
+        elif halves and is_microsoft(node):
+            halves, like = [], typed_like(node, 1)
         elif halves and not (domain_of(node) or any(each.HasField("g") for each in node.attribute)):
             halves, like = [], typed_like(node, self.runner.opsets[""])
         feed = {**values, **{name: self.declared(name, values[name]) for name in halves}}
@@ -187,10 +227,7 @@ class NodeByNode:
 
     def steps(self, inputs: Values) -> Iterator[tuple[NodeProto, dict[str, Any]]]:
         """Each node that an output needs, with the values so far that are still of use."""
-        outputs = [value.name for value in self._graph.output]
-        nodes = needed_nodes(self._graph.node, outputs)[0]
-        last_use = {name: node for node in nodes for name in (*node.output, *names_read(node))}
-        stored, values = initializers_of(self._graph), dict(inputs)
+        values = dict(inputs)
         for value in self._graph.input:
             if value.name in inputs:  # a bfloat16 comes as its bits
                 dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
@@ -198,6 +235,15 @@ class NodeByNode:
                 values[value.name] = self._held(
                     value.name, given.view(dtype) if dtype.name in HALVES else given
                 )
+        yield from self._steps(self._graph, values)
+
+    def _steps(
+        self, graph: onnx.GraphProto, values: dict[str, Any]
+    ) -> Iterator[tuple[NodeProto, dict[str, Any]]]:
+        """The nodes of the branch that an If takes stand in its place."""
+        outputs = [value.name for value in graph.output]
+        nodes, stored = needed_nodes(graph.node, outputs)[0], initializers_of(graph)
+        last_use = {name: node for node in nodes for name in (*node.output, *names_read(node))}
         values |= {name: array_of(stored[name]) for name in outputs if name in stored}
         yield NodeProto(), values  # an output may need no node
         for node in nodes:
@@ -205,8 +251,16 @@ class NodeByNode:
             values |= {
                 name: self._held(name, array_of(stored[name])) for name in names & stored.keys()
             }
-            values |= self._results(node, values)
-            yield node, values
+            if node.op_type == "If" and not domain_of(node):
+                side = "then_branch" if values[node.input[0]].all() else "else_branch"
+                branch, inner = helper.get_node_attr_value(node, side), dict(values)
+                yield from self._steps(branch, inner)
+                for name, result in zip(node.output, branch.output, strict=True):
+                    values[name] = self._held(name, self.declared(result.name, inner[result.name]))
+                yield NodeProto(), values
+            else:
+                values |= self._results(node, values)
+                yield node, values
             for name in names.union(node.output).difference(outputs):
                 if last_use[name] is node:
                     values.pop(name, None)

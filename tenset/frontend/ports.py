@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 from tenset.errors import TensetError
+from tenset.frontend.microsoft_operators import CACHE_AXIS, caches_of
 from tenset.frontend.nodes import initializers_of
 from tenset.frontend.tensor import MAX_ELEMENTS
 from tenset.program.dtype import DType
@@ -112,9 +113,11 @@ def growing_axes(graph: onnx.GraphProto, inputs: Sequence[Port]) -> dict[str, in
         for node in reversed(inner.node):
             if node.op_type == "Identity" and node.output[0] in outputs:
                 outputs.add(node.input[0])
-            elif node.op_type == "Concat" and len(node.input) == 2 and node.output[0] in outputs:
-                port = ports.get(node.input[0])
+            pairs, axis = list(caches_of(node)), CACHE_AXIS
+            if node.op_type == "Concat" and len(node.input) == 2:
+                pairs = [(node.input[0], node.output[0])]
                 axis = next((each.i for each in node.attribute if each.name == "axis"), 0)
+            for port in (ports.get(past) for past, present in pairs if present in outputs):
                 if port and -len(port.shape) <= axis < len(port.shape):
                     can_grow = is_open(port.shape[axis]) and 0 not in port.shape
                     if can_grow and not DType(port.dtype).is_half:

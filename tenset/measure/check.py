@@ -1,7 +1,7 @@
 """Hold a network's outputs to a reference's, and say what was compared with what."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from types import MappingProxyType
@@ -15,6 +15,7 @@ from tenset.frontend.nodes import initializers_of, label_of
 from tenset.frontend.source import ModelSource
 from tenset.frontend.value_types import types_behind
 from tenset.measure.reference import (
+    TOLERANCE,
     CannotLoad,
     ExampleInput,
     Reference,
@@ -23,6 +24,7 @@ from tenset.measure.reference import (
     open_reference,
     relative_error,
 )
+from tenset.measure.single_nodes import Verdict
 from tenset.measure.tolerance import tolerance_for
 from tenset.program.dtype import DType
 from tenset.runtime.ports import Port
@@ -36,6 +38,8 @@ class Comparison(NamedTuple):
     reference: str
     unchecked: list[str]  # the outputs in which the reference has no finite number
     tolerance: float  # that the error is held to
+    excuse: str = ""  # for a user, why single nodes were compared in place of the outputs
+    cause: str = "has only NaN or infinity"  # of the reference, in those that are unchecked
 
     @property
     def fails(self) -> bool:
@@ -50,9 +54,17 @@ class Comparison(NamedTuple):
         """For a user, what was not compared."""
         subject = "Nothing was compared" if self.error is None else "Not all was compared"
         return (
-            f"{subject}: the reference has only NaN or infinity in "
+            f"{subject}: the reference {self.cause} in "
             f"{', '.join(map(repr, self.unchecked))}; give other inputs with --example-input"
         ) * bool(self.unchecked)
+
+
+def worst_of(comparisons: Sequence[Comparison]) -> Comparison:
+    """An output is unchecked only if it is so in all."""
+    worst = max(comparisons, key=lambda each: -1 if each.error is None else each.error)
+    unchecked = [x for x in worst.unchecked if all(x in each.unchecked for each in comparisons)]
+    excused = next((each for each in comparisons if each.excuse), worst)
+    return worst._replace(unchecked=unchecked, excuse=excused.excuse, reference=excused.reference)
 
 
 class Check:
@@ -73,6 +85,8 @@ class Check:
         self.expected: list[np.ndarray] = []
         self.is_random = False  # whether the inputs are
         self.peer_seconds = 0.0  # of one cold run
+        self.nodes: Verdict | None = None  # once they have been checked one by one
+        self.drift = 0.0  # the most that a few roundings have moved the outputs
 
     def peer(self) -> Reference | None:
         """ONNX Runtime with all its optimizations, which speed is compared with."""
@@ -133,22 +147,27 @@ class Check:
 
     def takes(self, inputs: Mapping[str, np.ndarray]) -> bool:
         """Whether the reference runs on them, and gives some number."""
-        feed, peer = {**inputs, **self._input_values}, self.peer()
         try:
-            outputs = peer(feed) if peer else NodeByNode(self.source.load())(feed)
-        except (TensetError, NoReference):
+            self.use(dict(inputs), insists=False)
+        except TensetError:
             return False
-        return not all(map(_is_blank, outputs))
+        return not all(map(_is_blank, self.expected))
 
-    def use(self, inputs: dict[str, np.ndarray]) -> None:
-        self.inputs, refusal = inputs, None
+    def use(self, inputs: dict[str, np.ndarray], insists: bool = True) -> None:
+        """If it `insists`, inputs that ONNX Runtime refuses go to the other reference."""
+        if self.expected and [*map(id, inputs.values())] == [*map(id, self.inputs.values())]:
+            return
+        self.inputs, self.expected, refusal = inputs, [], None
         if peer := self.peer():
             try:
                 start = time.perf_counter()
                 self.expected = peer(self.feed)
                 self.peer_seconds = time.perf_counter() - start
+                self._reference, self._is_careful = ONNX_RUNTIME, False
                 return
             except TensetError as error:
+                if not insists:
+                    raise
                 refusal = error
         try:
             self.expected, self._reference = self._careful()
@@ -168,12 +187,20 @@ class Check:
             name += f", with onnx.reference for {', '.join(others)}"
         return outputs, name
 
-    def compare(self, outputs: Sequence[np.ndarray], names: Sequence[str]) -> Comparison:
-        error, tolerance = self._judge(outputs, self.expected, names)
-        if error > tolerance and not self._is_careful:
+    def compare(
+        self, outputs: Sequence[np.ndarray], names: Sequence[str], ignored: Collection[str] = ()
+    ) -> Comparison:
+        def judged(expected: Sequence[np.ndarray]) -> tuple[float, float]:
+            rows = [
+                row for row in zip(outputs, expected, names, strict=True) if row[2] not in ignored
+            ]
+            return self._judge(*zip(*rows, strict=True)) if rows else (0.0, TOLERANCE)
+
+        error, tolerance = judged(self.expected)
+        if error > max(tolerance, self.drift) and not self._is_careful:
             with suppress(NoReference):
                 expected, reference = self._careful()
-                second, allowed = self._judge(outputs, expected, names)
+                second, allowed = judged(expected)
                 if second <= allowed:
                     self._note(
                         f"{ONNX_RUNTIME}'s own outputs are off by {error:.2g} of the largest, as "
@@ -207,7 +234,7 @@ class Check:
         reference = NodeByNode(self.source.load())
         with suppress(NoReference):
             for node, known in reference.steps(self.feed):
-                names = [*filter(values.__contains__, node.output)]
+                names = [x for x in node.output if x in values and x in known]
                 expected = [reference.declared(name, known[name]) for name in names]
                 error, tolerance = self._judge([values[name] for name in names], expected, names)
                 if error > tolerance:

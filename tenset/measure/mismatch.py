@@ -1,24 +1,43 @@
-"""Refuse a network whose outputs are not the reference's, and name the first node that differs."""
+"""Refuse a network whose outputs are not the reference's, and name the first node that differs.
 
-from collections.abc import Callable, Sequence
+Outputs that are random, or in which rounding has grown, get a second chance in three steps: each
+node alone is the reference's (`single_nodes`), each compiled kernel is NumPy's (`lockstep`), and a
+few roundings do move the outputs that far (`rounding`).
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NoReturn
 
 import numpy as np
 
 from tenset.backend.executable import Executable
 from tenset.errors import TensetError
 from tenset.frontend.importer import import_network
-from tenset.frontend.interpret import Interpreter, interpret
+from tenset.frontend.interpret import Refused, interpret
 from tenset.frontend.network import Network
-from tenset.measure.check import Check, Comparison
-from tenset.measure.jit import run_in_process
-from tenset.measure.reference import relative_error
+from tenset.frontend.node_by_node import NoReference
+from tenset.measure.check import ONNX_RUNTIME, Check, Comparison
+from tenset.measure.lockstep import first_wrong_kernel
+from tenset.measure.rounding import drift_of, is_explained, random_outputs
+from tenset.measure.samples import describe
+from tenset.measure.single_nodes import check_nodes
+from tenset.program.size import symbols_of
+from tenset.runtime.library import Library
+
+_IMPORT = "the imported network"
 
 
 def check_import(check: Check, network: Network) -> Comparison:
-    outputs = interpret(network, [*check.inputs.values()])
-    return _checked(
-        check, network, outputs, "the imported network", lambda _: _first_imported(check, network)
-    )
+    try:
+        outputs = interpret(network, [*check.inputs.values()])
+    except Refused as refusal:
+        raise TensetError(
+            f"{check.source.name}: {refusal}; give other inputs with --example-input"
+        ) from None
+    check.nodes = None  # these inputs take another path than any before
+    return check_outputs(check, network, outputs, _IMPORT)
 
 
 def check_outputs(
@@ -26,61 +45,95 @@ def check_outputs(
     network: Network,
     outputs: Sequence[np.ndarray],
     what: str,
-    executable: Executable | None = None,
+    compiled: Executable | Library | None = None,
 ) -> Comparison:
-    """`executable` gave them, and can run here."""
+    """`compiled` gave them, and can run here."""
+    inputs, random = [*check.inputs.values()], random_outputs(network)
+    comparison = check.compare(outputs, [port.name for port in network.outputs], random)
+    if not (comparison.fails or random):
+        return comparison
 
-    def first_difference(tolerance: float) -> str:
-        return _first_compiled(check, network, executable, tolerance) if executable else ""
-
-    return _checked(check, network, outputs, what, first_difference)
-
-
-def _checked(
-    check: Check,
-    network: Network,
-    outputs: Sequence[np.ndarray],
-    what: str,
-    first_difference: Callable[[float], str],
-) -> Comparison:
-    comparison = check.compare(outputs, [port.name for port in network.outputs])
-    if comparison.fails:
-        node = first_difference(comparison.tolerance)
+    def refuse(error: float, node: str) -> NoReturn:
+        at = f" at {describe(network, inputs)}" * network.has_open_inputs
         advice = (
             "; if random inputs make this network unstable, give real ones with --example-input"
-            if check.is_random
-            else "; see if it magnifies rounding, or is a known difference in docs/onnx.md"
+            if check.is_random and not node
+            else "; see if it is a known difference in docs/onnx.md"
         )
         raise TensetError(
-            f"{check.source.name}: {what} differs from {comparison.reference} by "
-            f"{comparison.error:.2g} of the largest output, and {comparison.tolerance:g} is allowed"
+            f"{check.source.name}: {what}{at} differs from {comparison.reference} by "
+            f"{comparison.error if comparison.fails else error:.2g} of the largest output, and "
+            f"{comparison.tolerance:g} is allowed"
             + f"; the first node that differs is {node}" * bool(node)
             + advice
         )
-    return comparison
+
+    if compiled and (stray := first_wrong_kernel(network, inputs, compiled)):
+        refuse(*stray)
+    if not _have_like_shapes(network, outputs, check.expected):
+        refuse(math.inf, "")
+    is_rounding = comparison.fails and _is_rounding(check, network, comparison.error or 0)
+    is_wrong = comparison.fails and not is_rounding
+    if is_wrong or not check.nodes:
+        try:
+            check.nodes = check_nodes(check.source.load(), check.feed)
+        except NoReference:
+            if comparison.fails:
+                refuse(math.inf, "")
+            unchecked = [*comparison.unchecked, *sorted(random)]
+            return comparison._replace(unchecked=unchecked, cause="has random numbers")
+    if check.nodes.wrong or is_wrong:
+        refuse(check.nodes.error, check.nodes.wrong or _first_imported(check, network))
+    why = "Rounding grows through the network" if is_rounding else "The outputs are random"
+    skipped = f"; {check.nodes.unchecked} cannot run alone, and were left out"
+    return comparison._replace(
+        error=max(check.nodes.error, 0 if is_rounding else comparison.error or 0),
+        reference=f"{ONNX_RUNTIME} node by node",
+        tolerance=math.inf,
+        excuse=f"{why}, so {check.nodes.checked} nodes were checked one by one, each on the "
+        "reference's activations" + skipped * bool(check.nodes.unchecked),
+    )
+
+
+def _have_like_shapes(
+    network: Network, outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]
+) -> bool:
+    """But for the sizes that depend on data."""
+    known = symbols_of(*(size for port in network.inputs for size in port.shape))
+    numbers = {symbol.number for symbol in known}
+    return all(
+        ours.ndim == theirs.ndim
+        and all(
+            a == b or any(symbol.number not in numbers for symbol in symbols_of(size))
+            for size, a, b in zip(port.shape, ours.shape, theirs.shape, strict=True)
+        )
+        for port, ours, theirs in zip(network.outputs, outputs, expected, strict=True)
+    )
+
+
+def _is_rounding(check: Check, network: Network, error: float) -> bool:
+    """A drift that was seen before counts again, unless it is a change of shape or a NaN."""
+    if is_explained(error, check.drift):
+        return True
+    drift = drift_of(network, [*check.inputs.values()], error)
+    check.drift = max(check.drift, drift if math.isfinite(drift) else 0)
+    return is_explained(error, drift)
 
 
 def _first_imported(check: Check, network: Network) -> str:
-    shapes = {port.name: port.shape for port in network.inputs}
-    whole = import_network(check.source.load(), check.source.name, shapes, keeps_all=True)
-    names, values = (
-        (port.name for port in whole.outputs),
-        interpret(whole, [*check.inputs.values()]),
-    )
-    return check.first_difference(dict(zip(names, values, strict=True)))
-
-
-def _first_compiled(
-    check: Check, network: Network, executable: Executable, tolerance: float
-) -> str:
-    """The import has passed, so its own values tell which kernel is the first to stray."""
-    inputs = [*check.inputs.values()]
-    stages = [node.graph.output for node in network.nodes]
-    likes = [(stage.shape, stage.dtype.storage.name) for stage in stages]
-    results = run_in_process(executable).trace(inputs, likes)
-    for (node, *_, expected), result in zip(Interpreter(network, inputs), results, strict=True):
-        numbers = node.graph.output.dtype.from_storage
-        if node.origins and relative_error([numbers(result)], [numbers(expected)]) > tolerance:
-            *earlier, last = node.origins
-            return last + f", or {', '.join(earlier)} in the same kernel" * bool(earlier)
+    """Every node is right alone, so this looks for the first that is wrong among the others."""
+    shapes = {
+        port.name: [
+            range(symbol.low, symbol.high + 1) if (symbol := next(iter(symbols_of(x)), None)) else x
+            for x in port.shape
+        ]
+        for port in network.inputs
+    }
+    fixed = {name: value.item() for name, value in network.input_values.items()}
+    with suppress(TensetError):
+        model, source = check.source.load(), check.source.name
+        whole = import_network(model, source, shapes, None, fixed, keeps_all=True)
+        values = interpret(whole, [*check.inputs.values()])
+        names = (port.name for port in whole.outputs)
+        return check.first_difference(dict(zip(names, values, strict=True)))
     return ""

@@ -8,13 +8,24 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tenset.backend.executable import Executable
+from tenset.runtime.library import Library
 
 if TYPE_CHECKING:
     from tenset.measure.check import Check, Comparison
 
-# From outputs, what to call their source, and its executable if that can run here. It raises
+Arrays = Sequence[np.ndarray]
+# From outputs, what to call their source, and that source if that can run here. It raises
 # TensetError if they are wrong.
-Judge = Callable[[Sequence[np.ndarray], str, Executable | None], "Comparison | None"]
+Judge = Callable[[Sequence[np.ndarray], str, Executable | Library | None], "Comparison | None"]
+
+
+@dataclass(frozen=True)
+class Runner:
+    """A network that a device has made ready."""
+
+    run: Callable[[Arrays], Arrays]  # raises TensetError for inputs that it refuses
+    name: str  # for a user
+    compiled: Executable | Library | None = None  # if it runs here
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,7 @@ class NetworkJob:
     check: "Check | None"  # whose peer is timed in turns with it, on a device that can
     seconds: tuple[float, float]  # the least and the most to time it for
     is_profiled: bool = False
+    before: Callable[[Runner], None] = lambda _: None  # tries other inputs first
 
 
 @dataclass(frozen=True)

@@ -201,3 +201,25 @@ def _sum_in(label: str, labelled: Mapping[str, int]) -> int | None:
         for part in map(str.strip, label.split("+"))
     ]
     return None if None in parts else sum(filter(None, parts))
+
+
+def describe_shapes(ports: Sequence[Port], shapes: Sequence[tuple[object, ...]]) -> str:
+    """The open ones, such as "ids=1,128". Any that only repeats an earlier one is left out."""
+    shown: dict[tuple[object, ...], str] = {}
+    for port, shape in zip(ports, shapes, strict=True):
+        if symbols_of(*port.shape):
+            shown.setdefault(shape, port.name)
+    return " ".join(f"{name}={','.join(map(str, shape))}" for shape, name in shown.items())
+
+
+def describe_ranges(ports: Sequence[Port]) -> str:
+    """Such as "ids=batch,1..512": a range where the user gave one, and else the file's label."""
+
+    def word(size: int) -> str:
+        if not isinstance(symbol := atom_of(size), Symbol):
+            return str(size)
+        if symbol.low or symbol.high < LARGEST:
+            return f"{symbol.low}..{symbol.high}"
+        return "?" if symbol.label.endswith("]") else symbol.label
+
+    return describe_shapes(ports, [tuple(map(word, port.shape)) for port in ports])

@@ -2,9 +2,8 @@
 
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import count
 
 import numpy as np
 
@@ -23,18 +22,25 @@ class Hints:
     past: int = 0  # the position of the first token
 
 
-def attempts(ports: Sequence[Port], hints: Hints, seed: int = 0) -> Iterator[list[np.ndarray]]:
-    """Without end, the likeliest first. The ports' shapes are numbers."""
-    generator = np.random.default_rng(seed)
-    for attempt in count():
-        arrays = []
-        for port in ports:
+def random_inputs(
+    ports: Sequence[Port], hints: Hints, attempt: int = 0, seed: int = 0
+) -> list[np.ndarray]:
+    """The first attempt is the likeliest to suit. The ports' shapes are numbers."""
+    generator, arrays = np.random.default_rng([seed, attempt]), []
+    for port in ports:
+        given = hints.given.get(port.name)
+        if given is not None and given.shape == port.shape and attempt % 4 < 3:
+            arrays.append(given)
+        else:
             kinds = _kinds(port, ports, hints, generator)
             at = attempt % len(kinds) if attempt < 3 else generator.integers(len(kinds))
-            given = hints.given.get(port.name)
-            is_kept = given is not None and given.shape == port.shape and attempt % 2 == 0
-            arrays.append(given if given is not None and is_kept else kinds[at])
-        yield arrays
+            arrays.append(kinds[at])
+    return arrays
+
+
+def follows_sizes(port: Port) -> bool:
+    """Whether its values seem to be lengths or positions."""
+    return DType(port.dtype).is_integer and bool(re.search("len|pos", port.name.lower()))
 
 
 def _kinds(
@@ -56,6 +62,11 @@ def _kinds(
         return [*filled(1.0) * ("mask" in name), usual, *filled(positive)]
     if dtype is BOOL or dtype not in (INT32, INT64):
         return [usual, *filled(1, 0)] if is_setting or dtype is BOOL else [usual, *filled(1)]
+    if "mask" in name:  # padding comes last, and a decoder's cache has none
+        padded = np.ones(port.shape)
+        if len(port.shape) == 2 and port.shape[0] > 1 and not hints.past:
+            padded[-1, (port.shape[1] + 1) // 2 :] = 0
+        return [*filled(padded, 1), usual]
     if "pos" in name and port.shape:
         positions = (hints.past + np.arange(port.shape[-1])) % (limit or 1 << 30)
         return [*filled(positions), usual]

@@ -4,38 +4,40 @@ The choice depends on no seed and no clock, as a later run must find the same ta
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from tenset.errors import TensetError
 from tenset.frontend.interpret import Interpreter, Refused
-from tenset.frontend.network import Append, Branch, Guard, Network, Read, all_actions, blocks_of
-from tenset.measure.open_axes import OpenAxes, Sizes, flags_in
-from tenset.measure.random_inputs import Hints, attempts
+from tenset.frontend.network import Append, Guard, Network, all_actions, blocks_of
+from tenset.measure.open_axes import OpenAxes, Sizes, describe_shapes
+from tenset.measure.random_inputs import Hints, follows_sizes, random_inputs
 from tenset.measure.reference import given_inputs, source_of
 from tenset.measure.roles import Role, roles_of, usual_sizes
+from tenset.measure.switches import deciding_buffers, switches_of
+from tenset.program.graph import ComputeGraph
 from tenset.program.size import (
     LARGEST,
     Symbol,
     replacing,
     symbols_of,
-    terms_of,
     value_of,
 )
 
 Arrays = Sequence[np.ndarray]
+Accepts = Callable[[Arrays], bool]
 MOST_SAMPLES = 3
 _MODERATE_WORK = 2e10  # multiply-adds; about half a second on two cores
 _MODERATE_ELEMENTS = 1 << 21  # of an input
-_MOST_ELEMENTS = 1 << 28  # of any tensor, past which random values are taken to have exploded
+MOST_ELEMENTS = 1 << 28  # of any tensor, past which random values are taken to have exploded
 _MOST_CALLS = 200_000
-_ATTEMPTS, _ATTEMPTS_WORK = 60, 10**10
+_ATTEMPTS, _FEW_ATTEMPTS = 100, 3
 _MOST_MENDS = 40
 _CONTRAST = 2.5  # samples whose work differs by less are alike
 
@@ -55,7 +57,7 @@ class Sample:
 class Sampler:
     """Makes inputs that the network takes, and that `accepts` does too."""
 
-    def __init__(self, network: Network, accepts: Callable[[Arrays], bool]) -> None:
+    def __init__(self, network: Network, accepts: Accepts) -> None:
         self.network, self._accepts = network, accepts
         self._actions = list(all_actions(network.actions))
         self._guards = [each for each in self._actions if isinstance(each, Guard)]
@@ -70,6 +72,8 @@ class Sampler:
         grown = (ports[name].shape[room.axis] for name, room in network.input_rooms.items())
         added = (each.added for each in self._actions if isinstance(each, Append))
         self.roles = roles_of(axes, axes.leaders_of(*grown), axes.leaders_of(*added))
+        self.switches, self._deciding = switches_of(network), deciding_buffers(network)
+        self._is_decoder = Role.PAST in self.roles.values()
         self.batches = [number for number, role in self.roles.items() if role is Role.BATCH]
 
     def _is_of_inputs(self, *sizes: int) -> bool:
@@ -88,7 +92,7 @@ class Sampler:
         for calls, visit in enumerate(run):
             work += visit.graph.main_stage.iterations
             path.add(id(visit.node))
-            if is_random and (visit.graph.output.size > _MOST_ELEMENTS or calls > _MOST_CALLS):
+            if is_random and (visit.graph.output.size > MOST_ELEMENTS or calls > _MOST_CALLS):
                 raise Refused("random values make it too large")
         sizes = (size for port in self.network.outputs for size in port.shape)
         return Sample(
@@ -96,46 +100,56 @@ class Sampler:
         )
 
     def near(
-        self, wanted: Sizes, given: Mapping[str, np.ndarray], is_exact: bool = False
+        self, wanted: Sizes, given: Mapping[str, np.ndarray], exactly: Accepts | None = None
     ) -> Sample | None:
-        """At the nearest sizes that the guards on its path allow. It keeps what fits of `given`."""
-        conditions, fallback, spent, attempt = list(self.conditions), None, 0, 0
-        while attempt < _ATTEMPTS and spent < _ATTEMPTS_WORK:
-            sizes = self.axes.nearest(wanted, conditions, self.batches, is_exact)
-            if (
-                sizes is None
-                or max(map(math.prod, self.axes.shapes(sizes)), default=0) > _MOST_ELEMENTS
-            ):
+        """At round sizes near these that the guards on its path allow, with what fits of `given`.
+
+        With `exactly`, which takes the place of `accepts`, the sizes are the very nearest.
+        """
+        conditions, accepts = list(self.conditions), exactly or self._accepts
+        sizes = self.axes.nearest(wanted, conditions, self.batches, bool(exactly))
+        fallback, spent, attempt = None, 0, 0
+        while sizes is not None and self.largest_at(sizes) <= MOST_ELEMENTS:
+            inputs = self.attempt(sizes, given, attempt)
+            run = Interpreter(self.network, inputs, only_sizes=True)
+            spent += self.work_at(sizes)
+            try:
+                sample = self._ran(run, inputs, is_random=True)
+            except Refused as refusal:
+                more = [*conditions, *self._broken(refusal, run.values)]
+                if len(conditions) < len(more) <= len(self.conditions) + _MOST_MENDS:
+                    mended = self.axes.nearest(wanted, more, self.batches, bool(exactly))
+                    if mended is not None and mended != sizes:
+                        conditions, sizes = more, mended
+                        continue
+            else:
+                if not (sample.has_empty and fallback) and accepts(inputs):
+                    if exactly or not sample.has_empty:
+                        return sample
+                    fallback = sample
+            attempt += 1
+            if attempt >= (_FEW_ATTEMPTS if exactly or spent > _MODERATE_WORK else _ATTEMPTS):
                 break
-            for inputs in islice(self.attempts(sizes, given), attempt, _ATTEMPTS):
-                run = Interpreter(self.network, inputs, only_sizes=True)
-                spent += sum(array.size for array in inputs) * 200
-                try:
-                    sample = self._ran(run, inputs, is_random=True)
-                except Refused as refusal:
-                    more = [*conditions, *self._broken(refusal, run.values)]
-                    if len(conditions) < len(more) <= len(self.conditions) + _MOST_MENDS and (
-                        self.axes.nearest(wanted, more, self.batches, is_exact)
-                    ):
-                        conditions = more
-                        break
-                else:
-                    spent += sample.work
-                    if not (sample.has_empty and fallback) and self._accepts(inputs):
-                        if is_exact or not sample.has_empty:
-                            return sample
-                        fallback = sample
-                attempt += 1
-                if spent > _ATTEMPTS_WORK and attempt > 2:
-                    return fallback
-            spent = min(spent, _ATTEMPTS_WORK - 1)
         return fallback
 
-    def attempts(self, sizes: Sizes, given: Mapping[str, np.ndarray]) -> Iterator[list[np.ndarray]]:
+    def settings_of(self, sample: Sample) -> dict[str, np.ndarray]:
+        """Its inputs that would suit other sizes too."""
+        return {
+            port.name: array
+            for port, array in zip(self.network.inputs, sample.inputs, strict=True)
+            if not (symbols_of(*port.shape) or follows_sizes(port))
+        }
+
+    def describe(self, sizes: Sizes) -> str:
+        return describe_shapes(self.network.inputs, self.axes.shapes(sizes))
+
+    def attempt(
+        self, sizes: Sizes, given: Mapping[str, np.ndarray], number: int = 0
+    ) -> list[np.ndarray]:
         shapes = zip(self.network.inputs, self.axes.shapes(sizes), strict=True)
         past = max((sizes[n] for n, role in self.roles.items() if role is Role.PAST), default=0)
         hints = Hints(self.network.index_limits, self._deciding, given, past)
-        return attempts([port._replace(shape=shape) for port, shape in shapes], hints)
+        return random_inputs([port._replace(shape=shape) for port, shape in shapes], hints, number)
 
     def _broken(self, refusal: Refused, values: Mapping[int, int]) -> list[int]:
         """The condition of the guard that refused, with what was read from data as it was."""
@@ -152,47 +166,26 @@ class Sampler:
                     return [settled(guard.condition)]
         return []
 
-    @cached_property
-    def _deciding(self) -> set[str]:
-        buffers = {each.buffer for each in self._actions if isinstance(each, Read)}
-        for action in reversed(self._actions):
-            if not buffers.isdisjoint(action.links.writes):
-                buffers.update(action.links.reads)
-        return buffers
+    def _known_at(self, sizes: Sizes, measure: Callable[[ComputeGraph], int]) -> list[int]:
+        """Without a run, so of both sides of a branch, and not of what depends on data."""
+        values, found = self.axes.values(sizes), []
+        for (graph, arguments), calls in self._calls.items():
+            with suppress(KeyError):
+                own = {at: value_of(size, values) for at, size in enumerate(arguments)}
+                found += [value_of(measure(graph), own)] * calls
+        return found
 
     @cached_property
-    def switches(self) -> list[dict[str, np.ndarray]]:
-        """Values of one-element inputs that take one side of the branches, and the other."""
-        sides: list[dict[str, np.ndarray]] = [{}, {}]
-        branches = [each for each in self._actions if isinstance(each, Branch)]
-        for port in self.network.inputs:
-            if not branches or port.name not in self._deciding or set(port.shape) - {1}:
-                continue
-            read = {
-                symbol.number
-                for each in self._actions
-                if isinstance(each, Read) and each.buffer == port.name
-                for symbol in each.symbols
-            }
-            compared = [
-                abs(dict(terms_of(gap)).get((), 0))
-                for gap in (flag.operands[0] for x in branches for flag in flags_in(x.condition))
-                if {symbol.number for symbol in symbols_of(gap)} == read
-            ]
-            if port.dtype == "bool" or compared:
-                most = 1 if port.dtype == "bool" else max(compared)
-                for side, value in zip(sides, (most, most // 2 if most else 1), strict=True):
-                    side[port.name] = np.full(port.shape, value).astype(port.storage)
-        return sides if sides[0] else sides[:1]
+    def _calls(self) -> Counter[tuple[ComputeGraph, tuple[int, ...]]]:
+        return Counter((node.graph, node.sizes) for node in self.network.nodes)
 
     def work_at(self, sizes: Sizes) -> int:
-        """Without a run, so of both sides of a branch, and not of what depends on data."""
-        values, work = self.axes.values(sizes), 0
-        for node in self.network.nodes:
-            with suppress(KeyError):
-                own = {at: value_of(size, values) for at, size in enumerate(node.sizes)}
-                work += value_of(node.graph.main_stage.iterations, own)
-        return work
+        return sum(self._known_at(sizes, lambda graph: graph.main_stage.iterations))
+
+    def largest_at(self, sizes: Sizes) -> int:
+        """The elements of a tensor."""
+        inner = self._known_at(sizes, lambda graph: graph.output.size)
+        return max([0, *inner, *map(math.prod, self.axes.shapes(sizes))])
 
     def _stride(self, leader: int) -> int:
         """How many of its elements make one row of the shortest tensor that grows with it."""
@@ -207,13 +200,13 @@ class Sampler:
         """The main sizes, and smaller ones or a decoder's prompt; before guards are asked."""
         lengths = [number for number, role in self.roles.items() if role is Role.LENGTH]
         main, other = usual_sizes(self.roles, {n: self._stride(n) for n in lengths})
-        if Role.PAST not in self.roles.values():
+        if not self._is_decoder:
             main |= {n: 4 for n in self.batches if self.axes.bounds_of(n)[1] < LARGEST}
-            main = self._moderated(self._in_ranges(main), _MODERATE_WORK)
+            main = self._moderated(self.in_ranges(main), _MODERATE_WORK)
             other = {number: min(size, max(main[number] // 2, 1)) for number, size in other.items()}
-        return [self._in_ranges(main), self._in_ranges(other)]
+        return [self.in_ranges(main), self.in_ranges(other)]
 
-    def _in_ranges(self, sizes: Sizes) -> Sizes:
+    def in_ranges(self, sizes: Sizes) -> Sizes:
         ends = {number: self.axes.bounds_of(number) for number in sizes}
         return {n: min(max(size, ends[n][0]), ends[n][1]) for n, size in sizes.items()}
 
@@ -229,22 +222,33 @@ class Sampler:
     def chosen(self, given: Mapping[str, np.ndarray]) -> list[Sample]:
         """The main one first. Each side of a switch gets one."""
         (main, other), (first, *others) = self.usual(), self.switches
-        if Role.PAST in self.roles.values():  # a merged decoder's prompt does not use the cache
+        if self._is_decoder:  # a merged decoder's prompt does not use the cache
             plans = [(main, first), (other, others[0] if others else first)]
         else:
             plans = [(main, first), (other, first), *((main, side) for side in others)]
         found: list[Sample] = []
         for at, (sizes, side) in enumerate(plans):
             if (sizes, side) not in plans[:at]:
-                sample = self.near(sizes, {**given, **side})
-                found += [sample] if sample and not any(_is_like(sample, x) for x in found) else []
+                sample = self._moderate_near(sizes, {**given, **side})
+                if sample and (self._is_decoder or not any(_is_like(sample, x) for x in found)):
+                    found.append(sample)
         is_alone = found and not any(each.path == found[0].path for each in found[1:])
-        if is_alone and Role.PAST not in self.roles.values() and found[0].work < _MODERATE_WORK / 4:
+        if is_alone and not self._is_decoder and found[0].work < _MODERATE_WORK / 4:
             sizes, wide = self.axes.sizes_in(found[0].shapes), 32 if found[0].work < 1e8 else 4
-            sizes |= self._in_ranges({n: wide if sizes[n] == 1 else 1 for n in self.batches})
+            sizes |= self.in_ranges({n: wide if sizes[n] == 1 else 1 for n in self.batches})
             sample = self.near(sizes, {**given, **first}) if self.batches else None
             found += [sample] if sample and sample.shapes != found[0].shapes else []
         return found[:MOST_SAMPLES]
+
+    def _moderate_near(self, sizes: Sizes, given: Mapping[str, np.ndarray]) -> Sample | None:
+        """Work that depends on the data, such as a vocoder's, shows only in a run."""
+        sample = self.near(sizes, given)
+        if sample and sample.work > 2 * max(
+            _MODERATE_WORK, self.work_at(self.axes.sizes_in(sample.shapes))
+        ):
+            smaller = self._moderated(sizes, self.work_at(sizes) * _MODERATE_WORK / sample.work)
+            return self.near(self.in_ranges(smaller), given) or sample
+        return sample
 
     def spanning(self, examples: Sequence[Sample]) -> list[Sample]:
         """The first example and those least like it, and random inputs for what they all miss."""
@@ -264,7 +268,7 @@ class Sampler:
             for block in blocks_of(action)
         )
         if is_narrow or misses:
-            given = {p.name: x for p, x in zip(self.network.inputs, found[0].inputs, strict=True)}
+            given = self.settings_of(found[0])
             made = max(self.chosen(given), key=lambda each: _novelty(each, found), default=None)
             if made and not any(_is_like(made, each) for each in found):
                 found = [*found[: MOST_SAMPLES - 1], made]
@@ -277,8 +281,7 @@ class Sampler:
             return example
         usual = self.usual()[1]
         sizes = {n: size or usual[n] for n, size in sizes.items() if n in usual}
-        given = {p.name: x for p, x in zip(self.network.inputs, example.inputs, strict=True)}
-        return self.near(sizes, given) or example
+        return self.near(sizes, self.settings_of(example)) or example
 
 
 def _novelty(sample: Sample, others: Sequence[Sample]) -> tuple[bool, float]:
@@ -291,9 +294,4 @@ def _is_like(a: Sample, b: Sample) -> bool:
 
 
 def describe(network: Network, inputs: Arrays) -> str:
-    """The open shapes, such as "ids=1,128". Those that only repeat an earlier one are left out."""
-    shown: dict[tuple[int, ...], str] = {}
-    for port, array in zip(network.inputs, inputs, strict=True):
-        if symbols_of(*port.shape):
-            shown.setdefault(array.shape, port.name)
-    return " ".join(f"{name}={','.join(map(str, shape))}" for shape, name in shown.items())
+    return describe_shapes(network.inputs, [array.shape for array in inputs])

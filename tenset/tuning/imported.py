@@ -22,9 +22,10 @@ from tenset.frontend.importer import import_network
 from tenset.frontend.interpret import Interpreter
 from tenset.frontend.network import Network
 from tenset.frontend.source import ModelSource, built_source, given_source
-from tenset.measure.check import Check, Comparison
+from tenset.measure.check import Check, Comparison, worst_of
 from tenset.measure.device import Device
 from tenset.measure.mismatch import check_import
+from tenset.measure.open_axes import describe_ranges
 from tenset.measure.reference import given_inputs
 from tenset.measure.samples import Sample, Sampler, describe
 from tenset.program.graph import ComputeGraph
@@ -57,6 +58,19 @@ class Imported:
     def inputs(self) -> list[np.ndarray]:
         """The main ones."""
         return self.samples[0].inputs if self.samples else list(self.check.inputs.values())
+
+    @property
+    def tuned_sizes(self) -> list[str]:
+        """The main ones first; none unless some input has an open size."""
+        described = (describe(self.network, each.inputs) for each in self.samples)
+        return [*filter(None, dict.fromkeys(described))]
+
+    @property
+    def sizes(self) -> tuple[str, ...]:
+        """For the task file: the open inputs, and then `tuned_sizes`."""
+        if self.network.is_fixed:
+            return ()
+        return describe_ranges(self.network.inputs), *self.tuned_sizes
 
     @property
     def weight_bytes(self) -> int:
@@ -142,8 +156,9 @@ def _open(network: Network, check: Check, options: Options, progress: Progress) 
         )
     elif network.has_open_inputs:
         sizes = "; ".join(dict.fromkeys(describe(network, each.inputs) for each in samples))
-        advice = "" if examples else ". To tune for other sizes, give --example-input"
-        progress.note(f"Sizes stay open, and are tuned at {sizes}{advice}")
+        advice = "" if examples else " (for others, give --example-input)"
+        progress.note(f"Open sizes: {describe_ranges(network.inputs)}")
+        progress.note(f"Tuning for {sizes}{advice}")
     open_tasks = OpenTasks(network, [each.inputs for each in samples])
     inputs = [each.inputs for each in examples]
     return Imported(network, tuple(open_tasks.tasks), check, open_tasks, samples, inputs, sampler)
@@ -165,7 +180,7 @@ def _checked_import(imported: Imported) -> Comparison | None:
             covered |= sample.path
             check.use({p.name: x for p, x in zip(network.inputs, sample.inputs, strict=True)})
             found.append(compared())
-    return max(found, key=lambda each: each.error or 0, default=None)
+    return worst_of(found) if found else None
 
 
 def _check_open(options: Options, network: Network, device: Device) -> None:

@@ -4,7 +4,8 @@ import json
 import math
 import statistics
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tenset.errors import TensetError
@@ -43,6 +44,8 @@ class Result:
     graph_tuner: str | None = None
     kernel_log: str | None = None
     graph_log: str | None = None
+    tuned_sizes: list[str] = field(default_factory=list)  # the latency is at the first
+    checked_sizes: list[str] = field(default_factory=list)
 
 
 def reported(checked: Checked, strategy: Strategy, threads: int) -> Result:
@@ -52,7 +55,8 @@ def reported(checked: Checked, strategy: Strategy, threads: int) -> Result:
         row._replace(latency_seconds=seconds)
         for row, seconds in zip(rows_of(searched.searches), chosen.task_seconds, strict=True)
     ]
-    estimate = estimated_seconds(rows) + chosen.other_seconds
+    is_fixed = searched.imported.network.is_fixed  # or else the tasks are of several sizes
+    estimate = estimated_seconds(rows) + chosen.other_seconds if is_fixed else math.inf
     assert run.comparison
     result = Result(
         tasks=len(rows),
@@ -73,6 +77,8 @@ def reported(checked: Checked, strategy: Strategy, threads: int) -> Result:
         threads=threads,
         log_file=str(log) if log else None,
         output=str(options.output) if options.output else None,
+        tuned_sizes=searched.imported.tuned_sizes,
+        checked_sizes=[*checked.sizes],
     )
     result = strategy.amended(result)
     if options.result_file and run.samples:
@@ -99,14 +105,17 @@ def _tell(result: Result, checked: Checked, options: Options, progress: Progress
     if result.estimated_latency_ms is not None:
         say(f"Estimated latency: {result.estimated_latency_ms:.3f} ms")
     ours, theirs = result.latency_ms, result.onnxruntime_latency_ms
-    if ours and theirs:
+    at = f" at {result.tuned_sizes[0]}" if result.tuned_sizes else ""
+    if not run.place:
+        say("Nothing was compared or timed, for lack of inputs; give some with --example-input")
+    elif ours and theirs:
         say(
-            f"Measured latency: {ours:.3f} ms on {run.place}; "
+            f"Measured latency: {ours:.3f} ms{at} on {run.place}; "
             f"{'SLOWER' if ours > theirs else 'faster'} than ONNX Runtime "
             f"({ours / theirs:.2f} times its {theirs:.3f} ms)"
         )
     elif ours:
-        say(f"Measured latency: {ours:.3f} ms on {run.place}")
+        say(f"Measured latency: {ours:.3f} ms{at} on {run.place}")
     else:
         say(
             "This CPU cannot run the target's code, so nothing was timed. "
@@ -114,12 +123,8 @@ def _tell(result: Result, checked: Checked, options: Options, progress: Progress
         )
     if run.noise:
         say(run.noise)
-    if (error := result.max_relative_error) is not None:
-        outputs = "The other outputs" if result.unchecked_outputs else "Outputs"
-        closely = f"within {error:.1e} of the largest value" if error else "exactly"
-        say(f"{outputs} match {result.reference}{',' * (',' in result.reference)} {closely}")
-    if run.comparison and result.unchecked_outputs:
-        say(run.comparison.gap)
+    if run.place:
+        _tell_checks(checked, say)
     written = {
         "Kernel log:": result.kernel_log,
         "Graph log:": result.graph_log,
@@ -130,6 +135,23 @@ def _tell(result: Result, checked: Checked, options: Options, progress: Progress
             say(f"{words} {path}")
     if (overrun := time.monotonic() - options.deadline) > 1:
         say(f"Building and checking took {overrun:.0f} s more than --time-budget")
+
+
+def _tell_checks(checked: Checked, say: Callable[[str], None]) -> None:
+    found = checked.run.comparison
+    assert found
+    if checked.sizes:
+        say(f"Checked at {'; '.join(checked.sizes)}")
+    if checked.left_out:
+        say(f"Too large to check in the time or the memory: {'; '.join(checked.left_out)}")
+    if found.excuse:
+        say(found.excuse)
+    if found.error is not None:
+        outputs = "The other outputs" if found.unchecked else "Outputs"
+        closely = f"within {found.error:.1e} of the largest value" if found.error else "exactly"
+        say(f"{outputs} match {found.reference}{',' * (',' in found.reference)} {closely}")
+    if found.unchecked:
+        say(found.gap)
 
 
 def check_result_file(path: Path) -> None:

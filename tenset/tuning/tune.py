@@ -27,7 +27,7 @@ def tune(strategy: Strategy) -> Result:
             searched = search_phase(imported, strategy, device)
             chosen = choose_phase(searched, strategy, device)
             with build_phase(chosen, device, options.output) as built:
-                checked = check_phase(built, device)
+                checked = check_phase(built, device, options.started)
     return reported(checked, strategy, device.threads)
 
 

@@ -76,12 +76,12 @@ def test_a_kernel_is_checked_on_activations_where_random_inputs_leave_its_domain
     assert [each.error.name for each in results] == ["WRONG_ANSWER_ERROR", "NO_ERROR"]
 
 
-def test_the_first_node_that_differs_is_named(tune):
+def test_a_network_in_which_rounding_grows_is_checked_node_by_node(tune, tmp_path):
     body = "m = MatMul(x, w) big = Mul(m, a) wave = Sin(big) y = Relu(wave)"
-    result = tune(with_constants(model_of("float[8,999] x", body, w=(999, 8)), a=np.float32(1e7)))
-    assert (
-        result.returncode == 1 and "the first node that differs is 'wave' (Sin);" in result.stderr
-    )
+    model = with_constants(model_of("float[8,999] x", body, w=(999, 8)), a=np.float32(2e3))
+    result = tune(model, "--output", "m.so")
+    assert "Rounding grows through the network, so 4 nodes were checked" in result.stderr
+    assert json.loads(result.stdout)["max_relative_error"] < 1e-5 and (tmp_path / "m.so").exists()
 
 
 def test_the_first_kernel_that_differs_is_named():

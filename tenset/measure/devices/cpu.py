@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from tenset.backend.executable import Executable
 from tenset.backend.targets import host_target
 from tenset.measure.device import Device, DeviceOptions, Note, silent
 from tenset.measure.fleet import Fleet
 from tenset.measure.jit import run_in_process
-from tenset.measure.network import NetworkJob, NetworkRun
+from tenset.measure.network import NetworkJob, NetworkRun, Runner
 from tenset.measure.threads import configure_threads
 from tenset.measure.timing import PROFILED_RUNS, NoiseWatch, seconds_to_spend, time_in_turns
 from tenset.program.target import Target
@@ -16,6 +17,9 @@ from tenset.runtime.cores import default_threads, runnable_threads
 from tenset.runtime.library import Library, load
 from tenset.system.imports import import_quickly
 from tenset.system.worker import Worker
+
+if TYPE_CHECKING:
+    from tenset.measure.check import Comparison
 
 _SIDE_BY_SIDE_BYTES = 512 << 20  # with more weights, ours and the peer's are not in memory at once
 
@@ -47,10 +51,8 @@ class Cpu(Device):
         return super().run(*arguments, **named)
 
     def run_network(self, job: NetworkJob) -> NetworkRun:
-        ours, what = self._loaded(job), "the library" if job.library else "the compiled network"
-        outputs = ours()
-        outputs = outputs if isinstance(outputs, list) else [outputs]
-        comparison = job.judge(outputs, what, job.executable)
+        ours = self._loaded(job)
+        comparison = self._judged(job, ours)
         seconds = seconds_to_spend(ours, *job.seconds)
         if not job.executable or job.executable.weights_bytes <= _SIDE_BY_SIDE_BYTES:
             peers, watch = _peers(job), NoiseWatch()
@@ -70,12 +72,26 @@ class Cpu(Device):
         peer_samples = samples[1] if samples[1:] else ()
         return NetworkRun(comparison, place, samples[0], peer_samples, noise, profiles)
 
+    def _judged(self, job: NetworkJob, ours: partial) -> "Comparison | None":
+        network = ours.func
+        if isinstance(network, Library):
+            traced = job.executable if isinstance(job.executable, Executable) else network
+            runner = Runner(lambda inputs: _listed(network(*inputs)), "the library", traced)
+        else:
+            runner = Runner(network, "the compiled network", job.executable)
+        job.before(runner)
+        return job.judge(runner.run(job.inputs), runner.name, runner.compiled)
+
     def _loaded(self, job: NetworkJob) -> partial:
         if job.library:
             return partial(load(job.library, self.threads), *job.inputs)
         assert job.executable
         configure_threads(self.threads)
         return partial(run_in_process(job.executable), job.inputs)
+
+
+def _listed(outputs: Any) -> list:
+    return outputs if isinstance(outputs, list) else [outputs]
 
 
 def _peers(job: NetworkJob) -> list[Callable[[], object]]:

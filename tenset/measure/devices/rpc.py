@@ -7,7 +7,7 @@ from tenset.backend.targets import architecture_of, required_features, resolve_t
 from tenset.errors import TensetError
 from tenset.measure.device import SETUP_SECONDS, Device, DeviceOptions, Note, silent
 from tenset.measure.fleet import Fleet, MachineLost
-from tenset.measure.network import NetworkJob, NetworkRun
+from tenset.measure.network import Arrays, NetworkJob, NetworkRun, Runner
 from tenset.measure.remote.agent import Hardware, build_programs
 from tenset.measure.timing import NoiseWatch
 from tenset.program.target import Target
@@ -55,15 +55,19 @@ class RpcServers(Device):
                     f"{job.library}: is built for {architecture}, and the server is "
                     f"{self.timers.architecture}; name another --rpc-key, or export it for that one"
                 )
-        request = "run_network", job.library.absolute(), job.inputs, self.threads, job.seconds
-        try:
-            outputs, samples, profiles = self.timers.use(
-                lambda server: server.call(SETUP_SECONDS, *request)
-            )
-        except CallFailed as failure:
-            raise TensetError(f"{job.library}: fails on the RPC server ({failure})") from None
+        library, name = job.library, "the library on the RPC server"
+
+        def run(inputs: Arrays, seconds: tuple[float, float] | None = None) -> Any:
+            request = "run_network", library.absolute(), inputs, self.threads, seconds
+            try:
+                return self.timers.use(lambda server: server.call(SETUP_SECONDS, *request))
+            except CallFailed as failure:
+                raise TensetError(f"{library}: fails on the RPC server ({failure})") from None
+
+        job.before(Runner(lambda inputs: run(inputs).outputs, name))
+        outputs, samples, profiles = run(job.inputs, job.seconds)
         return NetworkRun(
-            job.judge(outputs, "the library on the RPC server", None),
+            job.judge(outputs, name, None),
             f"{self.threads} threads of the RPC server, {self.target.option('model')}",
             samples,
             noise=NoiseWatch().complaint([samples], is_here=False),

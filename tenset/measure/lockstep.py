@@ -1,0 +1,95 @@
+"""Hold each call of a compiled network's kernels to NumPy, on that network's own activations."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tenset.backend.executable import Executable
+from tenset.frontend.interpret import Interpreter, Refused, Visit
+from tenset.frontend.network import Network
+from tenset.measure.example import tolerance_of
+from tenset.measure.jit import run_in_process
+from tenset.measure.reference import relative_error
+from tenset.measure.rounding import is_explained, is_own, nudged
+from tenset.measure.tolerance import tolerance_for
+from tenset.program.dtype import DType
+from tenset.program.evaluate import evaluate
+from tenset.runtime.library import Library
+
+_SLACK = 5  # real activations cancel more than the random ones for which a tolerance is set
+
+
+class Stray(NamedTuple):
+    error: float
+    node: str  # empty if no kernel is to blame
+
+
+class _Follower:
+    """An interpreter that goes on from each result that it is shown."""
+
+    def __init__(self, network: Network, inputs: Sequence[np.ndarray]) -> None:
+        self._network, self._run = network, Interpreter(network, inputs)
+        self._visits = iter(self._run)
+        self.stray: Stray | None = None
+
+    def __call__(self, result: np.ndarray) -> None:
+        """Takes the bytes of the next call's result."""
+        if self.stray:
+            return
+        try:
+            visit = next(self._visits, None)
+        except Refused:
+            visit = None
+        if visit is None or visit.result.nbytes != result.nbytes:
+            self.stray = Stray(math.inf, "")
+            return
+        result = result.view(visit.result.dtype).reshape(visit.result.shape)
+        if error := _error_of(visit, result):
+            *earlier, last = visit.node.origins or [""]
+            self.stray = Stray(
+                error, last + f", or {', '.join(earlier)} in the same kernel" * bool(earlier)
+            )
+        elif is_own(visit):
+            visit.result[...] = result
+
+    def finish(self, outputs: Sequence[np.ndarray]) -> Stray | None:
+        if self.stray:
+            return self.stray
+        if next(self._visits, None):
+            return Stray(math.inf, "")
+        for port, ours, theirs in zip(
+            self._network.outputs, outputs, self._run.outputs, strict=True
+        ):
+            numbers = DType(port.dtype).from_storage
+            error = relative_error([numbers(ours)], [numbers(theirs)])
+            if error > tolerance_for([port.dtype]).network:  # a native algorithm's, or a copy's
+                return Stray(error, "")
+        return None
+
+
+def first_wrong_kernel(
+    network: Network, inputs: Sequence[np.ndarray], compiled: Executable | Library
+) -> Stray | None:
+    follower = _Follower(network, inputs)
+    if isinstance(compiled, Library):
+        return None
+    likes = [((node.graph.output.nbytes,), "uint8") for node in network.nodes]
+    for result in run_in_process(compiled).trace(inputs, likes):
+        follower(result)
+    return follower.stray
+
+
+def _error_of(visit: Visit, result: np.ndarray) -> float:
+    """0 if it is small, or if rounding explains it, as it does next to a threshold or a pole."""
+    numbers = visit.graph.output.dtype.from_storage
+    expected = [numbers(visit.result)]
+    if (error := relative_error([numbers(result)], expected)) <= _SLACK * tolerance_of(visit.graph):
+        return 0
+    for sign in (1, -1):
+        generator = np.random.default_rng(0)
+        moved = evaluate(visit.graph, [nudged(each, sign, generator) for each in visit.inputs])
+        if is_explained(error, relative_error([numbers(moved)], expected)):
+            return 0
+    return error

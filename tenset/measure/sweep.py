@@ -1,0 +1,136 @@
+"""Hold an open library to the reference on every example and sample, and at untuned sizes."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tenset.errors import TensetError
+from tenset.measure.check import Check, Comparison
+from tenset.measure.isolated import Isolated
+from tenset.measure.network import Runner
+from tenset.measure.open_axes import Sizes
+from tenset.measure.probes import Probe, probes_of
+from tenset.measure.samples import MOST_ELEMENTS, Sample, Sampler, describe
+
+Arrays = Sequence[np.ndarray]
+_SMALL_SECONDS = 0.3  # a size that takes no longer is checked whatever the budget
+_END_SECONDS = 30  # and so is a range's end, up to this
+_LEAST_WORK = 1e8  # under which a run's time is mostly overhead
+_NUMPY_SLOWDOWN = 10  # of a check in which each kernel is held to NumPy
+
+
+@dataclass
+class Sweep:
+    sampler: Sampler
+    check: Check
+    judge: Callable[[Arrays, Runner], Comparison]  # of outputs, against `check`; it may raise
+    seconds: float  # for the untuned sizes
+    comparisons: list[Comparison] = field(default_factory=list)
+    checked: list[str] = field(default_factory=list)  # each as `describe` has it
+    left_out: list[str] = field(default_factory=list)  # ends of ranges that cost too much
+    _seen: list[tuple[Sample, list[tuple[int, ...]]]] = field(default_factory=list)
+    _seconds_per_work: float = 0
+    _spent: list[float] = field(default_factory=list)  # the seconds of each untuned size
+
+    def run(self, runner: Runner, samples: Sequence[Sample], examples: Sequence[Arrays]) -> None:
+        """The main sample is the last that `check` uses, and is left for the caller to judge."""
+        main, *others = samples
+        for inputs in examples:
+            if not any(all(map(np.array_equal, inputs, each.inputs)) for each in samples):
+                self._given(runner, inputs)
+        for sample in others:
+            self._given(runner, sample.inputs)
+        if probes := probes_of(self.sampler, samples):
+            self._seen = [(sample, sample.shapes) for sample in samples]
+            self._time(runner, main)
+            with closing(Isolated(self.check.source)) as self._isolated:
+                for probe in probes:
+                    self._probe(runner, probe)
+        self.check.use(self._named(main.inputs))
+        self.checked.append(describe(self.sampler.network, main.inputs))
+
+    def _time(self, runner: Runner, sample: Sample) -> None:
+        self.check.peer()
+        start = time.monotonic()
+        self._outputs(runner, sample.inputs)
+        work = self.sampler.work_at(self.sampler.axes.sizes_in(sample.shapes))
+        slowdown = _NUMPY_SLOWDOWN if self.check.nodes else 1
+        self._seconds_per_work = (time.monotonic() - start) * slowdown / max(work, _LEAST_WORK)
+
+    def _named(self, inputs: Arrays) -> dict[str, np.ndarray]:
+        return {p.name: x for p, x in zip(self.sampler.network.inputs, inputs, strict=True)}
+
+    def _outputs(self, runner: Runner, inputs: Arrays) -> Arrays:
+        self.check.use(self._named(inputs))
+        try:
+            return runner.run(inputs)
+        except TensetError as refusal:
+            raise self._refused(inputs, refusal) from None
+
+    def _given(self, runner: Runner, inputs: Arrays) -> None:
+        self.comparisons.append(self.judge(self._outputs(runner, inputs), runner))
+        self.checked.append(describe(self.sampler.network, inputs))
+
+    def _refused(self, inputs: Arrays, refusal: TensetError) -> TensetError:
+        sizes = describe(self.sampler.network, inputs)
+        return TensetError(
+            f"{self.check.source.name}: the reference takes {sizes or 'the inputs'}, and the "
+            f"library does not ({refusal}); leave such sizes out with a range, as in "
+            "--input-shape NAME=1..8,32..512"
+        )
+
+    def _probe(self, runner: Runner, probe: Probe) -> None:
+        sampler, axes = self.sampler, self.sampler.axes
+        sizes = axes.nearest(probe.sizes, sampler.conditions, sampler.batches, is_exact=True)
+        given = sampler.settings_of(probe.like)
+        if sizes is not None and not self._can_afford(sizes, probe):
+            if probe.is_end:
+                self.left_out.append(sampler.describe(sizes))
+            for part in probe.parts:
+                self._probe(runner, probe._replace(sizes=part, parts=()))
+            return
+        if sizes == probe.sizes and (probe.like, axes.shapes(sizes)) in self._seen:
+            return
+        start = time.monotonic()
+        sample = sampler.near(probe.sizes, given, self._is_taken)
+        if not sample or sample.shapes != axes.shapes(probe.sizes):
+            self._check_refusal(runner, probe)
+        if sample and (probe.like, sample.shapes) not in self._seen:
+            self._seen.append((probe.like, sample.shapes))
+            self._given(runner, sample.inputs)
+            self._spent.append(time.monotonic() - start)
+
+    def _can_afford(self, sizes: Sizes, probe: Probe) -> bool:
+        if self.sampler.largest_at(sizes) > MOST_ELEMENTS:
+            return False
+        seconds = self.sampler.work_at(sizes) * self._seconds_per_work
+        allowed = _END_SECONDS if probe.is_end else _SMALL_SECONDS
+        is_cheap = max(seconds, min(self._spent, default=0)) <= allowed
+        return is_cheap or seconds <= self.seconds - sum(self._spent)
+
+    def _is_taken(self, inputs: Arrays) -> bool:
+        is_safe = all(each.size for each in inputs) or not self.check.peer()
+        return (is_safe or self._is_run_safely(inputs)) and self.check.takes(self._named(inputs))
+
+    def _is_run_safely(self, inputs: Arrays) -> bool:
+        if self.check.source.is_large:  # there may be no room for another copy
+            return self.check.takes(self._named(inputs))
+        return self._isolated.takes(self.check.feed | self._named(inputs))
+
+    def _check_refusal(self, runner: Runner, probe: Probe) -> None:
+        """A guard may refuse only what ONNX Runtime refuses too."""
+        sampler, axes = self.sampler, self.sampler.axes
+        if axes.nearest(probe.sizes, (), (), True) != probe.sizes or not self.check.peer():
+            return
+        if max(map(math.prod, axes.shapes(probe.sizes))) > MOST_ELEMENTS:
+            return
+        inputs = sampler.attempt(probe.sizes, sampler.settings_of(probe.like))
+        try:
+            runner.run(inputs)
+        except TensetError as refusal:
+            if self._is_run_safely(inputs):
+                raise self._refused(inputs, refusal) from None
