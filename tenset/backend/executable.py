@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from tenset.program.target import Target
+from tenset.runtime.manifest import Ranges
 from tenset.runtime.ports import Port
 
 ALIGNMENT = 64  # of every offset, and of the weights and the arena themselves
@@ -38,6 +39,32 @@ class Call:
     error: str = ""  # if set, the output is one int32, and any value but 0 ends the run with this
 
 
+class Step(NamedTuple):
+    """runtime/driver/open/open.h lists the kinds, and the operands of each."""
+
+    kind: str
+    operands: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Script:
+    """What a network with open sizes or control flow does, and the tables that its steps index."""
+
+    steps: tuple[Step, ...]
+    first_slots: tuple[int, ...]  # the value of each size before a run
+    buffer_count: int
+    weight_offsets: tuple[int, ...]
+    messages: tuple[str, ...]
+    kernels: tuple[tuple[Kernel, int], ...]  # each with its count of arguments
+    natives: tuple[str, ...]
+    reals: tuple[float, ...]
+    call_names: tuple[str, ...]  # the task of each of the network's nodes, and then each native
+    inputs: tuple[Port, ...]  # as the library shows them
+    outputs: tuple[Port, ...]
+    ranges: Ranges
+    room_axes: tuple[int, ...]  # of the inputs and then the outputs; -1 for none
+
+
 @dataclass(frozen=True)
 class Executable:
     target: Target
@@ -48,3 +75,12 @@ class Executable:
     weights_bytes: int
     arena_bytes: int
     index_limits: Mapping[str, int] = field(default_factory=dict)  # as the Network has them
+    input_values: Mapping[str, np.ndarray] = field(default_factory=dict)  # likewise
+    script: Script | None = None  # unless the network is fixed; it has no `calls` or arena then
+
+    @property
+    def kernels(self) -> dict[Kernel, int]:
+        """Each with its count of arguments."""
+        if self.script:
+            return dict(self.script.kernels)
+        return {call.kernel: len(call.places) for call in self.calls}

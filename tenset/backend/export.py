@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -53,15 +54,22 @@ def _check_path(path: Path) -> None:
 
 
 def _manifest_of(executable: Executable) -> Manifest:
-    return Manifest(
-        executable.inputs,
-        executable.outputs,
+    script = executable.script
+    manifest = Manifest(
+        (script or executable).inputs,
+        (script or executable).outputs,
         {name: int(limit) for name, limit in executable.index_limits.items()},
         str(executable.target),
         tuple(required_features(executable.target)),
-        tuple(call.name for call in executable.calls),
+        script.call_names if script else tuple(call.name for call in executable.calls),
         tvm_ffi.__version__,
+        {name: value.item() for name, value in executable.input_values.items()},
     )
+    if not script:
+        return manifest
+    axes = zip(script.inputs, script.room_axes, strict=False)
+    growing = {port.name: axis for port, axis in axes if axis >= 0}
+    return replace(manifest, is_open=True, open_ranges=script.ranges, growing_axes=growing)
 
 
 @contextmanager
@@ -69,22 +77,29 @@ def _linked(executable: Executable, path: Path) -> Iterator[Path]:
     """A temporary library that lacks only its weights. `path` is for messages."""
     architecture = architecture_of(executable.target)
     compiler = find_compiler(architecture, f"{path}: writing it")
-    kernels = dict.fromkeys(call.kernel for call in executable.calls)
+    kernels = {kernel.symbol: kernel for kernel in executable.kernels}.values()
     source = network_source(executable, _manifest_of(executable))
     parts = {f"{number}.o": kernel.object_code for number, kernel in enumerate(kernels)}
     parts["network.c"] = source.encode()
+    sources = sorted(DRIVER.glob("*.c"))
+    natives = executable.script.natives if executable.script else ()
+    if executable.script:
+        sources += sorted(DRIVER.glob("open/*.c"))
     with temporary_folder(path) as folder:
         for part, content in parts.items():
             (folder / part).write_bytes(content)
         shutil.copy(DRIVER / "exports.map", folder)
         command = [
             *compiler, "-shared", "-o", "library.so",
-            *parts, *map(str, sorted(DRIVER.glob("*.c"))), "-lm", "-ldl",
+            *parts, *(f"{name}.o" for name in natives), *map(str, sources), "-lm", "-ldl",
             "-Wl,--version-script=exports.map,--strip-debug,-z,defs,-z,noexecstack,-z,now",
             f"-Wl,--section-start={WEIGHTS_SECTION}={_WEIGHTS_ADDRESS:#x}",
         ]  # fmt: skip
-        problem = run_compiler(command, folder) or _check_layout(
-            folder / "library.so", architecture
+        optimized = [*compiler, "-O2", "-c", *(f"{DRIVER}/natives/{name}.c" for name in natives)]
+        problem = (
+            (natives and run_compiler(optimized, folder))
+            or run_compiler(command, folder)
+            or _check_layout(folder / "library.so", architecture)
         )
         if problem:
             raise TensetError(

@@ -1,10 +1,10 @@
 """The C source that describes one network to the fixed driver, runtime/driver/driver.h."""
 
-import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from itertools import accumulate
 
-from tenset.backend.executable import Call, Executable, Place
+from tenset.backend.executable import Call, Executable, Place, Script
 from tenset.backend.storage import aligned
 from tenset.backend.targets import architecture_of
 from tenset.program.dtype import DType
@@ -18,23 +18,22 @@ _DLPACK_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}  # by 
 
 def network_source(executable: Executable, manifest: Manifest) -> str:
     """The weights are one byte here, which `export` replaces after linking."""
-    ports = [("input", port) for port in executable.inputs]
-    ports += [("output", port) for port in executable.outputs]
+    script = executable.script
+    ports = manifest.inputs + manifest.outputs
+    roles = ["input"] * len(manifest.inputs) + ["output"] * len(manifest.outputs)
+    first_sizes = [0, *accumulate(len(port.shape) for port in ports)]
+    room_axes = script.room_axes if script else [-1] * len(ports)
     flags = INSTRUCTION_SETS[architecture_of(executable.target)]
     features = (_braces([_string(name), *flags[name]]) for name in manifest.cpu_features)
-    arities = {call.kernel.symbol: len(call.places) for call in executable.calls}
+    arities = {kernel.symbol: arity for kernel, arity in executable.kernels.items()}
     functions = {symbol: f"kernel_{number}" for number, symbol in enumerate(arities)}
     declarations = "\n".join(
-        f"int32_t {functions[symbol]}({', '.join(['const void *'] * arity)}) "
-        f"__asm__({_string(symbol)});"
+        f"int32_t {functions[symbol]}({_parameters(arity)}) __asm__({_string(symbol)});"
         for symbol, arity in arities.items()
     )
-    cases = "\n".join(
-        f"  case {number}: return {_call(call, functions[call.kernel.symbol], executable)};"
-        for number, call in enumerate(executable.calls)
-    )
+    runner = ".run_open = tenset_run_open, .free_machine = tenset_free_machine"
     return f"""\
-#include "driver.h"
+#include "{"open/open.h" if script else "driver.h"}"
 
 __attribute__((section("{SECTION}")))
 static const char manifest[] = {_string(format_manifest(manifest))};
@@ -42,27 +41,87 @@ __attribute__((section("{WEIGHTS_SECTION}"))) static const char weights[] = {{1}
 
 {declarations}
 
-static const char *call(int number, void *const *ports, const char *weights, char *arena) {{
-  switch (number) {{
-{cases}
-  }}
-  return NULL;
-}}
+{_script_source(script, functions) if script else _calls_source(executable, functions)}
 
 const Network tenset_network = {{
   .manifest = manifest,
   .input_count = {len(executable.inputs)},
   .port_count = {len(ports)},
-  .call_count = {len(executable.calls)},
+  .size_count = {first_sizes[-1]},
+  .call_count = {len(manifest.calls)},
   .feature_count = {len(manifest.cpu_features)},
-  .ports = {_array("Port", (_port(role, port) for role, port in ports))},
+  .ports = {_array("Port", map(_port, roles, ports, first_sizes, room_axes))},
   .features = {_array("Feature", features)},
   .weights = weights,
   .weights_bytes = {aligned(executable.weights_bytes)},
   .arena_bytes = {executable.arena_bytes},
-  .call = call,
+  {runner if script else ".call = call"},
 }};
 """
+
+
+def _calls_source(executable: Executable, functions: Mapping[str, str]) -> str:
+    cases = "\n".join(
+        f"  case {number}: return {_call(call, functions[call.kernel.symbol], executable)};"
+        for number, call in enumerate(executable.calls)
+    )
+    return f"""\
+static const char *call(int number, void *const *ports, const char *weights, char *arena) {{
+  switch (number) {{
+{cases}
+  }}
+  return NULL;
+}}"""
+
+
+def _script_source(script: Script, functions: Mapping[str, str]) -> str:
+    """Tables, which compile in a fraction of the time that code would take."""
+    steps = "\n".join(
+        f"  {kind}, {2 + len(operands)}, " + "".join(f"{operand:d}, " for operand in operands)
+        for kind, operands in script.steps
+    )
+    cases = "\n".join(
+        f"  case {arity}: return ((int32_t (*)({_parameters(arity)}))kernels[kernel])"
+        f"({', '.join(f'arguments[{at}]' for at in range(arity))});"
+        for arity in sorted({arity for _, arity in script.kernels})
+    )
+    kernels = [functions[kernel.symbol] for kernel, _ in script.kernels]
+    natives = [f"tenset_{name}" for name in script.natives]
+    return f"""\
+{"".join(f"NativeFunction {name}; " for name in natives)}
+static void *const kernels[] = {_braces([*kernels, "NULL"])};
+
+static int32_t invoke(int kernel, int argument_count, void *const *arguments) {{
+  switch (argument_count) {{
+{cases}
+  }}
+  return -1;
+}}
+
+static const int32_t steps[] = {{
+{steps}
+}};
+
+const Script tenset_script = {{
+  .steps = steps,
+  .slot_count = {len(script.first_slots)},
+  .buffer_count = {script.buffer_count},
+  .first_slots = {_array("int64_t", (f"{value % 2**64}u" for value in script.first_slots))},
+  .weight_offsets = {_array("size_t", script.weight_offsets)},
+  .messages = {_array("char *const", map(_string, script.messages))},
+  .reals = {_array("double", map(_real, script.reals))},
+  .natives = (NativeFunction *const[]){_braces([*natives, "NULL"])},
+  .invoke = invoke,
+}};"""
+
+
+def _parameters(count: int) -> str:
+    return ", ".join(["const void *"] * count)
+
+
+def _real(value: float) -> str:
+    text = float(value).hex()
+    return text.replace("inf", "__builtin_inf()").replace("nan", '__builtin_nan("")')
 
 
 def _string(text: str) -> str:
@@ -80,12 +139,12 @@ def _array(element_type: str, values: Iterable[object]) -> str:
     return f"(const {element_type}[]){_braces(values)}" if values else "NULL"
 
 
-def _port(role: str, port: Port) -> str:
+def _port(role: str, port: Port, first_size: int, room_axis: int) -> str:
     dtype = DType(port.dtype)
-    label = _string(f"{role} {describe([port])}")
+    texts = _string(f"{role} {port.name!r}"), _string(f"{role} {describe([port])}")
     element = (_DLPACK_CODES[dtype.rstrip("0123456789")], dtype.bits)
-    size_bytes = math.prod(port.shape) * dtype.itemsize
-    return _braces([label, *element, len(port.shape), _array("int64_t", port.shape), size_bytes])
+    shape = _array("int64_t", (-1 if isinstance(size, str) else size for size in port.shape))
+    return _braces([*texts, *element, len(port.shape), shape, first_size, room_axis])
 
 
 def _address(place: Place, executable: Executable) -> str:

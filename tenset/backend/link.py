@@ -1,4 +1,4 @@
-"""A network and its compiled kernels to an executable: pack the weights, and plan the memory."""
+"""A fixed network and its kernels to an executable: pack the weights, and plan the memory."""
 
 import bisect
 import sys
@@ -108,4 +108,5 @@ def link(
         weights.size,
         arena.size,
         network.index_limits,
+        network.input_values,
     )

@@ -13,7 +13,9 @@ import numpy as np
 from tenset.backend.executable import Call, Executable, Kernel, Place
 from tenset.errors import TensetError
 from tenset.measure.threads import CONTEXT_FUNCTIONS, context_function, ensure_threads_configured
+from tenset.runtime.library import load
 from tenset.runtime.ports import bind, conform
+from tenset.system.files import temporary_folder
 from tenset.system.memory import allocate
 
 
@@ -140,5 +142,43 @@ class InProcessNetwork:
         return outputs
 
 
-def run_in_process(executable: Executable) -> InProcessNetwork:
-    return InProcessNetwork(executable)
+class LoadedNetwork:
+    """The same for an open network, which only the driver in C can run. Its seed is 0."""
+
+    def __init__(self, executable: Executable) -> None:
+        from tenset.backend.export import export  # which loads tvm-ffi
+
+        with temporary_folder("the network") as folder:
+            export(executable, folder / "network.so")
+            self.library = load(folder / "network.so", seed=0)
+
+    def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        self.library.threads = ensure_threads_configured()
+        outputs = self.library(*inputs)
+        return outputs if isinstance(outputs, list) else [outputs]
+
+    def observe(
+        self, inputs: Sequence[np.ndarray], after_call: Callable[[int, int], None]
+    ) -> list[np.ndarray]:
+        """A first run. `after_call` gets the address and the bytes of each result that the
+        `Interpreter` visits, and may overwrite it."""
+        self.library.threads = ensure_threads_configured()
+        return self.library._trace(inputs, after_call)
+
+    def trace(
+        self, inputs: Sequence[np.ndarray], likes: Sequence[tuple[tuple[int, ...], str]]
+    ) -> list[np.ndarray]:
+        """The results of the first calls, whose shapes and types `likes` has."""
+        results = [np.zeros(*like) for like in likes]
+        waiting = iter(results)
+
+        def keep(address: int, nbytes: int) -> None:
+            if (result := next(waiting, None)) is not None:
+                ctypes.memmove(result.ctypes.data, address, min(nbytes, result.nbytes))
+
+        self.observe(inputs, keep)
+        return results
+
+
+def run_in_process(executable: Executable) -> InProcessNetwork | LoadedNetwork:
+    return LoadedNetwork(executable) if executable.script else InProcessNetwork(executable)

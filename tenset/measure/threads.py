@@ -59,9 +59,11 @@ def configure_threads(threads: int) -> None:
         _this_thread.threads = threads
 
 
-def ensure_threads_configured() -> None:
+def ensure_threads_configured() -> int:
+    """Returns how many the calling thread has."""
     if not hasattr(_this_thread, "threads"):
         configure_threads(default_threads())
+    return _this_thread.threads
 
 
 @functools.cache

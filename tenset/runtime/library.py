@@ -6,22 +6,26 @@ import numbers
 import os
 import platform
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from .arguments import Signature
 from .cores import default_threads, runnable_threads
 from .elf import read_elf, read_section
 from .errors import TensetError
+from .fixed_calls import FixedCalls
+from .keys import Random
 from .manifest import SECTION, Manifest, parse_manifest
+from .open_calls import OpenCalls
 from .paths import path_named
-from .ports import bind, conform, describe
+from .ports import describe
+from .state import State
 
 MOST_THREADS = 1024
-_DAMAGED_WEIGHTS = b"has damaged weights"  # as driver/run.c says it
 _load_numbers = itertools.count()
 
 
@@ -50,30 +54,61 @@ class _Code:
 class Library:
     """A compiled network. Call it with its inputs, by position or by name, from any thread.
 
-    It returns one array if the network has one output, and otherwise a list of them.
+    It returns one array if the network has one output, and otherwise a list of them. With `out=`,
+    an array or a list of them, it writes to those.
     """
 
-    def __init__(self, path: Path, manifest: Manifest, code: _Code, threads: int) -> None:
-        self._path, self._code = path, code
+    def __init__(
+        self, path: Path, manifest: Manifest, code: _Code, threads: int, random: Random
+    ) -> None:
+        self._path, self._code, self._manifest, self._random = path, code, manifest, random
         self.inputs = manifest.inputs
         self.outputs = manifest.outputs
+        self.ranges = manifest.ranges
         self.threads = threads
         self._most_threads = runnable_threads(MOST_THREADS)
-        self._addresses = ctypes.c_void_p * (len(self.inputs) + len(self.outputs))
-        self._call_names = manifest.calls
-        self._run = code.functions.tenset_run
-        self._run.argtypes = (self._addresses, ctypes.c_int, ctypes.c_void_p)
-        self._run.restype = ctypes.c_char_p
+        self._calls: FixedCalls | OpenCalls = (
+            OpenCalls(code.functions, path, manifest, random)
+            if manifest.is_open
+            else FixedCalls(code.functions, path, manifest)
+        )
+        self._bind = Signature(manifest.inputs, manifest.input_values).bind
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
-        outputs = self._compute(inputs, named, None)
+        values, out = self._bind(inputs, named)
+        outputs = self._calls.run(values, out, self._threads())
         return outputs[0] if len(outputs) == 1 else outputs
 
+    def output_shapes(self, /, *inputs: Any, **named: Any) -> list[tuple[int, ...]]:
+        """The shape of each output for these inputs. Where that depends on their values, it runs
+        the network, and the next call draws the same random numbers."""
+        return self._calls.output_shapes(self._bind(inputs, named)[0], self._threads())
+
     def profile(self, /, *inputs: Any, **named: Any) -> list[tuple[str, float]]:
-        """The task and the seconds of each kernel call, in one run."""
-        seconds = np.zeros(len(self._call_names))
-        self._compute(inputs, named, seconds.ctypes.data)
-        return list(zip(self._call_names, seconds.tolist(), strict=True))
+        """The task and the seconds of each kernel call, in one run. A loop's turns add up."""
+        seconds = np.zeros(len(self._manifest.calls))
+        self._calls.run(*self._bind(inputs, named), self._threads(), seconds.ctypes.data)
+        return list(zip(self._manifest.calls, seconds.tolist(), strict=True))
+
+    def state(
+        self, ties: Mapping[str, str] | None = None, initial: Mapping[str, Any] | None = None
+    ) -> State:
+        """A new state, in which each output that `ties` names becomes that input of the next step.
+
+        By default each `present...` is tied to its `past...`. `initial` has first values, by input.
+        """
+        return State(self, ties, initial)
+
+    def _threads(self) -> int:
+        return min(self.threads, self._most_threads)
+
+    def _trace(
+        self, inputs: Sequence[Any], observe: Callable[[int, int], None], seed: int = 0
+    ) -> list[np.ndarray]:
+        """A first run of an open network, in which `observe` gets the address and the bytes of each
+        kernel's result, and may overwrite it."""
+        calls = OpenCalls(self._code.functions, self._path, self._manifest, Random(seed))
+        return calls.trace(self._bind(inputs, {})[0], self._threads(), observe)
 
     def __repr__(self) -> str:
         return f"<tenset library: {describe(self.inputs)} -> {describe(self.outputs)}>"
@@ -91,44 +126,40 @@ class Library:
         """The whole file, because its name may lead to another network by the time it is read."""
         if (content := self._code.content()) is None:
             raise TensetError(f"{self._path}: was rewritten since it was loaded; load it again")
-        return _from_content, (str(self._path), content, self.threads)
-
-    def _compute(
-        self, positional: Sequence[Any], named: Mapping[str, Any], seconds_address: int | None
-    ) -> list[np.ndarray]:
-        if len(positional) == 1 and isinstance(feed := positional[0], Mapping) and not named:
-            positional, named = (), feed
-        inputs = list(map(conform, self.inputs, bind(self.inputs, positional, named)))
-        outputs = [np.empty(port.shape, port.storage) for port in self.outputs]
-        addresses = self._addresses(*[array.ctypes.data for array in inputs + outputs])
-        if problem := self._run(addresses, min(self.threads, self._most_threads), seconds_address):
-            name = f"{self._path}: " * problem.startswith(_DAMAGED_WEIGHTS)
-            raise TensetError(name + problem.decode())
-        return outputs
+        random = self._random.given_seed, self._random.runs
+        return _from_content, (str(self._path), content, self.threads, *random)
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None) -> Library:
+def load(
+    path: str | os.PathLike[str], threads: int | None = None, seed: int | None = None
+) -> Library:
     """The network in a file that `tenset tune --output` wrote.
 
-    `threads` defaults to the least of physical cores, affinity and cgroup quota.
+    `threads` defaults to the least of physical cores, affinity and cgroup quota. `seed` is for
+    random operators that have none of their own, and by default comes from the system.
     """
     path = path_named(path)
     if threads is None:
         threads = min(default_threads(), MOST_THREADS)
     if not isinstance(threads, numbers.Integral) or not 1 <= threads <= MOST_THREADS:
         raise TensetError(f"cannot run on {threads!r} threads; ask for 1 to {MOST_THREADS}")
-    return _load(path, path, int(threads))
+    if not isinstance(seed, numbers.Integral | None):
+        raise TensetError(f"{seed!r} is not a seed; pass a whole number, or None")
+    return _load(path, path, int(threads), Random(seed))
 
 
-def _from_content(name: str, content: bytes, threads: int) -> Library:
+def _from_content(
+    name: str, content: bytes, threads: int, seed: int | None = None, runs: int = 0
+) -> Library:
     """Pickles name this function."""
     with os.fdopen(os.memfd_create("tenset"), "wb") as file:
         file.write(content)
         file.flush()
-        return _load(Path(name), Path(f"/proc/self/fd/{file.fileno()}"), threads)
+        source = Path(f"/proc/self/fd/{file.fileno()}")
+        return _load(Path(name), source, threads, Random(seed, runs))
 
 
-def _load(path: Path, source: Path, threads: int) -> Library:
+def _load(path: Path, source: Path, threads: int, random: Random) -> Library:
     """`path` is for messages."""
     with _opened(path, source) as file:
         manifest, architecture = _read_manifest(file)
@@ -141,7 +172,7 @@ def _load(path: Path, source: Path, threads: int) -> Library:
     code.functions.tenset_check_cpu.restype = ctypes.c_char_p
     if problem := code.functions.tenset_check_cpu():
         raise TensetError(f"{path}: {problem.decode()}")
-    return Library(path, manifest, code, threads)
+    return Library(path, manifest, code, threads, random)
 
 
 def manifest_of(path: Path) -> Manifest:

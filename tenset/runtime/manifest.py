@@ -2,14 +2,16 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .errors import TensetError
 from .ports import Port
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a fixed network's library has format 1, which older releases read too
 SECTION = ".tenset_manifest"
+
+Ranges = Mapping[str, tuple[tuple[int, int], ...]]  # by input, the least and most of each axis
 
 
 @dataclass(frozen=True)
@@ -21,14 +23,34 @@ class Manifest:
     cpu_features: tuple[str, ...]
     calls: tuple[str, ...]  # each one's task
     tvm_ffi_version: str
+    input_values: Mapping[str, float] = field(default_factory=dict)  # that were compiled in
+    is_open: bool = False  # whether it has open sizes or control flow
+    open_ranges: Ranges = field(default_factory=dict)
+    growing_axes: Mapping[str, int] = field(default_factory=dict)  # of inputs that are caches
+
+    @property
+    def ranges(self) -> Ranges:
+        if self.is_open:
+            return self.open_ranges
+        return {port.name: tuple((size, size) for size in port.shape) for port in self.inputs}
 
 
 def format_manifest(manifest: Manifest) -> str:
-    ports = {
+    fields = {
+        "format_version": 2 if manifest.is_open else 1,
         "inputs": [port._asdict() for port in manifest.inputs],
         "outputs": [port._asdict() for port in manifest.outputs],
+        "index_limits": manifest.index_limits,
+        "target": manifest.target,
+        "cpu_features": manifest.cpu_features,
+        "calls": manifest.calls,
+        "tvm_ffi_version": manifest.tvm_ffi_version,
     }
-    return json.dumps({"format_version": FORMAT_VERSION} | asdict(manifest) | ports)
+    if manifest.is_open or manifest.input_values:
+        fields["input_values"] = manifest.input_values
+    if manifest.is_open:
+        fields |= {"ranges": manifest.ranges, "growing_axes": manifest.growing_axes}
+    return json.dumps(fields)
 
 
 def parse_manifest(text: bytes) -> Manifest:
@@ -39,7 +61,7 @@ def parse_manifest(text: bytes) -> Manifest:
                 f"has format {fields['format_version']}, and this tenset reads up to "
                 f"{FORMAT_VERSION}; upgrade tenset"
             )
-        return Manifest(
+        manifest = Manifest(
             tuple(map(_port, fields["inputs"])),
             tuple(map(_port, fields["outputs"])),
             dict(fields["index_limits"]),
@@ -47,7 +69,16 @@ def parse_manifest(text: bytes) -> Manifest:
             tuple(fields["cpu_features"]),
             tuple(fields["calls"]),
             fields["tvm_ffi_version"],
+            dict(fields.get("input_values", {})),
         )
+        if fields["format_version"] < 2:
+            return manifest
+        ranges = {
+            port.name: tuple((low, high) for low, high in fields["ranges"][port.name])
+            for port in manifest.inputs
+        }
+        growing = dict(fields["growing_axes"])
+        return replace(manifest, is_open=True, open_ranges=ranges, growing_axes=growing)
     except (ValueError, KeyError, TypeError) as error:
         raise TensetError("has a damaged manifest; copy or export it again") from error
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import filterfalse
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ class Port(NamedTuple):
     """An input or output of a network, as its ONNX file has it."""
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]  # an open dimension is a name in a library, and a Size in a Network
     dtype: str
 
     @property
@@ -45,6 +46,16 @@ def bind(ports: Sequence[Port], positional: Sequence[Any], named: Mapping[str, A
     raise TensetError(f"{problem}; it takes {describe(ports) or 'none'}")
 
 
+def fits(port: Port, shape: tuple[int, ...]) -> bool:
+    """Whether the rank and the fixed dimensions are the port's."""
+    return shape == port.shape or (
+        len(shape) == len(port.shape)
+        and all(
+            a == b or not isinstance(b, Integral) for a, b in zip(shape, port.shape, strict=True)
+        )
+    )
+
+
 def conform(port: Port, value: Any) -> np.ndarray:
     """The value as kernels need it. Its layout may be copied, but no type is ever converted."""
     try:
@@ -53,7 +64,7 @@ def conform(port: Port, value: Any) -> np.ndarray:
         raise TensetError(
             f"input {port.name!r} is not an array; pass {describe([port])}"
         ) from error
-    if array.shape != port.shape:
+    if not fits(port, array.shape):
         raise TensetError(
             f"input {port.name!r} has shape {array.shape}; it was built for {port.shape}"
         )

@@ -1,7 +1,8 @@
-/* The clock, the instruction sets of this CPU, and the heap for stages too large for the stack. */
+/* The clock, this CPU's instruction sets, the heap for stages too large for the stack, and pages. */
 #include "driver.h"
 
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <time.h>
 
 #if defined(__x86_64__)
@@ -37,4 +38,24 @@ void *tenset_allocate(int device, int id, uint64_t bytes, int type_code, int typ
 int tenset_free(int device, int id, void *workspace) {
   free(workspace);
   return 0;
+}
+
+size_t tenset_whole_pages(size_t bytes) {
+  return (bytes / HUGE_PAGE_BYTES + 1) * HUGE_PAGE_BYTES;
+}
+
+char *tenset_map_huge(size_t bytes) {
+  size_t size = tenset_whole_pages(bytes);
+  char *region = mmap(NULL, size + HUGE_PAGE_BYTES, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (region == MAP_FAILED) return NULL;
+  size_t lead = -(uintptr_t)region % HUGE_PAGE_BYTES;
+  if (lead) munmap(region, lead);
+  munmap(region + lead + size, HUGE_PAGE_BYTES - lead);
+  madvise(region + lead, size, MADV_HUGEPAGE); /* only advice: small pages work too */
+  return region + lead;
+}
+
+void tenset_unmap_huge(char *region, size_t bytes) {
+  if (region) munmap(region, tenset_whole_pages(bytes));
 }

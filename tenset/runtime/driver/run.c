@@ -10,7 +10,7 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
-enum { HUGE_PAGE_BYTES = 2 << 20, GUARD_BYTES = 2 << 20 };
+enum { GUARD_BYTES = 2 << 20 };
 
 /* The CPU */
 
@@ -31,26 +31,6 @@ const char *tenset_check_cpu(void) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, find_cpu_problem);
   return *cpu_problem ? cpu_problem : NULL;
-}
-
-/* Memory */
-
-static size_t whole_pages(size_t bytes) { return (bytes / HUGE_PAGE_BYTES + 1) * HUGE_PAGE_BYTES; }
-
-static char *map_huge(size_t bytes) {
-  size_t size = whole_pages(bytes);
-  char *region = mmap(NULL, size + HUGE_PAGE_BYTES, PROT_READ | PROT_WRITE,
-                      MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (region == MAP_FAILED) return NULL;
-  size_t lead = -(uintptr_t)region % HUGE_PAGE_BYTES;
-  if (lead) munmap(region, lead);
-  munmap(region + lead + size, HUGE_PAGE_BYTES - lead);
-  madvise(region + lead, size, MADV_HUGEPAGE); /* only advice: small pages work too */
-  return region + lead;
-}
-
-static void unmap_huge(char *region, size_t bytes) {
-  if (region) munmap(region, whole_pages(bytes));
 }
 
 /* The weights */
@@ -82,7 +62,7 @@ static char *weights_copy; /* NULL if there was no room, and then the file's own
 static void copy_and_check_weights(void) {
   const char *stored = tenset_network.weights;
   size_t total = tenset_network.weights_bytes;
-  char *copy = map_huge(total);
+  char *copy = tenset_map_huge(total);
   Checksum checksum = {1, 0};
   for (size_t done = 0; done < total; done += HUGE_PAGE_BYTES) {
     size_t bytes = total - done < HUGE_PAGE_BYTES ? total - done : HUGE_PAGE_BYTES;
@@ -101,6 +81,7 @@ static void copy_and_check_weights(void) {
 typedef struct Session {
   atomic_flag is_taken;
   char *arena, *stack;
+  struct Machine *machine;
   Team team;
   struct Session *next;
 } Session;
@@ -112,12 +93,12 @@ static Session *take_session(void) {
   for (Session *session = sessions; session; session = session->next)
     if (!atomic_flag_test_and_set(&session->is_taken)) return session;
   Session *session = calloc(1, sizeof(Session));
-  char *arena = map_huge(tenset_network.arena_bytes);
+  char *arena = tenset_map_huge(tenset_network.arena_bytes);
   char *stack = mmap(NULL, GUARD_BYTES + STACK_BYTES, PROT_READ | PROT_WRITE,
                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_STACK, -1, 0);
   if (!session || !arena || stack == MAP_FAILED) {
     free(session);
-    unmap_huge(arena, tenset_network.arena_bytes);
+    tenset_unmap_huge(arena, tenset_network.arena_bytes);
     if (stack != MAP_FAILED) munmap(stack, GUARD_BYTES + STACK_BYTES);
     return NULL;
   }
@@ -150,29 +131,22 @@ __attribute__((destructor)) static void on_unload(void) {
       continue;
     }
     tenset_team_dismiss(&session->team);
-    unmap_huge(session->arena, tenset_network.arena_bytes);
+    if (session->machine) tenset_network.free_machine(session->machine);
+    tenset_unmap_huge(session->arena, tenset_network.arena_bytes);
     munmap(session->stack, GUARD_BYTES + STACK_BYTES);
   }
-  if (!is_in_use) unmap_huge(weights_copy, tenset_network.weights_bytes);
+  if (!is_in_use) tenset_unmap_huge(weights_copy, tenset_network.weights_bytes);
 }
 
 /* Running */
-
-typedef struct {
-  void *const *ports;
-  Launcher pool;
-  int threads;
-  double *seconds;
-  Session *session;
-  const char *problem;
-} Run;
 
 static _Thread_local Run *this_run;
 
 static int launch(LoopBody body, void *closure, int task_count) {
   Run *run = this_run;
-  if (run->pool) return run->pool(body, closure, task_count);
-  return tenset_team_launch(&run->session->team, run->threads, body, closure);
+  if (run->is_serial) return body(0, &(LoopGroup){NULL, 1}, closure);
+  if (run->request->pool) return run->request->pool(body, closure, task_count);
+  return tenset_team_launch(&run->session->team, run->request->options.threads, body, closure);
 }
 
 /* These replace the kernels' weak pointers, which would stay NULL without TVM's loader. */
@@ -182,11 +156,16 @@ void *__TVMBackendFreeWorkspace = tenset_free;
 
 static void make_calls(void) {
   Run *run = this_run;
-  const char *weights = weights_copy ? weights_copy : tenset_network.weights;
+  if (tenset_network.run_open) {
+    run->problem = tenset_network.run_open(run);
+    return;
+  }
+  double *seconds = run->request->options.seconds;
   for (int number = 0; number < tenset_network.call_count && !run->problem; number++) {
-    double start = run->seconds ? tenset_clock_seconds() : 0;
-    run->problem = tenset_network.call(number, run->ports, weights, run->session->arena);
-    if (run->seconds) run->seconds[number] = tenset_clock_seconds() - start;
+    double start = seconds ? tenset_clock_seconds() : 0;
+    run->problem =
+        tenset_network.call(number, run->request->data, run->weights, run->session->arena);
+    if (seconds) seconds[number] = tenset_clock_seconds() - start;
   }
 }
 
@@ -197,26 +176,39 @@ static void make_calls_on_own_stack(Run *run) {
   callee.uc_stack = (stack_t){.ss_sp = run->session->stack + GUARD_BYTES, .ss_size = STACK_BYTES};
   callee.uc_link = &caller;
   makecontext(&callee, make_calls, 0);
-  this_run = run;
   swapcontext(&caller, &callee);
 }
 
-const char *tenset_run_on(void *const *ports, Launcher pool, int threads, double *seconds) {
+const char *tenset_serve(const Request *request) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   if (tenset_check_cpu()) return cpu_problem;
-  Run run = {ports, pool, threads, seconds, take_session(), NULL};
-  if (!run.session) return "there is no memory for the network's activations; free some";
+  Session *session = take_session();
+  if (!session) return "there is no memory for the network's activations; free some";
+  Run run = {request, .machine = &session->machine, .session = session};
+  Run *outer = this_run; /* an observer may call the library again */
+  this_run = &run;
   if (is_unloading) {
     run.problem = "the library is being unloaded";
+  } else if (request->options.purpose == KNOWN_SHAPES) {
+    make_calls();
   } else {
     pthread_once(&once, copy_and_check_weights);
+    run.weights = weights_copy ? weights_copy : tenset_network.weights;
     if (are_weights_damaged) run.problem = tenset_damaged_weights;
+    else if (request->options.observe) make_calls(); /* Python must stay on its own stack */
     else make_calls_on_own_stack(&run);
   }
-  atomic_flag_clear(&run.session->is_taken);
+  this_run = outer;
+  atomic_flag_clear(&session->is_taken);
   return run.problem;
 }
 
-const char *tenset_run(void *const *ports, int threads, double *seconds) {
-  return tenset_run_on(ports, NULL, threads, seconds);
+const char *tenset_run(void **ports, int threads, double *seconds) {
+  int64_t *sizes = tenset_network.run_open ? ports[tenset_network.port_count] : NULL;
+  return tenset_serve(&(Request){{RUN_INTO, threads, seconds, &(Random){0}}, ports, sizes});
+}
+
+const char *tenset_call(Options *options) {
+  void **data = (void **)(options + 1);
+  return tenset_serve(&(Request){*options, data, (int64_t *)(data + tenset_network.port_count)});
 }

@@ -1,13 +1,15 @@
-/* The functions that TVM's module loader finds: main, profile and manifest. They trust no argument.
- * The library links against nothing of TVM's, and looks up the little that it needs. */
+/* The functions that TVM's module loader finds: main, profile, output_shapes and manifest. They
+ * trust no argument. The library links against nothing of TVM's, and looks up what it needs. */
 #include "driver.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
 #include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 #include <tvm/ffi/c_api.h>
+#include <unistd.h>
 
 /* TVM's runtime fills this in when it loads the library. tvm-ffi alone does not. */
 void (*__TVMFFIErrorSetRaisedFromCStr)(const char *kind, const char *message);
@@ -33,8 +35,13 @@ static const DLTensor *tensor_of(const TVMFFIAny *argument) {
   return argument->type_index == kTVMFFIDLTensorPtr ? argument->v_ptr : NULL;
 }
 
-/* Sets `data`, or returns what is wrong. */
-static const char *unpack(const TVMFFIAny *argument, const Port *port, void **data) {
+typedef struct {
+  char *data;
+  size_t bytes;
+} Span;
+
+/* Sets `span` and `shape`, or returns what is wrong. */
+static const char *unpack(const TVMFFIAny *argument, const Port *port, Span *span, int64_t *shape) {
   const DLTensor *tensor = tensor_of(argument);
   if (!tensor) return "is not a tensor";
   if (tensor->device.device_type != kDLCPU) return "is not on the CPU";
@@ -43,64 +50,111 @@ static const char *unpack(const TVMFFIAny *argument, const Port *port, void **da
   if (type.code != port->type_code || type.bits != port->type_bits || type.lanes != 1)
     return "has another type";
   if (tensor->ndim != port->rank) return "has another shape";
-  for (int axis = 0; axis < port->rank; axis++)
-    if (tensor->shape[axis] != port->shape[axis]) return "has another shape";
-  *data = (char *)tensor->data + tensor->byte_offset;
-  if (!port->bytes) return NULL;
+  *span = (Span){(char *)tensor->data + tensor->byte_offset, port->type_bits / 8};
+  for (int axis = 0; axis < port->rank; axis++) {
+    shape[axis] = tensor->shape[axis];
+    if (shape[axis] < 0 || (port->shape[axis] >= 0 && shape[axis] != port->shape[axis]))
+      return "has another shape";
+    span->bytes *= shape[axis];
+  }
+  if (!span->bytes) return NULL;
   int64_t stride = 1;
-  for (int axis = port->rank - 1; tensor->strides && axis >= 0; stride *= port->shape[axis--])
-    if (port->shape[axis] != 1 && tensor->strides[axis] != stride) return "is not contiguous";
+  for (int axis = port->rank - 1; tensor->strides && axis >= 0; stride *= shape[axis--])
+    if (shape[axis] != 1 && tensor->strides[axis] != stride) return "is not contiguous";
   if (!tensor->data) return "has no data";
-  return (uintptr_t)*data % (port->type_bits / 8) ? "is not aligned to its elements" : NULL;
+  return (uintptr_t)span->data % (port->type_bits / 8) ? "is not aligned to its elements" : NULL;
 }
 
-static int overlap(const char *a, size_t a_bytes, const char *b, size_t b_bytes) {
-  return a_bytes && b_bytes && a < b + b_bytes && b < a + a_bytes;
+static int overlap(Span a, Span b) {
+  return a.bytes && b.bytes && a.data < b.data + b.bytes && b.data < a.data + a.bytes;
 }
 
-/* TVM's pool, like any TVM library. Where only tvm-ffi is loaded, our own threads. */
-static const char *run_on_tvm_pool(void *const *data, double *seconds) {
+static Random shared_random;
+
+static void draw_seed(void) {
+  if (getentropy(&shared_random.seed, sizeof shared_random.seed))
+    shared_random.seed = (uint64_t)(tenset_clock_seconds() * 1e9) ^ getpid();
+}
+
+static void start_random(void) {
+  draw_seed();
+  pthread_atfork(NULL, NULL, draw_seed);
+}
+
+/* On TVM's pool, like any TVM library. Where only tvm-ffi is loaded, on our own threads. */
+static int serve(Purpose purpose, void **data, int64_t *sizes, double *seconds) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
   static _Atomic(Launcher) pool;
+  pthread_once(&once, start_random);
   if (!pool) pool = (Launcher)dlsym(RTLD_DEFAULT, "TVMBackendParallelLaunch");
   cpu_set_t cpus;
   int threads = pool || sched_getaffinity(0, sizeof cpus, &cpus) ? 1 : CPU_COUNT(&cpus);
-  return tenset_run_on(data, pool, threads, seconds);
-}
-
-static int run(const TVMFFIAny *arguments, int count, int is_profiled) {
-  const Network *network = &tenset_network;
-  int expected = network->port_count + is_profiled;
-  if (count != expected)
-    return fail("TypeError", "expected %d arguments (%d inputs, then %d outputs%s), but got %d",
-                expected, network->input_count, network->port_count - network->input_count,
-                is_profiled ? ", then the seconds" : "", count);
-  int64_t calls = network->call_count;
-  const Port seconds = {"seconds float64[one for each of the manifest's calls]", kDLFloat, 64, 1,
-                        &calls, calls * sizeof(double)};
-  void *data[count + 1];
-  for (int i = 0; i < count; i++) {
-    const Port *port = i < network->port_count ? &network->ports[i] : &seconds;
-    const char *problem = unpack(&arguments[i], port, &data[i]);
-    for (int j = 0; !problem && i >= network->input_count && j < i; j++)
-      if (overlap(data[i], port->bytes, data[j], network->ports[j].bytes))
-        problem = "shares memory with an earlier argument";
-    if (problem) return fail("TypeError", "argument %d %s; expected %s", i, problem, port->label);
-  }
-  const char *problem = run_on_tvm_pool(data, is_profiled ? data[count - 1] : NULL);
+  const char *problem =
+      tenset_serve(&(Request){{purpose, threads, seconds, &shared_random}, data, sizes, pool});
   Dl_info library;
   if (problem == tenset_damaged_weights && dladdr(problem, &library))
     return fail("RuntimeError", "%s: %s", library.dli_fname, problem);
   return problem ? fail("RuntimeError", "%s", problem) : 0;
 }
 
+/* The arguments are the first `ports` ports, and then `last` if there is one. */
+static int unpack_all(const TVMFFIAny *arguments, int count, int ports, const Port *last,
+                      void **data, int64_t *sizes, void **last_data) {
+  const Network *network = &tenset_network;
+  int expected = ports + !!last;
+  if (count != expected)
+    return fail("TypeError", "expected %d arguments (%d inputs, then %d outputs%s%s), but got %d",
+                expected, network->input_count, ports - network->input_count,
+                last ? ", then the " : "", last ? last->name : "", count);
+  Span spans[count + 1];
+  for (int i = 0; i < count; i++) {
+    const Port *port = i < ports ? &network->ports[i] : last;
+    int64_t length, *shape = i < ports ? sizes + port->first_size : &length;
+    const char *problem = unpack(&arguments[i], port, &spans[i], shape);
+    for (int j = 0; !problem && i >= network->input_count && j < i; j++)
+      if (overlap(spans[i], spans[j])) problem = "shares memory with an earlier argument";
+    if (problem) return fail("TypeError", "argument %d %s; expected %s", i, problem, port->label);
+    *(i < ports ? &data[i] : last_data) = spans[i].data;
+  }
+  return 0;
+}
+
+static int run(const TVMFFIAny *arguments, int count, const Port *last) {
+  void *data[tenset_network.port_count + 1], *seconds = NULL;
+  int64_t sizes[tenset_network.size_count + 1];
+  if (unpack_all(arguments, count, tenset_network.port_count, last, data, sizes, &seconds)) return -1;
+  return serve(RUN_INTO, data, sizes, seconds);
+}
+
 /* main(*inputs, *outputs) */
 int __tvm_ffi_main(void *handle, const TVMFFIAny *arguments, int32_t count, TVMFFIAny *result) {
-  return run(arguments, count, 0);
+  return run(arguments, count, NULL);
 }
 
 /* profile(*inputs, *outputs, seconds) */
 int __tvm_ffi_profile(void *handle, const TVMFFIAny *arguments, int32_t count, TVMFFIAny *result) {
-  return run(arguments, count, 1);
+  const Port seconds = {"seconds", "seconds float64[one for each of the manifest's calls]",
+                        kDLFloat, 64, 1, &(int64_t){tenset_network.call_count}};
+  return run(arguments, count, &seconds);
+}
+
+/* output_shapes(*inputs, dimensions) */
+int __tvm_ffi_output_shapes(void *handle, const TVMFFIAny *arguments, int32_t count,
+                            TVMFFIAny *result) {
+  const Network *network = &tenset_network;
+  void *data[network->port_count + 1], *answer;
+  int64_t sizes[network->size_count + 1], length = 0;
+  for (int i = network->input_count; i < network->port_count; i++) {
+    const Port *port = &network->ports[i];
+    for (int axis = 0; axis < port->rank; axis++, length++)
+      sizes[port->first_size + axis] = port->shape[axis];
+  }
+  const Port last = {"dimensions", "dimensions int64[the sum of the outputs' ranks]", kDLInt, 64, 1,
+                     &length};
+  if (unpack_all(arguments, count, network->input_count, &last, data, sizes, &answer)) return -1;
+  if (network->run_open && serve(ALL_SHAPES, data, sizes, NULL)) return -1;
+  if (length) memcpy(answer, sizes + network->size_count - length, length * sizeof *sizes);
+  return 0;
 }
 
 /* manifest() -> JSON text */
