@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -63,6 +63,7 @@ class Script:
     outputs: tuple[Port, ...]
     ranges: Ranges
     room_axes: tuple[int, ...]  # of the inputs and then the outputs; -1 for none
+    sample: Mapping[str, Any]  # as the Network has it
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,13 @@ def _manifest_of(executable: Executable) -> Manifest:
         return manifest
     axes = zip(script.inputs, script.room_axes, strict=False)
     growing = {port.name: axis for port, axis in axes if axis >= 0}
-    return replace(manifest, is_open=True, open_ranges=script.ranges, growing_axes=growing)
+    return replace(
+        manifest,
+        is_open=True,
+        open_ranges=script.ranges,
+        growing_axes=growing,
+        sample=script.sample,
+    )
 
 
 @contextmanager

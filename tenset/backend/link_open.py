@@ -127,6 +127,7 @@ class _Linker:
             outputs=shown_outputs(network),
             ranges=input_ranges(network),
             room_axes=tuple(room.axis if room else -1 for room in rooms),
+            sample=getattr(network, "sample", {}),
         )
 
     def _take_inputs(self) -> set[int]:

@@ -158,12 +158,12 @@ class LoadedNetwork:
         return outputs if isinstance(outputs, list) else [outputs]
 
     def observe(
-        self, inputs: Sequence[np.ndarray], after_call: Callable[[int, int], None]
+        self, inputs: Sequence[np.ndarray], after_call: Callable[[int, int], None], seed: int = 0
     ) -> list[np.ndarray]:
         """A first run. `after_call` gets the address and the bytes of each result that the
         `Interpreter` visits, and may overwrite it."""
         self.library.threads = ensure_threads_configured()
-        return self.library._trace(inputs, after_call)
+        return self.library._trace(inputs, after_call, seed)
 
     def trace(
         self, inputs: Sequence[np.ndarray], likes: Sequence[tuple[tuple[int, ...], str]]

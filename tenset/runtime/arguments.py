@@ -12,7 +12,8 @@ from .ports import Port, bind, conform, describe, fits
 
 _DAMAGED_WEIGHTS = b"has damaged weights"  # as driver/run.c says it
 # A third of the time of `array.ctypes.data`. It takes only what is contiguous and writable.
-_view, _address_of = (ctypes.c_char * 0).from_buffer, ctypes.addressof
+_view: Any = (ctypes.c_char * 0).from_buffer
+_address_of = ctypes.addressof
 
 
 def failure(path: Path, problem: bytes) -> TensetError:
@@ -31,17 +32,16 @@ class Signature:
     def bind(self, positional: Sequence[Any], named: Mapping[str, Any]) -> tuple[Sequence, Any]:
         """A value for each port, and the argument `out` or None."""
         names, out = self._names, None
-        is_feed = len(positional) == 1 and isinstance(positional[0], Mapping)
-        if "out" in named and (
-            "out" in positional[0] or "out" not in names
-            if is_feed
-            else "out" not in names[len(positional) :]
-        ):
+        feed: Mapping[str, Any] = {}
+        if len(positional) == 1 and isinstance(positional[0], Mapping):
+            feed, positional = positional[0], ()
+        if "out" in named and ("out" in feed or "out" not in names[len(positional) :]):
             out = (named := dict(named)).pop("out")
-        if is_feed:
-            if twice := [name for name in named if name in positional[0]]:
+        if feed and named:
+            if twice := [name for name in named if name in feed]:
                 raise TensetError(f"input {twice[0]!r} is given twice; give it once")
-            positional, named = (), {**positional[0], **named} if named else positional[0]
+            feed = {**feed, **named}
+        named = feed or named
         if not named and len(positional) == len(names):
             return positional, out
         if not positional and len(named) == len(names) and all(map(named.__contains__, names)):

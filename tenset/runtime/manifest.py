@@ -27,6 +27,7 @@ class Manifest:
     is_open: bool = False  # whether it has open sizes or control flow
     open_ranges: Ranges = field(default_factory=dict)
     growing_axes: Mapping[str, int] = field(default_factory=dict)  # of inputs that are caches
+    sample: Mapping[str, Any] = field(default_factory=dict)  # inputs that work, for `bench`
 
     @property
     def ranges(self) -> Ranges:
@@ -36,7 +37,7 @@ class Manifest:
 
 
 def format_manifest(manifest: Manifest) -> str:
-    fields = {
+    fields: dict[str, Any] = {
         "format_version": 2 if manifest.is_open else 1,
         "inputs": [port._asdict() for port in manifest.inputs],
         "outputs": [port._asdict() for port in manifest.outputs],
@@ -49,7 +50,9 @@ def format_manifest(manifest: Manifest) -> str:
     if manifest.is_open or manifest.input_values:
         fields["input_values"] = manifest.input_values
     if manifest.is_open:
-        fields |= {"ranges": manifest.ranges, "growing_axes": manifest.growing_axes}
+        fields["ranges"] = manifest.ranges
+        fields["growing_axes"] = manifest.growing_axes
+        fields["sample"] = manifest.sample
     return json.dumps(fields)
 
 
@@ -77,8 +80,10 @@ def parse_manifest(text: bytes) -> Manifest:
             port.name: tuple((low, high) for low, high in fields["ranges"][port.name])
             for port in manifest.inputs
         }
-        growing = dict(fields["growing_axes"])
-        return replace(manifest, is_open=True, open_ranges=ranges, growing_axes=growing)
+        growing, sample = dict(fields["growing_axes"]), dict(fields["sample"])
+        return replace(
+            manifest, is_open=True, open_ranges=ranges, growing_axes=growing, sample=sample
+        )
     except (ValueError, KeyError, TypeError) as error:
         raise TensetError("has a damaged manifest; copy or export it again") from error
 

@@ -220,7 +220,7 @@ def test_profile_times_each_call(path):
         (lambda content: toy.onnx_model().SerializeToString(), "not a library"),
         (lambda content: Path(sys.executable).read_bytes(), "not a library"),
         (lambda content: content[:-1], "cut short"),
-        (lambda content: content.replace(b'version": 1', b'version": 2'), "upgrade tenset"),
+        (lambda content: content.replace(b'version": 1', b'version": 9'), "upgrade tenset"),
         (lambda content: content.replace(b'"inputs"', b'"inpu\xffs"'), "damaged manifest"),
         (lambda content: content[:18] + b"\0\0" + content[20:], "another architecture"),
     ],
