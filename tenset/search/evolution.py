@@ -40,6 +40,10 @@ class Evolution:
         """Call it before the first `propose`."""
         self._taken.update(programs)
 
+    def forget(self) -> None:
+        """Its space has changed, so what it has scored may no longer be in it."""
+        self._pool = {}
+
     def observe(self, candidate: Candidate, latency_seconds: float) -> None:
         if math.isfinite(latency_seconds) and candidate.choices:  # or it cannot breed
             self._results.append((latency_seconds, candidate))

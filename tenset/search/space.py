@@ -1,7 +1,7 @@
 """All the programs that the sketch rules can write for a task."""
 
 import random
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from tenset.program.machine import Machine
@@ -16,6 +16,7 @@ from tenset.search.writer import Writer
 
 class Space:
     def __init__(self, task: Task, machine: Machine, seed: int) -> None:
+        self.narrowed: Callable[[str, Sequence[Any]], Sequence[Any]] | None = None  # the options
         self._task, self._random = task, random.Random(f"{seed} {task.graph.digest}")
         self._sketches = {
             (variant, name): sketch
@@ -35,6 +36,7 @@ class Space:
         inherited, uniform = given or {}, self._random.random
 
         def choose(name: str, options: Sequence[Option]) -> Option:
+            options = self.narrowed(name, options) if self.narrowed else options
             if len(options) == 1:
                 return options[0]
             choice = inherited.get(name)

@@ -1,21 +1,19 @@
-"""Phases 4 and 5. Link and export the network; then check it, and time it, on its device."""
+"""Phase 4. Link the network, and export it."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from tenset.backend.executable import Executable
 from tenset.backend.export import export
+from tenset.backend.link import link_open
 from tenset.errors import TensetError
 from tenset.measure.device import PATIENT_BUILD_SECONDS, Device
-from tenset.measure.mismatch import check_outputs
-from tenset.measure.network import NetworkJob, NetworkRun
+from tenset.program.target import Target
 from tenset.system.files import replacing, temporary_folder
 from tenset.tuning.choose import Chosen
-
-_TIMING_SECONDS = 1.5
+from tenset.tuning.families import built_families
 
 
 @dataclass(frozen=True)
@@ -25,26 +23,28 @@ class Built:
     library: Path | None  # a draft, for the device's target
 
 
-@dataclass(frozen=True)
-class Checked:
-    chosen: Chosen
-    run: NetworkRun
-
-
 @contextmanager
 def build_phase(chosen: Chosen, device: Device, output: Path | None) -> Iterator[Built]:
     """The library takes the name `output` only if the block, which checks it, ends well."""
-    kernels = [each.kernel for each in chosen.winners]
-    executable = chosen.imported.executable(kernels, device.kernel_target)
-    shipped = executable if device.kernel_target == device.target else _rebuilt(chosen, device)
+    executable = _linked(chosen, device, device.kernel_target)
+    is_same = device.kernel_target == device.target
+    shipped = executable if is_same else _linked(chosen, device, device.target)
     device.rest()
     with ExitStack() as drafts:
         library = None
         if output:
             export(shipped, library := drafts.enter_context(replacing(output)))
-        elif device.needs_library:
+        elif device.needs_library or not chosen.imported.network.is_fixed:
             export(shipped, library := drafts.enter_context(temporary_folder()) / "network.so")
         yield Built(chosen, executable, library)
+
+
+def _linked(chosen: Chosen, device: Device, target: Target) -> Executable:
+    if search := chosen.searched.open_search:
+        return link_open(chosen.imported.network, built_families(search, device, target), target)
+    if target != device.kernel_target:
+        return _rebuilt(chosen, device)
+    return chosen.imported.executable([each.kernel for each in chosen.winners], target)
 
 
 def _rebuilt(chosen: Chosen, device: Device) -> Executable:
@@ -58,12 +58,3 @@ def _rebuilt(chosen: Chosen, device: Device) -> Executable:
             )
         kernels.append(result.compiled)
     return chosen.imported.executable(kernels, device.target)
-
-
-def check_phase(built: Built, device: Device) -> Checked:
-    imported, seconds = built.chosen.imported, (_TIMING_SECONDS, _TIMING_SECONDS)
-    judge = partial(check_outputs, imported.check, imported.network)
-    job = NetworkJob(
-        built.library, built.executable, imported.inputs, judge, imported.check, seconds
-    )
-    return Checked(built.chosen, device.run_network(job))

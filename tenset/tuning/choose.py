@@ -10,6 +10,7 @@ from tenset.program.graph import ComputeGraph
 from tenset.records.tuning_log import Trial, append_winners
 from tenset.search.candidate import Candidate
 from tenset.tuning.imported import Imported
+from tenset.tuning.open_search import OpenSearch
 from tenset.tuning.search import Searched
 from tenset.tuning.strategy import Strategy
 from tenset.tuning.task_search import TaskSearch
@@ -23,13 +24,15 @@ _FAVOURITES = (0, 1, 4, 16)  # of the cost model, in each attempt to find a kern
 class Chosen:
     searched: Searched
     imported: Imported  # the search's, unless the strategy has added nodes
-    winners: list[Candidate]  # by its tasks; all are built
+    winners: list[Candidate]  # by its tasks; all are built. A network that is not fixed has none
     task_seconds: list[float]  # by the search's tasks
     other_seconds: float = 0  # of the added nodes
 
 
 def choose_phase(searched: Searched, strategy: Strategy, device: Device) -> Chosen:
     imported, searches, log = searched.imported, searched.searches, strategy.log
+    if searched.open_search:
+        return _chosen_points(searched, searched.open_search, strategy, device)
     if searched.new_trials and log.path:
         strategy.progress.note("Timing the finalists again, and building the network")
         finalists = [
@@ -42,6 +45,27 @@ def choose_phase(searched: Searched, strategy: Strategy, device: Device) -> Chos
         winners = [each[0] for each in built_finalists(searches, device, searched.history.best)]
     seconds = [each.latency_seconds for each in winners]
     return strategy.arranged(Chosen(searched, imported, winners, seconds), device)
+
+
+def _chosen_points(
+    searched: Searched, search: OpenSearch, strategy: Strategy, device: Device
+) -> Chosen:
+    """Only the measured ones are chosen here. The rest are, as their kernels are being built."""
+    imported, log = searched.imported, strategy.log
+    if searched.new_trials and log.path:
+        strategy.progress.note("Timing the finalists again, and building the network")
+        measured = [each for each in searched.searches if each.finalists]
+        for own, finalists in zip(measured, built_finalists(measured, device), strict=True):
+            if len(finalists) > 1:
+                finalists = retimed(own.task.graph, finalists, device, imported.weight_bytes)
+            search.winners[own] = finalists[0]
+        trials = (search.winners[own].trial for own in measured)
+        append_winners(log.path, log.task_file, [trial for trial in trials if trial])
+    seconds = [
+        search.winners[own].latency_seconds if own in search.winners else own.best_seconds
+        for own in searched.searches
+    ]
+    return Chosen(searched, imported, [], seconds)
 
 
 def built_finalists(

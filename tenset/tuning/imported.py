@@ -33,15 +33,9 @@ from tenset.program.operators.variants import task_of
 from tenset.program.operators.winograd import keeps_exact
 from tenset.program.target import Target
 from tenset.program.task import Task
+from tenset.tuning.open_tasks import OpenTasks
 from tenset.tuning.options import Options, Shapes
 from tenset.tuning.progress import Progress
-
-
-class OpenTasks:
-    def __init__(self, network: Network, samples: Sequence[Sequence[np.ndarray]]) -> None:
-        runs = (Interpreter(network, each, only_sizes=True) for each in samples)
-        calls = Counter(visit.graph for run in runs for visit in run)
-        self.tasks = tuple(task_of(graph, count) for graph, count in calls.items())
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,17 @@
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from tenset.measure.device import Device
 from tenset.program.machine import machine_of
 from tenset.records.task_file import TaskFile
+from tenset.search.candidate import Candidate
 from tenset.tuning.history import History
 from tenset.tuning.imported import Imported, usable_tasks
+from tenset.tuning.open_search import OpenSearch
 from tenset.tuning.scorer import learner
 from tenset.tuning.search_loop import Budget, SearchLoop
 from tenset.tuning.strategy import Strategy
@@ -25,18 +28,20 @@ class Searched:
     loaded_tasks: int  # for which the loaded logs had a program
     new_trials: int
     seconds: float
+    open_search: OpenSearch | None = None  # if the network is not fixed
 
 
 def search_phase(imported: Imported, strategy: Strategy, device: Device) -> Searched:
     options, log, progress = strategy.options, strategy.log, strategy.progress
-    batch_size = next((port.shape[0] for port in imported.network.inputs if port.shape), 1)
+    batch_size = next((len(array) for array in imported.inputs if array.ndim), 1)
     fresh = TaskFile(options.network, device.target, device.threads, imported.tasks, batch_size)
     history = log.read(fresh, strategy.variant_of)
     imported = replace(imported, tasks=history.task_file.tasks[: len(imported.tasks)])
     searches = strategy.searches(_sketch_searches(imported, history, strategy, device), history)
+    open_search = _open_search(imported, searches, history, strategy, device)
     loaded_tasks = _start_from_other_logs(searches, strategy)
     start, deadline, new_trials = time.monotonic(), options.deadline, 0
-    if options.trials:
+    if options.trials and searches:
         log.begin(device)
         deadline -= _finishing_seconds(imported)
         budget = Budget(
@@ -47,19 +52,63 @@ def search_phase(imported: Imported, strategy: Strategy, device: Device) -> Sear
             options.trials_per_task or math.inf,
         )
         record, learn = partial(strategy.record, searches), learner(options, searches, progress)
-        new_trials = SearchLoop(
-            searches, device, budget, imported.weight_bytes, record, progress, history.count, learn
-        ).run(options.seed)
+
+        def run(some: Sequence[TaskSearch], budget: Budget) -> int:
+            done, weight_bytes = history.count + new_trials, imported.weight_bytes
+            loop = SearchLoop(
+                some, device, budget, weight_bytes, record, progress, done, learn, searches
+            )
+            return loop.run(options.seed)
+
+        if open_search and open_search.followers:
+            share = 1 - open_search.followers_share
+            if open_search.first:
+                new_trials += run(open_search.first, _part_of(budget, share, history.count))
+            if new_trials:
+                open_search.winners.clear()
+            for follower in open_search.followers:
+                open_search.settle(follower)
+            new_trials += run(open_search.followers, budget)
+        else:
+            new_trials = run(searches, budget)
     imported.check.source.check_unchanged()
     seconds = time.monotonic() - start
-    return Searched(imported, searches, history, deadline, loaded_tasks, new_trials, seconds)
+    return Searched(
+        imported, searches, history, deadline, loaded_tasks, new_trials, seconds, open_search
+    )
+
+
+def _part_of(budget: Budget, share: float, done: int) -> Budget:
+    """Of the trials and the time that are left."""
+    now = time.monotonic()
+    trials = done + (budget.trials - done) * share
+    return replace(budget, trials=trials, deadline=now + (budget.deadline - now) * share)
+
+
+def _open_search(
+    imported: Imported,
+    searches: Sequence[TaskSearch],
+    history: History,
+    strategy: Strategy,
+    device: Device,
+) -> OpenSearch | None:
+    if not imported.open_tasks:
+        return None
+    machine, seed = machine_of(device.target, device.threads), strategy.options.seed
+    unlogged = partial(TaskSearch, -1, machine=machine, model=strategy.model, seed=seed)
+    search = OpenSearch(imported.open_tasks, searches, unlogged)
+    for at, best in history.best.items():
+        if best.program.variant in searches[at].task.variants:
+            search.winners[searches[at]] = Candidate(best.program, trial=best)
+    return search
 
 
 def _sketch_searches(
     imported: Imported, history: History, strategy: Strategy, device: Device
 ) -> list[TaskSearch]:
     machine, searches = machine_of(device.target, device.threads), []
-    for at, task in enumerate(usable_tasks(imported.network, imported.tasks)):
+    network, tasks = imported.network, imported.tasks
+    for at, task in enumerate(usable_tasks(network, tasks) if network.is_fixed else tasks):
         trials = [each for each in history.trials[at] if each.program.variant in task.variants]
         searches.append(
             TaskSearch(at, task, machine, strategy.model, strategy.options.seed, trials)

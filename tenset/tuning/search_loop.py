@@ -48,9 +48,12 @@ class SearchLoop:
         progress: Progress,
         logged: int = 0,
         learn: Callable[[int], None] | None = None,
+        shown: Sequence[Search] = (),
     ) -> None:
         """`logged` counts the log's earlier trials, of which a search may hold fewer, or twice.
-        `learn` may update the cost model before each batch, and gets the count of trials."""
+        `learn` may update the cost model before each batch, and gets the count of trials.
+        `shown` are all of the network's searches, if these are only some."""
+        self._shown = shown or searches
         self._done = logged
         self._searches, self._device, self._budget = searches, device, budget
         self._weight_bytes, self._learn = network_weight_bytes, learn
@@ -125,6 +128,6 @@ class SearchLoop:
         seconds_left = min(
             (planned - self._done) * self._trial_seconds, self._budget.deadline - time.monotonic()
         )
-        rows = rows_of(self._searches)
+        rows = rows_of(self._shown)
         self._progress.status(rows, search.position, self._done, max(seconds_left, 0))
         return search.best_seconds

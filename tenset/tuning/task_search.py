@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from tenset.program.task import Program, Task
 from tenset.records.tuning_log import Trial
 from tenset.search.candidate import Candidate
 from tenset.search.evolution import Evolution
+from tenset.search.narrowing import Narrowing
 from tenset.search.space import Space
 
 _FINALISTS = 4
@@ -64,6 +66,7 @@ class Search:
         self.position, self.task, self.trials = position, task, list(earlier)
         self.finalists: list[Candidate] = []  # the fastest first
         self.trials_without_gain = 0
+        self._is_allowed: Callable[[Program], bool] = lambda program: True
         for trial in earlier:
             self.keep(Candidate(trial.program, trial=trial))
 
@@ -114,7 +117,7 @@ class Search:
     def keep(self, measured: Candidate) -> None:
         is_gain = measured.latency_seconds < self.best_seconds
         self.trials_without_gain = 0 if is_gain else self.trials_without_gain + 1
-        if measured.latency_seconds < math.inf:
+        if measured.latency_seconds < math.inf and self._is_allowed(measured.program):
             ranked = sorted([*self.finalists, measured], key=lambda each: each.latency_seconds)
             self.finalists = ranked[:_FINALISTS]
 
@@ -137,6 +140,21 @@ class TaskSearch(Search):
         self.evolution = Evolution(self.space, self.score, seed, (each.program for each in earlier))
         self._shown = 0  # trials that the model has observed
         self._starters: list[Program] = []
+
+    def narrow(self, narrowing: Narrowing) -> None:
+        self.space.narrowed = narrowing
+        self.evolution.forget()
+
+    def keep_only(self, is_allowed: Callable[[Program], bool]) -> None:
+        """As finalists, from now on."""
+        self._is_allowed = is_allowed
+        earlier = {each.program.frozen(): each for each in self.finalists}
+        ranked = sorted(self.trials, key=lambda trial: trial.latency_seconds)
+        allowed = (x for x in ranked if x.latency_seconds < math.inf and is_allowed(x.program))
+        self.finalists = [
+            earlier.get(trial.program.frozen(), Candidate(trial.program, trial=trial))
+            for trial in islice(allowed, _FINALISTS)
+        ]
 
     def score(self, programs: Sequence[Program], is_cautious: bool = False) -> np.ndarray:
         features = features_of(self.task, self.machine, programs)

@@ -1,0 +1,62 @@
+"""Limits on a sketch's choices, for programs that must also serve other sizes than their own."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from tenset.backend.storage import layout_in, plan_buffers
+from tenset.program.graph import ComputeGraph
+from tenset.program.nest import loop_nest
+from tenset.program.operators.contraction import contraction_of
+from tenset.program.steps import Steps
+from tenset.program.task import Task
+
+
+class Panels(NamedTuple):
+    """How a program wants the weights of its products."""
+
+    layouts: tuple[Hashable, ...]
+    recipes: tuple[str, ...]  # of all its weights
+    width: int  # of a tile
+
+
+def panels_of(graph: ComputeGraph, steps: Steps) -> Panels:
+    buffers = plan_buffers(loop_nest(graph, steps))
+    summed = {name for stage in graph.stages if stage.reduce_axes for name in stage.producers}
+    weights = [
+        (x, buffers[x.name].packing) for x in graph.inputs if x.is_weight and x.name in summed
+    ]
+    widths = [packing.axes[-1].extent for _, packing in weights if packing and packing.axes]
+    layouts = tuple(layout_in(*each) for each in weights)
+    return Panels(layouts, _recipes(graph), widths[0] if widths else 0)
+
+
+def _recipes(graph: ComputeGraph) -> tuple[str, ...]:
+    return tuple(stage.recipe for stage in graph.inputs if stage.recipe)
+
+
+class Narrowing:
+    """For a task of a graph with open sizes. A call of it keeps the options that are left."""
+
+    def __init__(self, task: Task, cores: int, is_open: bool, panels: Panels | None = None) -> None:
+        self._task, self._cores, self._is_open, self._panels = task, cores, is_open, panels
+        product, self._has_wide_weights = contraction_of(task.graph.main_stage), False
+        if product and is_open:
+            data, weight = (task.graph.by_name[load.tensor] for load in product[1:])
+            self._has_wide_weights = weight.is_weight and weight.size > 2 * data.size
+        self._kept: dict[Hashable, Sequence[Any]] = {}
+
+    def __call__(self, name: str, options: Sequence[Any]) -> Sequence[Any]:
+        if (key := (name, options)) not in self._kept:
+            kept = [option for option in options if self._allows(name, option, options)]
+            self._kept[key] = kept or options
+        return self._kept[key]
+
+    def _allows(self, name: str, option: Any, options: Sequence[Any]) -> bool:
+        if name.endswith("parallel"):  # the library leaves the threads out where a call is small
+            return option or not self._is_open
+        if name == "column_block" and self._has_wide_weights:  # there may be one row of tiles
+            blocks = -(-max(options) // option)
+            return blocks % self._cores == 0 or blocks >= 4 * self._cores
+        if name == "sketch" and self._panels:
+            return _recipes(self._task.variants[option[0]]) == self._panels.recipes
+        return name != "tile" or not self._panels or option[1] == self._panels.width
