@@ -1,11 +1,12 @@
 """From the programs of a network's points to a family of kernels for each of its graphs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from itertools import islice
 from typing import NamedTuple
 
 from tenset.backend.family import Family, Version
+from tenset.backend.tied import Tie, reading_panels, tie_of, wanting_panels
 from tenset.errors import TensetError
 from tenset.measure.device import PATIENT_BUILD_SECONDS, Device
 from tenset.program.graph import ComputeGraph
@@ -34,15 +35,18 @@ class _Order(NamedTuple):
 class _Build:
     """The first of some orders that compiles. It begins at once, beside the choice of others."""
 
-    def __init__(self, orders: Iterator[_Order], device: Device, target: Target) -> None:
-        self._orders, self._device, self._target = orders, device, target
+    def __init__(
+        self, orders: Iterator[_Order], device: Device, target: Target, tie: Tie | None
+    ) -> None:
+        self._orders, self._device, self._target, self._tie = orders, device, target, tie
         self.cause = ""
         self._next()
 
     def _next(self) -> None:
         self._future: Future[Done] | None = None
         if order := next(self._orders, None):
-            graph, steps, sizes, is_general = order
+            self._graph, steps, sizes, is_general = order
+            graph = reading_panels(self._graph, self._tie) if self._tie else self._graph
             arguments = graph, steps, self._target, self._device.threads, sizes, is_general
             self._future = self._device.builders.submit(
                 "compile_open", *arguments, seconds=PATIENT_BUILD_SECONDS
@@ -52,15 +56,34 @@ class _Build:
         while self._future and (done := self._future.result()).failure:
             self.cause = str(done.failure)
             self._next()
-        return done.value if self._future else None
+        version = done.value if self._future else None
+        if version and self._tie:
+            return version._replace(
+                compiled=wanting_panels(version.compiled, self._graph, self._tie)
+            )
+        return version
 
 
 def built_families(
     search: OpenSearch, device: Device, target: Target
 ) -> dict[ComputeGraph, Family]:
-    points = search.tasks.points
+    tables = search.tasks.tables
+    families = _built(
+        search, {x: None for x in search.tasks.points if x not in tables}, device, target
+    )
+    ties = {
+        graph: tie_of(graph, position, families[product].versions[0].compiled, at)
+        for graph, (position, product, at) in tables.items()
+    }
+    return families | _built(search, ties, device, target)
+
+
+def _built(
+    search: OpenSearch, ties: Mapping[ComputeGraph, Tie | None], device: Device, target: Target
+) -> dict[ComputeGraph, Family]:
+    points = {graph: search.tasks.points[graph] for graph in ties}
     builds = {
-        graph: [_Build(_orders(search, point), device, target) for point in own]
+        graph: [_Build(_orders(search, point), device, target, ties[graph]) for point in own]
         for graph, own in points.items()
     }
     versions: dict[ComputeGraph, list[Version]] = {}
@@ -70,7 +93,9 @@ def built_families(
         tuned = [_tuned(point, version, len(own) > 1) for point, version in made if version]
         versions[graph] = sorted(tuned, key=lambda each: each.condition == 1)
         if all(each.condition != 1 for each in tuned):
-            last_resorts[graph] = _Build(_general_orders(search, graph), device, target)
+            last_resorts[graph] = _Build(
+                _general_orders(search, graph), device, target, ties[graph]
+            )
     for graph, build in last_resorts.items():
         if not (version := build.result()):
             raise TensetError(

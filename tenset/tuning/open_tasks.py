@@ -20,6 +20,7 @@ from tenset.program.operators.variants import variants_of
 from tenset.program.operators.winograd import keeps_exact
 from tenset.program.size import Symbol, equal, is_open, replacing, size_of, symbols_of, value_of
 from tenset.program.task import DIRECT, Task
+from tenset.search.sketch import is_gathered
 
 _MOST_POINTS = 3
 _FAR = 4  # times as many rows, columns or terms; a nearer size is served by the same program
@@ -86,7 +87,7 @@ class OpenTasks:
                 task = Task(task.name, variants, earlier.calls + task.calls)
             tasks[task.graph.digest] = task
         self.tasks = tuple(tasks.values())
-        self.leaders = self._leaders()
+        self.leaders, self.tables = self._leaders(), self._tables()
 
     def _follow(self, sample: Sequence[np.ndarray]) -> None:
         run = Interpreter(self._network, sample, only_sizes=True)
@@ -172,6 +173,18 @@ class OpenTasks:
             leader = max(mains, key=lambda x: (x.is_reached, _work(x.graph, x.sizes)))
             leaders |= dict.fromkeys(members, leader)
         return leaders
+
+    def _tables(self) -> dict[ComputeGraph, tuple[int, ComputeGraph, int]]:
+        """For each gather from a product's weight: which input it is, the product, and which there."""
+        summed, gathered = {}, {}
+        for node in self._network.nodes:
+            graph, product = node.graph, contraction_of(node.graph.main_stage)
+            for at, (buffer, stage) in enumerate(zip(node.buffers, graph.inputs, strict=False)):
+                if stage.is_weight and product and stage.name in product.stage.producers:
+                    summed[buffer] = graph, at
+                elif stage.is_weight and not product and is_gathered(graph, stage):
+                    gathered[buffer] = graph, at
+        return {graph: (at, *summed[x]) for x, (graph, at) in gathered.items() if x in summed}
 
     def _summed_weights(self, node: Node) -> Iterable[str]:
         """By their contents, as the sides of a branch may each have their own copy."""
