@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tenset.backend.executable import Executable
 from tenset.backend.export import export
-from tenset.backend.link import link_open
+from tenset.backend.link_open import link_open
 from tenset.errors import TensetError
 from tenset.measure.device import PATIENT_BUILD_SECONDS, Device
 from tenset.program.target import Target
