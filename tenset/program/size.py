@@ -70,7 +70,7 @@ class Symbol(_Keyed):
     def key(self) -> str:  # type: ignore[override]
         return _key(f"#{self.number}[{self.low},{self.high}]{self.label!r}")
 
-    @cached_property
+    @property
     def symbols(self) -> frozenset[Symbol]:
         return frozenset([self])
 
@@ -465,7 +465,8 @@ def equal(a: int, b: int) -> int:
 
 
 def either(*conditions: int) -> int:
-    return below(0, sum(conditions))
+    total = sum(conditions)
+    return total if bounds(total) == (0, 1) else below(0, total)
 
 
 def chosen(condition: int, then: int, otherwise: int) -> int:

@@ -175,7 +175,7 @@ class OpenTasks:
         return leaders
 
     def _tables(self) -> dict[ComputeGraph, tuple[int, ComputeGraph, int]]:
-        """For each gather from a product's weight: which input it is, the product, and which there."""
+        """For each gather from a product's weight: its position, the product, and that there."""
         summed, gathered = {}, {}
         for node in self._network.nodes:
             graph, product = node.graph, contraction_of(node.graph.main_stage)
