@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 import onnx
 from onnx import AttributeProto, NodeProto
 
+from tenset.frontend.microsoft_operators import is_microsoft, type_sources
+
 
 def domain_of(owner: NodeProto | onnx.OperatorSetIdProto) -> str:
     return "" if owner.domain == "ai.onnx" else owner.domain
@@ -21,6 +23,8 @@ def label_of(node: NodeProto) -> str:
 
 def typed_like(node: NodeProto, opset: int) -> list[list[int]]:
     """For each output of a standard operator, the inputs whose element type it must have."""
+    if is_microsoft(node):
+        return type_sources(node)
     domain = domain_of(node)
     if not onnx.defs.has(node.op_type, opset, domain):  # as LayerNormalization was, before its time
         opset = onnx.defs.onnx_opset_version()
@@ -51,13 +55,25 @@ def initializers_of(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto | onnx
     return {**sparse, **{tensor.name: tensor for tensor in graph.initializer}}
 
 
+def nodes_in(node: NodeProto) -> Iterator[NodeProto]:
+    """Itself, and those of its graphs at any depth."""
+    yield node
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from nodes_in(inner)
+
+
 def names_read(node: NodeProto) -> Iterator[str]:
+    """Of the graph that it is in, once for each reading."""
     yield from filter(None, node.input)
     for attribute in node.attribute:
         if attribute.type == AttributeProto.GRAPH:
-            yield from (output.name for output in attribute.g.output)
-            for inner in attribute.g.node:
-                yield from names_read(inner)
+            graph = attribute.g
+            own = {*initializers_of(graph), *(value.name for value in graph.input)}
+            own.update(name for inner in graph.node for name in inner.output)
+            read = [name for inner in graph.node for name in names_read(inner)]
+            read += [output.name for output in graph.output]
+            yield from (name for name in read if name not in own)
 
 
 def needed_nodes(

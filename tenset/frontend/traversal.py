@@ -1,81 +1,58 @@
-"""Visit a model's nodes in order: fold the constant ones, inline functions, translate the rest.
-
-Where a translator asks what only a run can tell, as `If` does, the visit *forks*: the node is
-translated once for each answer, and the results are joined. If they differ in rank, so is all the
-rest of its graph. A side that cannot run leaves only a guard behind.
-"""
+"""Say what becomes of each of a model's nodes: fold the constant ones, inline functions and the
+graphs of control flow, and translate the rest. `forks` has the order in which they come."""
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, NodeProto, helper
+from onnx import NodeProto
 
 from tenset.errors import TensetError
-from tenset.frontend.builder import Builder, Scope
-from tenset.frontend.control import Side, Unmergeable, branch
-from tenset.frontend.facts import Fork, Learnt, decide
+from tenset.frontend.builder import Builder
+from tenset.frontend.facts import decide
+from tenset.frontend.forks import Fails, Names, Paths, Results, Unjoined, Walk, look_up
+from tenset.frontend.functions import (
+    MAX_DEPTH,
+    Attributes,
+    Functions,
+    bound,
+    definition_of,
+    has_definition,
+    nodes_of,
+)
 from tenset.frontend.node_by_node import NodeRunner, NoReference
 from tenset.frontend.nodes import (
     domain_of,
     initializers_of,
     label_of,
     names_read,
-    needed_nodes,
+    nodes_in,
     opsets_of,
     typed_like,
 )
 from tenset.frontend.ports import type_error
 from tenset.frontend.stored_tensors import array_of
+from tenset.frontend.subgraphs import REPEATERS, Body, Refused
 from tenset.frontend.tensor import Tensor
-from tenset.frontend.translate import KEEP_VIEWS, TRANSLATORS
+from tenset.frontend.translate import KEEP_VIEWS, TRANSLATORS, recurrent
+from tenset.frontend.translate.attention import OPEN_TRANSLATORS
+from tenset.frontend.translate.containers import is_plain, tensors_of
 from tenset.frontend.translate.site import Site, Value
 from tenset.program.dtype import FLOAT32, HALVES, UnsupportedTypeError
 from tenset.program.size import equal, is_open
 from tenset.system.memory import forget_file_pages
 
 OLDEST_OPSET = 7
-_MAX_DEPTH = 50  # of functions and branches inside each other
 _MAX_NODES = 1_000_000  # with functions written out, which a few lines can double fifty times
-_MAX_FORKS = 4096  # in all, as each can double the work
-_MAX_LESSONS = 256  # that one node teaches
 _INVALID = (ValueError, LookupError)  # what a translator raises for a node that nothing could run
 _REFUSALS = (*_INVALID, NotImplementedError, TypeError, ArithmeticError)
-_OPERATORS_BY_REASON = {
-    "control flow": "Loop Scan SequenceMap",
-    "its shape depends on the data": "NonZero Unique Compress NonMaxSuppression",
-    "random": "RandomNormal RandomNormalLike RandomUniform RandomUniformLike Multinomial Bernoulli",
-}
-_REASONS = {name: why for why, names in _OPERATORS_BY_REASON.items() for name in names.split()}
-
-
-@dataclass(frozen=True)
-class _Scope:
-    values: MutableMapping[str, Value | None]  # None follows from a node that was refused
-    opsets: Mapping[str, int]
-    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # a function's
-    depth: int = 0
-    is_side: bool = False  # of a fork, which a run may never take
-
-    def inner(self, **changes: Any) -> "_Scope":
-        return replace(self, values=ChainMap({}, self.values), **changes)
-
-
-class _Fails(Exception):
-    """A run that takes this side of a fork must end. The argument says where and why."""
-
-
-@dataclass(frozen=True)
-class _Uses:
-    """Of one graph's values."""
-
-    readers: dict[str, list[NodeProto]]
-    names: set[str]
+_RANDOM = frozenset(
+    """Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform
+    RandomUniformLike""".split()
+)
 
 
 def translate_model(
@@ -84,8 +61,10 @@ def translate_model(
     builder: Builder,
     inputs: Mapping[str, Tensor],
     inner: Iterable[str] = (),
+    unrolls: bool = False,
 ) -> Mapping[str, Value | None]:
-    """The main graph's outputs by name, and those of its `inner` values that every run has."""
+    """The main graph's outputs by name, and those of its `inner` values that every run has.
+    `unrolls` is for recurrent layers of fixed sizes, so that the network stays fixed."""
     opsets = opsets_of(model)
     newest = onnx.defs.onnx_opset_version()
     if not OLDEST_OPSET <= opsets.get("", newest) <= newest:
@@ -93,15 +72,17 @@ def translate_model(
             f"{source}: uses opset {opsets['']}; export it with an opset from "
             f"{OLDEST_OPSET} to {newest}"
         )
-    traversal = _Traversal(model, source, builder)
-    if traversal.count_of(model.graph.node) > _MAX_NODES:
+    traversal = _Traversal(model, source, builder, unrolls)
+    if traversal.functions.count_of(model.graph.node) > _MAX_NODES:
         raise TensetError(
             f"{source}: has over {_MAX_NODES:,} nodes once its functions are written out; "
             "export it in parts"
         )
     try:
-        outputs = traversal.graph(model.graph, scope := _Scope(dict(inputs), opsets))
-    except Unmergeable:
+        outputs = traversal.graph(model.graph, names := Names(ChainMap(dict(inputs)), opsets))
+    except UnsupportedTypeError as error:
+        raise type_error(f"{source}: a branch gives", str(error)) from error
+    except Unjoined:
         raise TensetError(
             f"{source}: the rank or type of an output depends on the inputs; fix those with "
             "--input-shape or --input-value"
@@ -115,192 +96,138 @@ def translate_model(
             f"{source}: cannot import {listed}; check the input shapes, or export "
             "the model without these operators"
         )
-    names = (value.name for value in model.graph.output)
-    return {name: scope.values.get(name) for name in inner} | dict(zip(names, outputs, strict=True))
+    returned = dict(zip((value.name for value in model.graph.output), outputs, strict=True))
+    return {name: names.values.get(name) for name in inner} | returned
 
 
 class _Traversal:
-    def __init__(self, model: onnx.ModelProto, source: str, builder: Builder) -> None:
-        self.source, self.builder = source, builder
-        self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    def __init__(
+        self, model: onnx.ModelProto, source: str, builder: Builder, unrolls: bool
+    ) -> None:
+        self.source, self.builder, self.paths = source, builder, Paths(source)
+        self.functions = Functions(model)
         self.refused: dict[str, str] = {}  # each operator's first reason
-        self._forks = 0
-        self._counts: dict[tuple[str, str, str], int] = {}
+        self._translators = TRANSLATORS | (recurrent.UNROLLING if unrolls else {})
+        self._main = builder.scope  # the one block that every run enters
 
-    def count_of(self, nodes: Iterable[NodeProto], depth: int = 0) -> int:
-        """With functions written out, as far as `_call` would."""
-        count = 0
-        for node in nodes if depth <= _MAX_DEPTH else ():
-            key = node.domain, node.op_type, node.overload
-            if key in self.functions and key not in self._counts:
-                self._counts[key] = 1  # for one that calls itself
-                self._counts[key] = self.count_of(self.functions[key].node, depth + 1)
-            count += self._counts.get(key, 1)
-            count += sum(self.count_of(each.g.node, depth + 1) for each in node.attribute)
-        return count
-
-    def graph(self, graph: onnx.GraphProto, scope: _Scope) -> list[Value | None]:
+    def graph(self, graph: onnx.GraphProto, names: Names) -> list[Value | None]:
         for name, tensor in initializers_of(graph).items():
             try:
-                scope.values[name] = self.builder.constant(array_of(tensor))
+                if name not in names.values.maps[0]:
+                    names.values[name] = self.builder.constant(array_of(tensor))
             except (ValueError, TypeError, LookupError) as error:
                 raise TensetError(
                     f"{self.source}: weight {name!r} cannot be read "
                     f"({error}); export the model again"
                 ) from error
-        return self._nodes(graph.node, [output.name for output in graph.output], scope)
+        return self._walk(graph.node, [output.name for output in graph.output], names)
 
-    def _nodes(
-        self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope
+    def _walk(
+        self, nodes: Sequence[NodeProto], outputs: Sequence[str], names: Names
     ) -> list[Value | None]:
-        if scope.depth > _MAX_DEPTH:
+        if names.depth > MAX_DEPTH:
             raise TensetError(
-                f"{self.source}: its functions and branches are nested over {_MAX_DEPTH} deep; "
+                f"{self.source}: its functions and branches are nested over {MAX_DEPTH} deep; "
                 "export it with its functions inlined"
             )
-        needed, readers = needed_nodes(nodes, outputs)
-        for name in filter(None, outputs):
-            readers[name].append(NodeProto())
-        used = {name for node in needed for name in node.input if name} | set(readers)
-        return self._run(needed, outputs, scope, _Uses(readers, used))
+        return Walk(self, nodes, outputs).results(names)
 
-    def _run(
-        self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope, uses: _Uses
-    ) -> list[Value | None]:
-        for at, node in enumerate(nodes):
-            try:
-                self._visit(node, scope, uses)
-                continue
-            except Fork as fork:
-                condition = fork.condition
-            names = [name for name in node.output if name in uses.names]
-            try:
-                results = self._forked(condition, [node], names, scope, uses)
-            except Unmergeable:
-                return self._forked(condition, nodes[at:], outputs, scope, uses)
-            scope.values.update(zip(names, results, strict=True))
-        return [self._look_up(name, scope) for name in outputs]
-
-    def _visit(self, node: NodeProto, scope: _Scope, uses: _Uses) -> None:
-        if not scope.depth:
-            self.builder.origin = label_of(node)
-        facts = self.builder.scope.facts
-        before = facts.is_retried, facts.where
-        facts.where = label_of(node)
-        try:
-            for lessons in range(_MAX_LESSONS + 1):
-                facts.is_retried = lessons < _MAX_LESSONS
-                with suppress(Learnt):
-                    results = self._node(node, scope, uses.readers[node.output[0]])
-                    break
-        finally:
-            facts.is_retried, facts.where = before
-        for number, name in enumerate(node.output):
-            result = results[number] if number < len(results) else None
-            if results and result is None and name in uses.names and not self.refused:
-                self.refused[node.op_type] = f"its output {number + 1} is not supported"
-            if isinstance(result, Tensor) and result.linear and len(uses.readers[name]) > 1:
-                result = replace(result, linear=None)
-            scope.values[name] = result
-
-    def _forked(
-        self,
-        condition: int,
-        nodes: Sequence[NodeProto],
-        outputs: Sequence[str],
-        scope: _Scope,
-        uses: _Uses,
-    ) -> list[Value | None]:
-        builder, self._forks = self.builder, self._forks + 1
-        if self._forks > _MAX_FORKS:
-            raise TensetError(
-                f"{self.source}: has over {_MAX_FORKS:,} paths that depend on its inputs; fix "
-                "some with --input-shape or --input-value"
-            )
-        first_symbol, sides = len(builder.symbols), []
-        for holds in (condition, 1 - condition):
-            (block := builder.new_scope()).facts.assume(holds)
-            try:
-                with builder.inside(block):
-                    sides.append(
-                        (block, self._run(nodes, outputs, scope.inner(is_side=True), uses))
-                    )
-            except _Fails as failure:
-                builder.scope.facts.guard(1 - holds, str(failure))
-                return self._run(nodes, outputs, scope, uses)
-        if self.refused:
-            return [None] * len(outputs)
-        return _joined(builder, condition, sides, first_symbol)
-
-    def _look_up(self, name: str, scope: _Scope) -> Value | None:
-        if name and name not in scope.values:
-            raise TensetError(f"{self.source}: nothing computes {name!r}; export the model again")
-        value = scope.values[name] if name else None
-        if isinstance(value, tuple):
-            return tuple(map(self.builder.current, value))
-        return value and self.builder.current(value)
-
-    def _node(
-        self, node: NodeProto, scope: _Scope, readers: list[NodeProto]
-    ) -> Sequence[Value | None]:
+    def node(self, node: NodeProto, names: Names, readers: Sequence[list[NodeProto]]) -> Results:
         """The node's results, or none if it or one of its producers is refused."""
-        node, domain = _bound(node, scope.attributes), domain_of(node)
-        inputs = [self._look_up(name, scope) for name in node.input]
-        opset = scope.opsets.get(domain, 1)
-        name = f"{domain}.{node.op_type}" if domain else node.op_type
-        function = self.functions.get((node.domain, node.op_type, node.overload))
+        node, name = bound(node, names.attributes), _operator_of(node)
+        inputs = [look_up(self, each, names) for each in node.input]
         if any(given and value is None for given, value in zip(node.input, inputs, strict=True)):
-            if not (function or name in TRANSLATORS or name == "If" or _is_function(node, opset)):
-                self.refused.setdefault(name, _REASONS.get(name, ""))
+            self._refuse_unknown(node, names)
             return []
-        site = Site(self.builder, node, opset, inputs, readers)
+        site = Site(self.builder, node, names.opsets.get(domain_of(node), 1), inputs, readers[0])
         where = f"at {node.name or node.output[0]!r}"
         try:
-            if function:
-                return self._call(function, node, inputs, scope, {})
+            if function := self.functions.called_by(node):
+                return self._call(site, names, function, {})
             if name == "If":
                 (condition,) = self.builder.read(site[0].reshape(()))
                 side = "else_branch" if decide(equal(condition, 0)) else "then_branch"
-                return self.graph(site.attribute(side), scope.inner(depth=scope.depth + 1))
-            if (results := self._standard(name, site, scope)) is not None:
+                return self.graph(site.attribute(side), names.inner(depth=names.depth + 1))
+            if name in REPEATERS:
+                return self._repeated(site, names, readers)
+            if (results := self._standard(name, site, names)) is not None:
                 return results
-            self.refused.setdefault(name, _REASONS.get(name, ""))
+            self.refused.setdefault(name, "")
+        except Refused as refusal:
+            self.refused = refusal.args[0] | self.refused
         except UnsupportedTypeError as error:
             raise type_error(f"{self.source}: {name} {where} uses", str(error)) from error
         except _REFUSALS as error:
             why = " ".join(str(error).split())
-            if scope.is_side and isinstance(error, _INVALID):
-                raise _Fails(f"{label_of(node)}: {why}") from error
+            if self.builder.scope is not self._main and isinstance(error, _INVALID):
+                raise Fails(f"{label_of(node)}: {why}") from error
             self.refused.setdefault(name, f"{where}: {why}")
         return []
 
-    def _standard(self, name: str, site: Site, scope: _Scope) -> Sequence[Value | None] | None:
+    def _refuse_unknown(self, node: NodeProto, names: Names) -> None:
+        """Even what cannot be translated, for lack of its inputs, is in the one list."""
+        for each in nodes_in(node):
+            name, opset = _operator_of(each), names.opsets.get(domain_of(each), 1)
+            is_listed = name in TRANSLATORS or name in REPEATERS or name == "If"
+            if not (is_listed or self.functions.called_by(each) or has_definition(each, opset)):
+                self.refused.setdefault(name, "")
+
+    def _repeated(self, site: Site, names: Names, readers: Sequence[list[NodeProto]]) -> Results:
+        if self._reads_constants(site, names) and (folded := self._fold(site, names)):
+            return folded
+        graph = site.attribute("body")
+        returned = [any(not reader.op_type for reader in each) for each in readers]
+        body = Body(graph, partial(self._turn, graph, names), returned)
+        return REPEATERS[site.node.op_type](site, body)
+
+    def _turn(self, graph: onnx.GraphProto, names: Names, inputs: Sequence[Value]) -> list[Value]:
+        """What it refuses is not yet listed, as the loop may find another way."""
+        if len(inputs) != len(graph.input):
+            raise ValueError(f"its body takes {len(graph.input)} inputs, not {len(inputs)}")
+        names, before = names.inner(depth=names.depth + 1), dict(self.refused)
+        names.values.update(zip((x.name for x in graph.input), map(_alone, inputs), strict=True))
+        try:
+            with self.paths.another():
+                results = self.graph(graph, names)
+        except Unjoined:
+            raise NotImplementedError("the rank of a result depends on the inputs") from None
+        finally:
+            found, self.refused = self.refused, before
+        if found != before or any(value is None for value in results):
+            raise Refused(found)
+        return [value for value in results if value is not None]
+
+    def _reads_constants(self, site: Site, names: Names) -> bool:
+        read = [look_up(self, x, names) for x in names_read(site.node) if x in names.values]
+        return _are_constants(read)
+
+    def _standard(self, name: str, site: Site, names: Names) -> Results | None:
         """Constants take the same translator as inputs, so that an operator has one meaning."""
-        read = [self._look_up(x, scope) for x in names_read(site.node) if x in scope.values]
-        if name in KEEP_VIEWS or None in read or not all(x.is_constant for x in _tensors(read)):
-            return self._translated(name, site, scope)
+        if name in KEEP_VIEWS or name == "Optional" or not self._reads_constants(site, names):
+            return self._translated(name, site, names)
         refused = dict(self.refused)
         try:
-            results = self._translated(name, site, scope)
-        except (TensetError, *_REFUSALS):
-            if folded := self._fold(site, scope):
+            results = self._translated(name, site, names)
+        except (TensetError, Fails, *_REFUSALS):
+            if folded := self._fold(site, names):
                 return folded
             raise
         if results and None not in results and len(results) >= len(site.node.output):
-            if not all(x.is_constant for x in _tensors(results)):  # it is random, or a native's
-                return self._fold(site, scope) or results
+            if not _are_constants(results):  # it is random, or a native's
+                return self._fold(site, names) or results
             return [self._constant(_array(value)) for value in results]
-        if folded := self._fold(site, scope):
+        if folded := self._fold(site, names):
             self.refused = refused  # of the nodes in its definition
         return folded or results
 
-    def _translated(self, name: str, site: Site, scope: _Scope) -> Sequence[Value | None] | None:
-        if not (translator := TRANSLATORS.get(name)):
-            is_defined = name not in _REASONS and _is_function(site.node, site.opset)
-            return self._expand(site, scope) if is_defined else None
+    def _translated(self, name: str, site: Site, names: Names) -> Results | None:
+        for_open_sizes = OPEN_TRANSLATORS.get(name) if self.builder.symbols else None
+        if not (translator := self._translators.get(name, for_open_sizes)):
+            is_defined = has_definition(site.node, site.opset)
+            return self._call(site, names, *definition_of(site)) if is_defined else None
         result = translator(site)
         results = [result] if isinstance(result, Tensor) else result
-        if any(tensor.declared in HALVES for tensor in _tensors(site.inputs)):
+        if any(tensor.declared in HALVES for tensor in tensors_of(site.inputs)):
             results = [*map(partial(_declared, site), results, typed_like(site.node, site.opset))]
         return [self._tidied(x) if isinstance(x, Tensor) else x for x in results]
 
@@ -311,89 +238,34 @@ class _Traversal:
         return self.builder.simple(x)
 
     def _call(
-        self,
-        function: onnx.FunctionProto,
-        node: NodeProto,
-        inputs: list[Value | None],
-        scope: _Scope,
-        defaults: Mapping[str, AttributeProto],
-    ) -> list[Value | None]:
-        values: dict[str, Value | None] = {
-            name: replace(value, linear=None) if isinstance(value, Tensor) else value
-            for name, value in zip(function.input, inputs, strict=False)
-            if value is not None
-        }
-        absent = set(function.input) - set(values)
-        nodes = [
-            NodeProto(
-                name=node.name,
-                op_type=inner.op_type,
-                domain=inner.domain,
-                overload=inner.overload,
-                attribute=inner.attribute,
-                output=inner.output,
-                input=["" if name in absent else name for name in inner.input],
-            )
-            for inner in function.node
-        ]
+        self, site: Site, names: Names, function: onnx.FunctionProto, defaults: Attributes
+    ) -> Results:
+        node, pairs = site.node, zip(function.input, site.inputs, strict=False)
+        values: dict[str, Value | None] = {name: _alone(x) for name, x in pairs if x is not None}
         given = {a.name: a for a in (*function.attribute_proto, *node.attribute)}
         outputs = [
             name if used else "" for name, used in zip(function.output, node.output, strict=False)
         ]
-        opsets = {**scope.opsets, **opsets_of(function)}
-        inner_scope = _Scope(values, opsets, {**defaults, **given}, scope.depth + 1, scope.is_side)
-        return self._nodes(nodes, outputs, inner_scope)
+        opsets = {**names.opsets, **opsets_of(function)}
+        inner = Names(ChainMap(values), opsets, {**defaults, **given}, names.depth + 1)
+        return self._walk(nodes_of(function, node, values), outputs, inner)
 
-    def _expand(self, site: Site, scope: _Scope) -> list[Value | None]:
-        """Inline the function by which ONNX defines the operator."""
-        schema: Any = onnx.defs.get_schema(site.node.op_type, site.opset, domain_of(site.node))
-        if schema.has_function:
-            body = schema.get_function_with_opset_version(
-                _version(schema.function_opset_versions, site.opset)
-            )
-        else:
-            types = [
-                helper.make_tensor_type_proto(
-                    helper.np_dtype_to_tensor_dtype(np.dtype(value.declared)),
-                    [None if is_open(size) else size for size in value.shape],
-                )
-                if isinstance(value, Tensor)
-                else onnx.TypeProto()
-                for value in site.inputs
-            ]
-            body = schema.get_context_dependent_function_with_opset_version(
-                _version(schema.context_dependent_function_opset_versions, site.opset),
-                site.node.SerializeToString(),
-                [proto.SerializeToString() for proto in types],
-            )
-        if not body:
-            raise ValueError("ONNX does not define it for these inputs")
-        defaults = {
-            name: attribute.default_value
-            for name, attribute in schema.attributes.items()
-            if attribute.default_value.type
-        }
-        return self._call(
-            onnx.FunctionProto.FromString(body), site.node, site.inputs, scope, defaults
-        )
-
-    def _fold(self, site: Site, scope: _Scope) -> list[Value] | None:
+    def _fold(self, site: Site, names: Names) -> list[Value] | None:
         """For a node on constants that no translator takes."""
         node = site.node
-        is_random = _REASONS.get(node.op_type) == "random" or node.op_type == "Dropout"
+        is_random = any(each.op_type in _RANDOM for each in nodes_in(node))
         if is_random or not onnx.defs.has(node.op_type, domain_of(node)):
             return None
-        arrays = {
-            name: _array(self._look_up(name, scope))
-            for name in names_read(node)
-            if name in scope.values
-        }
+        arrays = {x: _array(look_up(self, x, names)) for x in names_read(node) if x in names.values}
         try:
-            results = iter(NodeRunner(scope.opsets, [*self.functions.values()])(node, arrays))
+            results = NodeRunner(names.opsets, [*self.functions.by_key.values()])(node, arrays)
         except NoReference:
             return None
+        if any(result is None for result in results):  # an optional
+            return None
         forget_file_pages(*(x for x in arrays.values() if isinstance(x, np.ndarray)))
-        return [self._constant(next(results) if name else []) for name in node.output]
+        remaining = iter(results)
+        return [self._constant(next(remaining) if name else []) for name in node.output]
 
     def _constant(self, array: np.ndarray | list[np.ndarray]) -> Value:
         if isinstance(array, list):
@@ -401,33 +273,24 @@ class _Traversal:
         return self.builder.constant(array)
 
 
-def _joined(
-    builder: Builder,
-    condition: int,
-    sides: Sequence[tuple[Scope, list[Value | None]]],
-    first_symbol: int,
-) -> list[Value | None]:
-    """Sequences of one length join element by element."""
-    lengths = [[len(x) if isinstance(x, tuple) else x and -1 for x in own] for _, own in sides]
-    if lengths[0] != lengths[1]:
-        raise Unmergeable(condition)
-    flat = [Side(block, _tensors(values)) for block, values in sides]
-    tensors = iter(branch(builder, condition, flat, first_symbol))
-    return [
-        tuple(next(tensors) for _ in value) if isinstance(value, tuple) else value and next(tensors)
-        for value in sides[0][1]
-    ]
+def _operator_of(node: NodeProto) -> str:
+    return f"{domain}.{node.op_type}" if (domain := domain_of(node)) else node.op_type
 
 
-def _tensors(values: Iterable[Value | None]) -> list[Tensor]:
-    return [
-        x for value in values if value for x in (value if isinstance(value, tuple) else [value])
-    ]
+def _alone(value: Value) -> Value:
+    """For a graph whose readers of it we have not counted."""
+    return replace(value, linear=None) if isinstance(value, Tensor) else value
+
+
+def _are_constants(values: Results) -> bool:
+    return all(map(is_plain, values)) and all(x.is_constant for x in tensors_of(values))
 
 
 def _declared(site: Site, result: Value, like: list[int]) -> Value:
     """A result in float32 is a half for ONNX, if the inputs that it is typed like are."""
-    types = sorted({x.declared for x in _tensors(site.inputs[at] for at in like)})
+    types = sorted(
+        {x.declared for x in tensors_of(filter(is_plain, (site.inputs[n] for n in like)))}
+    )
     if len(types) > 1:
         raise ValueError(f"it mixes {' and '.join(types)}")
     if isinstance(result, Tensor) and result.stored == FLOAT32 and HALVES.intersection(types):
@@ -440,32 +303,6 @@ def _array(value: Value | None) -> np.ndarray | list[np.ndarray]:
     with np.errstate(over="ignore"):
         arrays = [
             np.asarray(x.value, x.declared if x.declared in HALVES else None, order="C")
-            for x in _tensors([value])
+            for x in tensors_of([value])
         ]
     return arrays[0] if isinstance(value, Tensor) else arrays
-
-
-def _bound(node: NodeProto, attributes: Mapping[str, AttributeProto]) -> NodeProto:
-    """The node, with its function's attributes in place of references to them."""
-    if not any(attribute.ref_attr_name for attribute in node.attribute):
-        return node
-    bound = NodeProto()
-    bound.CopyFrom(node)
-    del bound.attribute[:]
-    for attribute in node.attribute:
-        reference = attribute.ref_attr_name
-        if given := attributes.get(reference) if reference else attribute:
-            bound.attribute.append(given)
-            bound.attribute[-1].name = attribute.name
-    return bound
-
-
-def _is_function(node: NodeProto, opset: int) -> bool:
-    if not onnx.defs.has(node.op_type, opset, domain_of(node)):
-        return False
-    schema: Any = onnx.defs.get_schema(node.op_type, opset, domain_of(node))
-    return bool(schema.has_function or schema.has_context_dependent_function)
-
-
-def _version(versions: Sequence[int], opset: int) -> int:
-    return max((version for version in versions if version <= opset), default=min(versions))

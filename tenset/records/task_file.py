@@ -38,6 +38,7 @@ class TaskFile:
     importer: int = IMPORTER  # of the tasks that have calls
     # An earlier importer's tasks stay, without calls. By digest, the tasks that took their places.
     heirs: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    sizes: tuple[str, ...] = ()  # for people: the inputs that are open, then each sample's shapes
 
 
 def workload_key(task: Task, variant: str) -> str:
@@ -75,6 +76,7 @@ def write_task_file(log: Path, task_file: TaskFile) -> None:
         "peak_gflops": task_file.peak_gflops,
         **({"importer": task_file.importer} if task_file.importer > 1 else {}),
         **({"heirs": task_file.heirs} if task_file.heirs else {}),
+        **({"sizes": task_file.sizes} if task_file.sizes else {}),
         "tasks": tasks,
     }
     with replacing(_plain_task_file_of(log)) as draft:
@@ -124,6 +126,7 @@ def read_task_file(path: Path) -> TaskFile:
                     old: [typed(each, str) for each in new]
                     for old, new in document.get("heirs", {}).items()
                 },
+                tuple(typed(each, str) for each in document.get("sizes", ())),
             )
         except (*DAMAGE, AttributeError, *DECOMPRESSION_ERRORS) as error:
             raise TensetError(

@@ -6,9 +6,10 @@ from itertools import chain
 from pathlib import Path
 
 from tenset.errors import TensetError
+from tenset.program.graph import label
 from tenset.program.machine import machine_of
 from tenset.program.task import Task
-from tenset.records.task_file import IMPORTER, TaskFile
+from tenset.records.task_file import IMPORTER, TaskFile, read_task_file, task_file_of
 from tenset.records.tuning_log import Trial, read_tuning_log
 from tenset.tuning.inheritance import (
     VariantOf,
@@ -35,6 +36,13 @@ class History:
         return History(
             task_file, 0, [[] for _ in task_file.tasks], {}, [[] for _ in task_file.tasks]
         )
+
+
+def is_unrolled(log: Path) -> bool:
+    """Whether its network's recurrent layers were imported without loops, as all once were."""
+    tasks = read_task_file(path).tasks if (path := task_file_of(log)).exists() else ()
+    names = {label(stage.name) for task in tasks if task.calls for stage in task.graph.stages}
+    return bool(names & {"rnn", "gru", "lstm"}) and "next_hidden" not in names
 
 
 def read_history(

@@ -14,6 +14,7 @@ from tenset.frontend.translate import (
     resize,
     scatter,
     selection,
+    sequences,
     slicing,
 )
 from tenset.frontend.translate.site import Translator
@@ -33,6 +34,7 @@ TRANSLATORS: dict[str, Translator] = {
         resize,
         scatter,
         selection,
+        sequences,
         slicing,
     )
     for name, translator in module.TRANSLATORS.items()
