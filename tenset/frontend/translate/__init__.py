@@ -2,6 +2,8 @@
 
 from tenset.frontend.translate import (
     convolution,
+    detection,
+    determinant,
     elementwise,
     gather,
     matmul,
@@ -12,10 +14,12 @@ from tenset.frontend.translate import (
     recurrent,
     reduction,
     resize,
+    sampling,
     scatter,
     selection,
     sequences,
     slicing,
+    spectra,
 )
 from tenset.frontend.translate.site import Translator
 
@@ -23,6 +27,8 @@ TRANSLATORS: dict[str, Translator] = {
     name: translator
     for module in (
         convolution,
+        detection,
+        determinant,
         elementwise,
         gather,
         matmul,
@@ -32,10 +38,12 @@ TRANSLATORS: dict[str, Translator] = {
         random_numbers,
         reduction,
         resize,
+        sampling,
         scatter,
         selection,
         sequences,
         slicing,
+        spectra,
     )
     for name, translator in module.TRANSLATORS.items()
 }

@@ -10,13 +10,18 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tenset.program.natives import scatter, selection
+from tenset.program.natives import detection, determinant, fft, scatter, selection
 
 # It takes the inputs, the outputs to fill, the numbers and the reals.
 Twin = Callable[[Sequence[np.ndarray], Sequence[np.ndarray], Sequence[int], Sequence[float]], int]
 
 NATIVES: dict[str, Twin] = {
+    "determinant": determinant.determinant,
+    "fft": fft.fft,
+    "max_roi_pool": detection.max_roi_pool,
+    "non_max_suppression": detection.non_max_suppression,
     "nonzero": selection.nonzero,
+    "roi_align": detection.roi_align,
     "scatter_elements": scatter.scatter_elements,
     "scatter_nd": scatter.scatter_nd,
     "unique": selection.unique,

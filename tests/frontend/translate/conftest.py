@@ -14,6 +14,11 @@ from tenset.program.natives import NATIVES
 _FENCE = 64  # bytes on each side of an output, which nothing may write
 
 
+@pytest.fixture
+def random():
+    return np.random.default_rng(0)
+
+
 @pytest.fixture(scope="session")
 def c_natives(tmp_path_factory):
     sources = sorted((Path(tenset.runtime.__file__).parent / "driver/natives").glob("*.c"))

@@ -6,11 +6,6 @@ from tenset.frontend.interpret import Refused
 SHAPES = [(3, 5), (1, 1), (7, 2), (2, 0)]
 
 
-@pytest.fixture
-def random():
-    return np.random.default_rng(0)
-
-
 def test_gathers_take_any_size_and_negative_indices(agrees, random):
     agrees(
         """(float[n, 4, 3] x, int64[n, k] i) => (a, b, c, d) {

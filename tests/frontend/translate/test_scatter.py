@@ -6,11 +6,6 @@ from tenset.frontend.interpret import Refused
 REDUCTIONS = ["none", "add", "mul", "max", "min"]
 
 
-@pytest.fixture
-def random():
-    return np.random.default_rng(0)
-
-
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("dtype", ["float", "int8", "uint64"])
 def test_scatter_nd_combines_repeated_indices(agrees, random, reduction, dtype):

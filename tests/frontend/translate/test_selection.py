@@ -6,11 +6,6 @@ from tenset.frontend.importer import import_network
 SHAPES = [(3, 5, 2), (1, 1, 1), (7, 1, 3), (2, 0, 3)]
 
 
-@pytest.fixture
-def random():
-    return np.random.default_rng(0)
-
-
 def test_nonzero_counts_nan_and_not_negative_zero(agrees, random):
     agrees(
         "(float[a, b, c] x) => (y) { y = NonZero(x) }",

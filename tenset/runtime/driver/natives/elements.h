@@ -26,4 +26,14 @@ static inline int64_t element_bytes(int64_t type) {
   return bytes[type];
 }
 
+/* For algorithms that take either float, and work in float64. */
+static inline double load_real(const void *buffer, int64_t type, int64_t at) {
+  return type == FLOAT32 ? ((const float *)buffer)[at] : ((const double *)buffer)[at];
+}
+
+static inline void store_real(void *buffer, int64_t type, int64_t at, double value) {
+  if (type == FLOAT32) ((float *)buffer)[at] = (float)value;
+  else ((double *)buffer)[at] = value;
+}
+
 #endif
