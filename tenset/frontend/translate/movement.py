@@ -12,7 +12,7 @@ from tenset.frontend.facts import current, decide, require, require_at_least, re
 from tenset.frontend.ports import dtype_name
 from tenset.frontend.stored_tensors import array_of
 from tenset.frontend.tensor import MAX_ELEMENTS, Tensor, broadcast_shape, put
-from tenset.frontend.translate.axes import named, regrouped, with_axes, without_axes
+from tenset.frontend.translate.axes import named, regrouped, selected, with_axes, without_axes
 from tenset.frontend.translate.elementwise import convert
 from tenset.frontend.translate.site import Site, Translator
 from tenset.program.dtype import FLOAT32, FLOAT64, INT64, DType
@@ -22,7 +22,6 @@ from tenset.program.size import (
     LARGEST,
     below,
     ceil_divide,
-    chosen,
     either,
     equal,
     exact_quotient,
@@ -82,34 +81,30 @@ def _open_range(site: Site) -> Tensor:
 
 
 def _reshape(site: Site) -> Tensor:
-    x, shape = site[0], site.numbers(1, "shape")
-    if not site.attribute("allowzero", 0):
-        # Sizes that make up the whole are 0 only where it is empty, and then stand for themselves.
-        product = math.prod(size for size in shape if size not in (0, -1))
-        is_literal = is_open(product) and exact_quotient(x.size, product) is not None
-        for axis, size in enumerate(shape):
-            if size == 0 or (is_open(size) and axis < x.rank and not is_literal):
-                shape[axis] = _or_copied(size, x.shape[axis])
-    missing = [current(equal(size, -1)) for size in shape]
+    x, given = site[0], site.numbers(1, "shape")
+    why = f"shape {list(x.shape)} cannot be reshaped to {given}"
+    for size in given:
+        require_at_least(size, -1, why)
+    # Sizes that make up the whole are 0 only where it is empty, and then stand for themselves.
+    product = math.prod(size for size in given if size not in (0, -1))
+    is_literal = is_open(product) and exact_quotient(x.size, product) is not None
+    missing, shape = [current(equal(size, -1)) for size in given], []
+    for axis, (size, is_missing) in enumerate(zip(given, missing, strict=True)):
+        # So does any that follows from shapes. Only a 0 in the data stands for the input's size.
+        is_data = is_open(size) and not (is_literal or is_at_most(0, size)) and axis < x.rank
+        if (size == 0 or is_data) and not site.attribute("allowzero", 0):
+            size = greatest(size, equal(size, 0) * x.shape[axis]) if is_data else x.shape[axis]
+        shape.append(greatest(size, is_missing) if is_missing else size)
     if any(missing):
-        why = f"shape {list(x.shape)} cannot be reshaped to {shape}"
         require(below(sum(missing), 2), why)
-        others = math.prod(map(greatest, shape, missing))
-        require(others != 0, why)
-        shape = [
-            chosen(is_it, x.size // others, size if is_it == 0 else greatest(size, 0))
-            for is_it, size in zip(missing, shape, strict=True)
-        ]
+        require(0 not in shape, why)
+        rest = x.size // math.prod(shape)
+        shape = [selected([flag], [rest], size) for flag, size in zip(missing, shape, strict=True)]
     shape = [*map(current, shape)]
     if x.size or not is_open(*shape):
         return x.reshape(shape)
-    require_equal(math.prod(shape), 0, f"shape {list(x.shape)} cannot be reshaped to {shape}")
+    require_equal(math.prod(shape), 0, why)
     return regrouped(site.builder, x, shape)
-
-
-def _or_copied(size: int, own: int) -> int:
-    """A 0 stands for the input's own size. One that follows from shapes is taken at its word."""
-    return size if is_open(size) and is_at_most(0, size) else chosen(equal(size, 0), own, size)
 
 
 def _expand(site: Site) -> Tensor:
@@ -138,6 +133,7 @@ def _pieces(x: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
     for size in sizes:
         require_at_least(size, 0, why)
     require_equal(sum(sizes), x.shape[axis], why)
+    sizes = sizes if x.shape[axis] else [0] * len(sizes)
     return [x.part(axis, *each) for each in zip(accumulate(sizes, initial=0), sizes, strict=False)]
 
 
