@@ -76,7 +76,7 @@ def _slack(node: onnx.NodeProto, values: dict, result: np.ndarray, run: NodeRunn
 
 
 def _nudged(node, values, result, run, random: np.random.Generator, copy: int) -> np.ndarray:
-    if result.dtype not in (np.float32, np.float64):
+    if result.dtype not in (np.float32, np.float64) or not values[node.input[0]].size:
         return result
     slack = _slack(node, values, result, run) * _ROUNDINGS
     signs = (1, -1)[copy] if copy < 2 else random.uniform(-1, 1, result.shape)

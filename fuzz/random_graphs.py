@@ -56,11 +56,18 @@ class RandomGraph:
         ports = ([_described(n, self.typed(n)) for n in ns] for ns in (self.inputs, self.outputs))
         return self._model(self.nodes, *ports, stored)
 
+    def operands(self, node: onnx.NodeProto) -> dict[str, np.ndarray]:
+        return {name: self.values[name] for name in node.input if name}
+
+    def alone(self, node: onnx.NodeProto) -> onnx.ModelProto:
+        ports = [_described(*each) for each in self.operands(node).items()]
+        return self._model([node], ports, [onnx.ValueInfoProto(name=n) for n in node.output], [])
+
     def typed(self, name: str) -> np.ndarray:
         """A value in the model's type."""
-        return self._narrowed(self.values[name])
+        return self.narrowed(self.values[name])
 
-    def _narrowed(self, array: np.ndarray) -> np.ndarray:
+    def narrowed(self, array: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):
             return array.astype(self.half) if self.half and array.dtype == np.float32 else array
 
@@ -79,7 +86,7 @@ class RandomGraph:
     def _constant(self, value, dtype=None) -> str:
         array = np.asarray(value, dtype)
         self._constants.append(name := f"c{len(self.values)}")
-        self.values[name] = self._narrowed(array).astype(array.dtype)
+        self.values[name] = self.narrowed(array).astype(array.dtype)
         return name
 
     def _operand(self, shape, dtype, constant_share=0.5) -> str:
@@ -87,7 +94,7 @@ class RandomGraph:
         if self._random.random() < constant_share:
             return self._constant(array)
         self.inputs.append(name := f"x{len(self.values)}")
-        self.values[name] = self._narrowed(array).astype(array.dtype)
+        self.values[name] = self.narrowed(array).astype(array.dtype)
         return name
 
     def _partner(self, array: np.ndarray) -> str:
@@ -110,16 +117,10 @@ class RandomGraph:
     def _add(self, operator: str, *inputs: str, outputs: int = 1, **attributes) -> list[str]:
         names = [f"v{len(self.nodes)}_{number}" for number in range(outputs)]
         node = helper.make_node(operator, inputs, names, **attributes)
-        ports = [
-            _described(name, self.values[name]) for name in dict.fromkeys(filter(None, inputs))
-        ]
-        alone = self._model([node], ports, [onnx.ValueInfoProto(name=name) for name in names], [])
         try:
-            open_session(alone, 1, False).run(
-                None, {port.name: self.values[port.name] for port in ports}
-            )
+            open_session(self.alone(node), 1, False).run(None, self.operands(node))
         except Exception as error:  # ONNX Runtime decides what is valid, if it has a kernel or not
-            is_integer = all(self.values[port.name].dtype.kind in "iu" for port in ports)
+            is_integer = all(x.dtype.kind in "iu" for x in self.operands(node).values())
             if not (self._all_types and is_integer and "NOT_IMPLEMENTED" in str(error)):
                 return []
         try:

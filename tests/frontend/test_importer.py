@@ -31,7 +31,7 @@ def test_open_dimensions_are_fixed(parse_onnx, text, shapes, batch_size, expecte
 @pytest.mark.parametrize(
     ("text", "shapes", "batch_size", "message"),
     [
-        (OPEN, {}, 1, r"left open \('x' is \[1, length\].*--input-shape x=1,N"),
+        ("(float[] x) => (float[] y) { y = Relu(x) }", {}, None, "'x'.*--input-shape"),
         (OPEN, {"": (1, 2)}, None, "has 2 inputs"),
         (OPEN, {"z": (1, 2)}, None, "has no input 'z'"),
         (OPEN, {"x": (1,)}, None, r"\[1\] does not fit"),
@@ -49,22 +49,21 @@ def test_bad_inputs_are_named(parse_onnx, text, shapes, batch_size, message):
     ("body", "message"),
     [
         (
-            "a = NonZero(x) b = Relu(a) c = Det(b) y = local.Mine(c)",
-            r"cannot import Det, NonZero \(its shape depends on the data\), local.Mine;",
+            "a = ai.onnx.ml.Binarizer(x) b = Relu(a) y = local.Mine(b)",
+            "cannot import ai.onnx.ml.Binarizer, local.Mine;",
         ),
-        ("s = Cast<to = 7>(x) y = Reshape(x, s)", "Reshape .*`shape` depends on the data"),
+        ("i = NonZero(x) s = ReduceSum(i, a) y = Reshape(x, s)", "Reshape .*takes its sizes from"),
         ("q = QuantizeLinear(x, w) y = DequantizeLinear(q, w)", "is quantized"),
         ("h = Cast<to = 22>(x) y = Cast<to = 1>(h)", "Cast at 'h' uses int4"),
         ("y = MatMul(x, w)", r"\[2, 2\] cannot be multiplied by float32 \[3, 3\]"),
         ("y = Add(x, w)", "do not broadcast"),
         ("i = Constant<value_ints = [2]>() y = Gather(x, i)", "index 2 is outside"),
-        ("r = RandomNormal<shape = [2]>() y = Add(x, r)", r"RandomNormal \(random\)"),
         ("y = Add(x, nowhere)", "nothing computes 'nowhere'"),
         ("a = Relu(y) y = Relu(a)", "nothing computes"),
     ],
 )
 def test_bad_models_are_refused_in_one_line(parse_onnx, body, message):
-    model = parse_onnx(f"(float[2, 2] x) => (float[] y) {{ {body} }}", w=(3, 3))
+    model = parse_onnx(f"(float[2, 2] x) => (float[] y) {{ {body} }}", w=(3, 3), a=[0])
     with pytest.raises(TensetError, match=f"^m.onnx: .*{message}") as caught:
         import_network(model, "m.onnx")
     assert "\n" not in str(caught.value)

@@ -82,7 +82,7 @@ def test_a_damaged_file_is_imported_or_refused(parse_onnx, tmp_path_factory, at,
     path = tmp_path_factory.getbasetemp() / "damaged.onnx"
     path.write_bytes(content)
     with contextlib.suppress(TensetError):
-        assert import_network(read_model(path), "damaged.onnx").nodes
+        assert import_network(read_model(path), "damaged.onnx").outputs
 
 
 def test_hard_links_are_followed(split_model, tmp_path, import_checked):

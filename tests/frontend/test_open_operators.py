@@ -6,6 +6,7 @@ from itertools import permutations, product
 import numpy as np
 import pytest
 
+from fuzz.differential import open_faults
 from tenset.frontend.importer import import_network
 from tenset.frontend.interpret import Refused, interpret
 from tenset.frontend.onnx_runtime import open_session
@@ -246,6 +247,47 @@ def test_products_broadcast_at_run_time(agrees, node):
     if "Einsum" in node:  # ONNX Runtime's traps on an empty operand
         runs = [run for run in runs if 0 not in run[1] + run[0]]
     agrees("float[a, b, c] x, float[d, e, f] w", f"y = {node}(x, w)", runs)
+
+
+def test_heads_that_are_joined_to_an_open_batch_need_no_copy(agrees):
+    network = agrees(
+        "float[n, m, 3, 4] x",
+        """t = Transpose<perm = [0, 2, 1, 3]>(x) m = Shape<start = 1, end = 2>(x)
+        s = Concat<axis = 0>(rest, m, depth) q = Reshape(t, s)
+        k = Transpose<perm = [0, 2, 1]>(q) y = MatMul(q, k)""",
+        [[(n, m, 3, 4)] for n, m in product((1, 2), (1, 5))],
+        rest=[-1],
+        depth=[4],
+    )
+    assert len(network.nodes) == 1
+
+
+def test_a_mask_of_one_row_broadcasts_before_a_reshape_by_the_batch(agrees):
+    network = agrees(
+        "float[batch, n, 4] x, float[batch, 1, 1] mask",
+        """z = Add(x, mask) b = Shape<end = 1>(x) s = Concat<axis = 0>(b, rest)
+        y = Reshape(z, s)""",
+        [[(3, 5, 4), (rows, 1, 1)] for rows in (1, 3)],
+        rest=[-1, 2],
+    )
+    batch, length, _ = network.inputs[0].shape
+    assert network.outputs[0].shape == (batch, 2 * length, 2)
+
+
+@pytest.mark.parametrize("mode", ["TF", "IDF", "TFIDF"])
+def test_ngrams_are_counted_in_rows_of_any_length(agrees, mode):
+    random = np.random.default_rng(0)
+    agrees(
+        "int64[m, n] x",
+        f"""y = TfIdfVectorizer<mode = "{mode}", min_gram_length = 1, max_gram_length = 2,
+            max_skip_count = 2, ngram_counts = [0, 2], pool_int64s = [1, 2, 0, 1, 2, 2, 1, 0],
+            ngram_indexes = [4, 0, 2, 1, 3], weights = [0.5, 2.0, 3.0, 4.0, 5.0]>(x)""",
+        [[random.integers(3, size=shape)] for shape in MATRICES],
+    )
+
+
+def test_random_graphs_at_several_sizes():
+    assert not [fault for seed in range(20) for fault in open_faults(seed, compiles=False)]
 
 
 def test_a_part_of_no_length_joins_whatever_its_other_sizes(agrees):

@@ -14,8 +14,7 @@ from tenset.frontend.translate import TRANSLATORS
 
 seeded = settings(derandomize=True, deadline=None, max_examples=120, database=None)
 DOCUMENTED_REFUSALS = (
-    "training mode|peepholes|it reduces|tf_crop_and_resize|output 2 is not|"
-    "is empty|uses opset|depends on the data|not a tensor|(float[468]\\w+|int[24]|string), and"
+    "reduction is mean|uses opset|not a tensor|(float[468]\\w+|int[24]|string), and"
 )
 
 

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from tenset.frontend.builder import Builder
 from tenset.frontend.facts import require
-from tenset.frontend.tensor import Linear, Tensor, broadcast_shape
+from tenset.frontend.tensor import Linear, Tensor, broadcast_shape, is_affine
 from tenset.frontend.translate.elementwise import add, mul, scale_and_shift
 from tenset.frontend.translate.site import Site, Translator
 from tenset.program.expression import Expression
 from tenset.program.graph import compute
 from tenset.program.index import Index
-from tenset.program.size import equal
+from tenset.program.size import content, equal, is_open
 
 
 def matmul(builder: Builder, a: Tensor, b: Tensor, order: Sequence[int] = ()) -> Tensor:
@@ -66,16 +66,34 @@ def _dense(builder: Builder, a: Tensor, b: Tensor, shape: Sequence[int]) -> Tens
     return build(b, None)
 
 
+def _order_of_values(a: Tensor, b: Tensor) -> list[int]:
+    """For attention's context, where the transpose after it is out of sight."""
+    return list(b.order) if a.rank == b.rank and b.order[-1] == b.rank - 1 else []
+
+
+def _with_heads_apart(a: Tensor, b: Tensor) -> list[Tensor] | None:
+    """Attention may join an open batch and its heads into one axis. Apart, they need no copy."""
+    if a.rank != 3 or b.rank != 3 or a.shape[0] != b.shape[0] or not is_open(a.shape[0]):
+        return None
+    heads = content(a.shape[0])
+    apart = [x.reshape((x.shape[0] // heads, heads, *x.shape[1:])) for x in (a, b)]
+    helps = not is_affine(*a.indices, *b.indices)
+    return apart if helps and all(is_affine(*x.indices) for x in apart) else None
+
+
 def _matmul(site: Site) -> Tensor:
     a, b = site[0], site[1]
+    if apart := _with_heads_apart(a, b):
+        result = matmul(site.builder, apart[0], apart[1], _order_of_values(*apart))
+        return result.reshape((*a.shape[:2], b.shape[2]))
     order: list[int] = []
     if len(site.readers) == 1 and site.readers[0].op_type == "Transpose":
         # Attention's context: stored as it will be transposed, the reshape after it is free.
         wanted = [axis for attribute in site.readers[0].attribute for axis in attribute.ints]
         if sorted(wanted) == list(range(max(a.rank, b.rank))) and wanted[-1] == max(wanted):
             order = wanted
-    elif a.rank == b.rank and b.order[-1] == b.rank - 1:
-        order = list(b.order)  # with the transpose out of sight, keep the values' order
+    else:
+        order = _order_of_values(a, b)
     if a.rank > 1 and b.rank > 1:
         return matmul(site.builder, a, b, order)
     result = matmul(

@@ -21,6 +21,7 @@ from tenset.program.index import Index
 from tenset.program.size import (
     LARGEST,
     below,
+    broadcast_parts,
     ceil_divide,
     either,
     equal,
@@ -85,6 +86,8 @@ def _reshape(site: Site) -> Tensor:
     why = f"shape {list(x.shape)} cannot be reshaped to {given}"
     for size in given:
         require_at_least(size, -1, why)
+    if -1 in given:
+        _require_unstretched(x, given, why)
     # Sizes that make up the whole are 0 only where it is empty, and then stand for themselves.
     product = math.prod(size for size in given if size not in (0, -1))
     is_literal = is_open(product) and exact_quotient(x.size, product) is not None
@@ -105,6 +108,16 @@ def _reshape(site: Site) -> Tensor:
         return x.reshape(shape)
     require_equal(math.prod(shape), 0, why)
     return regrouped(site.builder, x, shape)
+
+
+def _require_unstretched(x: Tensor, given: Sequence[int], why: str) -> None:
+    """As in view(batch, -1, 512), after a mask has been added whose first size the file also calls
+    `batch`. Only a mask could stretch that, and the -1 would then mix the entries of its batch."""
+    for size in x.shape:
+        parts = broadcast_parts(size)
+        for own in given if size not in given and len(set(map(str, parts))) == 1 else ():
+            if own in parts:
+                require_equal(size, own, why)
 
 
 def _expand(site: Site) -> Tensor:

@@ -1,10 +1,11 @@
 """Slice and Pad: operators that move the ends of axes."""
 
+import math
 import operator
 from collections.abc import Sequence
 
 from tenset.frontend.facts import current, require, require_at_least
-from tenset.frontend.tensor import Tensor
+from tenset.frontend.tensor import Tensor, put
 from tenset.frontend.translate.axes import flags_by_axis, selected, viewed
 from tenset.frontend.translate.site import Site, Translator, from_front
 from tenset.program.expression import Expression, apply, within
@@ -33,10 +34,17 @@ def _slice(site: Site) -> Tensor:
     cuts = list(zip(starts, ends, steps, strict=True))
     if is_open(*axes):
         return _slice_of_open_axes(site, axes, cuts)
-    for given, cut in zip(axes, cuts, strict=True):
+    for given, (start, end, step) in zip(axes, cuts, strict=True):
         axis = from_front(given, x.rank)
-        x = x.part(axis, *_positions(x.shape[axis], *cut))
+        end = LARGEST if _is_beyond(x, axis, end) else end
+        x = x.part(axis, *_positions(x.shape[axis], start, end, step))
     return x
+
+
+def _is_beyond(x: Tensor, axis: int, end: int) -> bool:
+    """Whether no tensor can be so long. Some exporters write 10**9 for the end of an axis."""
+    others = math.prod(size for size in put(x.shape, axis) if not is_open(size))
+    return not is_open(end) and end >= 10**9 and end * others > LARGEST
 
 
 def _slice_of_open_axes(site: Site, axes: Sequence[int], cuts: Sequence[Sequence[int]]) -> Tensor:
