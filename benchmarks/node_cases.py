@@ -88,7 +88,7 @@ def verdict(case: TestCase, compiles: bool) -> tuple[str, str]:
         network = import_network(case.model, "case")
         arrays = [feeds[port.name].view(port.storage) for port in network.inputs]
         runs = [interpret(network, arrays)]
-        runs += [compiled(network, max(TARGETS))(arrays)] if compiles else []
+        runs += [compiled(network, max(TARGETS), 0, arrays)(arrays)] if compiles else []
     except TensetError as error:
         causes = (cause for cause, mark in _CAUSES.items() if mark in str(error))
         return f"refused: {next(causes, 'something else')}", str(error)

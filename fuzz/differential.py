@@ -34,7 +34,7 @@ def faults(seed: int, all_types: bool = False) -> Iterator[str]:
     inputs = [graph.typed(port.name).view(port.storage) for port in network.inputs]
     runs = {"the import": interpret(network, inputs)}
     for lanes in TARGETS:
-        runs[f"{lanes} lanes"] = compiled(network, lanes, seed)(inputs)
+        runs[f"{lanes} lanes"] = compiled(network, lanes, seed, inputs)(inputs)
     for what, outputs in runs.items():
         yield from _wrong(graph, outputs, f"seed {seed}, {what}")
 
@@ -44,8 +44,9 @@ def open_faults(seed: int, all_types: bool = False, compiles: bool = True) -> It
     graph, random = RandomGraph(seed, all_types), np.random.default_rng(seed)
     network = import_network(model := opened(graph, random), f"seed {seed}")
     runners = {"the import": partial(interpret, network)}
+    sample = [graph.typed(port.name).view(port.storage) for port in network.inputs]
     for lanes in TARGETS if compiles else ():
-        runners[f"{lanes} lanes"] = compiled(network, lanes, seed)
+        runners[f"{lanes} lanes"] = compiled(network, lanes, seed, sample)
     for inputs in [{}, *(resized(graph, model, random) for _ in range(_RUNS - 1))]:
         expected = with_inputs(graph, inputs) if inputs else graph
         given = graph.values | inputs

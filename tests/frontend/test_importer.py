@@ -52,7 +52,10 @@ def test_bad_inputs_are_named(parse_onnx, text, shapes, batch_size, message):
             "a = ai.onnx.ml.Binarizer(x) b = Relu(a) y = local.Mine(b)",
             "cannot import ai.onnx.ml.Binarizer, local.Mine;",
         ),
-        ("i = NonZero(x) s = ReduceSum(i, a) y = Reshape(x, s)", "Reshape .*takes its sizes from"),
+        (
+            "i = NonZero(x) s = ReduceSum(i, rows) y = Reshape(x, s)",
+            "Reshape .*takes its sizes from",
+        ),
         ("q = QuantizeLinear(x, w) y = DequantizeLinear(q, w)", "is quantized"),
         ("h = Cast<to = 22>(x) y = Cast<to = 1>(h)", "Cast at 'h' uses int4"),
         ("y = MatMul(x, w)", r"\[2, 2\] cannot be multiplied by float32 \[3, 3\]"),
@@ -63,7 +66,7 @@ def test_bad_inputs_are_named(parse_onnx, text, shapes, batch_size, message):
     ],
 )
 def test_bad_models_are_refused_in_one_line(parse_onnx, body, message):
-    model = parse_onnx(f"(float[2, 2] x) => (float[] y) {{ {body} }}", w=(3, 3), a=[0])
+    model = parse_onnx(f"(float[2, 2] x) => (float[] y) {{ {body} }}", w=(3, 3), rows=[0])
     with pytest.raises(TensetError, match=f"^m.onnx: .*{message}") as caught:
         import_network(model, "m.onnx")
     assert "\n" not in str(caught.value)

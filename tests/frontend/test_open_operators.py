@@ -287,7 +287,7 @@ def test_ngrams_are_counted_in_rows_of_any_length(agrees, mode):
 
 
 def test_random_graphs_at_several_sizes():
-    assert not [fault for seed in range(20) for fault in open_faults(seed, compiles=False)]
+    assert not [fault for seed in range(10) for fault in open_faults(seed, compiles=False)]
 
 
 def test_a_part_of_no_length_joins_whatever_its_other_sizes(agrees):

@@ -1,4 +1,4 @@
-"""Operators that only move elements, most of them views; and shapes, constants and sequences."""
+"""Operators that only move elements, most of them views; and shapes and constants."""
 
 import math
 from collections.abc import Sequence
@@ -276,40 +276,8 @@ def _space_to_depth(site: Site) -> Tensor:
     return x.transpose(order).reshape((n, c * block * block, h // block, w // block))
 
 
-def _sequence(site: Site) -> tuple[Tensor, ...]:
-    if not isinstance(sequence := site.inputs[0], tuple):
-        raise ValueError("its input is not a sequence")
-    return sequence
-
-
-def _split_to_sequence(site: Site) -> list[tuple[Tensor, ...]]:
-    x, axis, given = site[0], site.axis(0), site.optional(1)
-    sizes, length = site.numbers(1, "split", [1]), x.shape[axis]
-    if not given or not given.rank:
-        sizes = [min(sizes[0], length - start) for start in range(0, length, sizes[0])]
-    pieces = _pieces(x, axis, sizes)
-    if not given and not site.attribute("keepdims", 1):
-        pieces = [piece.reshape(put(piece.shape, axis)) for piece in pieces]
-    return [tuple(pieces)]
-
-
-def _sequence_insert(site: Site) -> list[tuple[Tensor, ...]]:
-    sequence = _sequence(site)
-    (at,) = site.numbers(2, "position", [len(sequence)])
-    return [(*sequence[:at], site[1], *sequence[at:])]
-
-
-def _concat_from_sequence(site: Site) -> Tensor:
-    parts, stacks = _sequence(site), site.attribute("new_axis", 0)
-    axis = site.axis(rank=parts[0].rank + stacks)
-    if stacks:
-        parts = tuple(part.reshape((*part.shape[:axis], 1, *part.shape[axis:])) for part in parts)
-    return concatenate(site.builder, parts, axis)
-
-
 TRANSLATORS: dict[str, Translator] = {
     "Concat": _concat,
-    "ConcatFromSequence": _concat_from_sequence,
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
     "DepthToSpace": _depth_to_space,
@@ -318,18 +286,12 @@ TRANSLATORS: dict[str, Translator] = {
     "Flatten": _flatten,
     "Range": _range,
     "Reshape": _reshape,
-    "SequenceAt": lambda site: _sequence(site)[site.value(1, "position").item()],
-    "SequenceConstruct": lambda site: [tuple(site.tensors)],
-    "SequenceEmpty": lambda site: [()],
-    "SequenceInsert": _sequence_insert,
-    "SequenceLength": lambda site: site.builder.constant(len(_sequence(site)), INT64),
     "Shape": lambda site: site.builder.sizes(
         site[0].shape[site.attribute("start", 0) : site.attribute("end", None)]
     ),
     "Size": lambda site: site.builder.sizes([site[0].size], ()),
     "SpaceToDepth": _space_to_depth,
     "Split": _split,
-    "SplitToSequence": _split_to_sequence,
     "Squeeze": _squeeze,
     "Tile": _tile,
     "Transpose": lambda site: site[0].transpose(site.attribute("perm", range(site[0].rank)[::-1])),

@@ -34,7 +34,9 @@ def _vectorize(site: Site) -> Tensor:
         total = builder.map("present", lambda count: minimum(count, 1), total)
     if mode == "TF" or not (weights := site.attribute("weights", None)):
         return total
-    return builder.map("weighted", mul, total, builder.constant(weights[:width], FLOAT32))
+    factors = np.zeros(width, FLOAT32)
+    factors[columns] = weights
+    return builder.map("weighted", mul, total, builder.constant(factors))
 
 
 def _occurrences(site: Site, by_column: dict[int, list], length: int, width: int) -> Tensor:
