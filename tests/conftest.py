@@ -102,7 +102,7 @@ def quick_runs(monkeypatch, lasting_builder):
         "tenset.measure.device.Pool",
         lambda module, _: lasting_builder if module == Device.compiler else Pool(module, 1),
     )
-    monkeypatch.setattr("tenset.tuning.build._TIMING_SECONDS", 0.05)
+    monkeypatch.setattr("tenset.tuning.checked._TIMING_SECONDS", 0.05)
     monkeypatch.setattr("tenset.tuning.mixes._MIX_SECONDS", 0.02)
     monkeypatch.setattr("tenset.cli.bench._SECONDS", (0.05, 0.5))
 

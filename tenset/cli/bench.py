@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tenset.cli.flags import add_file, add_rpc, add_seed, add_threads
+from tenset.cli.flags import add_file, add_list, add_number, add_rpc, add_seed, add_threads
 from tenset.cli.printing import note
+from tenset.cli.values import named_shape
 from tenset.errors import TensetError
 from tenset.frontend import zoo
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from tenset.runtime.manifest import Manifest
 
 _SECONDS = 1.0, 10.0  # the least and the most to time each for
+_NO_LIMIT = 1 << 30
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="an ONNX file or a built-in network, to run in ONNX Runtime and compare with",
     )
     add_file(parser, "--example-input", ".npz or .npy (default: random inputs)")
+    help = "for a library with open sizes (default: those that it was tuned for)"
+    add_list(parser, "--input-shape", "NAME=SHAPE", help, type=named_shape)
+    add_number(parser, "--batch-size", "likewise")
     add("--profile", action="store_true", help="show the time of each kernel")
     add_seed(parser, "of random inputs")
     add_rpc(parser)
@@ -49,6 +54,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     )
     with open_device(options, note) as device:
         inputs, check = _example(arguments, manifest, device.threads)
+        sizes = _report_sizes(manifest, inputs)
 
         def judge(outputs: Any, *_: object) -> "Comparison | None":
             return _compare(arguments, manifest, check, outputs) if check else None
@@ -59,7 +65,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     print(f"{arguments.library}, on {timed.place}")
     print(f"{'':<14}{'median ms':>11}{'p90 ms':>11}{'p99 ms':>11}{'runs':>9}")
     latency = _report_latency("tenset", timed.samples)
-    result = {"threads": device.threads, **latency, "noisy": bool(timed.noise)}
+    result = {"threads": device.threads, **latency, "noisy": bool(timed.noise), **sizes}
     if timed.peer_samples:
         peer = _report_latency("ONNX Runtime", timed.peer_samples)
         ratio = latency["median_ms"] / peer["median_ms"]
@@ -90,6 +96,10 @@ def _compare(
     arguments: argparse.Namespace, library: "Manifest", check: "Check", outputs: Any
 ) -> "Comparison":
     if (comparison := check.compare(outputs, [port.name for port in library.outputs])).fails:
+        from tenset.measure.mismatch import without_incomparable
+
+        comparison = without_incomparable(check, outputs, library.input_values) or comparison
+    if comparison.fails:
         raise TensetError(
             f"{arguments.library}: its outputs differ from those of {arguments.against} by "
             f"{comparison.error:.2g} of the largest value, and {comparison.tolerance} is allowed; "
@@ -102,11 +112,10 @@ def _example(
     arguments: argparse.Namespace, library: "Manifest", threads: int
 ) -> "tuple[list[np.ndarray], Check | None]":
     """The inputs, and with --against what the outputs are held to."""
-    from tenset.measure.reference import example_inputs
-
-    example = library.inputs, arguments.example_input, arguments.seed, library.index_limits
+    inputs = _inputs(arguments, library)
     if arguments.against is None:
-        return example_inputs(*example), None
+        return inputs, None
+    from tenset.frontend.ports import fixed_values
     from tenset.frontend.source import ModelSource
     from tenset.measure.check import Check
 
@@ -116,7 +125,9 @@ def _example(
         if isinstance(model, Path)
         else ModelSource(name, lambda: model)
     )
-    check = Check(source, threads, print)
+    values = library.input_values
+    fixed = fixed_values(source.load().graph, name, values) if values else {}
+    check = Check(source, threads, print, fixed)
     for role, ports, names in zip(
         ("inputs", "outputs"), (library.inputs, library.outputs), check.port_names(), strict=True
     ):
@@ -125,8 +136,46 @@ def _example(
                 f"{arguments.against}: its {role} are {names}, and the library's are {ours}; "
                 "name the network that the library was exported from"
             )
-    check.use_example(*example)
+    if library.is_open or arguments.example_input:
+        check.use({port.name: array for port, array in zip(library.inputs, inputs, strict=True)})
+    else:
+        check.use_example(library.inputs, None, arguments.seed, library.index_limits)
     return list(check.inputs.values()), check
+
+
+def _inputs(arguments: argparse.Namespace, library: "Manifest") -> "list[np.ndarray]":
+    from tenset.measure.recipe import inputs_for, shapes_for
+    from tenset.measure.reference import example_inputs, given_inputs
+
+    sizes = dict(arguments.input_shape), arguments.batch_size
+    if arguments.example_input:
+        if any(sizes):
+            raise TensetError(
+                "--example-input has its own sizes; leave out --input-shape and --batch-size"
+            )
+        return given_inputs(library.inputs, arguments.example_input, library.input_values)
+    try:
+        if library.is_open:
+            return inputs_for(library, *sizes, arguments.seed)
+        shapes_for(library, *sizes)  # they must be its own
+    except TensetError as error:
+        raise TensetError(f"{arguments.library}: {error}") from None
+    return example_inputs(library.inputs, None, arguments.seed, library.index_limits)
+
+
+def _report_sizes(library: "Manifest", inputs: "Sequence[np.ndarray]") -> dict[str, Any]:
+    from tenset.measure.open_axes import describe_shapes
+
+    def word(size: int | str, low: int, high: int) -> str:
+        is_limited = isinstance(size, str) and (low > 1 or high < _NO_LIMIT)
+        return f"{size}({low}..{high if high < _NO_LIMIT else ''})" if is_limited else str(size)
+
+    ports, shapes = library.inputs, [array.shape for array in inputs]
+    if sizes := describe_shapes(ports, shapes):
+        ranges = (zip(port.shape, library.ranges[port.name], strict=True) for port in ports)
+        words = [tuple(word(size, *ends) for size, ends in each) for each in ranges]
+        print(f"Open sizes: {describe_shapes(ports, words)}\nTimed at {sizes}")
+    return {"input_shapes": {port.name: list(x) for port, x in zip(ports, shapes, strict=True)}}
 
 
 def _find_model(against: str, library: "Manifest") -> "Path | onnx.ModelProto":
@@ -154,7 +203,8 @@ def _report_profile(
     """Each kernel's calls added up, the slowest first. A call's time is its median."""
     times_ms = defaultdict(list)
     for name, *seconds in zip(names, *profiles, strict=True):
-        times_ms[name].append(statistics.median(seconds) * 1e3)
+        if any(seconds):  # or else it is on another path
+            times_ms[name].append(statistics.median(seconds) * 1e3)
     rows = sorted(((sum(ms), len(ms), name) for name, ms in times_ms.items()), reverse=True)
     whole_ms = sum(total_ms for total_ms, _, _ in rows) or 1
     print(f"\n{'total ms':>10}{'share':>8}{'calls':>7}  kernel")

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -222,6 +222,7 @@ class Network:
     accepted: tuple[Port, ...] = ()  # the inputs, with the equalities and bounds that guards imply
     input_values: Mapping[str, np.ndarray] = field(default_factory=dict)  # no longer inputs
     output_labels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the file's, or ""
+    sample: Mapping[str, Any] = field(default_factory=dict)  # see measure/recipe.py
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:

@@ -31,6 +31,7 @@ from tenset.runtime.ports import Port
 from tenset.system.memory import trim_heap
 
 ONNX_RUNTIME = "ONNX Runtime"
+_BLANK = "has only NaN or infinity"
 
 
 class Comparison(NamedTuple):
@@ -39,7 +40,7 @@ class Comparison(NamedTuple):
     unchecked: list[str]  # the outputs in which the reference has no finite number
     tolerance: float  # that the error is held to
     excuse: str = ""  # for a user, why single nodes were compared in place of the outputs
-    cause: str = "has only NaN or infinity"  # of the reference, in those that are unchecked
+    cause: str = _BLANK  # of the reference, in those that are unchecked
 
     @property
     def fails(self) -> bool:
@@ -53,10 +54,9 @@ class Comparison(NamedTuple):
     def gap(self) -> str:
         """For a user, what was not compared."""
         subject = "Nothing was compared" if self.error is None else "Not all was compared"
-        return (
-            f"{subject}: the reference {self.cause} in "
-            f"{', '.join(map(repr, self.unchecked))}; give other inputs with --example-input"
-        ) * bool(self.unchecked)
+        advice = "; give other inputs with --example-input" * (self.cause == _BLANK)
+        names = ", ".join(map(repr, self.unchecked))
+        return f"{subject}: the reference {self.cause} in {names}{advice}" * bool(self.unchecked)
 
 
 def worst_of(comparisons: Sequence[Comparison]) -> Comparison:
@@ -103,9 +103,9 @@ class Check:
     def port_names(self) -> tuple[list[str], list[str]]:
         """Of the inputs, and of the outputs."""
         if peer := self.peer():
-            return peer.input_names, peer.output_names
+            return [x for x in peer.input_names if x not in self._input_values], peer.output_names
         graph = self.source.load().graph
-        weights = initializers_of(graph)
+        weights = {*initializers_of(graph), *self._input_values}
         inputs = [value.name for value in graph.input if value.name not in weights]
         return inputs, [value.name for value in graph.output]
 

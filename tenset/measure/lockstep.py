@@ -16,8 +16,10 @@ from tenset.measure.rounding import is_explained, is_own, nudged
 from tenset.measure.tolerance import tolerance_for
 from tenset.program.dtype import DType
 from tenset.program.evaluate import evaluate
+from tenset.runtime.heap import view_of
 from tenset.runtime.library import Library
 
+_BYTE = np.dtype(np.uint8)
 _SLACK = 5  # real activations cancel more than the random ones for which a tolerance is set
 
 
@@ -72,9 +74,11 @@ class _Follower:
 def first_wrong_kernel(
     network: Network, inputs: Sequence[np.ndarray], compiled: Executable | Library
 ) -> Stray | None:
+    """An open network comes as a library, and a fixed one as an executable."""
     follower = _Follower(network, inputs)
     if isinstance(compiled, Library):
-        return None
+        outputs = compiled._trace(inputs, lambda at, count: follower(view_of(at, (count,), _BYTE)))
+        return follower.finish(outputs)
     likes = [((node.graph.output.nbytes,), "uint8") for node in network.nodes]
     for result in run_in_process(compiled).trace(inputs, likes):
         follower(result)

@@ -6,7 +6,7 @@ few roundings do move the outputs that far (`rounding`).
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
@@ -26,6 +26,7 @@ from tenset.measure.single_nodes import check_nodes
 from tenset.program.size import symbols_of
 from tenset.runtime.library import Library
 
+_RANDOM = "has random numbers"
 _IMPORT = "the imported network"
 
 
@@ -81,7 +82,7 @@ def check_outputs(
             if comparison.fails:
                 refuse(math.inf, "")
             unchecked = [*comparison.unchecked, *sorted(random)]
-            return comparison._replace(unchecked=unchecked, cause="has random numbers")
+            return comparison._replace(unchecked=unchecked, cause=_RANDOM)
     if check.nodes.wrong or is_wrong:
         refuse(check.nodes.error, check.nodes.wrong or _first_imported(check, network))
     why = "Rounding grows through the network" if is_rounding else "The outputs are random"
@@ -93,6 +94,24 @@ def check_outputs(
         excuse=f"{why}, so {check.nodes.checked} nodes were checked one by one, each on the "
         "reference's activations" + skipped * bool(check.nodes.unchecked),
     )
+
+
+def without_incomparable(
+    check: Check, outputs: Sequence[np.ndarray], input_values: Mapping[str, float]
+) -> Comparison | None:
+    """For a library alone, whose network is imported only to learn why the outputs may differ."""
+    shapes = {name: array.shape for name, array in check.inputs.items()}
+    with suppress(TensetError):
+        network = import_network(check.source.load(), check.source.name, shapes, None, input_values)
+        names, random = [port.name for port in network.outputs], random_outputs(network)
+        if not _have_like_shapes(network, outputs, check.expected):
+            return None
+        if not (found := check.compare(outputs, names, random)).fails:
+            error = None if len(random) == len(names) else found.error
+            return found._replace(error=error, unchecked=sorted(random), cause=_RANDOM)
+        if _is_rounding(check, network, found.error or 0):
+            return found._replace(error=None, unchecked=names, cause="magnifies rounding")
+    return None
 
 
 def _have_like_shapes(

@@ -10,9 +10,11 @@ from typing import NamedTuple
 from tenset.program.size import (
     LARGEST,
     Function,
+    Size,
     Symbol,
     at_most,
     atom_of,
+    broadcast_parts,
     size_of,
     symbols_of,
     terms_of,
@@ -182,10 +184,15 @@ def flags_in(size: int) -> Iterator[Function]:
 
 
 def _compared(condition: int) -> Iterator[list[Symbol]]:
+    """Pairs that it tests for equality, directly or by a broadcast; the earlier one first."""
     for flag in flags_in(condition):
         match flag.kind, terms_of(flag.operands[0]):
-            case "zero", [((Symbol() as a,), 1), ((Symbol() as b,), -1)]:
-                yield sorted((a, b), key=lambda symbol: symbol.number)
+            case "zero", [((a,), 1), ((b,), -1)]:
+                atoms = {atom_of(x) for atom in (a, b) for x in broadcast_parts(size_of(atom))}
+                symbols = sorted(
+                    (x for x in atoms if isinstance(x, Symbol)), key=lambda x: x.number
+                )
+                yield from ([symbols[0], other] for other in symbols[1:])
 
 
 def _range_of(symbol: Symbol) -> list[int]:
@@ -207,7 +214,7 @@ def describe_shapes(ports: Sequence[Port], shapes: Sequence[tuple[object, ...]])
     """The open ones, such as "ids=1,128". Any that only repeats an earlier one is left out."""
     shown: dict[tuple[object, ...], str] = {}
     for port, shape in zip(ports, shapes, strict=True):
-        if symbols_of(*port.shape):
+        if any(isinstance(size, str | Size) for size in port.shape):
             shown.setdefault(shape, port.name)
     return " ".join(f"{name}={','.join(map(str, shape))}" for shape, name in shown.items())
 

@@ -117,17 +117,20 @@ def source_of(given: Path | Mapping[str, Any]) -> str:
 def given_inputs(
     ports: Sequence[Port],
     given: Path | Mapping[str, Any],
-    fixed: Mapping[str, np.ndarray] = MappingProxyType({}),
+    fixed: Mapping[str, Any] = MappingProxyType({}),
 ) -> list[np.ndarray]:
     """An example may also hold the inputs that are `fixed`, with those values."""
     named = dict(given) if isinstance(given, Mapping) else _read_arrays(given)
     source = source_of(given)
     for name in [name for name in fixed if name in named]:
-        if not np.array_equal(
-            np.ravel(_cast(named.pop(name), fixed[name].dtype.name)), fixed[name].ravel()
+        value, own = np.asarray(fixed[name]).item(), np.asarray(named.pop(name))
+        if not (
+            own.size == 1
+            and own.dtype.kind in "biuf"
+            and np.isclose(own, value, 1e-3 * (own.dtype.kind == "f"), 0)
         ):
             raise TensetError(
-                f"{source}: input {name!r} is not {fixed[name].item()}, which --input-value says; "
+                f"{source}: input {name!r} is not {value}, at which --input-value fixes it; "
                 "change one of them"
             )
     positional: list[Any] = []
@@ -136,20 +139,9 @@ def given_inputs(
         positional.append(named.pop(key))
     try:
         arrays = bind(ports, positional, named)
-        return [*map(_conformed, ports, arrays)]
+        return [conform(port, _cast(x, port.dtype)) for port, x in zip(ports, arrays, strict=True)]
     except TensetError as error:
         raise TensetError(f"{source}: {error}") from error
-
-
-def _conformed(port: Port, value: Any) -> np.ndarray:
-    array = _cast(value, port.dtype)
-    if not all(type(size) is int for size in port.shape) and isinstance(array, np.ndarray):
-        pairs = [*zip(port.shape, array.shape, strict=False)]
-        if len(port.shape) != array.ndim or any(type(a) is int and a != b for a, b in pairs):
-            wanted = ", ".join(map(str, port.shape))
-            raise TensetError(f"input {port.name!r} is {list(array.shape)}, not [{wanted}]")
-        port = port._replace(shape=array.shape)
-    return conform(port, array)
 
 
 def _cast(value: Any, dtype_name: str) -> Any:

@@ -10,6 +10,7 @@ from enum import Enum, auto
 from tenset.measure.open_axes import Axis, OpenAxes, Sizes
 from tenset.program.dtype import DType
 from tenset.program.size import is_open
+from tenset.runtime.ports import Port
 
 
 class Role(Enum):
@@ -23,6 +24,7 @@ class Role(Enum):
 # The main sample and the other one. A length counts rows, after any strides.
 _USUAL = {Role.BATCH: (1, 1), Role.LENGTH: (128, 16), Role.SIDE: (640, 256)}
 _OF_DECODERS = {**_USUAL, Role.LENGTH: (128, 128), Role.PAST: (64, 8), Role.NEW: (1, 48)}
+_AUDIO_STRIDE, _CHUNK_ROWS = 32, (1, 8)  # a stream of raw audio comes in short chunks
 
 
 def roles_of(
@@ -39,16 +41,24 @@ def roles_of(
     return roles
 
 
-def usual_sizes(roles: Mapping[int, Role], strides: Mapping[int, int]) -> list[Sizes]:
+def is_state(port: Port) -> bool:
+    """Whether it seems to carry a recurrent network's state from one call to the next."""
+    name = port.name.lower()
+    return bool(re.search("state|cache|^[hc][_0-9n]*$", name)) and "encoder" not in name
+
+
+def usual_sizes(
+    roles: Mapping[int, Role], strides: Mapping[int, int], is_stream: bool
+) -> list[Sizes]:
     """The main ones first. `strides` say how many of an axis's elements make one row."""
     table = _OF_DECODERS if Role.PAST in roles.values() else _USUAL
-    return [
-        {
-            number: table[role][which] * (strides.get(number, 1) if role is Role.LENGTH else 1)
-            for number, role in roles.items()
-        }
-        for which in (0, 1)
-    ]
+
+    def size(number: int, which: int) -> int:
+        stride = strides.get(number, 1)
+        is_chunk = is_stream and stride >= _AUDIO_STRIDE
+        return (_CHUNK_ROWS if is_chunk else table[roles[number]])[which] * stride
+
+    return [{number: size(number, which) for number in roles} for which in (0, 1)]
 
 
 def _role_of(group: list[Axis]) -> Role:

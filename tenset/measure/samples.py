@@ -19,7 +19,7 @@ from tenset.frontend.network import Append, Guard, Network, all_actions, blocks_
 from tenset.measure.open_axes import OpenAxes, Sizes, describe_shapes
 from tenset.measure.random_inputs import Hints, follows_sizes, random_inputs
 from tenset.measure.reference import given_inputs, source_of
-from tenset.measure.roles import Role, roles_of, usual_sizes
+from tenset.measure.roles import Role, is_state, roles_of, usual_sizes
 from tenset.measure.switches import deciding_buffers, switches_of
 from tenset.program.graph import ComputeGraph
 from tenset.program.size import (
@@ -72,7 +72,7 @@ class Sampler:
         grown = (ports[name].shape[room.axis] for name, room in network.input_rooms.items())
         added = (each.added for each in self._actions if isinstance(each, Append))
         self.roles = roles_of(axes, axes.leaders_of(*grown), axes.leaders_of(*added))
-        self.switches, self._deciding = switches_of(network), deciding_buffers(network)
+        self.switches, self.deciding = switches_of(network), deciding_buffers(network)
         self._is_decoder = Role.PAST in self.roles.values()
         self.batches = [number for number, role in self.roles.items() if role is Role.BATCH]
 
@@ -148,7 +148,7 @@ class Sampler:
     ) -> list[np.ndarray]:
         shapes = zip(self.network.inputs, self.axes.shapes(sizes), strict=True)
         past = max((sizes[n] for n, role in self.roles.items() if role is Role.PAST), default=0)
-        hints = Hints(self.network.index_limits, self._deciding, given, past)
+        hints = Hints(self.network.index_limits, self.deciding, given, past)
         return random_inputs([port._replace(shape=shape) for port, shape in shapes], hints, number)
 
     def _broken(self, refusal: Refused, values: Mapping[int, int]) -> list[int]:
@@ -199,7 +199,8 @@ class Sampler:
     def usual(self) -> list[Sizes]:
         """The main sizes, and smaller ones or a decoder's prompt; before guards are asked."""
         lengths = [number for number, role in self.roles.items() if role is Role.LENGTH]
-        main, other = usual_sizes(self.roles, {n: self._stride(n) for n in lengths})
+        is_stream = any(map(is_state, self.network.inputs))
+        main, other = usual_sizes(self.roles, {n: self._stride(n) for n in lengths}, is_stream)
         if not self._is_decoder:
             main |= {n: 4 for n in self.batches if self.axes.bounds_of(n)[1] < LARGEST}
             main = self._moderated(self.in_ranges(main), _MODERATE_WORK)

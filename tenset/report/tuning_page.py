@@ -28,6 +28,7 @@ def tuning_page(log: TuningLog) -> bytes:
         f"{task_file.network}: tuning report",
         tag("h1", task_file.network),
         note(tag("code", str(task_file.target)), f" on {counted(task_file.cores, 'thread')}"),
+        *_sizes(task_file.sizes),
         _headlines(log, summaries, peak_gflops),
         *_warnings(log, summaries),
         tag(
@@ -36,9 +37,24 @@ def tuning_page(log: TuningLog) -> bytes:
             section("Predicted against measured", *_predictions(summaries)),
             class_="pair",
         ),
-        section("Time and GFLOPS by task", *_task_table(summaries, peak_gflops)),
+        section("Time and GFLOPS by task", *_task_table(summaries, peak_gflops, log)),
         section("Winners' loop nests", *_winners(summaries)),
     )
+
+
+def _sizes(sizes: tuple[str, ...]) -> list[Element]:
+    if not sizes:
+        return []
+    ranges, *samples = sizes
+    lines = [("Open sizes: ", ranges), *(("Tuned for ", each) for each in samples)]
+    return [
+        *(note(words, tag("code", text)) for words, text in lines if text),
+        note("Its tasks are of several sizes or paths, so their sum is not the latency of a run."),
+    ]
+
+
+def _sum_name(log: TuningLog) -> str:
+    return "Sum of tasks" if log.task_file.sizes else "Estimated latency"
 
 
 def _headlines(log: TuningLog, summaries: list[TaskSummary], peak_gflops: float) -> Element:
@@ -53,7 +69,7 @@ def _headlines(log: TuningLog, summaries: list[TaskSummary], peak_gflops: float)
     scope = "the sum over all tasks" if measured == len(summaries) else "of the measured tasks only"
     spent = duration(sum(trial.seconds for trial in log.trials))
     cards = (
-        ("Estimated latency", duration(seconds) if seconds else "–", scope),
+        (_sum_name(log), duration(seconds) if seconds else "–", scope),
         ("GFLOPS", number(gflops) if seconds else "–", of_peak),
         ("Tasks", f"{len(summaries):,}", f"{measured:,} with a measured winner"),
         ("Trials", f"{len(log.trials):,}", f"{spent} to build and measure"),
@@ -91,7 +107,7 @@ def _history(log: TuningLog) -> list[Element]:
     milliseconds = [1e3 * seconds for seconds in history]
     plot = Plot(
         linear_axis("trials", 0, len(history), least_step=1),
-        positive_axis("estimated latency (ms)", milliseconds[-1], milliseconds[0]),
+        positive_axis(f"{_sum_name(log).lower()} (ms)", milliseconds[-1], milliseconds[0]),
     )
 
     def staircase(first: int, last: int) -> list[tuple[float, float]]:
@@ -142,7 +158,7 @@ def _predictions(summaries: list[TaskSummary]) -> list[Element]:
     return [chart, note(text)]
 
 
-def _task_table(summaries: list[TaskSummary], peak_gflops: float) -> list[Element]:
+def _task_table(summaries: list[TaskSummary], peak_gflops: float, log: TuningLog) -> list[Element]:
     total = sum(each.network_seconds for each in summaries) or 1
     longest = max((each.network_seconds for each in summaries), default=0) or 1
     full_gflops = max([peak_gflops, *(each.gflops for each in summaries)]) or 1
@@ -165,7 +181,7 @@ def _task_table(summaries: list[TaskSummary], peak_gflops: float) -> list[Elemen
         spent = duration(sum(trial.seconds for trial in each.trials))
         rows.append([*row, f"{len(each.trials):,}", f"{failed:,}" if failed else "", spent])
     titles = ("Calls", "Latency", "Share", "", "GFLOPS", "", "Trials", "Failed", "Trial time")
-    text = "Latency is of one call, and share is of the network's estimated latency. "
+    text = f"Latency is of one call, and share is of the network's {_sum_name(log).lower()}. "
     if peak_gflops:
         text += f"The line marks the machine's peak, {number(peak_gflops)} GFLOPS. "
     if 0 < peak_gflops < full_gflops:

@@ -26,6 +26,7 @@ from tenset.measure.check import Check, Comparison, worst_of
 from tenset.measure.device import Device
 from tenset.measure.mismatch import check_import
 from tenset.measure.open_axes import describe_ranges
+from tenset.measure.recipe import recipe_of
 from tenset.measure.reference import given_inputs
 from tenset.measure.samples import Sample, Sampler, describe
 from tenset.program.graph import ComputeGraph
@@ -153,6 +154,8 @@ def _open(network: Network, check: Check, options: Options, progress: Progress) 
         advice = "" if examples else " (for others, give --example-input)"
         progress.note(f"Open sizes: {describe_ranges(network.inputs)}")
         progress.note(f"Tuning for {sizes}{advice}")
+    if samples:
+        network = replace(network, sample=recipe_of(sampler, samples[0]))
     open_tasks = OpenTasks(network, [each.inputs for each in samples])
     inputs = [each.inputs for each in examples]
     return Imported(network, tuple(open_tasks.tasks), check, open_tasks, samples, inputs, sampler)

@@ -97,15 +97,16 @@ class ContinuedLog(RunLog):
                 write_task_file(self.path, fresh)
             return super().read(fresh)
         history = read_history(self.path, self._n_lines, fresh.tasks, variant_of)
-        logged = self.task_file = history.task_file
-        self._is_stale = history.is_inherited
+        logged = self.task_file = replace(history.task_file, sizes=fresh.sizes)
+        self._is_stale = history.is_inherited or history.task_file.sizes != fresh.sizes
         if (logged.target, logged.cores) != (fresh.target, fresh.cores):
             self._is_of_another_machine(
                 f'{self.path}: was measured for "{logged.target}" on {logged.cores} threads'
             )
         self._progress.note(
             f"Read {history.count} trials from {self.path}"
-            + "; it is an earlier release's, so its schedules go to today's tasks" * self._is_stale
+            + "; it is an earlier release's, so its schedules go to today's tasks"
+            * history.is_inherited
         )
         return history
 

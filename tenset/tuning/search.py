@@ -35,6 +35,7 @@ def search_phase(imported: Imported, strategy: Strategy, device: Device) -> Sear
     options, log, progress = strategy.options, strategy.log, strategy.progress
     batch_size = next((len(array) for array in imported.inputs if array.ndim), 1)
     fresh = TaskFile(options.network, device.target, device.threads, imported.tasks, batch_size)
+    fresh = replace(fresh, sizes=imported.sizes)
     history = log.read(fresh, strategy.variant_of)
     imported = replace(imported, tasks=history.task_file.tasks[: len(imported.tasks)])
     searches = strategy.searches(_sketch_searches(imported, history, strategy, device), history)

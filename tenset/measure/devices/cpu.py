@@ -4,11 +4,10 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from tenset.backend.executable import Executable
 from tenset.backend.targets import host_target
 from tenset.measure.device import Device, DeviceOptions, Note, silent
 from tenset.measure.fleet import Fleet
-from tenset.measure.jit import run_in_process
+from tenset.measure.jit import LoadedNetwork, run_in_process
 from tenset.measure.network import NetworkJob, NetworkRun, Runner
 from tenset.measure.threads import configure_threads
 from tenset.measure.timing import PROFILED_RUNS, NoiseWatch, seconds_to_spend, time_in_turns
@@ -73,12 +72,13 @@ class Cpu(Device):
         return NetworkRun(comparison, place, samples[0], peer_samples, noise, profiles)
 
     def _judged(self, job: NetworkJob, ours: partial) -> "Comparison | None":
-        network = ours.func
+        network, is_open = ours.func, job.executable and job.executable.script
         if isinstance(network, Library):
-            traced = job.executable if isinstance(job.executable, Executable) else network
+            traced = network if is_open else job.executable
             runner = Runner(lambda inputs: _listed(network(*inputs)), "the library", traced)
         else:
-            runner = Runner(network, "the compiled network", job.executable)
+            traced = network.library if isinstance(network, LoadedNetwork) else job.executable
+            runner = Runner(network, "the compiled network", traced)
         job.before(runner)
         return job.judge(runner.run(job.inputs), runner.name, runner.compiled)
 

@@ -11,8 +11,6 @@ from pathlib import Path
 
 import numpy as np
 
-from tenset.backend.executable import Executable
-from tenset.backend.export import export
 from tenset.backend.linker import system_root
 from tenset.backend.targets import architecture_of, host_target, missing_features
 from tenset.errors import TensetError
@@ -38,11 +36,7 @@ class Emulated(Cpu):
         )
 
     def run_network(self, job: NetworkJob) -> NetworkRun:
-        with temporary_folder() as folder:
-            twin = None
-            if job.executable and not isinstance(job.executable, Executable):  # only C runs it
-                export(job.executable, twin := folder / "network.so")
-            comparison = self._judged(job, self._loaded(replace(job, library=twin)))
+        comparison = self._judged(job, self._loaded(replace(job, library=None)))
         architecture = architecture_of(self.target)
         is_other = architecture != architecture_of(self.kernel_target)
         if not (job.library and is_other and shutil.which(f"qemu-{architecture}")):

@@ -12,8 +12,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { STORE, FETCH, OPEN, TIME_KERNEL, TIME_NETWORK, READ_FILE, HAS_FEATURE, GATHER, COMPARE };
-enum { SLOTS = 4096, MOST_ARGUMENTS = 128, HUGE_PAGE_BYTES = 2 << 20, POOL = 0 };
+enum {
+  STORE, FETCH, OPEN, TIME_KERNEL, TIME_NETWORK, READ_FILE, HAS_FEATURE, GATHER, COMPARE, FIND_SHAPES
+};
+enum { SLOTS = 4096, MOST_ARGUMENTS = 128, POOL = 0 };
 
 typedef struct {
   int64_t kind, words, bytes; /* a reply's kind is 1 if its bytes are a complaint */
@@ -206,6 +208,24 @@ static void time_network(const int64_t *words, int count) {
   free(seconds);
 }
 
+/* The words are an open library, threads, the numbers of inputs and of ports, the inputs, and all
+ * ports' dimensions. The reply has those dimensions, with the outputs' filled in. */
+static void find_shapes(const int64_t *words, int count) {
+  const char *(*call)(Options *) = dlsym(slots[words[0]].library, "tenset_call");
+  int inputs = words[2], ports = words[3];
+  size_t bytes = (count - 4 - inputs) * sizeof(int64_t);
+  Options *options = calloc(1, sizeof(Options) + ports * sizeof(void *) + bytes);
+  *options = (Options){ALL_SHAPES, words[1], NULL, &(Random){0}};
+  void **data = (void **)(options + 1);
+  for (int i = 0; i < inputs; i++) data[i] = slots[words[4 + i]].data;
+  memcpy(data + ports, words + 4 + inputs, bytes);
+  dismiss_threads();
+  const char *problem = call(options);
+  if (problem) complain(problem);
+  reply(0, data + ports, bytes);
+  free(options);
+}
+
 /* The start of a file that describes the machine; nothing if there is none. */
 static void read_file(size_t sent) {
   char path[sent + 1], text[1 << 17];
@@ -227,6 +247,7 @@ int main(void) {
       case OPEN: open_library(words[0], words[1], header.bytes); break;
       case TIME_KERNEL: time_kernel(words, header.words); break;
       case TIME_NETWORK: time_network(words, header.words); break;
+      case FIND_SHAPES: find_shapes(words, header.words); break;
       case READ_FILE: read_file(header.bytes); break;
       case GATHER: gather(words, header.bytes); break;
       case COMPARE:

@@ -38,6 +38,10 @@ class Request(IntEnum):
     HAS_FEATURE = 6
     GATHER = 7
     COMPARE = 8
+    FIND_SHAPES = 9
+
+
+_THREADED = Request.TIME_KERNEL, Request.TIME_NETWORK, Request.FIND_SHAPES  # by their second word
 
 
 class Programs(NamedTuple):
@@ -93,7 +97,7 @@ class Agent:
         *data: bytes | memoryview,
         seconds: float = _TRANSFER_SECONDS,
     ) -> bytes:
-        if kind in (Request.TIME_KERNEL, Request.TIME_NETWORK):  # the second word is the threads
+        if kind in _THREADED:
             words = [words[0], min(words[1], self.most_threads), *words[2:]]
         header = HEADER.pack(kind, len(words), sum(map(len, data)))
         reply = self._exchange(b"".join([header, np.array(words, "<i8").data, *data]), seconds)

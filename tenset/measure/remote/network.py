@@ -1,6 +1,7 @@
 """Run an exported library through an agent."""
 
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 from tenset.measure.remote.agent import Agent, Request
 from tenset.measure.timing import PROFILED_RUNS, WANTED_RUNS
 from tenset.runtime.library import manifest_of
+from tenset.runtime.manifest import Manifest
 from tenset.runtime.ports import bind, conform
 
 _LIBRARY, _FIRST_PORT = 1, 2
@@ -33,11 +35,19 @@ def run_network(
     """`seconds` are the least and the most to time it for. With None it runs once, untimed."""
     manifest = manifest_of(library)
     agent.open(_LIBRARY, "tenset_run", library.read_bytes())
-    outputs = [np.empty(port.shape, port.storage) for port in manifest.outputs]
-    arrays = [*map(conform, manifest.inputs, bind(manifest.inputs, inputs, {})), *outputs]
-    ports = range(_FIRST_PORT, _FIRST_PORT + len(arrays))
-    for slot, array in zip(ports, arrays, strict=True):
+    inputs = [*map(conform, manifest.inputs, bind(manifest.inputs, inputs, {}))]
+    ports = range(_FIRST_PORT, _FIRST_PORT + len(inputs) + len(manifest.outputs) + manifest.is_open)
+    for slot, array in zip(ports, inputs, strict=False):
         agent.store(slot, array)
+    shapes = [port.shape for port in manifest.outputs]
+    if manifest.is_open:  # its last port has the dimensions of the others
+        sizes, shapes = _shapes(agent, manifest, inputs, threads)
+        agent.store(ports[-1], sizes)
+    outputs = [
+        np.empty(shape, p.storage) for shape, p in zip(shapes, manifest.outputs, strict=True)
+    ]
+    for slot, array in zip(ports[len(inputs) :], outputs, strict=False):
+        agent.fill(slot, array.nbytes)
 
     def run(runs: float, calls: int = 0) -> np.ndarray:
         words = [_LIBRARY, threads, int(runs), calls, *ports]
@@ -54,3 +64,17 @@ def run_network(
     samples = run(warm_up + runs)[warm_up:, 0]
     profiles = run(min(PROFILED_RUNS, runs), len(manifest.calls))[:, 1:]
     return AgentRun(outputs, samples.tolist(), profiles.tolist())
+
+
+def _shapes(
+    agent: Agent, manifest: Manifest, inputs: Sequence[np.ndarray], threads: int
+) -> tuple[np.ndarray, list[tuple[int, ...]]]:
+    """All ports' dimensions in a row, and the outputs' shapes. The agent has the inputs."""
+    known = [size for array in inputs for size in array.shape]
+    unknown = [0 for port in manifest.outputs for _ in port.shape]
+    counts = len(inputs), len(inputs) + len(manifest.outputs)
+    slots = range(_FIRST_PORT, _FIRST_PORT + len(inputs))
+    words = [_LIBRARY, threads, *counts, *slots, *known, *unknown]
+    sizes = np.frombuffer(agent.ask(Request.FIND_SHAPES, words, seconds=_RUN_SECONDS), "<i8")
+    found = iter(sizes[len(known) :].tolist())
+    return sizes, [tuple(islice(found, len(port.shape))) for port in manifest.outputs]
