@@ -1,5 +1,15 @@
 """The base of all errors. tenset/errors.py has the rest of the family."""
 
+from pathlib import Path
+
+_DAMAGED_WEIGHTS = b"has damaged weights"  # as driver/run.c says it
+
 
 class TensetError(Exception):
     """Something that the user can put right."""
+
+
+def driver_error(path: Path, problem: bytes) -> TensetError:
+    """For what a library's driver returned."""
+    name = f"{path}: " * problem.startswith(_DAMAGED_WEIGHTS)
+    return TensetError(name + problem.decode(errors="replace"))

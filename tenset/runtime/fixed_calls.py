@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .arguments import Arrays, failure
+from .arrays import Arrays, shape_of
+from .errors import driver_error
 from .manifest import Manifest
 
 
@@ -31,16 +32,18 @@ class FixedCalls:
             outputs = self._arrays.new_outputs(self._output_shapes, addresses)
         else:
             outputs = self._arrays.given_outputs(out, inputs, addresses)
+            if [*map(shape_of, outputs)] != self._output_shapes:
+                self._arrays.check_shapes((), outputs)
         if problem := self._run(self._pack(*addresses), threads, seconds):
-            raise failure(self._path, problem)
+            raise driver_error(self._path, problem)
         return outputs
 
     def output_shapes(self, values: Sequence[Any], threads: int) -> list[tuple[int, ...]]:
         self._located(values)
         return list(self._output_shapes)
 
-    def _located(self, values: Sequence[Any]) -> tuple[list[np.ndarray], list[int]]:
+    def _located(self, values: Sequence[Any]) -> tuple[Sequence[np.ndarray], list[int]]:
         inputs, addresses = self._arrays.located(values)
-        if [array.shape for array in inputs] != self._input_shapes:
+        if [*map(shape_of, inputs)] != self._input_shapes:
             self._arrays.check_shapes(inputs)
         return inputs, addresses

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .arguments import Arrays
+from .arrays import Arrays
 from .fixed_calls import FixedCalls
 from .heap import copy_to_heap, free, view_of
 from .keys import Random

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .arguments import Arrays, failure
+from .arrays import Arrays, shape_of
+from .errors import driver_error
 from .heap import adopted
 from .keys import Random
 from .manifest import Manifest
@@ -49,8 +50,9 @@ class OpenCalls:
         inputs = [port for at, port in enumerate(ports[:count]) if at not in tied]
         outputs = [port for at, port in enumerate(ports[count:], count) if at not in tied]
         self._arrays = Arrays(inputs, outputs)
-        self._input_ranks = [len(port.shape) for port in inputs]
-        ends = [*accumulate((len(port.shape) for port in outputs), initial=sum(self._input_ranks))]
+        self._ranks = [len(port.shape) for port in inputs + outputs]
+        self._unknown = [(0,) * len(port.shape) for port in outputs]
+        ends = [0, *accumulate(self._ranks)][len(inputs) :]
         self._output_parts = [*map(slice, ends, ends[1:])]
 
         def words(counts: Sequence[int]) -> str:
@@ -69,13 +71,12 @@ class OpenCalls:
     ) -> list[np.ndarray]:
         """`seconds` is 0, or the address for each call's time."""
         inputs, addresses = self._arrays.located(values)
-        shapes = tuple([array.shape for array in inputs])
         if out is not None:
             outputs = self._arrays.given_outputs(out, inputs, addresses)
-            sizes = self._packed(inputs, [array.shape for array in outputs])
+            sizes = self._packed(inputs, outputs, [*map(shape_of, outputs)])
             self._send(_RUN_INTO, threads, seconds, addresses, sizes)
             return outputs
-        if (guess := self._guesses.get(shapes)) is None:
+        if (guess := self._guesses.get(shapes := tuple(map(shape_of, inputs)))) is None:
             guess = self._remember(shapes, self._ask(_KNOWN_SHAPES, 1, inputs, addresses))
         outputs = self._arrays.new_outputs(guess.output_shapes, addresses)
         if answer := self._send(_RUN, threads, seconds, addresses, guess.sizes):
@@ -122,21 +123,23 @@ class OpenCalls:
             self._head.pack(purpose, threads, seconds, random, state, observer, *addresses) + sizes
         )
         if problem := self._call(record := self._new_record(sent)):
-            raise failure(self._path, problem)
+            raise driver_error(self._path, problem)
         return None if (answer := record.raw) == sent else answer
 
-    def _packed(self, inputs: Sequence[np.ndarray], output_shapes: Shapes) -> bytes:
-        shapes = [array.shape for array in inputs]
-        if [*map(len, shapes)] != self._input_ranks:
-            self._arrays.check_shapes(inputs)
-        return self._sizes.pack(*chain(*shapes, *output_shapes))
+    def _packed(
+        self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray], output_shapes: Shapes
+    ) -> bytes:
+        """The driver checks all but the ranks."""
+        shapes = [*map(shape_of, inputs), *output_shapes]
+        if [*map(len, shapes)] != self._ranks:
+            self._arrays.check_shapes(inputs, outputs)
+        return self._sizes.pack(*chain(*shapes))
 
     def _ask(
         self, purpose: int, threads: int, inputs: Sequence[np.ndarray], addresses: Sequence[int]
     ) -> _Guess:
         """A dimension that is not known yet is 0."""
-        zeros = [(0,) * len(port.shape) for port in self._arrays.outputs]
-        sizes = self._packed(inputs, zeros)
+        sizes = self._packed(inputs, (), zeros := self._unknown)
         answer = self._send(purpose, threads, 0, [*addresses, *[0] * len(zeros)], sizes)
         return self._guess_in(answer) if answer else _Guess(zeros, sizes)
 
