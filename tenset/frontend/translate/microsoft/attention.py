@@ -48,6 +48,8 @@ def _padding_bias(site: Site, mask: Tensor, shape: Shape) -> Tensor:
     def is_kept(b: Index, i: Index, j: Index) -> Expression:
         if mask.rank == 3:
             return less(0, mask(b, i, j))
+        if mask.rank == 2 and mask.shape[1] == key_count:
+            return less(0, flags(b, j))
         if mask.rank == 2:  # one of a single column stands for none
             return apply("or", less(0, flags(b, j)), less(of_size(mask.shape[1], INT32), 2))
         start = mul(mask(b + batch * has_starts), Index(has_starts)) if has_starts else Index()
