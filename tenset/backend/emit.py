@@ -207,7 +207,8 @@ class Emitter:
             return self._loops(work, depth + 1, fixed)
         if work.is_vector(depth):
             return self._vectorized(work, loop, fixed)
-        if work.unrolled_size(depth):
+        is_edge = not all(self._settled.values())  # rare enough to be kept small
+        if work.unrolled_size(depth) and not (is_edge and loop.reduces):
             body = []
             for count in range(loop.extent):
                 values = unflatten(Index(count), (part.extent for part in parts))

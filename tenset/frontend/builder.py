@@ -280,15 +280,20 @@ class Builder:
         )
 
     def leading(self, tensors: Sequence[Tensor]) -> Tensor:
-        """The operand whose order a result inherits: the largest, and then the latest."""
+        """The operand whose order a result inherits: the largest, and then the latest. With
+        open sizes a product comes before others, as the result may then join its kernel."""
         return max(
             tensors,
             key=lambda tensor: (
                 tensor.data is None,
                 math.prod(magnitude(axis.extent) for axis in tensor.offset.variables),
+                is_open(tensor.size) and self._is_product(tensor.window.buffer),
                 self._ages.get(tensor.window.buffer, -1),
             ),
         )
+
+    def _is_product(self, buffer: str) -> bool:
+        return buffer in self.drafts and self.drafts[buffer].kind in ("matmul", "window")
 
     def map(self, name: str, function: Element, *operands: Tensor) -> Tensor:
         """An elementwise function of operands that broadcast."""

@@ -23,9 +23,11 @@ from tenset.program.size import (
     is_at_most,
     is_open,
     least,
+    terms_of,
 )
 
 MOST_ELEMENTS = 64
+_WRAPS = 2**24  # a factor this large is a hash's, say, which must wrap or round in its own type
 _FINEST = 1024  # denominator, so that float32 holds the numbers of usual sizes exactly
 
 
@@ -106,7 +108,10 @@ def _value(expression: Expression, contents: Contents) -> Ratio:
                 return _value(sides[not condition], contents)
     values = [_value(operand, contents) for operand in expression.operands]
     if expression.name != "cast":
-        return _apply(expression.name, values, expression.dtype.is_float)
+        result = _apply(expression.name, values, expression.dtype.is_float)
+        if any(atoms and abs(f) >= _WRAPS for atoms, f in terms_of(result.numerator)):
+            raise _NotASize
+        return result
     ((numerator, denominator),), dtype = values, expression.dtype
     if dtype == BOOL:
         return Ratio(1 - equal(numerator, 0))
