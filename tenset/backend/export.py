@@ -24,6 +24,8 @@ from tenset.runtime.manifest import Manifest
 from tenset.system.files import check_writable, replacing, temporary_folder
 
 _WEIGHTS_ADDRESS = 1 << 30  # above all code and data, and within reach of 32-bit offsets
+# gcc 12 vectorizes loops of unknown length only at -O3. Fused products would round unlike NumPy's.
+_NATIVE_OPTIONS = ("-O3", "-ffp-contract=off")
 
 
 def check_exportable(path: Path, target: Target) -> None:
@@ -101,7 +103,8 @@ def _linked(executable: Executable, path: Path) -> Iterator[Path]:
             "-Wl,--version-script=exports.map,--strip-debug,-z,defs,-z,noexecstack,-z,now",
             f"-Wl,--section-start={WEIGHTS_SECTION}={_WEIGHTS_ADDRESS:#x}",
         ]  # fmt: skip
-        optimized = [*compiler, "-O2", "-c", *(f"{DRIVER}/natives/{name}.c" for name in natives)]
+        optimized = [*compiler, *_NATIVE_OPTIONS, "-c"]
+        optimized += (f"{DRIVER}/natives/{name}.c" for name in natives)
         problem = (
             (natives and run_compiler(optimized, folder))
             or run_compiler(command, folder)

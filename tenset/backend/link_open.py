@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from tenset.backend.executable import Executable, Kernel, Script
 from tenset.backend.family import Family
+from tenset.backend.lifetimes import last_uses, output_flows
 from tenset.backend.script import ScriptWriter, words_in
 from tenset.backend.shared_weights import SharedWeights
 from tenset.backend.shown_ports import input_ranges, shown_inputs, shown_outputs
@@ -24,7 +25,6 @@ from tenset.frontend.network import (
     Network,
     Node,
     Read,
-    all_actions,
 )
 from tenset.program.dtype import DType
 from tenset.program.graph import ComputeGraph
@@ -57,29 +57,11 @@ def _number_in(table: dict[Key, int], key: Key) -> int:
     return table.setdefault(key, len(table))
 
 
-def _flows(network: Network) -> dict[str, int]:
-    """By buffer, the port of an output that it may become."""
-    branches = [each for each in all_actions(network.actions) if isinstance(each, Branch)]
-    sources = {
-        name: (branch.then.results[at], branch.otherwise.results[at])
-        for branch in branches
-        for at, name in enumerate(branch.results)
-    }
-    flows: dict[str, int] = {}
-    for port, result in enumerate(network.results, len(network.inputs)):
-        stack = [result]
-        while stack:
-            if (name := stack.pop()) not in flows:
-                flows[name] = port
-                stack += sources.get(name, ())
-    return flows
-
-
 class _Linker:
     def __init__(self, network: Network, families: Mapping[ComputeGraph, Family]) -> None:
         self.weights = SharedWeights(network.constants)
         self._network, self._families = network, families
-        self._writer, self._flows = ScriptWriter(), _flows(network)
+        self._writer, self._flows = ScriptWriter(), output_flows(network)
         self._inputs = {port.name: number for number, port in enumerate(network.inputs)}
         self._buffers: dict[Hashable, int] = {}
         self._messages: dict[str, int] = {}
@@ -127,7 +109,7 @@ class _Linker:
             outputs=shown_outputs(network),
             ranges=input_ranges(network),
             room_axes=tuple(room.axis if room else -1 for room in rooms),
-            sample=getattr(network, "sample", {}),
+            sample=network.sample,
         )
 
     def _take_inputs(self) -> set[int]:
@@ -169,14 +151,7 @@ class _Linker:
     ) -> list[str]:
         """Drops each buffer that it writes or inherits after its last use, but for those among the
         results, which it returns."""
-        links = [action.links for action in actions]
-        last_use = dict.fromkeys(inherited, -1)
-        for at, each in enumerate(links):
-            last_use |= {name: at for name in each.reads if name in last_use}
-            last_use |= dict.fromkeys(each.writes, at)
-        ending: dict[int, list[str]] = {}
-        for name, at in last_use.items():
-            ending.setdefault(len(actions) if name in results else at, []).append(name)
+        ending = last_uses(actions, results, inherited)
         self._drop(ending.get(-1, ()))
         for at, action in enumerate(actions):
             names = ending.get(at, [])

@@ -98,7 +98,7 @@ extern const char tenset_damaged_weights[]; /* the message that should follow th
 const char *tenset_serve(const Request *request); /* trusts the ports' memory */
 /* After the ports of an open network comes a pointer to their sizes. Its seed is 0 in each run. */
 const char *tenset_run(void **ports, int threads, double *seconds);
-/* The ports' addresses and then their sizes follow the options, as ctypes pays for each argument. */
+/* The ports' addresses and then their sizes follow the options: ctypes pays for each argument. */
 const char *tenset_call(Options *options);
 
 /* machine.c */

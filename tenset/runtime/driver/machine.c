@@ -1,4 +1,4 @@
-/* The clock, this CPU's instruction sets, the heap for stages too large for the stack, and pages. */
+/* The clock, the CPU's instruction sets, the heap for stages too large for the stack, and pages. */
 #include "driver.h"
 
 #include <stdlib.h>

@@ -122,7 +122,8 @@ static int unpack_all(const TVMFFIAny *arguments, int count, int ports, const Po
 static int run(const TVMFFIAny *arguments, int count, const Port *last) {
   void *data[tenset_network.port_count + 1], *seconds = NULL;
   int64_t sizes[tenset_network.size_count + 1];
-  if (unpack_all(arguments, count, tenset_network.port_count, last, data, sizes, &seconds)) return -1;
+  if (unpack_all(arguments, count, tenset_network.port_count, last, data, sizes, &seconds))
+    return -1;
   return serve(RUN_INTO, data, sizes, seconds);
 }
 

@@ -34,7 +34,8 @@ static Layout layout_of(const Machine *machine, int number) {
 static int vacate(Machine *machine, int number) {
   Output *output = &machine->outputs[number];
   Memory *tenant = output->tenant;
-  if (!tenant || (tenant == output->result.memory && layout_of(machine, number).is_usable)) return 1;
+  if (!tenant || (tenant == output->result.memory && layout_of(machine, number).is_usable))
+    return 1;
   Memory *moved = tenset_take(machine, -1, tenant->bytes);
   if (!moved) return 0;
   memcpy(moved->data, tenant->data, tenant->bytes);

@@ -126,7 +126,8 @@ typedef struct Machine {
 
 static inline int64_t product(int64_t a, int64_t b) {
   int64_t result;
-  return !__builtin_mul_overflow(a, b, &result) ? result : (a < 0) != (b < 0) ? -INT64_MAX : INT64_MAX;
+  if (!__builtin_mul_overflow(a, b, &result)) return result;
+  return (a < 0) != (b < 0) ? -INT64_MAX : INT64_MAX;
 }
 
 static inline Tie *tie_of(const Machine *machine, int port) {
@@ -153,7 +154,8 @@ void tenset_copy_rows(char *to, size_t to_stride, const char *from, size_t from_
 void tenset_open_outputs(Machine *machine);
 const char *tenset_take_input(Machine *machine, const int32_t *operands);
 const char *tenset_set_shape(Machine *machine, const int32_t *operands);
-const char *tenset_refusal(const Machine *machine, const char *why, const int32_t *inputs, int count);
+const char *tenset_refusal(const Machine *machine, const char *why, const int32_t *inputs,
+                           int count);
 void tenset_report_shapes(const Machine *machine);
 
 /* deliver.c */

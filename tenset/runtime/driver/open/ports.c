@@ -52,7 +52,8 @@ void tenset_open_outputs(Machine *machine) {
 
 static const char *out_of_range(const Port *port, int axis, int64_t size, int low, int high) {
   *message = 0;
-  say("%s has %" PRId64 " on axis %d, and the library was built for %d", port->name, size, axis, low);
+  say("%s has %" PRId64 " on axis %d, and the library was built for %d", port->name, size, axis,
+      low);
   if (low == high) return say("; expected %s", port->label);
   say("..%d; pass a size in that range", high);
   return size > MOST_ELEMENTS ? message : say(", or tune again with a wider --input-shape");
@@ -103,7 +104,8 @@ const char *tenset_set_shape(Machine *machine, const int32_t *operands) {
   return say("; make it in the shape that output_shapes gives");
 }
 
-const char *tenset_refusal(const Machine *machine, const char *why, const int32_t *inputs, int count) {
+const char *tenset_refusal(const Machine *machine, const char *why, const int32_t *inputs,
+                           int count) {
   *message = 0;
   for (int i = 0; i < count; i++) {
     const Port *port = &tenset_network.ports[inputs[i]];

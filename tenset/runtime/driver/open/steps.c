@@ -7,7 +7,8 @@
 
 enum { LEAST_SPARE_ROOM = 16 };
 
-static const char too_large[] = "a tensor would have over 2,147,483,647 elements; use smaller inputs";
+static const char too_large[] =
+    "a tensor would have over 2,147,483,647 elements; use smaller inputs";
 
 /* Sizes */
 
@@ -94,7 +95,8 @@ static void read_symbols(Machine *machine, const int32_t *operands, const int32_
 
 static const char *append(Machine *machine, const Append *step) {
   int64_t *slots = machine->slots, rows = slots[step->rows], length = slots[step->length];
-  int64_t room = slots[step->room], added = slots[step->added], item_bytes = slots[step->item_bytes];
+  int64_t room = slots[step->room], added = slots[step->added];
+  int64_t item_bytes = slots[step->item_bytes];
   int64_t needed = sum(length, added), column_bytes = product(rows, item_bytes), new_room = room;
   Buffer source = buffer_at(machine, step->source);
   if (needed > MOST_ELEMENTS || product(column_bytes, needed) / 8 > MOST_ELEMENTS) return too_large;
@@ -173,7 +175,8 @@ static const char *call_native(Machine *machine, const Native *call) {
   for (int i = 0; i < call->output_count; i++)
     memset(buffers[call->input_count + i], 0, machine->slots[output_bytes[i]]);
   for (int i = 0; i < call->number_count; i++) numbers[i] = machine->slots[sizes[i]];
-  if (tenset_script.natives[call->function](buffers, numbers, tenset_script.reals + call->first_real))
+  const double *reals = tenset_script.reals + call->first_real;
+  if (tenset_script.natives[call->function](buffers, numbers, reals))
     return call->message < 0 ? tenset_no_memory : tenset_script.messages[call->message];
   stop_clock(machine, call->number, start);
   return NULL;
