@@ -95,6 +95,18 @@ def look_up(visitor: Visitor, name: str, names: Names) -> Value | None:
     return rebuilt(value, map(visitor.builder.current, tensors_of([value])))
 
 
+@contextmanager
+def retrying(builder: Builder, is_retried: bool, where: str = "") -> Iterator[None]:
+    """Says whether what a requirement teaches has the node translated again."""
+    facts = builder.scope.facts
+    before = facts.is_retried, facts.where
+    facts.is_retried, facts.where = is_retried, where or facts.where
+    try:
+        yield
+    finally:
+        facts.is_retried, facts.where = before
+
+
 class Walk:
     def __init__(
         self, visitor: Visitor, nodes: Sequence[NodeProto], outputs: Sequence[str]
@@ -107,20 +119,10 @@ class Walk:
             self._last_read[name] = len(self._nodes)
 
     def results(self, names: Names, at: int = 0, rest: Rest | None = None) -> list[Value | None]:
-        with self._retrying(False):
+        with retrying(self._builder, False):
             while at < len(self._nodes):
                 at, rest = self._advance(names, at, rest), None
             return [look_up(self._visitor, name, names) for name in self._outputs]
-
-    @contextmanager
-    def _retrying(self, is_retried: bool, where: str = "") -> Iterator[None]:
-        facts = self._builder.scope.facts
-        before = facts.is_retried, facts.where
-        facts.is_retried, facts.where = is_retried, where or facts.where
-        try:
-            yield
-        finally:
-            facts.is_retried, facts.where = before
 
     def _advance(self, names: Names, at: int, rest: Rest | None) -> int:
         """Past one node, or more if it forks. Returns the next one's position."""
@@ -137,11 +139,11 @@ class Walk:
         if not names.depth:
             self._builder.origin = label_of(node)
         readers = [self._readers[name] for name in node.output]
-        with self._retrying(True, label_of(node)):
+        with retrying(self._builder, True, label_of(node)):
             for _ in range(_MAX_LESSONS):
                 with suppress(Learnt):
                     return self._visitor.node(node, names, readers)
-        with self._retrying(False, label_of(node)):
+        with retrying(self._builder, False, label_of(node)):
             return self._visitor.node(node, names, readers)
 
     def _keep(self, node: NodeProto, results: Results, names: Names) -> None:

@@ -32,6 +32,11 @@ _LONGEST_STEP = 256  # of a counter, so that it stays a size for millions of tur
 _FIRST_ROOM = 4096  # turns, as a count may be only a limit that no run reaches
 
 
+class ChangesRank(NotImplementedError):
+    def __init__(self) -> None:
+        super().__init__("a value changes its rank or type from turn to turn")
+
+
 class Turn(NamedTuple):
     """What one turn of a loop gives."""
 
@@ -171,7 +176,7 @@ class _Carried:
     def expected(self, x: Tensor, turn: int, border: Border) -> bool:
         """Whether the guesses hold, given what a turn has made of it. If not, they get weaker."""
         if (x.rank, x.declared) != (self._first.rank, self._first.declared):
-            raise NotImplementedError("a value changes its rank or type from turn to turn")
+            raise ChangesRank
 
         def following(first: int, step: int | None, size: int) -> int | None:
             if step is None or current(first + (turn + 1) * step) == current(size):

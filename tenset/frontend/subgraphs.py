@@ -1,21 +1,23 @@
 """The operators that run a graph many times: Loop, Scan and SequenceMap."""
 
+import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import onnx
 
 from tenset.frontend.builder import Builder
-from tenset.frontend.facts import current, require, require_equal
+from tenset.frontend.facts import current, decide, require, require_equal
 from tenset.frontend.forks import Fails
-from tenset.frontend.loops import Turn, loop
+from tenset.frontend.loops import ChangesRank, Turn, loop
 from tenset.frontend.ports import dtype_name
 from tenset.frontend.tensor import Tensor, put
 from tenset.frontend.translate.containers import joined, length_of, row_of, stacked, zeros
 from tenset.frontend.translate.joins import ValuesTurn, content_of, loop_of_values
 from tenset.frontend.translate.sequences import as_sequence, element_at, first_to, pushed
 from tenset.frontend.translate.site import Site, Value, from_front
-from tenset.program.size import LARGEST, at_most, below, is_open
+from tenset.program.size import LARGEST, at_most, below, either, equal, is_open
 
 _MOST_UNROLLED = 64  # turns
 
@@ -48,6 +50,34 @@ def _passed_on(graph: onnx.GraphProto, taken: str, given: str) -> bool:
     return given == taken
 
 
+def _peeled(
+    builder: Builder,
+    count: int,
+    initial: Sequence[Value],
+    turn: Callable[[int, list[Value]], ValuesTurn],
+) -> tuple[list[Value], list[Tensor]]:
+    """The first turn, and then a loop. A sum that starts as a scalar changes its rank only once."""
+    first, stacks = turn(0, list(initial)), []
+    last, others = loop_of_values(
+        builder, count - 1, first.carried, lambda at, x: turn(at + 1, x), first.goes_on
+    )
+    for row, rest in zip(first.stacked, others, strict=True):
+        if rest.rank != row.rank + 1:
+            raise ValueError("an output changes its rank from turn to turn")
+        same = math.prod(map(equal, row.shape, rest.shape[1:]))
+        require(either(same, equal(rest.shape[0], 0)), "an output changes its shape")
+        stacks.append(
+            joined(
+                builder,
+                [
+                    row.reshape((1, *row.shape)),
+                    rest.view((rest.shape[0], *row.shape), lambda *at: at),
+                ],
+            )
+        )
+    return last, stacks
+
+
 def _repeated(
     builder: Builder,
     count: int,
@@ -58,7 +88,10 @@ def _repeated(
 ) -> tuple[list[Value], list[Tensor]]:
     """As one action if it can be, and else turn by turn."""
     try:
-        return loop_of_values(builder, count, initial, turn, starts)
+        with suppress(ChangesRank):
+            return loop_of_values(builder, count, initial, turn, starts)
+        if decide(starts) and decide(below(0, count)):
+            return _peeled(builder, count, initial, turn)
     except Fails as failure:
         require(1 - starts * below(0, count), f"its body cannot run: {failure}")
     except NotImplementedError as refusal:
@@ -138,6 +171,7 @@ def _scanned(
     """Along the first axis of each input."""
     for x in inputs:
         require_equal(x.shape[0], inputs[0].shape[0], "its inputs differ in length")
+    inputs = [*map(builder.current, inputs)]
 
     def turn(number: int, carried: list[Value]) -> ValuesTurn:
         results = body.run([*carried, *(_row(builder, x, number) for x in inputs)])

@@ -13,7 +13,7 @@ from onnx import NodeProto
 from tenset.errors import TensetError
 from tenset.frontend.builder import Builder
 from tenset.frontend.facts import decide
-from tenset.frontend.forks import Fails, Names, Paths, Results, Unjoined, Walk, look_up
+from tenset.frontend.forks import Fails, Names, Paths, Results, Unjoined, Walk, look_up, retrying
 from tenset.frontend.functions import (
     MAX_DEPTH,
     Attributes,
@@ -178,7 +178,8 @@ class _Traversal:
         graph = site.attribute("body")
         returned = [any(not reader.op_type for reader in each) for each in readers]
         body = Body(graph, partial(self._turn, graph, names), returned)
-        return REPEATERS[site.node.op_type](site, body)
+        with retrying(self.builder, False):  # each try would learn of new symbols of its own
+            return REPEATERS[site.node.op_type](site, body)
 
     def _turn(self, graph: onnx.GraphProto, names: Names, inputs: Sequence[Value]) -> list[Value]:
         """What it refuses is not yet listed, as the loop may find another way."""

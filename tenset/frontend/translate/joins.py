@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tenset.frontend.builder import Builder, Scope
 from tenset.frontend.control import Border, Side, branch
-from tenset.frontend.loops import Turn, loop
+from tenset.frontend.loops import ChangesRank, Turn, loop
 from tenset.frontend.tensor import Tensor
 from tenset.frontend.translate.containers import (
     Absent,
@@ -126,7 +126,7 @@ def loop_of_values(
     def turn(number: int, tensors: list[Tensor]) -> Turn:
         gives = body(number, values_in(tensors))
         if not all(map(can_join, first, gives.carried)):
-            raise NotImplementedError("a value changes its rank or type from turn to turn")
+            raise ChangesRank
         following = fitted(gives.carried, first)
         if [*map(_form_of, following)] != [*map(_form_of, first)]:
             raise _Outgrown(following)

@@ -4,7 +4,7 @@ Where the standard leaves room, such as in what a clip applies to, they follow O
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -220,7 +220,8 @@ def _run(
         return Turn(following, following[:1])
 
     if is_open(steps) or steps > longest_unrolled:
-        state, (hidden,) = loop(builder, steps, state, turn)
+        first = [replace(each, declared=each.dtype) for each in state]  # halves are not rounded
+        state, (hidden,) = loop(builder, steps, first, turn)
     else:
         rows = []
         for number in range(steps):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import tenset
 from tenset.errors import TensetError
 from tenset.frontend.importer import import_network
 from tenset.frontend.interpret import Refused, interpret
@@ -141,6 +142,46 @@ def test_a_fixed_count_is_unrolled_only_where_a_rank_changes(agrees, parse_onnx)
     assert (len(network.nodes), len(actions_of(network, Loop))) == (1, 1)
     with pytest.raises(TensetError, match=r"Loop \(at 'z': a value changes its rank"):
         import_network(parse_onnx(rising, count=np.int64(1000), **NUMBERS), "m")
+
+
+def test_a_sum_may_start_as_a_scalar(agrees):
+    text = """(float[n] x, int64 count) => (float[] y, int64[] turns) {
+        z, turns = Loop(count, yes, k) <body = g (int64 i, bool go, a) => (on, b, int64 turn) {
+            on = Identity(go) b = Add(a, x) turn = Identity(i) }>
+        y = Mul(z, x) }"""
+    agrees(text, [[floats(2), count] for count in (3, 1, 0)], k=np.float32(1), **NUMBERS)
+
+
+def test_a_list_is_read_and_emptied_in_loops(agrees):
+    text = """(float[n, 2] x) => (float[] y) {
+        rows = SplitToSequence<keepdims = 0>(x) n = SequenceLength(rows) starts = Less(zero, n)
+        pair = SequenceConstruct(x, w) last = Neg(one) two = Add(one, one)
+        rest, y = Loop("", starts, rows, k)
+        <body = g (int64 i, bool go, list, float[2] a) => (on, less, b) {
+            row = SequenceAt(list, last) less = SequenceErase(list)
+            left = SequenceLength(less) on = Greater(left, zero)
+            at = Mod(i, two) e = SequenceAt(pair, at) s = ReduceSum<keepdims = 0>(e)
+            t = Mul(a, s) b = Add(t, row) }> }"""
+    agrees(text, [[floats(n, 2)] for n in (3, 1, 0)], k=(2,), w=(5, 3), **NUMBERS)
+
+
+def test_a_library_has_loops_and_branches_inside_each_other(parse_onnx, tmp_path):
+    step = either("more", "is_up", "@ = SequenceInsert(kept, r)", "@ = Identity(kept)")
+    text = f"""(float[n, 2] x) => (float[m, 2] y) {{
+        shape = Shape(x) n = Gather(shape, zero) none = SequenceConstruct(k)
+        all = Loop(n, yes, none) <body = g (int64 i, bool go, list) => (on, longer) {{
+            on = Identity(go)
+            longer = Loop(i, yes, list) <body = g (int64 j, bool go2, kept) => (on2, more) {{
+                on2 = Identity(go2) r = Gather(x, j) s = ReduceSum<keepdims = 0>(r)
+                is_up = Greater(s, level) {step} }}> }}>
+        y = ConcatFromSequence<axis = 0, new_axis = 1>(all) }}"""
+    k = np.float32([7, 8])
+    model = parse_onnx(text, k=k, level=np.float32(0), **NUMBERS)
+    tenset.compile(model, tmp_path / "model.so", input_shape="0..7,2", n_trials=0, threads=1)
+    library = tenset.load(tmp_path / "model.so")
+    for x in (floats(0, 2), floats(1, 2), floats(7, 2)):
+        expected = [k, *(row for i in range(len(x)) for row in x[:i] if row.sum() > 0)]
+        np.testing.assert_array_equal(library(x), expected)
 
 
 def test_a_stacked_output_must_keep_its_shape(parse_onnx):

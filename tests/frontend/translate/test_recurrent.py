@@ -78,6 +78,18 @@ def test_a_long_fixed_sequence_is_one_short_loop(parse_onnx, operator, settings,
     assert len(loop.body.actions) == kernels + 1  # and the row that it adds to the output
 
 
+def test_halves_are_carried_in_float32(parse_onnx):
+    text, shapes = layer("LSTM")
+    random = np.random.default_rng(0)
+    weights = {name: random.uniform(-1, 1, x).astype("float16") for name, x in shapes.items()}
+    x = [each.astype("float16") for each in inputs(20, 2)]
+    half = import_network(parse_onnx(text.replace("float[", "float16["), **weights), "m")
+    wide = {name: each.astype("float32") for name, each in weights.items()}
+    whole = import_network(parse_onnx(text, **wide), "m")
+    for ours, theirs in zip(interpret(half, x), interpret(whole, x), strict=True):
+        np.testing.assert_allclose(ours, theirs.astype("float16"), atol=1e-3, strict=True)
+
+
 def test_one_step_needs_no_loop(parse_onnx):
     text, weights = layer("LSTM")
     network = import_network(parse_onnx(text.replace("[t,", "[1,"), **weights), "m")
