@@ -40,10 +40,12 @@ def import_network(
     batch_size: Given | None = None,
     input_values: Mapping[str, float] = MappingProxyType({}),
     keeps_all: bool = False,
+    unrolls: bool = False,
 ) -> Network:
     """`source` names the file in errors. In `input_shapes`, "" stands for the only input.
 
-    With `keeps_all`, every node's result is an output, where it can be one.
+    With `keeps_all`, every node's result is an output, where it can be one. With `unrolls`,
+    recurrent layers of fixed sizes have no loop, so the network stays fixed.
     """
     _refuse_quantized(model, source)
     graph = model.graph
@@ -59,7 +61,7 @@ def import_network(
     with builder.inside(builder.scope):
         values = {port.name: _input(builder, port, rooms.get(port.name)) for port in inputs}
         values |= {name: builder.constant(value) for name, value in fixed.items()}
-        found = translate_model(model, source, builder, values, inner)
+        found = translate_model(model, source, builder, values, inner, unrolls)
         names += [name for name in set(inner) - set(names) if _can_be_output(found.get(name))]
         results = _outputs(names, found, source, builder)
         network = Network(

@@ -34,6 +34,7 @@ from tenset.program.operators.variants import task_of
 from tenset.program.operators.winograd import keeps_exact
 from tenset.program.target import Target
 from tenset.program.task import Task
+from tenset.tuning.history import is_unrolled
 from tenset.tuning.open_tasks import OpenTasks
 from tenset.tuning.options import Options, Shapes
 from tenset.tuning.progress import Progress
@@ -111,12 +112,18 @@ def built_in_tasks(name: str, shape: tuple[int, ...] | None = None) -> tuple[Tas
 
 
 @contextmanager
-def import_phase(options: Options, device: Device, progress: Progress) -> Iterator[Imported]:
-    """Yields the network once NumPy has run it, and given the reference's outputs."""
+def import_phase(
+    options: Options, device: Device, progress: Progress, log: Path | None = None
+) -> Iterator[Imported]:
+    """Yields the network once NumPy has run it, and given the reference's outputs. `log` is the
+    one that the run will read."""
     with _source_of(options) as source:
         is_shaped = options.model is None and not options.is_file  # it was built in that shape
         shapes = ({}, None) if is_shaped else (options.input_shape, options.batch_size)
-        network = import_network(source.load(), source.name, *shapes, options.input_value)
+        unrolls = _needs_fixed(options, device) or bool(log and is_unrolled(log))
+        network = import_network(
+            source.load(), source.name, *shapes, options.input_value, unrolls=unrolls
+        )
         if not network.is_fixed:
             _check_open(options, network, device)
         check = Check(source, device.threads, progress.note, network.input_values)
@@ -180,14 +187,27 @@ def _checked_import(imported: Imported) -> Comparison | None:
     return worst_of(found) if found else None
 
 
-def _check_open(options: Options, network: Network, device: Device) -> None:
-    """Before the work."""
+def _flags_for_fixed(options: Options) -> list[str]:
     flags = {
         "--tuner": options.tuner,
         "--graph-tuner": options.graph_tuner,
         "--search-type random": options.search_type == "random",
     }
-    for flag in filter(flags.get, flags):
+    return list(filter(flags.get, flags))
+
+
+def _needs_fixed(options: Options, device: Device) -> bool:
+    """Whether `_check_open` would refuse any other network."""
+    try:
+        find_compiler(architecture_of(device.kernel_target), "")
+    except TensetError:
+        return True
+    return device.target.is_gpu or bool(_flags_for_fixed(options))
+
+
+def _check_open(options: Options, network: Network, device: Device) -> None:
+    """Before the work."""
+    for flag in _flags_for_fixed(options):
         require_fixed(network, options.network, flag)
     purpose = f"{options.network}: a network with open sizes or control flow"
     find_compiler(architecture_of(device.kernel_target), purpose)

@@ -23,7 +23,7 @@ def tune(strategy: Strategy) -> Result:
     options, progress = strategy.options, strategy.progress
     with strategy.log, _device_for(options, progress) as device:
         _check_before_work(options, strategy.log, device)
-        with import_phase(options, device, progress) as imported:
+        with import_phase(options, device, progress, strategy.log.path) as imported:
             searched = search_phase(imported, strategy, device)
             chosen = choose_phase(searched, strategy, device)
             with build_phase(chosen, device, options.output) as built:
