@@ -1,0 +1,95 @@
+"""Loops, tests and stores as TIR statements."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tvm import tirx
+
+from tenset.backend.values import Values, integer, sequence
+from tenset.backend.work import Guard, Work
+from tenset.errors import ProgramError
+from tenset.program.expression import (
+    Constant,
+    Load,
+    apply,
+    rewrite,
+)
+from tenset.program.index import Index, Variable, flatten, unflatten
+
+_MAX_STORES = 8192
+
+Fixed = Mapping[Variable, Index]  # the values of unrolled loops
+
+
+class Flow:
+    def __init__(self, values: Values) -> None:
+        self.values = values
+        self.is_parallel = False  # inside such a loop
+        self._stores = 0
+
+    def guarded(
+        self,
+        guards: Sequence[Guard],
+        fixed: Fixed,
+        body: Callable[[], list[Any]],
+        otherwise: Callable[[], list[Any]] = list,
+    ) -> list[Any]:
+        conditions = [apply("lt", index.substitute(fixed), limit) for index, limit in guards]
+        if any(isinstance(each, Constant) and not each.value for each in conditions):
+            return otherwise()
+        tests = [self.values.value(each) for each in conditions if not isinstance(each, Constant)]
+        if not tests:
+            return body()
+        then, other = body(), otherwise()
+        return [
+            tirx.IfThenElse(tirx.all(*tests), sequence(then), sequence(other) if other else None)
+        ]
+
+    def serial(self, parts: Sequence[Variable], body: Callable[[], list[Any]]) -> list[Any]:
+        if not parts:
+            return body()
+        counter = tirx.Var(parts[0].name, "int64")
+        self.values.bind(parts[0], counter)
+        return [
+            tirx.For(
+                counter,
+                integer(0),
+                self.values.size(parts[0].extent),
+                tirx.ForKind.SERIAL,
+                sequence(self.serial(parts[1:], body)),
+            )
+        ]
+
+    def parallel(self, parts: Sequence[Variable], body: Callable[[], list[Any]]) -> list[Any]:
+        job = Variable("job", math.prod(part.extent for part in parts))
+        counter, bindings = tirx.Var("job", "int64"), []
+        self.values.bind(job, counter)
+        positions = unflatten(Index.of(job), (part.extent for part in parts))
+        for part, position in zip(parts, positions, strict=True):
+            variable = tirx.Var(part.name, "int64")
+            bindings.append(tirx.Bind(variable, self.values.index(position)))
+            self.values.bind(part, variable)
+        self.is_parallel = True
+        inside = sequence(bindings + body())
+        self.is_parallel = False
+        extent = self.values.size(job.extent)
+        return [tirx.For(counter, integer(0), extent, tirx.ForKind.PARALLEL, inside)]
+
+    def store(self, work: Work, fixed: Fixed, lane: Variable | None) -> list[Any]:
+        self._stores += 1
+        if self._stores > _MAX_STORES:
+            raise ProgramError(f"it unrolls to more than {_MAX_STORES} statements")
+        value = rewrite(work.value, fixed, rejoined)
+        offset = flatten([work.offset.substitute(fixed)], [1])
+        store = self.values.store(work.tensor, offset, value, lane)
+        return [*self.values.take_declarations(), store]
+
+
+def rejoined(load: Load) -> Load:
+    """A fused loop's parts come back as quotients and remainders, which may add up again."""
+    offset, *rest = load.indices
+    if not isinstance(offset, Index):
+        return load
+    return replace(load, indices=(flatten([offset], [1]), *rest))
