@@ -49,20 +49,17 @@ class _Cell:
     """One direction's. A step takes its projected input and the state, and gives the next state."""
 
     site: Site
-    weight: Tensor  # the recurrent one: [gates, hidden]
+    weights: Sequence[Tensor]  # [gates, hidden], for each of a step's products
     bias: Tensor | None  # the recurrent one, unless it is in the projection
     peepholes: Tensor | None
     activations: Sequence[Element]
 
     def _gate(self, number: int, x: Expression) -> Expression:
         limit = self.site.attribute("clip", None)
-        return self.activations[number](x if limit is None else clamp(x, -limit, limit))
+        return self.activations[number](clamp(x, -limit, limit) if limit else x)
 
-    def _recalled(self, h: Tensor, first: int = 0, count: int = 0) -> Tensor:
-        """The product with some gates' weights; by default all."""
-        builder, (gates, size) = self.site.builder, self.weight.shape
-        weight = _apart(builder, self.weight.part(0, first * size, count * size or gates))
-        return matmul(builder, h, weight.transpose((1, 0)))
+    def _recalled(self, h: Tensor, number: int = 0) -> Tensor:
+        return matmul(self.site.builder, h, self.weights[number].transpose((1, 0)))
 
     def _next(
         self, name: str, formula: Element, old: Tensor, mask: Tensor | None, *operands: Tensor
@@ -81,7 +78,7 @@ class _Cell:
         return [self._next("next_hidden", hidden, state[0], mask, x, self._recalled(state[0]))]
 
     def gru(self, x: Tensor, state: list[Tensor], mask: Tensor | None) -> list[Tensor]:
-        builder, (h,), size = self.site.builder, state, self.weight.shape[1]
+        builder, (h,), size = self.site.builder, state, state[0].shape[1]
         if self.site.attribute("linear_before_reset", 0):
             recalled = self._recalled(h)
             recalled = builder.map("bias", add, recalled, self.bias) if self.bias else recalled
@@ -96,11 +93,11 @@ class _Cell:
         def hidden(old: Expression, update: Expression, *sums: Expression) -> Expression:
             return _blend(update, old, self._gate(1, add(*sums)))
 
-        pair = x.part(1, 0, 2 * size), self._recalled(h, 0, 2)
+        pair = x.part(1, 0, 2 * size), self._recalled(h)
         update, reset = _parts(
             builder.map("gates", lambda a, b: self._gate(0, add(a, b)), *pair), 2
         )
-        recalled = self._recalled(builder.map("reset", mul, reset, h), 2, 1)
+        recalled = self._recalled(builder.map("reset", mul, reset, h), 1)
         return [self._next("next_hidden", hidden, h, mask, update, _parts(x, 3)[2], recalled)]
 
     def lstm(self, x: Tensor, state: list[Tensor], mask: Tensor | None) -> list[Tensor]:
@@ -277,7 +274,12 @@ def _direction(site: Site, x: Tensor, at: int, activations: list[Element]) -> tu
             bias = builder.map("bias", add, bias, second)
         projected = builder.map("bias", add, projected, bias)
     own = peepholes and _apart(builder, row_of(peepholes, at))
-    return projected, _Cell(site, row_of(site[2], at), late_bias, own, activations)
+    weights, size = [row_of(site[2], at)], site[2].shape[2]
+    if site.node.op_type == "GRU" and not site.attribute("linear_before_reset", 0):
+        weights = [weights[0].part(0, 0, 2 * size), weights[0].part(0, 2 * size, size)]
+    return projected, _Cell(
+        site, [_apart(builder, x) for x in weights], late_bias, own, activations
+    )
 
 
 def _cleared(

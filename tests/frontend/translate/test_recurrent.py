@@ -90,6 +90,14 @@ def test_halves_are_carried_in_float32(parse_onnx):
         np.testing.assert_allclose(ours, theirs.astype("float16"), atol=1e-3, strict=True)
 
 
+def test_steps_that_are_unrolled_share_their_weights(parse_onnx):
+    text, weights = layer("GRU", f"{BOTH}, clip = 0.7")
+    model = parse_onnx(text, **weights)
+    network = import_network(model, "m", {"x": (4, 2, 2)})
+    stored = sum(len(each.raw_data) for each in model.graph.initializer)
+    assert network.is_fixed and sum(x.nbytes for x in network.constants.values()) <= stored
+
+
 def test_one_step_needs_no_loop(parse_onnx):
     text, weights = layer("LSTM")
     network = import_network(parse_onnx(text.replace("[t,", "[1,"), **weights), "m")
