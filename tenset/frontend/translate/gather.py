@@ -14,6 +14,7 @@ from tenset.frontend.translate.indices import (
     note_limit,
     out_of_range,
     refuse_any,
+    trusted,
     wrapped,
 )
 from tenset.frontend.translate.site import Site, Translator, from_front
@@ -143,7 +144,12 @@ def _top_k(site: Site) -> list[Tensor]:
         "largest" if site.attribute("largest", 1) else "smallest", x, axis, count
     )
     return [
-        builder.compute("top", shape, lambda *at: x(*put(at, axis, places(*at))), x.order),
+        builder.compute(
+            "top",
+            shape,
+            lambda *at: x(*put(at, axis, trusted(places(*at), x.shape[axis]))),
+            x.order,
+        ),
         builder.map("cast", lambda place: cast(place, INT64), places),
     ]
 

@@ -8,7 +8,7 @@ import numpy as np
 from tenset.frontend.builder import Builder, Element
 from tenset.frontend.facts import current, require
 from tenset.frontend.tensor import Tensor, Window
-from tenset.frontend.translate.elementwise import add, clamp, less, select
+from tenset.frontend.translate.elementwise import add, clamp, less, minimum, select
 from tenset.program.dtype import INT32, INT64
 from tenset.program.expression import Expression, Load, Operation, apply, cast
 from tenset.program.index import Index
@@ -66,6 +66,11 @@ def _is_cast_input(builder: Builder, buffer: str) -> bool:
         case Operation("cast", (Load() as load,)) if load.dtype not in (INT32, INT64):
             return load.dtype.is_integer and Window.of(load).buffer not in builder.drafts
     return False
+
+
+def trusted(index: Expression, size: int) -> Expression:
+    """An index that we made, as an int32. Kernels are also timed on made-up indices of 0 and 1."""
+    return minimum(cast(index, INT32), size - 1) if is_open(size) else cast(index, INT32)
 
 
 def checked(builder: Builder, indices: Tensor, size: int) -> Element:

@@ -13,6 +13,7 @@ from functools import reduce
 from tenset.frontend.builder import Builder, Element
 from tenset.frontend.tensor import Shape, Tensor
 from tenset.frontend.translate.elementwise import absolute, add, clamp, less, minimum, mul, select
+from tenset.frontend.translate.indices import trusted
 from tenset.program.dtype import INT32
 from tenset.program.expression import Expression, all_of, apply, cast
 from tenset.program.index import Index
@@ -109,7 +110,7 @@ def interpolated(
     weights = builder.compute("weights", table, weight) if mode != "nearest" else None
 
     def term(at: Sequence[Index], channel: Index) -> Expression:
-        value = pixels(row := places(*at), channel)
+        value = pixels(trusted(row := places(*at), rows), channel)
         if weights:
             value = mul(weights(*at), cast(value, weights.dtype))
         return apply("if", apply("le", 0, row), value, 0)

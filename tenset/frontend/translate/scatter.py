@@ -7,7 +7,7 @@ import numpy as np
 
 from tenset.frontend.facts import require, require_equal
 from tenset.frontend.tensor import Shape, Tensor, axes_of, put
-from tenset.frontend.translate.elementwise import convert, less, select
+from tenset.frontend.translate.elementwise import convert, less, maximum, select
 from tenset.frontend.translate.gather import depth_of, require_inside, take
 from tenset.frontend.translate.indices import (
     along_axes,
@@ -19,7 +19,7 @@ from tenset.frontend.translate.indices import (
 )
 from tenset.frontend.translate.natives import call
 from tenset.frontend.translate.site import Site, Translator
-from tenset.program.dtype import BOOL, INT32, INT64
+from tenset.program.dtype import BOOL, FLOAT64, INT32, INT64
 from tenset.program.expression import Expression, all_of, apply, cast
 from tenset.program.index import Index
 from tenset.program.natives.elements import type_number
@@ -66,21 +66,33 @@ def _natively(
     lengths: Sequence[int],
 ) -> Tensor:
     """`lengths` are those of the axes that are indexed."""
-    builder, x = site.builder, site[0]
-    if (reduction := site.attribute("reduction", "none")) not in REDUCTIONS:
-        raise ValueError(f"its reduction is {reduction}")
-    reduction = _ON_BOOLS.get(reduction, reduction) if x.dtype == BOOL else reduction
+    builder, x, reduction = site.builder, site[0], site.attribute("reduction", "none")
+    require(reduction in (*REDUCTIONS, "mean"), f"its reduction is {reduction}")
     require_index_type(indices)
     if lengths:
         note_limit(builder, indices, least(*lengths))
-    return call(
-        builder,
-        name,
-        [x, convert(builder, indices, INT64), updates],
-        [(x.shape, x.dtype)],
-        [type_number(x.dtype), REDUCTIONS.index(reduction), x.size, *numbers],
-        error=out_of_range(builder, indices, along_axes(lengths)),
-    )[0]
+
+    def scattered(data: Tensor, rows: Tensor, how: str) -> Tensor:
+        return call(
+            builder,
+            name,
+            [data, convert(builder, indices, INT64), rows],
+            [(x.shape, data.dtype)],
+            [type_number(data.dtype), REDUCTIONS.index(how), x.size, *numbers],
+            error=out_of_range(builder, indices, along_axes(lengths)),
+        )[0]
+
+    if reduction != "mean":
+        return scattered(
+            x, updates, _ON_BOOLS.get(reduction, reduction) if x.dtype == BOOL else reduction
+        )
+    wide = FLOAT64 if x.dtype.is_float else x.dtype if x.dtype.bits == 64 else INT64
+    one, divide = builder.constant(1, wide), "div" if wide.is_float else "floordiv"
+    totals = scattered(convert(builder, x, wide), convert(builder, updates, wide), "add")
+    counts = scattered(one.broadcast(x.shape), one.broadcast(updates.shape), "add")
+    return builder.map(
+        "mean", lambda total, n: cast(apply(divide, total, maximum(n, 1)), x.dtype), totals, counts
+    )
 
 
 def _scatter_nd(site: Site) -> Tensor:

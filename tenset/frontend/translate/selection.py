@@ -6,9 +6,10 @@ from tenset.frontend.builder import Builder
 from tenset.frontend.facts import require
 from tenset.frontend.tensor import Tensor, put
 from tenset.frontend.translate.elementwise import convert
+from tenset.frontend.translate.indices import trusted
 from tenset.frontend.translate.natives import COUNT, call, counted, start_of
 from tenset.frontend.translate.site import Site, Translator
-from tenset.program.dtype import BOOL, INT32, INT64
+from tenset.program.dtype import BOOL, INT64
 from tenset.program.expression import cast
 from tenset.program.natives.elements import type_number
 from tenset.program.size import least
@@ -43,7 +44,10 @@ def _picked(builder: Builder, x: Tensor, places: Tensor, axis: int) -> Tensor:
     if not (x.size and places.size):
         return builder.constant(0, x.dtype).broadcast(shape)
     return builder.compute(
-        "gather", shape, lambda *at: x(*put(at, axis, cast(places(at[axis]), INT32))), x.order
+        "gather",
+        shape,
+        lambda *at: x(*put(at, axis, trusted(places(at[axis]), x.shape[axis]))),
+        x.order,
     )
 
 

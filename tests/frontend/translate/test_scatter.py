@@ -95,3 +95,12 @@ def test_max_unpool_puts_values_at_their_indices(agrees, random):
             for s in [(2, 2, 3, 2), (1, 2, 1, 1)]
         ],
     )
+
+
+def test_a_mean_counts_the_data_and_rounds_integers_down(run_onnx):
+    run = run_onnx(
+        """(int8[n] x, int64[k] i, int8[k] u) => (y) {
+            y = ScatterElements<reduction = "mean">(x, i, u)
+        }"""
+    )
+    assert run([120, -3, 7], [0, 1, 0], [127, 0, 126])[0].tolist() == [124, -2, 7]
