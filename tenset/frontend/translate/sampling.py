@@ -6,7 +6,7 @@ from functools import partial
 
 from tenset.frontend.facts import require, require_at_least, require_equal
 from tenset.frontend.tensor import Shape, Tensor
-from tenset.frontend.translate.elementwise import add, mul, sub
+from tenset.frontend.translate.elementwise import absolute, add, less, mul, select, sub
 from tenset.frontend.translate.interpolation import (
     TAPS,
     Points,
@@ -21,6 +21,8 @@ from tenset.frontend.translate.site import Site, Translator
 from tenset.program.expression import Expression, all_of, apply, within
 from tenset.program.index import Index, flatten
 from tenset.program.size import ceil_divide
+
+_FARTHEST = 2.0**62  # ONNX Runtime puts a coordinate beyond this, or a NaN, at the first edge
 
 
 def require_shape(x: Tensor, shape: Shape, name: str) -> None:
@@ -42,7 +44,8 @@ def _grid_sample(site: Site) -> Tensor:
 
     def coordinate(axis: int, *at: Index) -> Expression:
         doubled, length = add(grid(*at, Index(rank - 1 - axis)), 1), x.shape[2 + axis]
-        return mul(mul(doubled, length - 1) if aligns else sub(mul(doubled, length), 1), 0.5)
+        pixel = mul(mul(doubled, length - 1) if aligns else sub(mul(doubled, length), 1), 0.5)
+        return select(less(absolute(pixel), _FARTHEST), pixel, 0 if aligns else -0.5)
 
     coordinates = [partial(coordinate, axis) for axis in range(rank)]
     points = Points(grid.shape[:-1], lambda *at: at[0], coordinates)

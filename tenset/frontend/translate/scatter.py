@@ -179,13 +179,17 @@ def _max_unpool(site: Site) -> Tensor:
     shape = tuple(site.numbers(2, "output_shape", shape))
     zeros = builder.constant(0, x.dtype).broadcast(shape)
     note_limit(builder, site[1], zeros.size)
+    # None counts from the end.
+    places = builder.map(
+        "places", lambda i: select(less(i, 0), zeros.size, cast(i, INT64)), site[1]
+    )
     return call(
         builder,
         "scatter_nd",
-        [zeros, convert(builder, site[1], INT64), x],
+        [zeros, places, x],
         [(shape, x.dtype)],
         [type_number(x.dtype), REDUCTIONS.index("none"), zeros.size, 1, x.size, 1, zeros.size],
-        error=out_of_range(builder, site[1], f"below {zeros.size}"),
+        error=out_of_range(builder, site[1], f"from 0 to {zeros.size - 1}"),
     )[0]
 
 

@@ -11,7 +11,8 @@ def test_grid_sample_reads_inside_and_outside_an_image(agrees, random, mode, pad
         f"""(float[n, c, h, w] x, float[n, a, b, 2] grid) => (y) {{ y = GridSample<
             mode = "{mode}", padding_mode = "{padding}", align_corners = {aligns}>(x, grid)
         }}""",
-        [(random.normal(size=x), random.normal(0, 1.5, (x[0], *out, 2))) for x, out in shapes],
+        [(random.normal(size=x), random.normal(0, 1.5, (x[0], *out, 2))) for x, out in shapes]
+        + [(random.normal(size=(1, 1, 2, 3)), [[[[np.nan, 0], [0, -np.inf], [1e30, 1]]]])],
         opset=20,
     )
 
@@ -31,7 +32,7 @@ def test_a_point_outside_takes_no_nan_from_the_edge(run_onnx):
     run = run_onnx(
         "(float[1, 1, h, 2] x, float[1, 1, 4, 2] grid) => (y) { y = GridSample(x, grid) }"
     )
-    grid = [[[[5, 0], [np.inf, 0], [0, -1e30], [np.nan, 0]]]]
+    grid = [[[[5, 0], [1e12, 0], [0, -1e12], [0, -3]]]]
     for height in (2, 0):
         assert run(np.full((1, 1, height, 2), np.nan), grid)[0].tolist() == [[[[0, 0, 0, 0]]]]
 
