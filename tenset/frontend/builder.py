@@ -10,18 +10,18 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tenset.frontend.facts import Facts, current, knowing
+from tenset.frontend.facts import Facts, current, knowing, require
 from tenset.frontend.network import Action, Draw, Native, Read
 from tenset.frontend.size_values import MOST_ELEMENTS, Ratio, size_values
 from tenset.frontend.tensor import Shape, Tensor, Window, broadcast_shape, is_affine, of_size, put
-from tenset.program.dtype import HALVES, INT64, DType
+from tenset.program.dtype import HALVES, INT32, INT64, DType
 from tenset.program.evaluate import evaluate_stage
 from tenset.program.expression import Expression, Load, apply, cast, walk
 from tenset.program.graph import Stage, compute
 from tenset.program.index import Index, nonlinear_count
 from tenset.program.replay import identity_of
 from tenset.program.routines import routine_stage
-from tenset.program.size import LARGEST, Symbol, is_open, magnitude, size_of, symbols_of
+from tenset.program.size import LARGEST, Symbol, equal, is_open, magnitude, size_of, symbols_of
 from tenset.runtime.ports import Port
 from tenset.system.memory import forget_file_pages
 
@@ -370,8 +370,13 @@ class Builder:
         )
 
     def require_zero(self, flags: Tensor, error: str) -> None:
-        """End the run with `error` unless all of these int32 flags are 0."""
-        buffer = self.reduce("check", flags, range(flags.rank), "max").window.buffer
+        """End the run with `error` unless all of these flags, bools or int32s, are 0."""
+        if flags.dtype != INT32:
+            flags = self.map("outside", lambda flag: cast(flag, INT32), flags)
+        if (known := self.known(flags)) is not None:
+            return require(equal(sum(known), 0), error)
+        reducer = "sum" if is_open(flags.size) else "max"  # the maximum of no flags is not 0
+        buffer = self.reduce("check", flags, range(flags.rank), reducer).window.buffer
         if buffer in self.drafts:
             self.drafts[buffer] = replace(self.drafts[buffer], error=error)
 

@@ -5,7 +5,7 @@ import math
 from tenset.frontend.facts import require
 from tenset.frontend.tensor import Tensor
 from tenset.frontend.translate.elementwise import add, convert, div, less, maximum, mul, select, sub
-from tenset.frontend.translate.indices import note_limit, out_of_range, refuse_any
+from tenset.frontend.translate.indices import note_limit, out_of_range
 from tenset.frontend.translate.interpolation import (
     Points,
     border,
@@ -45,7 +45,10 @@ def _roi_align(site: Site) -> Tensor:
     if 0 in shape:
         return channels_first(builder.empty(shape, x.dtype))
     error = out_of_range(builder, images, f"from 0 to {batch - 1}", "a batch index")
-    refuse_any(builder, lambda i: apply("or", less(i, 0), apply("le", batch, i)), [images], error)
+    outside = builder.map(
+        "outside", lambda i: apply("or", less(i, 0), apply("le", batch, i)), images
+    )
+    builder.require_zero(outside, error)
     note_limit(builder, images, batch)
     if ratio and mode == "avg":
         return channels_first(_evenly_sampled(site, bins, ratio, is_centred))

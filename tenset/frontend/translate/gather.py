@@ -13,7 +13,6 @@ from tenset.frontend.translate.indices import (
     checked_together,
     note_limit,
     out_of_range,
-    refuse_any,
     trusted,
     wrapped,
 )
@@ -163,7 +162,8 @@ def _reverse_sequence(site: Site) -> Tensor:
     if not x.size:
         return x
     error = out_of_range(builder, lengths, f"from 0 to {longest}", "a length")
-    refuse_any(builder, lambda n: apply("or", less(n, 0), less(longest, n)), [lengths], error)
+    outside = builder.map("outside", lambda n: apply("or", less(n, 0), less(longest, n)), lengths)
+    builder.require_zero(outside, error)
     note_limit(builder, lengths, longest + 1)
 
     def element(*at: Index) -> Expression:

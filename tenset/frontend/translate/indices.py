@@ -42,17 +42,6 @@ def along_axes(sizes: Sequence[int]) -> str:
     return f"from {-sizes[0]} to {sizes[0] - 1}"
 
 
-def refuse_any(builder: Builder, is_bad: Element, operands: Sequence[Tensor], error: str) -> None:
-    """End the run with `error` if `is_bad` holds for any of the operands' elements."""
-    flags = builder.map("outside", lambda *values: cast(is_bad(*values), INT32), *operands)
-    if flags.is_constant:
-        require(not flags.value.any(), error)
-    elif is_open(flags.size):  # the maximum of no flags would not be 0
-        builder.require_zero(builder.reduce("check", flags, range(flags.rank)), error)
-    else:
-        builder.require_zero(flags, error)
-
-
 def note_limit(builder: Builder, indices: Tensor, size: int) -> None:
     """So that inputs which are made up for a check stay below `size`."""
     buffer, sources = indices.window.buffer, builder.inputs_behind(indices)
@@ -95,7 +84,8 @@ def checked_together(
             return reduce(partial(apply, "or"), tests)
 
         error = out_of_range(builder, tensors[0], along_axes(lengths))
-        refuse_any(builder, is_outside, tensors, error)
+        outside = builder.map("outside", is_outside, *tensors)
+        builder.require_zero(outside, error)
         for pair in unknown:
             note_limit(builder, *pair)
     return [index or partial(_from_front, *pair) for pair, index in zip(pairs, found, strict=True)]

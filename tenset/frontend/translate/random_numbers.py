@@ -21,7 +21,7 @@ from tenset.frontend.translate.elementwise import (
     select,
     sub,
 )
-from tenset.frontend.translate.indices import out_of_range, refuse_any
+from tenset.frontend.translate.indices import out_of_range
 from tenset.frontend.translate.site import Site, Translator
 from tenset.program.dtype import BOOL, FLOAT32, FLOAT64, INT32, DType
 from tenset.program.expression import Expression, all_of, apply, cast
@@ -143,9 +143,10 @@ def _dropout(site: Site) -> list[Tensor]:
     ratio = builder.map(
         "ratio", lambda on, r: select(on, cast(r, x.dtype), 0), training.reshape(()), ratio
     )
-    refuse_any(
-        builder, lambda r: apply("not", all_of(apply("le", 0, r), less(r, 1))), [ratio], error
+    outside = builder.map(
+        "outside", lambda r: apply("not", all_of(apply("le", 0, r), less(r, 1))), ratio
     )
+    builder.require_zero(outside, error)
     kept = builder.map(
         "kept", lambda r, u: apply("le", r, u), ratio, _fractions(site, x.shape, x.dtype)
     )

@@ -13,7 +13,6 @@ from tenset.frontend.translate.indices import (
     along_axes,
     note_limit,
     out_of_range,
-    refuse_any,
     require_index_type,
     wrapped,
 )
@@ -152,7 +151,8 @@ def _tensor_scatter(site: Site) -> Tensor:
     elif site.optional(2):
         last = room - length
         error = out_of_range(builder, starts, f"from 0 to {last}")
-        refuse_any(builder, lambda i: apply("or", less(i, 0), less(last, i)), [starts], error)
+        outside = builder.map("outside", lambda i: apply("or", less(i, 0), less(last, i)), starts)
+        builder.require_zero(outside, error)
         note_limit(builder, starts, last + 1)
 
     def element(*at: Index) -> Expression:

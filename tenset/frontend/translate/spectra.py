@@ -16,11 +16,22 @@ from tenset.program.dtype import FLOAT64, DType
 from tenset.program.expression import Expression, apply, cast
 from tenset.program.index import Index
 from tenset.program.natives.elements import type_number
-from tenset.program.natives.fft import SCRATCH_PER_POINT, transform
+from tenset.program.natives.fft import SCRATCH_PER_POINT
 from tenset.program.size import at_most, is_open
 
 # Up to here a matmul, which is vectorized and threaded, is faster than an FFT.
 _LONGEST_PRODUCT = 512
+
+
+def _basis(given: int, kept: int, length: int, inverse: int, onesided: int) -> np.ndarray:
+    """As [given, 2, kept, 2]. sin(pi) keeps its rounding error: vocoders divide a flat frame's
+    imaginary parts by its real ones, and count on never meeting 0 / 0."""
+    places = np.arange(given)[:, None]
+    waves = np.exp((2j if inverse else -2j) * np.pi * (places * np.arange(kept)) / length)
+    if inverse:  # a bin of half a spectrum stands for its mirror image too
+        waves *= (1 + onesided * (2 * places % length != 0)) / length
+    both = np.stack([waves, 1j * waves], 1)
+    return np.stack([both.real, both.imag], -1)
 
 
 def _transformed(builder: Builder, x: Tensor, length: int, inverse: int, onesided: int) -> Tensor:
@@ -31,11 +42,10 @@ def _transformed(builder: Builder, x: Tensor, length: int, inverse: int, oneside
     half, outer = length // 2 + 1, x.shape[:-2]
     line = (length, 1) if inverse and onesided else (half if onesided else length, 2)
     if not is_open(length, x.shape[-2]) and length <= _LONGEST_PRODUCT and x.size:
-        width = (given := min(x.shape[-2], length)) * parts
-        basis = transform(np.eye(width).reshape(width, given, parts), length, inverse, onesided)
-        basis[np.abs(basis) < 1e-12] = 0  # such as sin(pi)
-        rows = x.part(x.rank - 2, 0, given).reshape((math.prod(outer), width))
-        result = matmul(builder, rows, builder.constant(basis.reshape(width, -1), x.dtype))
+        given = min(x.shape[-2], half if inverse and onesided else length)
+        basis = _basis(given, line[0], length, inverse, onesided)[:, :parts, :, : line[1]]
+        rows = x.part(x.rank - 2, 0, given).reshape((math.prod(outer), given * parts))
+        result = matmul(builder, rows, builder.constant(basis.reshape(given * parts, -1), x.dtype))
         return result.reshape(outer + line)
     return call(
         builder,

@@ -8,7 +8,7 @@ SCRATCH_PER_POINT = 22  # float64s
 Arrays = Sequence[np.ndarray]
 
 
-def transform(x: np.ndarray, length: int, inverse: int, onesided: int) -> np.ndarray:
+def _transform(x: np.ndarray, length: int, inverse: int, onesided: int) -> np.ndarray:
     """Along the last axis but one. The last has a real part, and perhaps an imaginary one."""
     lines = np.zeros((*x.shape[:-2], length, 2))
     lines[..., : x.shape[-2], : x.shape[-1]] = x[..., :length, :]
@@ -22,5 +22,5 @@ def transform(x: np.ndarray, length: int, inverse: int, onesided: int) -> np.nda
 
 def fft(inputs: Arrays, outputs: Arrays, numbers: Sequence[int], _: Sequence[float]) -> int:
     with np.errstate(all="ignore"):
-        outputs[0][...] = transform(inputs[0], *numbers[4:])
+        outputs[0][...] = _transform(inputs[0], *numbers[4:])
     return 0

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 
@@ -42,3 +43,14 @@ def test_windows_and_mel_filters_take_their_sizes_from_the_data(agrees):
         }""",
         [(400, 80, 16000, 20, 7600), (17, 8, 8192, 0, 4000), (2, 1, 100, 0, 50)],
     )
+
+
+@pytest.mark.parametrize("length", [1, 5, 8])
+@pytest.mark.parametrize(("inverse", "onesided"), [(0, 0), (0, 1), (1, 0), (1, 1)])
+def test_a_short_transform_is_a_product_that_equals_the_fft(
+    run_onnx, random, length, inverse, onesided
+):
+    body = f"=> (y) {{ y = DFT<inverse = {inverse}, onesided = {onesided}>(x, length) }}"
+    x = random.normal(size=(2, 6, 2))
+    product, fft = (run_onnx(f"(double[2, {n}, 2] x) {body}", length=length)(x) for n in (6, "n"))
+    np.testing.assert_allclose(product, fft, atol=1e-13, strict=True)
