@@ -4,6 +4,8 @@ import random
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from tenset.program.machine import Machine
 from tenset.program.operators.blocked import is_relaid
 from tenset.program.task import DIRECT, Program, Task
@@ -28,10 +30,11 @@ class Space:
         self.is_generic = not self._sketches
         if self.is_generic:
             self._sketches[DIRECT, "generic"] = generic_sketch(task.graph, machine)
-        self._kinds = tuple(self._sketches)
+        self.kinds = tuple(self._sketches)
 
-    def sample(self, given: Mapping[str, Any] | None = None) -> Candidate:
-        """Choices that are not given, or no longer possible, are made at random."""
+    def sample(self, given: Mapping[str, Any] | None = None, is_near: bool = False) -> Candidate:
+        """Choices that are not given are made at random. So are those that are no longer possible,
+        unless with `is_near` the nearest size takes their place."""
         choices: dict[str, Hashable] = {}
         inherited, uniform = given or {}, self._random.random
 
@@ -41,14 +44,23 @@ class Space:
                 return options[0]
             choice = inherited.get(name)
             if choice is None or choice not in options:
-                choice = options[int(uniform() * len(options))]
+                nearest = is_near and _nearest(choice, options)
+                choice = nearest or options[int(uniform() * len(options))]
             choices[name] = choice
             return choice
 
-        variant, rule = choose("sketch", self._kinds)
+        variant, rule = choose("sketch", self.kinds)
         writer = Writer(self._task.variants[variant])
         self._sketches[variant, rule](writer, choose)
         return Candidate(Program(variant, tuple(writer.steps)), choices)
+
+    def options_at(self, candidate: Candidate, name: str) -> Sequence[Any]:
+        """Those that one of its choices had."""
+        met: dict[str, Sequence[Any]] = {}
+        narrowed, self.narrowed = self.narrowed, lambda name, options: met.setdefault(name, options)
+        self.sample(candidate.choices)
+        self.narrowed = narrowed
+        return met.get(name, ())
 
     def mutate(self, parent: Candidate) -> Candidate:
         kept = dict(parent.choices)
@@ -57,3 +69,11 @@ class Space:
         ):
             del kept[name]
         return self.sample(kept)
+
+
+def _nearest(choice: Any, options: Sequence[Any]) -> Any:
+    """Of lengths, or tuples of them, by their ratios. The last of a tuple counts most."""
+    if np.asarray(choice).dtype.kind != "i":
+        return None
+    gaps = np.abs(np.log1p(options) - np.log1p(choice)).reshape(len(options), -1)
+    return options[int(np.argmin(gaps @ np.arange(1, gaps.shape[1] + 1) ** 2))]

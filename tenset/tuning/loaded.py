@@ -16,6 +16,8 @@ from tenset.program.task import Program, Task
 from tenset.records.catalog import Workload, catalog_for
 from tenset.records.record import Record
 from tenset.records.scan import OtherFormat, Scan
+from tenset.search.resize import kind_of, resized
+from tenset.search.space import Space
 from tenset.search.transplant import transplant
 
 _KEPT = 4  # records of a key, as some may not fit or be the same
@@ -38,16 +40,34 @@ class LoadedLogs:
                 kept[:] = sorted([*kept, record], key=lambda each: each.latency_seconds)[:_KEPT]
         self.skipped_lines = sum(skip.lines for skip in scan.skipped.values())
         self._by_signature: dict[Hashable, list[_Entry]] = {}
+        self._by_kind: dict[Hashable, list[_Entry]] = {}
         for (log, key, target), records in fastest.items():
             with suppress(TensetError, ProgramError):  # an unreadable target or graph fits no task
                 workload = None if parse_target(target).is_gpu else catalog.find(log, key)
                 if workload and not is_relaid(workload.graph):
-                    entries = self._by_signature.setdefault(signature(workload.task.graph), [])
-                    entries += [_Entry(record, workload) for record in records]
+                    entries, graph = [_Entry(x, workload) for x in records], workload.task.graph
+                    self._by_signature.setdefault(signature(graph), []).extend(entries)
+                    self._by_kind.setdefault(kind_of(graph), []).extend(entries)
 
     def programs_for(self, task: Task, machine: Machine) -> list[Program]:
         """The task's own records come before those of a task with another epilogue."""
         return list(islice(self._fitting(task, machine), _TAKEN))
+
+    def resized_for(self, task: Task, machine: Machine, space: Space) -> list[Program]:
+        """From the same computation at the nearest other size."""
+
+        def rank(entry: _Entry) -> tuple[float, float]:
+            ratio = (
+                entry.workload.task.graph.main_stage.iterations / task.graph.main_stage.iterations
+            )
+            return abs(math.log(ratio)), entry.record.latency_seconds
+
+        entries = sorted(self._by_kind.get(kind_of(task.graph), []), key=rank)[:_KEPT]
+        programs = (
+            resized(Program(workload.variant, record.steps), workload.graph, machine, space)
+            for record, workload in entries
+        )
+        return list(dict.fromkeys(islice(filter(None, programs), _TAKEN)))
 
     def _fitting(self, task: Task, machine: Machine) -> Iterator[Program]:
         def rank(entry: _Entry) -> tuple[bool, float]:

@@ -46,7 +46,11 @@ class Strategy:
 
     def start_from(self, loaded: LoadedLogs, search: TaskSearch) -> bool:
         """Returns whether anything in them fits."""
-        search.start_from(programs := loaded.programs_for(search.task, search.machine))
+        task, machine = search.task, search.machine
+        programs = loaded.programs_for(task, machine) or loaded.resized_for(
+            task, machine, search.space
+        )
+        search.start_from(programs)
         return bool(programs)
 
     def record(self, searches: Sequence[TaskSearch], trials: Sequence[Trial]) -> None:
