@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tenset.frontend.assembly import assemble
-from tenset.frontend.builder import Builder, Draft, Scope
+from tenset.frontend.builder import Builder
 from tenset.frontend.facts import Facts
 from tenset.frontend.fusion import partition
+from tenset.frontend.ledger import Draft, Scope
 from tenset.frontend.network import Action, Block, Guard, Links, Native
 from tenset.frontend.tensor import Window
 from tenset.program.expression import Expression, Load

@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tenset.frontend.blocks import closed
-from tenset.frontend.builder import Builder, Scope
+from tenset.frontend.builder import Builder
+from tenset.frontend.ledger import Scope
 from tenset.frontend.network import Append, Branch, Room
 from tenset.frontend.tensor import Shape, Tensor, put
 from tenset.program.size import (

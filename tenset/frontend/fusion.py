@@ -9,8 +9,8 @@ import heapq
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from tenset.frontend.builder import Draft
 from tenset.frontend.kernel_limits import cuts_of
+from tenset.frontend.ledger import Draft
 from tenset.frontend.tensor import Shape, Window, position, simplest
 from tenset.program.expression import Constant, Expression, Load, Operation, rewrite, walk
 from tenset.program.graph import Stage, placeholder, uses

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from operator import gt
 from typing import NamedTuple
 
-from tenset.frontend.builder import Draft
+from tenset.frontend.ledger import Draft
 from tenset.frontend.tensor import Window, position
 from tenset.program.expression import Expression, Load, Operation
 from tenset.program.index import Index, flatten, nonlinear_count

@@ -9,9 +9,10 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from tenset.frontend.blocks import closed
-from tenset.frontend.builder import Builder, Scope
+from tenset.frontend.builder import Builder
 from tenset.frontend.control import Border, integers_of, with_room_along, written
 from tenset.frontend.facts import current, require
+from tenset.frontend.ledger import Scope
 from tenset.frontend.network import Append, Block, Loop, Room
 from tenset.frontend.tensor import Tensor
 from tenset.program.size import (

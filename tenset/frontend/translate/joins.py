@@ -4,8 +4,9 @@ put in one form, whose tensors `control` and `loops` then join."""
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tenset.frontend.builder import Builder, Scope
+from tenset.frontend.builder import Builder
 from tenset.frontend.control import Border, Side, branch
+from tenset.frontend.ledger import Scope
 from tenset.frontend.loops import ChangesRank, Turn, loop
 from tenset.frontend.tensor import Tensor
 from tenset.frontend.translate.containers import (
