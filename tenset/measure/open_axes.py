@@ -54,7 +54,7 @@ class OpenAxes:
         for number, (symbol, *_) in self.axes.items():
             self._follow(number, labelled.setdefault(symbol.label, size_of(symbol)))
         for number, (symbol, *_) in self.axes.items():
-            if "+" in symbol.label and (form := _sum_in(symbol.label, labelled)) is not None:
+            if (form := _sum_in(symbol.label, labelled)) is not None:
                 self._follow(number, form)
         for first, second in (pair for each in conditions for pair in _compared(each)):
             if {first.number, second.number} <= self.axes.keys():
@@ -202,11 +202,12 @@ def _range_of(symbol: Symbol) -> list[int]:
 
 
 def _sum_in(label: str, labelled: Mapping[str, int]) -> int | None:
-    """Of a label such as "past + sequence" or "past + 1"."""
-    parts = [
-        int(part) if re.fullmatch(r"[0-9]{1,9}", part) else labelled.get(part)
-        for part in map(str.strip, label.split("+"))
-    ]
+    """Of a label such as "past + sequence", "past + 1" or "total_sequence"."""
+    if "total" in label:
+        names = [label.replace("total", "past"), re.sub("total_?", "", label)]
+    elif len(names := [name.strip() for name in label.split("+")]) == 1:
+        return None
+    parts = [int(x) if re.fullmatch(r"[0-9]{1,9}", x) else labelled.get(x) for x in names]
     return None if None in parts else sum(filter(None, parts))
 
 

@@ -16,7 +16,7 @@ _MOST_AXES = 4  # that are made empty, or made to broadcast, one at a time
 class Probe(NamedTuple):
     sizes: Sizes  # within the user's ranges; guards may not allow them
     like: Sample  # whose settings, such as a sample rate, it keeps
-    is_end: bool = False  # of a range, which the user asked for
+    is_promised: bool = False  # 1, the first primes or a range's end, which may cost more
     parts: Sequence[Sizes] = ()  # to check in its place if it costs too much
 
 
@@ -30,8 +30,8 @@ def probes_of(sampler: Sampler, samples: Sequence[Sample]) -> list[Probe]:
     if not (samples and sampler.axes.leaders):
         return []
     leaders, small = sampler.axes.leaders, by_work[0]
-    probes = [Probe(sampler.in_ranges(dict.fromkeys(leaders, 1)), each) for each in paths]
-    probes += [Probe(_primes(sampler, each, 0.7, 3), each) for each in paths]
+    probes = [Probe(sampler.in_ranges(dict.fromkeys(leaders, 1)), each, True) for each in paths]
+    probes += [Probe(_primes(sampler, each, 0.7, 3), each, True) for each in paths]
     probes += _ends(sampler, small)
     for sample in paths:
         base = _primes(sampler, sample, 0.4, 2)

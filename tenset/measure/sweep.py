@@ -18,7 +18,7 @@ from tenset.measure.samples import MOST_ELEMENTS, Sample, Sampler, describe
 
 Arrays = Sequence[np.ndarray]
 _SMALL_SECONDS = 0.3  # a size that takes no longer is checked whatever the budget
-_END_SECONDS = 30  # and so is a range's end, up to this
+_PROMISED_SECONDS = 30  # and so is one that is promised, up to this
 _LEAST_WORK = 1e8  # under which a run's time is mostly overhead
 _NUMPY_SLOWDOWN = 10  # of a check in which each kernel is held to NumPy
 
@@ -31,7 +31,7 @@ class Sweep:
     seconds: float  # for the untuned sizes
     comparisons: list[Comparison] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)  # each as `describe` has it
-    left_out: list[str] = field(default_factory=list)  # ends of ranges that cost too much
+    left_out: list[str] = field(default_factory=list)  # promised sizes that cost too much
     _seen: list[tuple[Sample, list[tuple[int, ...]]]] = field(default_factory=list)
     _seconds_per_work: float = 0
     _spent: list[float] = field(default_factory=list)  # the seconds of each untuned size
@@ -88,7 +88,7 @@ class Sweep:
         sizes = axes.nearest(probe.sizes, sampler.conditions, sampler.batches, is_exact=True)
         given = sampler.settings_of(probe.like)
         if sizes is not None and not self._can_afford(sizes, probe):
-            if probe.is_end:
+            if probe.is_promised:
                 self.left_out.append(sampler.describe(sizes))
             for part in probe.parts:
                 self._probe(runner, probe._replace(sizes=part, parts=()))
@@ -108,7 +108,7 @@ class Sweep:
         if self.sampler.largest_at(sizes) > MOST_ELEMENTS:
             return False
         seconds = self.sampler.work_at(sizes) * self._seconds_per_work
-        allowed = _END_SECONDS if probe.is_end else _SMALL_SECONDS
+        allowed = _PROMISED_SECONDS if probe.is_promised else _SMALL_SECONDS
         is_cheap = max(seconds, min(self._spent, default=0)) <= allowed
         return is_cheap or seconds <= self.seconds - sum(self._spent)
 

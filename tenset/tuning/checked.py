@@ -24,7 +24,7 @@ class Checked:
     chosen: Chosen
     run: NetworkRun
     sizes: Sequence[str] = ()  # at which an open network was checked
-    left_out: Sequence[str] = ()  # ends of its ranges that would have cost too much
+    left_out: Sequence[str] = ()  # that would have cost too much
 
 
 def check_phase(built: Built, device: Device, started: float) -> Checked:
