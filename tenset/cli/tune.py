@@ -2,7 +2,6 @@
 
 import argparse
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from tenset.api.compile import CHOICES, compile
@@ -35,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     help = "fix a scalar input, such as sr=16000"
     add_list(group, "--input-value", "NAME=V", help, type=named_number)
     help = ".npz or .npy to tune for and check on; may be repeated (default: random inputs)"
-    add_list(group, "--example-input", "FILE", help, type=Path)
+    add_file(group, "--example-input", help, action="append", default=[])
     add_file(group, "--output", "export the network as a library, model.so")
 
     group = parser.add_argument_group("machine")

@@ -70,6 +70,8 @@ class NodeRunner:
             # On integers, the second would round each power down before it adds them.
             if (dtype == np.float32 and node.op_type in _SUMS) or node.op_type == "ReduceLogSumExp":
                 return self._in_float64(node, feed)
+            if dtype == np.float32 and node.op_type == "Sigmoid":  # or its tail is off by 1e-7
+                return self._in_float64(node, feed)
             if dtype.kind == "u" and node.op_type in ("ReduceL2", "ReduceMean"):  # or they overflow
                 return self._in_float64(node, feed)
             if is_float and node.op_type in _EXTREMES:

@@ -8,6 +8,8 @@ from onnx import NodeProto, TensorProto
 from tenset.frontend.nodes import initializers_of, names_read, needed_nodes
 from tenset.frontend.ports import dtype_name
 
+_MOVES = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Slice")
+
 
 def types_behind(model: onnx.ModelProto) -> dict[str, set[str]]:
     """By the value's name. What a constant was before a cast does not count: it is exact."""
@@ -29,6 +31,15 @@ def types_behind(model: onnx.ModelProto) -> dict[str, set[str]]:
             found |= in_functions
         codes |= dict.fromkeys(node.output, found)
     return {name: set(map(dtype_name, found)) for name, found in codes.items()}
+
+
+def sigmoid_outputs(model: onnx.ModelProto) -> set[str]:
+    """The values that are a Sigmoid's result, as it is or moved about."""
+    found: set[str] = set()
+    for node in model.graph.node:
+        if node.op_type == "Sigmoid" or (node.op_type in _MOVES and node.input[0] in found):
+            found.update(node.output)
+    return found
 
 
 def _code_of(tensor: TensorProto | onnx.SparseTensorProto) -> int:

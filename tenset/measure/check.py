@@ -1,5 +1,6 @@
 """Hold a network's outputs to a reference's, and say what was compared with what."""
 
+import math
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
@@ -13,7 +14,7 @@ from tenset.errors import TensetError
 from tenset.frontend.node_by_node import NodeByNode, NoReference
 from tenset.frontend.nodes import initializers_of, label_of
 from tenset.frontend.source import ModelSource
-from tenset.frontend.value_types import types_behind
+from tenset.frontend.value_types import sigmoid_outputs, types_behind
 from tenset.measure.reference import (
     TOLERANCE,
     CannotLoad,
@@ -31,6 +32,8 @@ from tenset.runtime.ports import Port
 from tenset.system.memory import trim_heap
 
 ONNX_RUNTIME = "ONNX Runtime"
+# ONNX Runtime's Sigmoid is off by about 1e-7 however small it is, so an error counts against this.
+_LEAST_SIGMOID = 5e-4
 _BLANK = "has only NaN or infinity"
 
 
@@ -80,6 +83,7 @@ class Check:
         self._input_values = input_values  # which the reference takes, and a library does not
         self.source, self._threads, self._note = source, threads, note
         self._peer: Reference | None = None
+        self._has_noted = False  # that ONNX Runtime is off, which it may be at each size
         self._has_peer, self._is_careful, self._reference = True, False, ONNX_RUNTIME
         self.inputs: dict[str, np.ndarray] = {}
         self.expected: list[np.ndarray] = []
@@ -180,6 +184,11 @@ class Check:
             self._do_without_peer(refusal)
         self._is_careful = True
 
+    def _note_once(self, text: str) -> None:
+        if not self._has_noted:
+            self._note(text)
+        self._has_noted = True
+
     def _careful(self) -> tuple[list[np.ndarray], str]:
         reference = NodeByNode(self.source.load())
         outputs, name = reference(self.feed), f"{ONNX_RUNTIME} node by node"
@@ -202,7 +211,7 @@ class Check:
                 expected, reference = self._careful()
                 second, allowed = judged(expected)
                 if second <= allowed:
-                    self._note(
+                    self._note_once(
                         f"{ONNX_RUNTIME}'s own outputs are off by {error:.2g} of the largest, as "
                         f"docs/onnx.md says that they can be. The reference is now {reference}"
                     )
@@ -221,9 +230,16 @@ class Check:
             error, types = relative_error([ours], [theirs]), {theirs.dtype.name}
             if error > tolerance_for(types).network:  # only then is the file read again
                 types |= self._types_behind.get(name, set())
+                if math.isfinite(error) and name in self._sigmoids:
+                    largest = float(np.nanmax(theirs))
+                    error *= (largest or 1) / max(largest, _LEAST_SIGMOID)
             tolerance = tolerance_for(types).network
             verdicts.append((error > tolerance, error, tolerance))
         return max(verdicts, default=(False, 0.0, 0.0))[1:]
+
+    @cached_property
+    def _sigmoids(self) -> set[str]:
+        return sigmoid_outputs(self.source.load())
 
     @cached_property
     def _types_behind(self) -> dict[str, set[str]]:

@@ -20,6 +20,7 @@ class Hints:
     deciding: Collection[str] = ()  # the inputs on whose values sizes or paths depend
     given: Mapping[str, np.ndarray] = field(default_factory=dict)  # kept where the shape fits
     past: int = 0  # the position of the first token
+    switches: Collection[str] = ()  # those of `given` that every attempt keeps
 
 
 def random_inputs(
@@ -28,8 +29,8 @@ def random_inputs(
     """The first attempt is the likeliest to suit. The ports' shapes are numbers."""
     generator, arrays = np.random.default_rng([seed, attempt]), []
     for port in ports:
-        given = hints.given.get(port.name)
-        if given is not None and given.shape == port.shape and attempt % 4 < 3:
+        given, is_kept = hints.given.get(port.name), attempt % 4 < 3 or port.name in hints.switches
+        if given is not None and given.shape == port.shape and is_kept:
             arrays.append(given)
         else:
             kinds = _kinds(port, ports, hints, generator)
@@ -78,7 +79,7 @@ def _kinds(
     flat = [*data[: size - 1], *[1] * (size - 1 - len(data)), math.prod(data[size - 1 :])]
     if re.search("len", name):
         return filled(*lengths, *(each + hints.past for each in lengths), 1, 0)
-    first = [8] if size == 1 and re.search("max|limit|count|steps", name) else []
+    first = [8 if re.search("max|limit|count|steps", name) else 3] * (size == 1)  # 1 shows little
     ends = data[-size:] if size else 0
     share = max(data[0] // max(size, 1), 1), max(data[-1] // max(size, 1), 1)
     return filled(*first, 1, np.arange(size), 2, 0, 3, ends, flat, *lengths[:1], *share, -1)

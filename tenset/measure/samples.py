@@ -73,6 +73,7 @@ class Sampler:
         added = (each.added for each in self._actions if isinstance(each, Append))
         self.roles = roles_of(axes, axes.leaders_of(*grown), axes.leaders_of(*added))
         self.switches, self.deciding = switches_of(network), deciding_buffers(network)
+        self._values_matter = bool(self.deciding.intersection(ports).difference(self.switches[0]))
         self._is_decoder = Role.PAST in self.roles.values()
         self.batches = [number for number, role in self.roles.items() if role is Role.BATCH]
 
@@ -124,7 +125,7 @@ class Sampler:
                         continue
             else:
                 if not (sample.has_empty and fallback) and accepts(inputs):
-                    if exactly or not sample.has_empty:
+                    if exactly or not (sample.has_empty and self._values_matter):
                         return sample
                     fallback = sample
             attempt += 1
@@ -148,7 +149,7 @@ class Sampler:
     ) -> list[np.ndarray]:
         shapes = zip(self.network.inputs, self.axes.shapes(sizes), strict=True)
         past = max((sizes[n] for n, role in self.roles.items() if role is Role.PAST), default=0)
-        hints = Hints(self.network.index_limits, self.deciding, given, past)
+        hints = Hints(self.network.index_limits, self.deciding, given, past, self.switches[0])
         return random_inputs([port._replace(shape=shape) for port, shape in shapes], hints, number)
 
     def _broken(self, refusal: Refused, values: Mapping[int, int]) -> list[int]:

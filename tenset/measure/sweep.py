@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -96,7 +97,7 @@ class Sweep:
         if sizes == probe.sizes and (probe.like, axes.shapes(sizes)) in self._seen:
             return
         start = time.monotonic()
-        sample = sampler.near(probe.sizes, given, self._is_taken)
+        sample = sampler.near(probe.sizes, given, partial(self._is_taken, probe.like))
         if not sample or sample.shapes != axes.shapes(probe.sizes):
             self._check_refusal(runner, probe)
         if sample and (probe.like, sample.shapes) not in self._seen:
@@ -112,14 +113,19 @@ class Sweep:
         is_cheap = max(seconds, min(self._spent, default=0)) <= allowed
         return is_cheap or seconds <= self.seconds - sum(self._spent)
 
-    def _is_taken(self, inputs: Arrays) -> bool:
-        is_safe = all(each.size for each in inputs) or not self.check.peer()
+    def _is_taken(self, like: Sample, inputs: Arrays) -> bool:
+        """An empty tensor can end ONNX Runtime's process, and small inputs can lead to one."""
+        is_safe = all(a.size >= b.size for a, b in zip(inputs, like.inputs, strict=True))
         return (is_safe or self._is_run_safely(inputs)) and self.check.takes(self._named(inputs))
 
     def _is_run_safely(self, inputs: Arrays) -> bool:
-        if self.check.source.is_large:  # there may be no room for another copy
-            return self.check.takes(self._named(inputs))
-        return self._isolated.takes(self.check.feed | self._named(inputs))
+        named = self._named(inputs)
+        if self.check.peer() and not self.check.source.is_large:
+            return self._isolated.takes(self.check.feed | named)
+        # There is no room for another copy, or no session to copy. An empty cache is usual.
+        caches = self.sampler.network.input_rooms
+        is_usual = all(x.size or (name in caches and len(x)) for name, x in named.items())
+        return is_usual and self.check.takes(named)
 
     def _check_refusal(self, runner: Runner, probe: Probe) -> None:
         """A guard may refuse only what ONNX Runtime refuses too."""

@@ -4,8 +4,9 @@ import json
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 
 from tenset.errors import TensetError
@@ -18,6 +19,7 @@ from tenset.tuning.search_loop import rows_of
 from tenset.tuning.strategy import Strategy
 
 _RESULT_COLUMNS = 8
+_LIST_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
@@ -141,9 +143,9 @@ def _tell_checks(checked: Checked, say: Callable[[str], None]) -> None:
     found = checked.run.comparison
     assert found
     if checked.sizes:
-        say(f"Checked at {'; '.join(checked.sizes)}")
+        say(f"Checked at {_listed(checked.sizes)}")
     if checked.left_out:
-        say(f"Too large to check in the time or the memory: {'; '.join(checked.left_out)}")
+        say(f"Too large to check in the time or the memory: {_listed(checked.left_out)}")
     if found.excuse:
         say(found.excuse)
     if found.error is not None:
@@ -152,6 +154,12 @@ def _tell_checks(checked: Checked, say: Callable[[str], None]) -> None:
         say(f"{outputs} match {found.reference}{',' * (',' in found.reference)} {closely}")
     if found.unchecked:
         say(found.gap)
+
+
+def _listed(sizes: Sequence[str]) -> str:
+    """In about two lines; --json has them all."""
+    shown = max(sum(end <= _LIST_CHARACTERS for end in accumulate(len(x) + 2 for x in sizes)), 1)
+    return "; ".join(sizes[:shown]) + f"; and {len(sizes) - shown} more" * (shown < len(sizes))
 
 
 def check_result_file(path: Path) -> None:

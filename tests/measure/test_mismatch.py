@@ -55,3 +55,11 @@ def test_random_numbers_of_another_distribution_are_refused(monkeypatch):
 def test_right_nodes_do_not_excuse_a_stable_network_that_is_wrong_as_a_whole():
     with pytest.raises(TensetError, match="the imported network at x=32,999 differs"):
         checked("m = MatMul(x, w) y = Abs(m)", imported="m = MatMul(x, w) y = Relu(m)")
+
+
+def test_a_sigmoids_tail_is_held_to_what_onnx_runtime_can_tell():
+    body = "d = Div(x, x) e = Constant<value_float=-17.0>() s = Mul(d, e) t = Tanh(x) u = Add(s, t)"
+    found = checked(f"{body} y = Sigmoid(u)")
+    assert not found.fails and found.reference == "ONNX Runtime"
+    with pytest.raises(TensetError, match="differs"):
+        checked(f"{body} y = Sigmoid(u)", imported=f"{body} y = Sigmoid(t)")

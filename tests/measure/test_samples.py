@@ -119,3 +119,16 @@ def test_a_fault_at_one_untuned_size_is_found():
         swept(TEXT, shapes, wrong_at_the_end)
     with pytest.raises(TensetError, match=r"reference takes ids=1,1, .* not \(too short\)"):
         swept(TEXT, shapes, refuses_one)
+
+
+def test_a_branch_that_gives_an_empty_output_keeps_its_sample():
+    body = """y = If(flag) <then_branch = a () => (float[] p) { p = Slice(x, zero, zero) },
+                            else_branch = b () => (float[] q) { q = Neg(x) }>"""
+    samples = chosen(with_constants(model_of("float[3] x, bool flag", body), zero=[0]))
+    assert [bool(each.inputs[1]) for each in samples] == [True, False]
+
+
+def test_an_empty_size_that_ends_onnx_runtimes_process_is_skipped():
+    body = "y = GRU<hidden_size=2>(x, w, r)"
+    checked = swept(model_of("float[steps, batch, 3] x", body, w=(1, 6, 3), r=(1, 6, 2)), {})
+    assert "x=1,1,3" in checked

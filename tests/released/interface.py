@@ -13,6 +13,7 @@ import onnx
 import tenset
 from tenset import cli
 from tenset.runtime.library import Library
+from tenset.runtime.state import State
 from tenset.templates.config import Config
 from tenset.templates.template import Space, TemplateFunction, TemplateTask
 from tests.released.networks import row_of_an_index
@@ -25,6 +26,7 @@ RETURNED = {
     "template()": TemplateFunction,
     "template().task()": TemplateTask,
     "load()": Library,
+    "load().state()": State,
 }
 PROTOCOLS = ("__init__", "__call__", "__len__", "__getitem__", "__iter__")
 
