@@ -104,7 +104,7 @@ def _without(site: Site, x: Tensor, axes: Axes) -> Tensor:
 
 def _reduce(reduction: Reduction, site: Site) -> Tensor:
     x, axes = site[0], site.numbers(1, "axes", ())
-    if is_open(*axes):
+    if is_open(*axes) and x.size:
         return _without(site, _over_open_axes(reduction, site.builder, x, axes), axes)
     axes = sorted({from_front(axis, x.rank) for axis in axes})
     if not axes and not site.attribute("noop_with_empty_axes", 0):
