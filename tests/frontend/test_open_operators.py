@@ -1,15 +1,18 @@
 """Operators are imported once, and held to ONNX Runtime at many sizes, shapes, axes and bounds."""
 
 from contextlib import suppress
+from functools import partial
 from itertools import permutations, product
 
 import numpy as np
 import pytest
 
 from fuzz.differential import open_faults
+from tenset.errors import TensetError
 from tenset.frontend.importer import import_network
-from tenset.frontend.interpret import Refused, interpret
+from tenset.frontend.interpret import interpret
 from tenset.frontend.onnx_runtime import open_session
+from tests.compiling import TARGETS, compiled
 
 LENGTHS = (0, 1, 2, 3, 7)
 IMAGES = [(0, 2, 4, 4), *((2, 2, h, w) for h, w in enumerate((3, 1, 7, 2, 4, 11, 1, 6, 5)))]
@@ -25,7 +28,7 @@ def floats(*numbers):
 def agrees(parse_onnx):
     """Each run lists the inputs: an array, a list of integers, or a random tensor's shape."""
 
-    def check(inputs, body, runs, opset=21, outputs="y", **weights):
+    def check(inputs, body, runs, opset=21, outputs="y", compiles=False, **weights):
         results = ", ".join(f"float[] {name}" for name in outputs.split())
         model = parse_onnx(f"({inputs}) => ({results}) {{ {body} }}", opset, **weights)
         for output in model.graph.output:
@@ -33,6 +36,7 @@ def agrees(parse_onnx):
         network, session = import_network(model, "m.onnx"), open_session(model, 1, False)
         random, compared = np.random.default_rng(0), 0
         names = [port.name for port in network.inputs]
+        ours_of = compiled(network, max(TARGETS)) if compiles else partial(interpret, network)
         for run in runs:
             arrays = [
                 random.standard_normal(x, "float32") if isinstance(x, tuple) else np.asarray(x)
@@ -41,10 +45,10 @@ def agrees(parse_onnx):
             try:
                 expected = session.run(None, dict(zip(names, arrays, strict=True)))
             except Exception:  # what ONNX Runtime refuses may run here, but must not crash
-                with suppress(Refused):
-                    interpret(network, arrays)
+                with suppress(TensetError):
+                    ours_of(arrays)
                 continue
-            for ours, theirs in zip(interpret(network, arrays), expected, strict=True):
+            for ours, theirs in zip(ours_of(arrays), expected, strict=True):
                 np.testing.assert_allclose(ours, theirs, 1e-4, 2e-5, err_msg=str(run), strict=True)
             compared += 1
         assert compared > 1
@@ -283,6 +287,20 @@ def test_ngrams_are_counted_in_rows_of_any_length(agrees, mode):
             max_skip_count = 2, ngram_counts = [0, 2], pool_int64s = [1, 2, 0, 1, 2, 2, 1, 0],
             ngram_indexes = [4, 0, 2, 1, 3], weights = [0.5, 2.0, 3.0, 4.0, 5.0]>(x)""",
         [[random.integers(3, size=shape)] for shape in MATRICES],
+    )
+
+
+def test_a_library_computes_the_same_positions(agrees):
+    """These indices go below 0, and divide by open sizes."""
+    agrees(
+        "float[n, 2, h, w] x, int64[8] p, float[4] s",
+        """a = Pad<mode = "wrap">(x, p)
+        b = AveragePool<kernel_shape = [3, 2], dilations = [2, 1], pads = [2, 1, 2, 0]>(x)
+        c, d = MaxPool<kernel_shape = [2, 2], strides = [2, 2], storage_order = 1>(x)
+        e = Resize<coordinate_transformation_mode = "align_corners">(x, "", s)""",
+        product(IMAGES[2:], [[0, 0, 9, -1, 0, 0, 1, 2]], [floats(1, 1, 0.7, 2.5)]),
+        outputs="a b c d e",
+        compiles=True,
     )
 
 

@@ -185,13 +185,6 @@ def _clipping(function: Element) -> Element:
     )
 
 
-def _dropout(site: Site) -> list[Tensor]:
-    if site.optional(2) and site.value(2, "training_mode").item():
-        raise ValueError("it is in training mode")
-    kept = site.builder.constant(1, BOOL if site.opset >= 10 else site[0].dtype)
-    return [site[0], kept.broadcast(site[0].shape)]
-
-
 def _gelu(x: Expression, approximate: str) -> Expression:
     """Neither form adds 1 to nearly -1, which would lose all of the lower tail."""
     if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
@@ -266,7 +259,6 @@ TRANSLATORS: dict[str, Translator] = {
     "Celu": _activation(_celu, alpha=1.0),
     "Clip": _clip,
     "Div": _div,
-    "Dropout": _dropout,
     "Elu": _activation(_elu, alpha=1.0),
     "Equal": _mapping(_equal),
     "Erf": _mapping(_erf),

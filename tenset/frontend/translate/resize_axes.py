@@ -103,6 +103,9 @@ def _by_sizes(site: Site, olds: Sequence[int], news: list[int]) -> tuple[list[in
         require(either(below(0, old), equal(new, 0), old == new), "it stretches an empty axis")
     scales = [*map(_ratio, news, olds)]
     if (policy := site.attribute("keep_aspect_ratio_policy", "stretch")) == "stretch":
+        has_batch = len(olds) > 3 and not site.attribute("axes", None)
+        if has_batch and site.attribute("mode", "nearest") != "nearest" and is_open(olds[0]):
+            require_equal(olds[0], news[0], "it would blend the entries of a batch")
         return news, scales
     if not is_open(*olds, *news):
         scale = (min if policy == "not_larger" else max)(s for s in scales if isinstance(s, float))
