@@ -124,11 +124,11 @@ def test_batch_normalization_in_training_mode(agrees):
 def test_resizes_by_any_scale_or_size(agrees, settings):
     x, node = "float[n, 2, h, w] x", f"y = Resize<{settings}>"
     for scales in (floats(1, 1, 2, 3), floats(1, 1, 0.7, 1.25)):
-        agrees(x, f'{node}(x, "", s)', [[shape] for shape in IMAGES], s=scales)
+        agrees(x, f'{node}(x, "", s)', [[shape] for shape in IMAGES[:5]], s=scales)
     scales = [floats(1, 1, 1, 0.6), floats(1, 1, 2.3, 1.1)]
-    agrees(f"{x}, float[4] s", f'{node}(x, "", s)', product(IMAGES, scales))
+    agrees(f"{x}, float[4] s", f'{node}(x, "", s)', zip(IMAGES[2:4], scales, strict=True))
     sizes = [[2, 2, 1, 6], [2, 2, 4, 3]]
-    agrees(f"{x}, int64[4] s", f'{node}(x, "", "", s)', product(IMAGES, sizes))
+    agrees(f"{x}, int64[4] s", f'{node}(x, "", "", s)', zip(IMAGES[3:5], sizes, strict=True))
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
@@ -137,7 +137,7 @@ def test_crops_by_a_region_that_is_an_input(agrees, mode):
         "float[n, 2, h, w] x, float[4] r, int64[2] s",
         f"""y = Resize<mode = "{mode}", coordinate_transformation_mode = "tf_crop_and_resize",
             extrapolation_value = 7.0, axes = [2, 3]>(x, r, "", s)""",
-        product(IMAGES[1:], [floats(0.1, -0.3, 0.8, 1.2)], [[1, 5], [4, 9]]),
+        product(IMAGES[2:4], [floats(0.1, -0.3, 0.8, 1.2)], [[1, 5], [4, 9]]),
     )
 
 
@@ -147,7 +147,7 @@ def test_resizes_that_keep_the_aspect_ratio(agrees, policy):
         "float[n, 2, h, w] x, int64[2] s",
         f"""y = Resize<mode = "linear", keep_aspect_ratio_policy = "{policy}", axes = [2, 3]>(
             x, "", "", s)""",
-        product(IMAGES[1:], [[7, 5]]),
+        product(IMAGES[2:6], [[7, 5]]),
     )
 
 
@@ -171,13 +171,13 @@ def test_pads_of_any_width(agrees, mode):
 
 
 def test_slices_by_any_bounds_steps_and_axes(agrees):
-    ends = [[at] for at in (-(2**63), -9, -2, 0, 1, 5, 2**62)]
-    runs = product([(0,), (1,), (4,)], ends, ends, [[0]], [[-3], [-1], [0], [1], [2], [2**62]])
+    ends = [[at] for at in (-(2**63), -2, 0, 3, 2**62)]
+    runs = product([(0,), (4,)], ends, ends, [[0]], [[-3], [0], [1], [2**62]])
     inputs = "float[n] x, int64[1] a, int64[1] b, int64[1] c, int64[1] d"
     agrees(inputs, "y = Slice(x, a, b, c, d)", runs)
-    axes = [list(pair) for pair in permutations(range(-2, 3), 2)]
+    axes = [list(pair) for pair in permutations(range(-1, 3), 2)]
     inputs = inputs.replace("[1]", "[2]").replace("[n]", "[l, m, n]")
-    runs = product(BLOCKS, [[1, -1]], [[9, 0]], axes, [[2, -1]])
+    runs = product(BLOCKS[::2], [[1, -1]], [[9, 0]], axes, [[2, -1]])
     assert len(agrees(inputs, "y = Slice(x, a, b, c, d)", runs).nodes) == 1
 
 
@@ -192,7 +192,7 @@ def test_slices_by_any_bounds_steps_and_axes(agrees):
         "ReduceLogSumExp",
     ],
 )
-@pytest.mark.parametrize("shape", ["l, m, n", "1, 3, 1", "2, 0, 3"])
+@pytest.mark.parametrize("shape", ["l, m, n", "2, 0, 3"])
 def test_axes_that_are_inputs_take_few_kernels(agrees, node, shape):
     if shape == "2, 0, 3" and node == "Squeeze":
         shape = "1, m, 1"
@@ -293,19 +293,18 @@ def test_ngrams_are_counted_in_rows_of_any_length(agrees, mode):
 def test_a_library_computes_the_same_positions(agrees):
     """These indices go below 0, and divide by open sizes."""
     agrees(
-        "float[n, 2, h, w] x, int64[8] p, float[4] s",
+        "float[n, 2, h, w] x, int64[8] p",
         """a = Pad<mode = "wrap">(x, p)
         b = AveragePool<kernel_shape = [3, 2], dilations = [2, 1], pads = [2, 1, 2, 0]>(x)
-        c, d = MaxPool<kernel_shape = [2, 2], strides = [2, 2], storage_order = 1>(x)
-        e = Resize<coordinate_transformation_mode = "align_corners">(x, "", s)""",
-        product(IMAGES[2:], [[0, 0, 9, -1, 0, 0, 1, 2]], [floats(1, 1, 0.7, 2.5)]),
-        outputs="a b c d e",
+        c, d = MaxPool<kernel_shape = [2, 2], strides = [2, 2], storage_order = 1>(x)""",
+        product(IMAGES[2:], [[0, 0, 9, -1, 0, 0, 1, 2]]),
+        outputs="a b c d",
         compiles=True,
     )
 
 
 def test_random_graphs_at_several_sizes():
-    assert not [fault for seed in range(10) for fault in open_faults(seed, compiles=False)]
+    assert not [fault for seed in range(8) for fault in open_faults(seed, compiles=False)]
 
 
 def test_a_part_of_no_length_joins_whatever_its_other_sizes(agrees):

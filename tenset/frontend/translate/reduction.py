@@ -8,7 +8,7 @@ from tenset.frontend.builder import Builder, Element
 from tenset.frontend.facts import require, require_equal
 from tenset.frontend.ports import dtype_name
 from tenset.frontend.tensor import Tensor, put
-from tenset.frontend.translate.axes import flags_by_axis, selected, viewed, without_axes
+from tenset.frontend.translate.axes import flags_by_axis, selected, without_axes
 from tenset.frontend.translate.elementwise import (
     absolute,
     add,
@@ -104,7 +104,7 @@ def _without(site: Site, x: Tensor, axes: Axes) -> Tensor:
 
 def _reduce(reduction: Reduction, site: Site) -> Tensor:
     x, axes = site[0], site.numbers(1, "axes", ())
-    if is_open(*axes) and x.size:
+    if is_open(*axes):
         return _without(site, _over_open_axes(reduction, site.builder, x, axes), axes)
     axes = sorted({from_front(axis, x.rank) for axis in axes})
     if not axes and not site.attribute("noop_with_empty_axes", 0):
@@ -117,8 +117,12 @@ def _over_open_axes(reduction: Reduction, builder: Builder, x: Tensor, axes: Axe
     flags = [either(*each) for each in flags_by_axis(axes, x.rank, may_repeat=True)]
     pairs = list(zip(flags, x.shape, strict=True))
     kept = [selected([flag], [1], size) for flag, size in pairs]
+    if not x.size:  # so either the result is empty too, or all of it is a reduction of nothing
+        return (
+            reduction(builder, builder.empty((0,), x.dtype), [0]).reshape(()).broadcast(tuple(kept))
+        )
     reduced = [selected([flag], [size], 1) for flag, size in pairs]
-    both = viewed(builder, x, kept + reduced, lambda *at: map(Index.__add__, at, at[x.rank :]))
+    both = x.view(kept + reduced, lambda *at: map(Index.__add__, at, at[x.rank :]))
     return reduction(builder, both, range(x.rank, 2 * x.rank)).reshape(kept)
 
 
