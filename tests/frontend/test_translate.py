@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -30,7 +31,8 @@ def test_the_standards_node_cases_pass():
             passed |= operators
         elif kind != "disputed" and operators <= set(TRANSLATORS):
             assert re.search(DOCUMENTED_REFUSALS, details), case.name
-    assert len(passed & set(TRANSLATORS)) > 0.85 * len(TRANSLATORS)
+    standard = {name for name in TRANSLATORS if onnx.defs.has(name)}
+    assert len(passed & standard) > 0.85 * len(standard)
 
 
 @st.composite
