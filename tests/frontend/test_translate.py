@@ -14,9 +14,7 @@ from tenset.frontend.interpret import interpret
 from tenset.frontend.translate import TRANSLATORS
 
 seeded = settings(derandomize=True, deadline=None, max_examples=120, database=None)
-DOCUMENTED_REFUSALS = (
-    "reduction is mean|uses opset|not a tensor|(float[468]\\w+|int[24]|string), and"
-)
+DOCUMENTED_REFUSALS = r"uses opset|not a tensor|(float[468]\w+|int[24]|string), and"
 
 
 def test_the_standards_node_cases_pass():
@@ -29,7 +27,7 @@ def test_the_standards_node_cases_pass():
         assert kind != "wrong", f"{case.name}: {details}"
         if kind == "right":
             passed |= operators
-        elif kind != "disputed" and operators <= set(TRANSLATORS):
+        elif kind.startswith("refused") and operators <= set(TRANSLATORS):
             assert re.search(DOCUMENTED_REFUSALS, details), case.name
     standard = {name for name in TRANSLATORS if onnx.defs.has(name)}
     assert len(passed & standard) > 0.85 * len(standard)
