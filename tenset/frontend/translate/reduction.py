@@ -1,31 +1,27 @@
-"""Reductions, softmax and normalizations, as the maps and reductions that fusion joins again."""
+"""Reductions and softmax, as the maps and reductions that fusion joins again."""
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from tenset.frontend.builder import Builder, Element
-from tenset.frontend.facts import require, require_equal
-from tenset.frontend.ports import dtype_name
+from tenset.frontend.facts import require
 from tenset.frontend.tensor import Tensor, put
 from tenset.frontend.translate.axes import flags_by_axis, selected, without_axes
 from tenset.frontend.translate.elementwise import (
     absolute,
     add,
     clamp,
-    convert,
     div,
     exp,
-    folded_scale_and_shift,
     less,
     mul,
-    scale_and_shift,
     select,
     sub,
 )
 from tenset.frontend.translate.site import Site, Translator, from_front
-from tenset.program.dtype import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
-from tenset.program.expression import Expression, all_of, apply, cast, within
+from tenset.program.dtype import BOOL, FLOAT32, FLOAT64, INT32, INT64
+from tenset.program.expression import Expression, all_of, apply, cast
 from tenset.program.index import Index
 from tenset.program.size import below, either, equal, greatest, is_open
 
@@ -62,7 +58,7 @@ def _reduction(
     return reduce
 
 
-def _mean(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
+def mean_of(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
     """In 64 bits, so that the mean of equal numbers is that number, however many they are."""
     count = greatest(math.prod(x.shape[axis] for axis in axes), 1)
     if x.dtype.is_integer and x.dtype.bits == 64:  # none is wider: sum quotients and rests apart
@@ -82,10 +78,10 @@ def _towards_zero(count: int, whole: Expression, rest: Expression) -> Expression
     return add(floor, cast(all_of(less(floor, 0), less(0, apply("mod", rest, count))), floor.dtype))
 
 
-def _mean_square(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
+def mean_square(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
     """Its terms cannot cancel, so 32 bits do."""
     count = math.prod(x.shape[axis] for axis in axes)
-    return builder.map("mean", lambda v: v / count, _REDUCTIONS["SumSquare"](builder, x, axes))
+    return builder.map("mean", lambda v: v / count, REDUCTIONS["SumSquare"](builder, x, axes))
 
 
 def _log_sum_exp(builder: Builder, x: Tensor, axes: Axes) -> Tensor:
@@ -197,121 +193,6 @@ def _hardmax(site: Site) -> Tensor:
     ).reshape(shape)
 
 
-def _deviation(site: Site, variance: Tensor) -> Tensor:
-    epsilon = site.attribute("epsilon", 1e-5)
-    return site.builder.map("deviation", lambda v: apply("sqrt", v + epsilon), variance)
-
-
-def _standardize(site: Site, x: Tensor, axes: Axes) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, the mean and the deviation."""
-    builder = site.builder
-    mean = _mean(builder, x, axes)
-    centered = builder.map("centered", sub, x, mean)
-    deviation = _deviation(site, _mean_square(builder, centered, axes))
-    return builder.map("normalized", div, centered, deviation), mean, deviation
-
-
-def _require_fit(x: Tensor, *factors: Tensor | None) -> None:
-    """They broadcast only towards `x`, which teaches more than broadcasting both ways."""
-    for factor in filter(None, factors):
-        if is_open(*x.shape, *factor.shape):
-            factor.broadcast(x.shape)
-
-
-def _require_channels(x: Tensor, *factors: Tensor) -> None:
-    for factor in factors:
-        if x.rank > 1 and factor.rank and is_open(x.shape[1], factor.shape[0]):
-            why = f"shape {list(x.shape)} does not have {factor.shape[0]} channels"
-            require_equal(x.shape[1], factor.shape[0], why)
-
-
-def _layer_norm(site: Site) -> list[Tensor]:
-    _require_fit(site[0], site[1], site.optional(2))
-    x, mean, deviation = _standardize(site, site[0], range(site.axis(-1), site[0].rank))
-    inverse = site.builder.map("reciprocal", partial(div, 1), deviation)
-    stash = DType(dtype_name(site.attribute("stash_type", 1)))
-    statistics = (convert(site.builder, each, stash) for each in (mean, inverse))
-    return [scale_and_shift(site.builder, x, site[1], site.optional(2)), *statistics]
-
-
-def _rms_norm(site: Site) -> Tensor:
-    builder, x = site.builder, site[0]
-    _require_fit(x, site[1])
-    root = _deviation(site, _mean_square(builder, x, range(site.axis(-1), x.rank)))
-    return builder.map("normalized", lambda v, r, s: mul(cast(v / r, s.dtype), s), x, root, site[1])
-
-
-def _group_norm(site: Site) -> Tensor:
-    """Instance normalization too, with a group for each channel."""
-    x = site[0]
-    groups = site.attribute("num_groups", x.shape[1])
-    if site.node.op_type == "InstanceNormalization" or site.opset >= 21:
-        _require_channels(x, site[1], site[2])
-    if not x.size:
-        return x
-    grouped = x.reshape(put(x.shape, 1, groups, x.shape[1] // groups))
-    result = _standardize(site, grouped, range(2, grouped.rank))[0]
-    scale, shift = (
-        site[n].reshape((groups, site[n].size // groups) + (1,) * (x.rank - 2)) for n in (1, 2)
-    )
-    return scale_and_shift(site.builder, result, scale, shift).reshape(x.shape)
-
-
-def _batch_norm(site: Site) -> Tensor | list[Tensor]:
-    builder, x = site.builder, site[0]
-    _require_channels(x, *site.tensors[1:])
-    gamma, beta, mean, variance = (
-        convert(builder, each, x.dtype).reshape(each.shape + (1,) * (x.rank - 1 - each.rank))
-        for each in site.tensors[1:]
-    )
-    if site.attribute("training_mode", 0):
-        return _batch_norm_in_training(site, gamma, beta)
-    scale = builder.map("scale", lambda g, d: g * (1 / d), gamma, _deviation(site, variance))
-    shift = builder.map("shift", lambda b, m, s: b - m * s, beta, mean, scale)
-    return folded_scale_and_shift(builder, x, scale, shift)
-
-
-def _batch_norm_in_training(site: Site, gamma: Tensor, beta: Tensor) -> list[Tensor]:
-    """By the batch's own mean and variance, which also move the running ones."""
-    builder, x, momentum = site.builder, site[0], site.attribute("momentum", 0.9)
-    axes = [axis for axis in range(x.rank) if axis != 1]
-    normalized, mean, _ = _standardize(site, x, axes)
-    variance = _mean_square(builder, builder.map("centered", sub, x, mean), axes)
-
-    def moved(old: Expression, new: Expression) -> Expression:
-        return add(mul(old, momentum), mul(cast(new, old.dtype), 1 - momentum))
-
-    running = (
-        builder.map("running", moved, old, new.reshape(old.shape))
-        for old, new in ((site[3], mean), (site[4], variance))
-    )
-    return [scale_and_shift(builder, normalized, gamma, beta), *running]
-
-
-def _lp_norm(site: Site) -> Tensor:
-    norm = _REDUCTIONS[f"L{site.attribute('p', 2)}"](site.builder, site[0], [site.axis(-1)])
-    return site.builder.map(
-        "normalized", lambda v, n: select(apply("eq", n, 0), 0, v / n), site[0], norm
-    )
-
-
-def _local_response_norm(site: Site) -> Tensor:
-    x, size = site[0], site.attribute("size")
-    alpha, beta, bias = (
-        site.attribute(name, default)
-        for name, default in (("alpha", 1e-4), ("beta", 0.75), ("bias", 1.0))
-    )
-
-    def neighbour(*at: Index) -> Expression:
-        c = at[1] + at[-1] - (size - 1) // 2
-        return apply("if", within([c], [x.shape[1]]), _square(x(*put(at[:-1], 1, c))), 0)
-
-    total = site.builder.compute("sum", x.shape, neighbour, x.order, (size,), kind="window")
-    return site.builder.map(
-        "lrn", lambda v, s: v / apply("pow", s * (alpha / size) + bias, beta), x, total
-    )
-
-
 def _cumulative(reducer: str, site: Site) -> Tensor:
     builder, x = site.builder, site[0]
     (axis,) = site.numbers(1, "axis", count=1)
@@ -331,34 +212,27 @@ def _cumulative(reducer: str, site: Site) -> Tensor:
     return builder.routine(f"running_{reducer}", x, axis, length).part(axis, *direction)
 
 
-_REDUCTIONS: dict[str, Reduction] = {
+REDUCTIONS: dict[str, Reduction] = {
     "L1": _reduction("sum", absolute),
     "L2": _function_of_sum("sqrt", _square),
     "LogSum": _function_of_sum("log"),
     "LogSumExp": _log_sum_exp,
     "Max": _reduction("max"),
-    "Mean": _mean,
+    "Mean": mean_of,
     "Min": _reduction("min"),
     "Prod": _reduction("prod"),
     "Sum": _reduction("sum"),
     "SumSquare": _reduction("sum", _square),
 }
 TRANSLATORS: dict[str, Translator] = {
-    **{f"Reduce{name}": partial(_reduce, reduction) for name, reduction in _REDUCTIONS.items()},
+    **{f"Reduce{name}": partial(_reduce, reduction) for name, reduction in REDUCTIONS.items()},
     "ArgMax": partial(_arg, "max"),
     "ArgMin": partial(_arg, "min"),
-    "BatchNormalization": _batch_norm,
     "CumProd": partial(_cumulative, "prod"),
     "CumSum": partial(_cumulative, "sum"),
-    "GlobalAveragePool": partial(_global_pool, _mean),
-    "GlobalMaxPool": partial(_global_pool, _REDUCTIONS["Max"]),
-    "GroupNormalization": _group_norm,
+    "GlobalAveragePool": partial(_global_pool, mean_of),
+    "GlobalMaxPool": partial(_global_pool, REDUCTIONS["Max"]),
     "Hardmax": _hardmax,
-    "InstanceNormalization": _group_norm,
-    "LayerNormalization": _layer_norm,
     "LogSoftmax": _log_softmax,
-    "LpNormalization": _lp_norm,
-    "LRN": _local_response_norm,
-    "RMSNormalization": _rms_norm,
     "Softmax": _softmax,
 }
