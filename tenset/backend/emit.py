@@ -41,7 +41,7 @@ class Emitter:
         """`typical` gives an open size's likely value. Sums that are then short are written as
         such, and `condition` says where that holds."""
         self._typical, self.condition = typical, 1
-        self._is_open = any(stage.symbols for stage in nest.graph.stages)
+        self.is_open = any(stage.symbols for stage in nest.graph.stages)
         self._settled: dict[Guard, bool] = {}  # inside a tile's test: whether it shows them to hold
         self._nest, self._machine = nest, machine_of(target, 1)
         self.buffers: dict[str, Buffer] = plan_buffers(nest)
@@ -53,10 +53,10 @@ class Emitter:
 
     def function(self, symbol: str) -> Any:
         """`int32 symbol(void *argument, ..., void *scratch)`, and last any `int64 *parameters`"""
-        names = [*self._nest.graph.arguments, "scratch", *["the parameters"] * self._is_open]
+        names = [*self._nest.graph.arguments, "scratch", *["the parameters"] * self.is_open]
         pointers = {name: tirx.Var(f"pointer{n}", "handle") for n, name in enumerate(names)}
         first, body, parameters = list[Any](), list[Any](), self._values.parameters
-        if self._is_open:
+        if self.is_open:
             address = as_address(pointers["the parameters"])
             parameters.array = view("parameters", "int64", LARGEST, address, first)
         for number, (name, buffer) in enumerate(self.buffers.items()):
@@ -112,7 +112,7 @@ class Emitter:
 
     def _tile(self, work: Work, depth: int, fixed: Fixed) -> list[Any]:
         """Once whole and once at the edge, if a tile starts here; see edges.py."""
-        edges = edges_of(work, depth, self._settled.keys()) if self._is_open else {}
+        edges = edges_of(work, depth, self._settled.keys()) if self.is_open else {}
 
         def written(is_whole: bool) -> list[Any]:
             outer, self._settled = self._settled, self._settled | dict.fromkeys(edges, is_whole)

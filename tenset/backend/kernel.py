@@ -53,7 +53,7 @@ def _compiled(
     emitter: Emitter, graph: ComputeGraph, identity: str, target: Target
 ) -> CompiledKernel:
     symbol = "kernel_" + hashlib.sha256(f"{graph.digest} {identity}".encode()).hexdigest()[:16]
-    module = generate_code(emitter.function(symbol), symbol, target)
+    module = generate_code(emitter.function(symbol), symbol, target, emitter.is_open)
     # In memory: LLVM ends the process if a disk is full, and TVM takes only UTF-8 paths.
     with os.fdopen(os.memfd_create("kernel"), "rb") as file:
         module.write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
@@ -84,7 +84,11 @@ def graph_for(graph: ComputeGraph, target: Target) -> ComputeGraph:
     return replace(graph, stages=tuple(stages))
 
 
-def generate_code(function: Any, symbol: str, target: Target) -> Any:
-    options = tvm.target.Target(tvm_target(target) | {"fast-math-contract": True, "opt-level": 2})
+def generate_code(function: Any, symbol: str, target: Target, is_open: bool = False) -> Any:
+    """LLVM 22 gathers the tests of a tile's rows into a vector, and may then read their signs from
+    the wrong register. A fixed kernel is checked alone and would be dropped; an open one is not."""
+    settings = {"fast-math-contract": True, "opt-level": 2}
+    careful = {"cl-opt": ["-slp-threshold:int=9999"]} if is_open else {}
+    options = tvm.target.Target(tvm_target(target) | settings | careful)
     module = tvm.IRModule({symbol: function.with_attr("target", options)})
     return tvm.target.codegen.build_module(tirx.transform.LowerIntrin()(module), options)

@@ -64,9 +64,9 @@ _ON_INTEGERS: Mapping[str, Callable[..., int]] = {
 def size_values(stage: Stage, contents: Contents) -> tuple[Ratio, ...] | None:
     """None unless they all follow from sizes and constants."""
     assert stage.body
-    if is_open(stage.iterations) or stage.iterations > MOST_ELEMENTS or stage.routine:
-        return None
     axes = stage.axes + stage.reduce_axes
+    if is_open(*(a.extent for a in axes)) or stage.iterations > MOST_ELEMENTS or stage.routine:
+        return None
     try:
         terms = [
             _value(rewrite(stage.body, dict(zip(axes, map(Index, at), strict=True))), contents)

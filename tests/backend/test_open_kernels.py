@@ -11,13 +11,16 @@ import pytest
 from tenset.backend.kernel import compile_open
 from tenset.backend.targets import host_target
 from tenset.frontend.importer import import_network
-from tenset.frontend.interpret import Interpreter
+from tenset.frontend.interpret import Interpreter, Visit
 from tenset.measure.jit import load_kernel
 from tenset.measure.reference import relative_error
+from tenset.program.evaluate import evaluate
+from tenset.program.expression import apply, within
+from tenset.program.graph import ComputeGraph, compute, placeholder
 from tenset.program.machine import machine_of
 from tenset.program.open_graph import at_sizes
 from tenset.program.operators.variants import variants_of
-from tenset.program.size import value_of
+from tenset.program.size import Symbol, size_of, value_of
 from tenset.program.task import DIRECT, Task
 from tenset.search.space import Space
 
@@ -118,3 +121,25 @@ def check_programs(name, seed, count):
 @pytest.mark.parametrize("name", CASES)
 def test_a_program_is_right_at_other_sizes_and_touches_nothing_past_its_tensors(name):
     check_programs(name, seed=0, count=2)
+
+
+def test_the_tests_of_many_padded_rows_are_not_lost_in_a_vector():
+    """With AVX-512, LLVM 22 once read rows 8 and 9 of this tile as padding."""
+    length = 8 * size_of(Symbol(1, "n1", 1))
+    shape = size_of(Symbol(0, "n0")), length, 128
+    x, w = placeholder("x", shape), placeholder("w", (128, 128, 5), is_weight=True)
+    pad = compute(
+        "pad",
+        (shape[0], length + 8, 128),
+        lambda n, i, c: apply("if", within([i - 4], [length]), x(n, i - 4, c), 0),
+    )
+    y = compute("y", shape, lambda n, i, f, k, c: pad(n, i + k * 2, c) * w(f, c, k), over=(5, 128))
+    graph = ComputeGraph.of([x, w, pad, y], ["x", "w", "y"])
+    rows, fixed = variants_of(graph)["rows"], at_sizes(graph, (1, 5))
+    space = Space(Task("", {DIRECT: at_sizes(rows, (1, 64))}), machine_of(host_target(), 2), 0)
+    choices = {"tile": (16, 16), "pad.place": "inline", "unroll": (0, 4), "row_block": 1}
+    steps = space.sample(choices, is_near=True).program.steps
+    arrays = [np.random.default_rng(0).random(each.shape, np.float32) for each in fixed.inputs]
+    visit = Visit(None, (1, 5), fixed, arrays, evaluate(fixed, arrays))
+    version = compile_open(rows, steps, host_target(), 2, (1, 64))
+    assert relative_error([run(version, visit)], [visit.result]) < 1e-5
