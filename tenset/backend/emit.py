@@ -8,6 +8,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
+from tenset.backend.across import across_lanes
 from tenset.backend.allocation import allocated, freed
 from tenset.backend.edges import edges_of
 from tenset.backend.flow import Fixed, Flow
@@ -148,6 +149,8 @@ class Emitter:
 
     def _reduction(self, work: Work, start: Work, depth: int, fixed: Fixed) -> list[Any]:
         """From its first reduction loop inwards."""
+        if whole := across_lanes(self._flow, work, depth, fixed, self._machine.lanes):
+            return whole
         body, rest = self._beside(work, fixed, start), replace(work, start=None)
         if not (long_sum := long_sum_of(work, self._is_short)):
             return body + self._loop(rest, depth, fixed)

@@ -250,7 +250,12 @@ class Values:
         parts = [self.value(operand, lane) for operand in operands]
         if lane and any(map(is_vector, parts)):
             parts = [_spread(part, lane) for part in parts]
-        return EMITTERS[name](Use(operation.dtype, operands, self.keep, self._halves), *parts)
+        return self.emitted(operation, parts)
+
+    def emitted(self, operation: Operation, parts: Sequence[Any]) -> Any:
+        """The operation on TIR values, which stand for its operands."""
+        use = Use(operation.dtype, ordered_operands(operation), self.keep, self._halves)
+        return EMITTERS[operation.name](use, *parts)
 
     def _one_side(self, condition: Any, sides: Sequence[Expression], lane: Variable | None) -> Any:
         """What a side declares runs only with it, as it may read past the end of a tensor."""

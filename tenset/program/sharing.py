@@ -13,6 +13,8 @@ from tenset.program.plan import Fuse, Iterator, Plan, Split
 from tenset.program.size import ceil_divide, is_open, least
 from tenset.program.steps import Annotation
 
+_LEAST_ROWS = 128  # in a block, over which reading a weight again costs little
+
 
 class Usage(NamedTuple):
     """How a kernel with open sizes is expected to run."""
@@ -38,6 +40,11 @@ def even_blocks(plan: Plan, extents: Mapping[Iterator, int], usage: Usage) -> di
         and split.length_is_inner
         and split.length > 1
     }
+    tiles = {each.outer: each.length for each in plan.relations if isinstance(each, Split)}
+    for split in counts:
+        if usage.typical(counts[split]) == 1 and split.whole in tiles:  # it was not cut at all
+            length = max(split.length, _LEAST_ROWS // tiles[split.whole])
+            counts[split] = ceil_divide(extents[split.whole], length)
     fixed = math.prod(extents[loop] for loop in jobs if not is_open(extents[loop]))
     others = [extents[loop] for loop in jobs if all(loop is not each.outer for each in counts)]
     multiple = usage.cores // math.gcd(usage.cores, fixed)

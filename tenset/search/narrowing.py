@@ -1,6 +1,6 @@
 """Limits on a sketch's choices, for programs that must also serve other sizes than their own."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from tenset.backend.storage import layout_in, plan_buffers
@@ -9,6 +9,21 @@ from tenset.program.nest import loop_nest
 from tenset.program.operators.contraction import contraction_of
 from tenset.program.steps import Steps
 from tenset.program.task import Task
+
+
+def _is_shared_evenly(block: int, tiles: int, cores: int) -> bool:
+    blocks = -(-tiles // block)
+    return blocks % cores == 0 or blocks >= 4 * cores
+
+
+# With few rows, the threads must share out the columns, and each panel must meet all rows while it
+# is in the cache. With many, blocks of rows must come first. These choices do both.
+_WIDE: dict[str, Callable[[Any, Any, int], bool]] = {
+    "column_block": _is_shared_evenly,
+    "row_block": lambda block, tiles, cores: block == tiles,
+    "columns_first": lambda option, *_: not option,
+    "by_columns": lambda option, *_: option,
+}
 
 
 class Panels(NamedTuple):
@@ -54,9 +69,8 @@ class Narrowing:
     def _allows(self, name: str, option: Any, options: Sequence[Any]) -> bool:
         if name.endswith("parallel"):  # the library leaves the threads out where a call is small
             return option or not self._is_open
-        if name == "column_block" and self._has_wide_weights:  # there may be one row of tiles
-            blocks = -(-max(options) // option)
-            return blocks % self._cores == 0 or blocks >= 4 * self._cores
+        if self._has_wide_weights and name in _WIDE:
+            return _WIDE[name](option, max(options), self._cores)
         if name == "sketch" and self._panels:
             return _recipes(self._task.variants[option[0]]) == self._panels.recipes
         return name != "tile" or not self._panels or option[1] == self._panels.width
