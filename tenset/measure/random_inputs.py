@@ -59,6 +59,8 @@ def _kinds(
             return filled(generator.integers(0, min(limit, 256), size))
         if is_setting and port.name in hints.deciding:
             return filled(1.0, 0.5, 2.0, 5.0, 0.0)
+        if port.name in hints.deciding and len(port.shape) < 3:  # such as a speaker's embedding
+            return [*filled(dtype.from_storage(usual) / 10), usual, *filled(1.0)]
         positive = np.tanh(abs(dtype.from_storage(usual)))
         return [*filled(1.0) * ("mask" in name), usual, *filled(positive)]
     if dtype is BOOL or dtype not in (INT32, INT64):

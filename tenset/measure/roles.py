@@ -68,7 +68,7 @@ def _role_of(group: list[Axis]) -> Role:
         return Role.BATCH
     if "past" in labels and "enc" not in labels:
         return Role.PAST
-    if re.search("seq|len|time|frame|token|sample", labels):
+    if re.search("seq|len|time|frame|step|token|sample", labels):
         return Role.LENGTH
     if any(map(_is_side, group)):
         return Role.SIDE

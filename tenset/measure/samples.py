@@ -39,6 +39,7 @@ MOST_ELEMENTS = 1 << 28  # of any tensor, past which random values are taken to 
 _MOST_CALLS = 200_000
 _ATTEMPTS, _FEW_ATTEMPTS = 100, 3
 _MOST_MENDS = 40
+_FEWEST_ROWS = 4
 _CONTRAST = 2.5  # samples whose work differs by less are alike
 
 
@@ -101,11 +102,16 @@ class Sampler:
         )
 
     def near(
-        self, wanted: Sizes, given: Mapping[str, np.ndarray], exactly: Accepts | None = None
+        self,
+        wanted: Sizes,
+        given: Mapping[str, np.ndarray],
+        exactly: Accepts | None = None,
+        most_work: float = math.inf,
     ) -> Sample | None:
         """At round sizes near these that the guards on its path allow, with what fits of `given`.
 
-        With `exactly`, which takes the place of `accepts`, the sizes are the very nearest.
+        With `exactly`, which takes the place of `accepts`, the sizes are the very nearest. A sample
+        that its data swell past `most_work` comes back at once, and `accepts` has not seen it.
         """
         conditions, accepts = list(self.conditions), exactly or self._accepts
         sizes = self.axes.nearest(wanted, conditions, self.batches, bool(exactly))
@@ -124,6 +130,8 @@ class Sampler:
                         conditions, sizes = more, mended
                         continue
             else:
+                if self._is_swollen(sample, most_work):
+                    return sample
                 if not (sample.has_empty and fallback) and accepts(inputs):
                     if exactly or not (sample.has_empty and self._values_matter):
                         return sample
@@ -204,7 +212,7 @@ class Sampler:
         main, other = usual_sizes(self.roles, {n: self._stride(n) for n in lengths}, is_stream)
         if not self._is_decoder:
             main |= {n: 4 for n in self.batches if self.axes.bounds_of(n)[1] < LARGEST}
-            main = self._moderated(self.in_ranges(main), _MODERATE_WORK)
+            main = self._moderated(self.in_ranges(main))
             other = {number: min(size, max(main[number] // 2, 1)) for number, size in other.items()}
         return [self.in_ranges(main), self.in_ranges(other)]
 
@@ -212,10 +220,10 @@ class Sampler:
         ends = {number: self.axes.bounds_of(number) for number in sizes}
         return {n: min(max(size, ends[n][0]), ends[n][1]) for n, size in sizes.items()}
 
-    def _moderated(self, sizes: Sizes, most_work: float) -> Sizes:
+    def _moderated(self, sizes: Sizes) -> Sizes:
         def is_large() -> bool:
             elements = max(map(math.prod, self.axes.shapes(sizes)), default=0)
-            return elements > _MODERATE_ELEMENTS or self.work_at(sizes) > most_work
+            return elements > _MODERATE_ELEMENTS or self.work_at(sizes) > _MODERATE_WORK
 
         while is_large() and max(sizes.values(), default=0) > 32:
             sizes = {n: size if size <= 32 else size * 3 // 64 * 16 for n, size in sizes.items()}
@@ -231,7 +239,9 @@ class Sampler:
         found: list[Sample] = []
         for at, (sizes, side) in enumerate(plans):
             if (sizes, side) not in plans[:at]:
-                sample = self._moderate_near(sizes, {**given, **side})
+                sample = self._moderate_near(
+                    sizes, {**given, **side}, _MODERATE_WORK / (1 if sizes is main else 4)
+                )
                 if sample and (self._is_decoder or not any(_is_like(sample, x) for x in found)):
                     found.append(sample)
         is_alone = found and not any(each.path == found[0].path for each in found[1:])
@@ -242,15 +252,19 @@ class Sampler:
             found += [sample] if sample and sample.shapes != found[0].shapes else []
         return found[:MOST_SAMPLES]
 
-    def _moderate_near(self, sizes: Sizes, given: Mapping[str, np.ndarray]) -> Sample | None:
+    def _moderate_near(
+        self, sizes: Sizes, given: Mapping[str, np.ndarray], most_work: float
+    ) -> Sample | None:
         """Work that depends on the data, such as a vocoder's, shows only in a run."""
-        sample = self.near(sizes, given)
-        if sample and sample.work > 2 * max(
-            _MODERATE_WORK, self.work_at(self.axes.sizes_in(sample.shapes))
-        ):
-            smaller = self._moderated(sizes, self.work_at(sizes) * _MODERATE_WORK / sample.work)
-            return self.near(self.in_ranges(smaller), given) or sample
-        return sample
+        sample = self.near(sizes, given, most_work=most_work)
+        if not (sample and self._is_swollen(sample, most_work)):
+            return sample
+        share = most_work / sample.work
+        smaller = {n: min(size, max(int(size * share), _FEWEST_ROWS)) for n, size in sizes.items()}
+        return self.near(self.in_ranges(smaller), given) or self.near(sizes, given)
+
+    def _is_swollen(self, sample: Sample, most_work: float) -> bool:
+        return sample.work > 2 * max(most_work, self.work_at(self.axes.sizes_in(sample.shapes)))
 
     def spanning(self, examples: Sequence[Sample]) -> list[Sample]:
         """The first example and those least like it, and random inputs for what they all miss."""

@@ -33,6 +33,7 @@ class Sweep:
     comparisons: list[Comparison] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)  # each as `describe` has it
     left_out: list[str] = field(default_factory=list)  # promised sizes that cost too much
+    refused: list[str] = field(default_factory=list)  # though ONNX Runtime takes them
     _seen: list[tuple[Sample, list[tuple[int, ...]]]] = field(default_factory=list)
     _seconds_per_work: float = 0
     _spent: list[float] = field(default_factory=list)  # the seconds of each untuned size
@@ -128,7 +129,8 @@ class Sweep:
         return is_usual and self.check.takes(named)
 
     def _check_refusal(self, runner: Runner, probe: Probe) -> None:
-        """A guard may refuse only what ONNX Runtime refuses too."""
+        """A guard may refuse only what ONNX Runtime refuses too. docs/onnx.md lists exceptions,
+        all at empty or broadcast sizes, so those are reported and do not stop the export."""
         sampler, axes = self.sampler, self.sampler.axes
         if axes.nearest(probe.sizes, (), (), True) != probe.sizes or not self.check.peer():
             return
@@ -139,4 +141,7 @@ class Sweep:
             runner.run(inputs)
         except TensetError as refusal:
             if self._is_run_safely(inputs):
-                raise self._refused(inputs, refusal) from None
+                is_broadcast = len(probe.sizes) > len(axes.leaders)
+                if all(each.size for each in inputs) and not is_broadcast:
+                    raise self._refused(inputs, refusal) from None
+                self.refused.append(sampler.describe(probe.sizes))

@@ -25,6 +25,7 @@ class Checked:
     run: NetworkRun
     sizes: Sequence[str] = ()  # at which an open network was checked
     left_out: Sequence[str] = ()  # that would have cost too much
+    refused: Sequence[str] = ()  # empty or broadcast ones, which ONNX Runtime takes
 
 
 def check_phase(built: Built, device: Device, started: float) -> Checked:
@@ -56,7 +57,9 @@ def check_phase(built: Built, device: Device, started: float) -> Checked:
     before = partial(sweep.run, samples=imported.samples, examples=imported.examples)
     run = device.run_network(replace(job, before=before))
     sizes = [*filter(None, dict.fromkeys(sweep.checked))]
-    return Checked(built.chosen, _with_worst(run, sweep.comparisons), sizes, sweep.left_out)
+    return Checked(
+        built.chosen, _with_worst(run, sweep.comparisons), sizes, sweep.left_out, sweep.refused
+    )
 
 
 def _with_worst(run: NetworkRun, others: Sequence[Comparison]) -> NetworkRun:

@@ -146,6 +146,11 @@ def _tell_checks(checked: Checked, say: Callable[[str], None]) -> None:
         say(f"Checked at {_listed(checked.sizes)}")
     if checked.left_out:
         say(f"Too large to check in the time or the memory: {_listed(checked.left_out)}")
+    if checked.refused:
+        say(
+            f"The library refuses {_listed(checked.refused)}, which ONNX Runtime takes; "
+            "docs/onnx.md lists the guards that are stricter"
+        )
     if found.excuse:
         say(found.excuse)
     if found.error is not None:

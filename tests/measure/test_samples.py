@@ -96,11 +96,11 @@ def swept(model, shapes, spoil=lambda inputs, outputs: outputs):
     network = sampler.network
     sweep = Sweep(sampler, check, lambda y, _: check_outputs(check, network, y, "it"), 60)
     sweep.run(Runner(lambda x: spoil(x, interpret(network, x)), "it"), sampler.chosen({}), [])
-    return sweep.checked
+    return sweep
 
 
 def test_the_check_covers_one_primes_ends_empty_tensors_and_broadcasts():
-    checked = swept(TEXT, {"ids": (range(9), range(1, 301))})
+    checked = swept(TEXT, {"ids": (range(9), range(1, 301))}).checked
     wanted = {"ids=1,1", "ids=3,11", "ids=0,1", "ids=8,300", "ids=0,7", "ids=2,7 mask=1,7"}
     assert wanted <= set(checked)
 
@@ -130,5 +130,12 @@ def test_a_branch_that_gives_an_empty_output_keeps_its_sample():
 
 def test_an_empty_size_that_ends_onnx_runtimes_process_is_skipped():
     body = "y = GRU<hidden_size=2>(x, w, r)"
-    checked = swept(model_of("float[steps, batch, 3] x", body, w=(1, 6, 3), r=(1, 6, 2)), {})
-    assert "x=1,1,3" in checked
+    model = model_of("float[2, batch, 3] x", body, w=(1, 6, 3), r=(1, 6, 2))
+    assert {"x=2,1,3", "x=2,3,3"} <= set(swept(model, {"x": (2, range(4), 3)}).checked)
+
+
+def test_a_guard_that_is_known_to_be_stricter_is_reported_and_stops_nothing():
+    inputs = "float[batch, 2] x, float[batch, 2] z"
+    body = """a = Add(x, z) s = Shape<end=1>(x) to = Concat<axis=0>(s, rest) y = Reshape(a, to)"""
+    sweep = swept(with_constants(model_of(inputs, body), rest=[-1, 2]), {})
+    assert sweep.refused == ["x=1,2 z=2,2"] and "x=3,2" in sweep.checked
