@@ -1,6 +1,7 @@
 """A program to an object file, through TVM's LLVM code generator."""
 
 import hashlib
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,14 +16,18 @@ from tenset.backend.emit import Emitter
 from tenset.backend.executable import Kernel
 from tenset.backend.family import Version
 from tenset.backend.targets import converts_float16, tvm_target
+from tenset.errors import ProgramError
 from tenset.program.dtype import FLOAT32, DType
 from tenset.program.expression import Expression, Load, rewrite
 from tenset.program.graph import ComputeGraph
-from tenset.program.nest import loop_nest
+from tenset.program.nest import LoopNest, loop_nest
+from tenset.program.open_graph import at_sizes
 from tenset.program.sharing import Usage
 from tenset.program.size import magnitude, value_of
 from tenset.program.steps import Steps
 from tenset.program.target import Target
+
+_MOST_EXCESS = 2  # times the iterations that a program has where it was tuned
 
 
 def compile_kernel(graph: ComputeGraph, steps: Steps, target: Target) -> CompiledKernel:
@@ -43,10 +48,24 @@ def compile_open(
     graph = graph_for(graph, target)
     typical = partial(value_of, values=dict(enumerate(example))) if example else magnitude
     nest = loop_nest(graph, steps, Usage(cores, typical))
+    if example and not is_general:
+        tuned = loop_nest(at_sizes(graph, example), steps)
+        if typical(_iterations(nest)) > _MOST_EXCESS * _iterations(tuned):
+            raise ProgramError("with open sizes it would compute some stages many times over")
     emitter = Emitter(nest, target, typical if example and not is_general else None)
     bounds = sorted({symbol.key for stage in graph.stages for symbol in stage.symbols})
     compiled = _compiled(emitter, graph, f"{steps} {bounds} {cores} {example} {is_general}", target)
     return Version(compiled, emitter.condition)
+
+
+def _iterations(nest: LoopNest) -> int:
+    """An element that is stored counts for four terms of a sum."""
+    return sum(
+        math.prod(loop.extent for loop in each.outer_loops + each.loops)
+        * (1 if each.stage.reduce_axes else 4)
+        for each in nest.statements
+        if each.value
+    )
 
 
 def _compiled(

@@ -19,7 +19,7 @@ SUFFIX = ".tasks"
 _FORMAT, _VERSION = "tenset tasks", 1
 # Goes up when a release changes the graphs that it makes of a network. Logs of earlier importers
 # are then matched to the new tasks by their shapes; see tuning/inheritance.py.
-IMPORTER = 2
+IMPORTER = 3
 # What building a graph from damaged JSON raises.
 DAMAGE = (LookupError, TypeError, ValueError, ArithmeticError, RecursionError)
 _MAX_BYTES = 256 << 20

@@ -10,6 +10,7 @@ import pytest
 
 from tenset.backend.kernel import compile_open
 from tenset.backend.targets import host_target
+from tenset.errors import ProgramError
 from tenset.frontend.importer import import_network
 from tenset.frontend.interpret import Interpreter, Visit
 from tenset.measure.jit import load_kernel
@@ -111,7 +112,10 @@ def check_programs(name, seed, count):
             task = Task(name, {DIRECT: at_sizes(variants[variant], example)})
             steps = Space(task, machine_of(target, 2), generator.random()).sample().program.steps
             is_general = generator.random() < 0.5
-            version = compile_open(variants[variant], steps, target, 2, example, is_general)
+            try:
+                version = compile_open(variants[variant], steps, target, 2, example, is_general)
+            except ProgramError:  # it is wasteful, and must be right all the same
+                version = compile_open(variants[variant], steps, target, 2, example, True)
             for visit in visits:
                 if value_of(version.condition, dict(enumerate(visit.sizes))):
                     error = relative_error([run(version, visit)], [visit.result])
@@ -133,13 +137,18 @@ def test_the_tests_of_many_padded_rows_are_not_lost_in_a_vector():
         (shape[0], length + 8, 128),
         lambda n, i, c: apply("if", within([i - 4], [length]), x(n, i - 4, c), 0),
     )
-    y = compute("y", shape, lambda n, i, f, k, c: pad(n, i + k * 2, c) * w(f, c, k), over=(5, 128))
+    y = compute(
+        "y",
+        (shape[0] * length, 128),
+        lambda row, f, k, c: pad(row // length, row % length + k * 2, c) * w(f, c, k),
+        over=(5, 128),
+    )
     graph = ComputeGraph.of([x, w, pad, y], ["x", "w", "y"])
-    rows, fixed = variants_of(graph)["rows"], at_sizes(graph, (1, 5))
-    space = Space(Task("", {DIRECT: at_sizes(rows, (1, 64))}), machine_of(host_target(), 2), 0)
+    fixed = at_sizes(graph, (1, 5))
+    space = Space(Task("", {DIRECT: at_sizes(graph, (1, 64))}), machine_of(host_target(), 2), 0)
     choices = {"tile": (16, 16), "pad.place": "inline", "unroll": (0, 4), "row_block": 1}
     steps = space.sample(choices, is_near=True).program.steps
     arrays = [np.random.default_rng(0).random(each.shape, np.float32) for each in fixed.inputs]
     visit = Visit(None, (1, 5), fixed, arrays, evaluate(fixed, arrays))
-    version = compile_open(rows, steps, host_target(), 2, (1, 64))
+    version = compile_open(graph, steps, host_target(), 2, (1, 64))
     assert relative_error([run(version, visit)], [visit.result]) < 1e-5

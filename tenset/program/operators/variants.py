@@ -9,6 +9,7 @@ from tenset.program.index import Index, Variable, flatten, unflatten
 from tenset.program.operators.contraction import Contraction, contraction_of, epilogue_of
 from tenset.program.operators.recognise import describe
 from tenset.program.operators.winograd import winograd_variants
+from tenset.program.size import is_open
 from tenset.program.task import DIRECT, Task
 
 
@@ -35,6 +36,12 @@ def _merged_rows(graph: ComputeGraph, contraction: Contraction) -> dict[str, Com
     first = len(axes) - 1
     while first and axes[first - 1] in contraction.row_axes:
         first -= 1
+    data = contraction.first
+    is_pointwise = data.indices[:-1] == tuple(map(Index.of, axes[:-1])) and (
+        graph.by_name[data.tensor].shape[:-1] == contraction.stage.shape[:-1]
+    )
+    if is_open(axes[first].extent) and not (first or is_pointwise):
+        first = 1  # a tile might span two images, so any block would need all of the padded one
     if contraction.is_depthwise or sum(axis.extent != 1 for axis in axes[first:-1]) < 2:
         return {}
     stages = dict(graph.by_name)
