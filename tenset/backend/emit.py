@@ -24,7 +24,6 @@ from tenset.errors import ProgramError
 from tenset.program.expression import (
     Constant,
 )
-from tenset.program.graph import LONG_SUM
 from tenset.program.index import Index, Variable, unflatten
 from tenset.program.machine import machine_of
 from tenset.program.nest import Loop, LoopNest
@@ -124,11 +123,11 @@ class Emitter:
         tests = list(dict.fromkeys(edges.values()))
         return self._flow.guarded(tests, fixed, partial(written, True), partial(written, False))
 
-    def _is_short(self, terms: int) -> bool:
-        if self._typical and is_open(terms) and self._typical(terms) <= LONG_SUM:
-            self.condition *= at_most(terms, LONG_SUM)
+    def _stays_within(self, terms: int, limit: int) -> bool:
+        if self._typical and is_open(terms) and self._typical(terms) <= limit:
+            self.condition *= at_most(terms, limit)
             return True
-        return is_at_most(terms, LONG_SUM)
+        return is_at_most(terms, limit)
 
     def _level(self, work: Work, depth: int, fixed: Fixed) -> list[Any]:
         body: list[Any] = []
@@ -152,7 +151,7 @@ class Emitter:
         if whole := across_lanes(self._flow, work, depth, fixed, self._machine.lanes):
             return whole
         body, rest = self._beside(work, fixed, start), replace(work, start=None)
-        if not (long_sum := long_sum_of(work, self._is_short)):
+        if not (long_sum := long_sum_of(work, self._stays_within)):
             return body + self._loop(rest, depth, fixed)
         totals = long_sum.start.tensor
         self.buffers[totals], self._long_sums[work.tensor] = long_sum.totals, long_sum

@@ -18,6 +18,7 @@ from tenset.backend.storage import Buffer
 from tenset.backend.work import Work
 from tenset.program.dtype import FLOAT32, FLOAT64
 from tenset.program.expression import Constant, Expression, Load, apply, cast
+from tenset.program.graph import LONG_SUM
 from tenset.program.index import Index, flatten
 from tenset.program.nest import Loop
 from tenset.program.size import bounds, is_at_most, is_below
@@ -35,13 +36,14 @@ class LongSum(NamedTuple):
     finish: Work  # after the first reduction loop
 
 
-def long_sum_of(work: Work, is_short: Callable[[int], bool]) -> LongSum | None:
-    """`is_short` says whether so many terms are at most `LONG_SUM`."""
+def long_sum_of(work: Work, stays_within: Callable[[int, int], bool]) -> LongSum | None:
+    """`stays_within` says whether a count, which may be open, can be taken not to pass a limit."""
     stage, loops, start = work.statement.stage, work.loops, work.start
     terms = [
         math.prod(each.extent for each in loops[at:] if each.reduces) for at in range(len(loops))
     ]
-    if not start or (stage.reducer, stage.dtype) != ("sum", FLOAT32) or is_short(terms[0]):
+    is_sum = (stage.reducer, stage.dtype) == ("sum", FLOAT32)
+    if not (start and is_sum) or stays_within(terms[0], LONG_SUM):
         return None
     depth = max(at for at, count in enumerate(terms) if not is_at_most(count, _SHORT_SUM))
     period = max(_SHORT_SUM // bounds((*terms, 1)[depth + 1])[1], 1)
