@@ -18,12 +18,19 @@ _OPEN_BYTES = (
 _SKEW_BYTES = 17 * ALIGNMENT  # so that they do not all start in the same sets of the cache
 
 
-def allocated(name: str, values: Values) -> list[Any]:
-    """The statements that give a stage its memory, unless it is at the root."""
+def allocated(name: str, values: Values, is_partial: bool = False) -> list[Any]:
+    """The statements that give a stage its memory, unless it is at the root.
+
+    A tile that is only partly written is cleared first. Else LLVM would keep the rest in registers
+    from one tile to the next, and the whole tiles between would spill.
+    """
     buffer, body = values.buffers[name], list[Any]()
     if buffer.home == "stack" and buffer.is_fixed and buffer.nbytes <= _SMALL_BYTES:
         values.tensors[name] = flat_buffer("local", buffer.dtype, buffer.size)
-        return [tirx.AllocBuffer(values.tensors[name])]
+        nbytes, zero = integer(buffer.size * buffer.dtype.itemsize), tirx.const(0, "uint8")
+        arguments = values.tensors[name].data, zero, nbytes, tirx.const(False)
+        clear = tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.memset", *arguments))
+        return [tirx.AllocBuffer(values.tensors[name]), *[clear] * is_partial]
     if buffer.home == "heap":
         address = _on_heap(buffer, values)
     elif buffer.home != "stack":

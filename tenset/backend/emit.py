@@ -1,5 +1,6 @@
 """A loop nest to a flat TIR function. We unroll and vectorize it ourselves, on our own indices."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,7 +11,7 @@ from tvm import tirx
 
 from tenset.backend.across import across_lanes
 from tenset.backend.allocation import allocated, freed
-from tenset.backend.edges import edges_of
+from tenset.backend.edges import edges_of, is_open_guard
 from tenset.backend.flow import Fixed, Flow
 from tenset.backend.long_sums import LongSum, long_sum_of
 from tenset.backend.prefetch import prefetches
@@ -31,6 +32,7 @@ from tenset.program.size import LARGEST, at_most, is_at_most, is_open, magnitude
 from tenset.program.steps import PREFETCH, Annotation
 from tenset.program.target import Target
 
+_PLENTY_OF_JOBS = 4096
 _READ_INTO_L2 = (0, 2, 1)  # LLVM's arguments: for reading, of middling locality, data
 
 
@@ -96,7 +98,8 @@ class Emitter:
                 raise ProgramError(f"{stage.name} is a fixed algorithm, and takes no caches")
             is_parallel = any(loop.annotation == Annotation.PARALLEL for loop in work.loops)
             return [routine(stage, source, self._values, is_parallel)]
-        return allocated(work.tensor, self._values) + self._loops(work, 0, fixed)
+        is_partial = any(map(is_open_guard, self._needed(work.guards)))
+        return allocated(work.tensor, self._values, is_partial) + self._loops(work, 0, fixed)
 
     def _loops(self, work: Work, depth: int, fixed: Fixed) -> list[Any]:
         """Everything from the loop at `depth` inwards, under the guards known by then."""
@@ -193,8 +196,20 @@ class Emitter:
             and not loop.reduces
             and not self._flow.is_parallel
         ):
-            return self._flow.parallel(parts, lambda: self._loops(work, depth + 1, fixed))
+            jobs = self._jobs_among(parts)
+            inner = partial(self._loops, work, depth + 1, fixed)
+            return self._flow.parallel(jobs, lambda: self._flow.serial(parts[len(jobs) :], inner))
         return self._flow.serial(parts, lambda: self._loops(work, depth + 1, fixed))
+
+    def _jobs_among(self, parts: Sequence[Variable]) -> Sequence[Variable]:
+        """Each job divides by open extents to find its place. So where jobs are plenty, the last
+        parts of a fixed extent stay plain loops."""
+        while self._typical and parts[1:] and not is_open(parts[-1].extent):
+            count = math.prod(part.extent for part in parts[:-1])
+            if not is_open(count) or self._typical(count) < _PLENTY_OF_JOBS:
+                break
+            parts = parts[:-1]
+        return parts
 
     def _prefetches(self, work: Work, loop: Loop, fixed: Fixed) -> Iterator[Any]:
         for tensor, offset in prefetches(

@@ -176,15 +176,15 @@ class OpenTasks:
 
     def _tables(self) -> dict[ComputeGraph, tuple[int, ComputeGraph, int]]:
         """For each gather from a product's weight: its position, the product, and that there."""
-        summed, gathered = {}, {}
+        summed, gathered = {}, []
         for node in self._network.nodes:
             graph, product = node.graph, contraction_of(node.graph.main_stage)
             for at, (buffer, stage) in enumerate(zip(node.buffers, graph.inputs, strict=False)):
                 if stage.is_weight and product and stage.name in product.stage.producers:
                     summed[buffer] = graph, at
                 elif stage.is_weight and not product and is_gathered(graph, stage):
-                    gathered[buffer] = graph, at
-        return {graph: (at, *summed[x]) for x, (graph, at) in gathered.items() if x in summed}
+                    gathered.append((buffer, graph, at))
+        return {graph: (at, *summed[x]) for x, graph, at in gathered if x in summed}
 
     def _summed_weights(self, node: Node) -> Iterable[str]:
         """By their contents, as the sides of a branch may each have their own copy."""
