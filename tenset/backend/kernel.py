@@ -28,6 +28,7 @@ from tenset.program.steps import Steps
 from tenset.program.target import Target
 
 _MOST_EXCESS = 2  # times the iterations that a program has where it was tuned
+_FEW_ITERATIONS = 1 << 16  # among which a tile that hangs over the edge would look like waste
 
 
 def compile_kernel(graph: ComputeGraph, steps: Steps, target: Target) -> CompiledKernel:
@@ -50,7 +51,7 @@ def compile_open(
     nest = loop_nest(graph, steps, Usage(cores, typical))
     if example and not is_general:
         tuned = loop_nest(at_sizes(graph, example), steps)
-        if typical(_iterations(nest)) > _MOST_EXCESS * _iterations(tuned):
+        if typical(_iterations(nest)) > _MOST_EXCESS * max(_iterations(tuned), _FEW_ITERATIONS):
             raise ProgramError("with open sizes it would compute some stages many times over")
     emitter = Emitter(nest, target, typical if example and not is_general else None)
     bounds = sorted({symbol.key for stage in graph.stages for symbol in stage.symbols})
