@@ -4,6 +4,8 @@ import argparse
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,9 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NETWORK",
         help="an ONNX file or a built-in network, to run in ONNX Runtime and compare with",
     )
-    add_file(parser, "--example-input", ".npz or .npy (default: random inputs)")
+    add_file(parser, "--example-input", ".npz or .npy (default: random)", action="append")
     help = "for a library with open sizes (default: those that it was tuned for)"
-    add_list(parser, "--input-shape", "NAME=SHAPE", help, type=named_shape)
+    add_list(parser, "--input-shape", "NAME=SHAPE", help, type=partial(named_shape, least=0))
     add_number(parser, "--batch-size", "likewise")
     add("--profile", action="store_true", help="show the time of each kernel")
     add_seed(parser, "of random inputs")
@@ -45,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from tenset.measure.device import DeviceOptions
     from tenset.measure.devices import open_device
-    from tenset.measure.network import NetworkJob
+    from tenset.measure.network import NetworkJob, Runner
     from tenset.runtime.library import manifest_of
 
     manifest = manifest_of(arguments.library)
@@ -54,14 +56,20 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     )
     with open_device(options, note) as device:
         inputs, check = _example(arguments, manifest, device.threads)
-        sizes = _report_sizes(manifest, inputs)
 
         def judge(outputs: Any, *_: object) -> "Comparison | None":
             return _compare(arguments, manifest, check, outputs) if check else None
 
-        timed = device.run_network(
-            NetworkJob(arguments.library, None, inputs, judge, check, _SECONDS, arguments.profile)
-        )
+        def try_inputs(runner: Runner) -> None:
+            try:
+                runner.run(inputs)
+            except TensetError as error:
+                advice = "; these inputs were made up, so give real ones with --example-input"
+                raise TensetError(f"{error}{advice * (not arguments.example_input)}") from None
+
+        job = NetworkJob(arguments.library, None, inputs, judge, check, _SECONDS, arguments.profile)
+        timed = device.run_network(replace(job, before=try_inputs) if manifest.is_open else job)
+    sizes = _report_sizes(manifest, inputs)
     print(f"{arguments.library}, on {timed.place}")
     print(f"{'':<14}{'median ms':>11}{'p90 ms':>11}{'p99 ms':>11}{'runs':>9}")
     latency = _report_latency("tenset", timed.samples)
@@ -149,11 +157,13 @@ def _inputs(arguments: argparse.Namespace, library: "Manifest") -> "list[np.ndar
 
     sizes = dict(arguments.input_shape), arguments.batch_size
     if arguments.example_input:
+        if len(arguments.example_input) > 1:
+            raise TensetError("bench times one input; give --example-input once in each run")
         if any(sizes):
             raise TensetError(
                 "--example-input has its own sizes; leave out --input-shape and --batch-size"
             )
-        return given_inputs(library.inputs, arguments.example_input, library.input_values)
+        return given_inputs(library.inputs, arguments.example_input[0], library.input_values)
     try:
         if library.is_open:
             return inputs_for(library, *sizes, arguments.seed)

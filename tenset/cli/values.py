@@ -25,13 +25,13 @@ def seconds(text: str) -> float:
     return float(match[1]) * {"m": 60, "min": 60, "h": 3600}.get(match[2], 1)
 
 
-def named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+def named_shape(text: str, least: int = 1) -> tuple[str, tuple[int, ...]]:
     """NAME=1,3,224,224. Without a name, which is then empty, it is for the only input."""
     name, _, sizes = text.rpartition("=")
     parts = re.split(r"\s*[,x]\s*", sizes.strip("[]() "))
     if ".." in sizes:
         raise argparse.ArgumentTypeError(f"{text!r} has a range; give one size for each axis")
-    if not all(re.fullmatch(r"0*[1-9]\d{0,9}", part) for part in parts):
+    if not all(re.fullmatch(r"0*\d{1,10}", part) and int(part) >= least for part in parts):
         raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as NAME=1,3,224,224")
     return name, tuple(map(int, parts))
 

@@ -58,7 +58,7 @@ def input_sizes(network: Network, shapes: Sequence[Sequence[int]]) -> dict[int, 
     values = {}
     for port, shape in zip(network.inputs, shapes, strict=True):
         if len(shape) != len(port.shape):
-            raise Refused(f"input {port.name!r} is {list(shape)}, not {list(port.shape)}")
+            raise Refused(f"input {port.name!r} has shape {list(shape)}, not {list(port.shape)}")
         pairs = list(zip(port.shape, shape, strict=True))
         if room := network.input_rooms.get(port.name):
             pairs.append((room.length, shape[room.axis]))
@@ -66,7 +66,10 @@ def input_sizes(network: Network, shapes: Sequence[Sequence[int]]) -> dict[int, 
             if isinstance(symbol := atom_of(size), Symbol) and symbol.low <= given <= symbol.high:
                 values[symbol.number] = given
             elif size != given:
-                raise Refused(f"input {port.name!r} is {list(shape)}, which is out of its range")
+                allowed = f"{symbol.low}..{symbol.high}" if isinstance(symbol, Symbol) else size
+                raise Refused(
+                    f"input {port.name!r} has shape {list(shape)}, and {given} is not {allowed}"
+                )
     return values
 
 
@@ -130,7 +133,7 @@ class Interpreter:
             case Node():
                 yield from self._call(action)
             case Guard() if not self._value(action.condition):
-                named = (f"input {name!r} is {list(self._shapes[name])}" for name in action.inputs)
+                named = (f"input {x!r} has shape {list(self._shapes[x])}" for x in action.inputs)
                 raise Refused(f"{', '.join(named)}, which does not fit {action.error}")
             case Read():
                 numbers = np.ravel(self._buffers[action.buffer])[: len(action.symbols)].tolist()

@@ -28,6 +28,7 @@ from tenset.runtime.library import Library
 
 _RANDOM = "has random numbers"
 _IMPORT = "the imported network"
+_KNOWN = "; see if it is a known difference in docs/onnx.md"
 
 
 def check_import(check: Check, network: Network) -> Comparison:
@@ -54,15 +55,17 @@ def check_outputs(
     if not (comparison.fails or random):
         return comparison
 
+    def at() -> str:
+        return f" at {describe(network, inputs)}" * network.has_open_inputs
+
     def refuse(error: float, node: str) -> NoReturn:
-        at = f" at {describe(network, inputs)}" * network.has_open_inputs
         advice = (
             "; if random inputs make this network unstable, give real ones with --example-input"
             if check.is_random and not node
-            else "; see if it is a known difference in docs/onnx.md"
+            else _KNOWN
         )
         raise TensetError(
-            f"{check.source.name}: {what}{at} differs from {comparison.reference} by "
+            f"{check.source.name}: {what}{at()} differs from {comparison.reference} by "
             f"{comparison.error if comparison.fails else error:.2g} of the largest output, and "
             f"{comparison.tolerance:g} is allowed"
             + f"; the first node that differs is {node}" * bool(node)
@@ -72,7 +75,11 @@ def check_outputs(
     if compiled and (stray := first_wrong_kernel(network, inputs, compiled)):
         refuse(*stray)
     if not _have_like_shapes(network, outputs, check.expected):
-        refuse(math.inf, "")
+        ours, theirs = ([list(x.shape) for x in each] for each in (outputs, check.expected))
+        raise TensetError(
+            f"{check.source.name}: {what}{at()} gives outputs of shapes {ours}, and "
+            f"{comparison.reference} gives {theirs}{_KNOWN}"
+        )
     is_rounding = comparison.fails and _is_rounding(check, network, comparison.error or 0)
     is_wrong = comparison.fails and not is_rounding
     if is_wrong or not check.nodes:

@@ -207,6 +207,10 @@ def _sum_in(label: str, labelled: Mapping[str, int]) -> int | None:
         names = [label.replace("total", "past"), re.sub("total_?", "", label)]
     elif len(names := [name.strip() for name in label.split("+")]) == 1:
         return None
+    if names[1:] == ["1"] and (new := names[0].replace("past_", "")) != names[0]:
+        names[1] = (
+            new if new in labelled else "1"
+        )  # Optimum's label is of one step, not of a prompt
     parts = [int(x) if re.fullmatch(r"[0-9]{1,9}", x) else labelled.get(x) for x in names]
     return None if None in parts else sum(filter(None, parts))
 

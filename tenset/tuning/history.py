@@ -55,7 +55,8 @@ def read_history(
     if is_inherited and not (file.importer < IMPORTER and is_same_network(current, tasks)):
         raise TensetError(
             f"{log}: its tasks are those of another network or input shape; "
-            "name this network's log with --log-file, or tune it afresh"
+            "give the sizes that it was tuned with, name this network's log with --log-file, "
+            "or tune it afresh"
         )
     logged = {task.graph.digest: task for task in file.tasks}
     own = [replace(logged.pop(task.graph.digest, task), calls=task.calls) for task in tasks]

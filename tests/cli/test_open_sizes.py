@@ -87,6 +87,7 @@ def test_bench_times_the_tuned_sizes_or_those_given(tuned, call_tenset):
     [
         ("bench m.so --batch-size 5", "input 'x'"),
         ("bench m.so --input-shape x=1,2", "which [1, 2] does not fit"),
+        ("bench m.so --example-input a.npz --example-input b.npz", "times one input"),
         ("bench m.so --input-shape x=1..2,3,6", "has a range"),
         ("tune --network m.onnx --batch-size 4..2", "or a range such as 1..32"),
         ("tune --network m.onnx --input-value gain", "such as sr=16000"),
@@ -106,7 +107,7 @@ def test_an_example_must_agree_with_the_flags(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     flags = {"input_shape": RANGES, "input_value": {"gain": 2}, "n_trials": 0}
     for given, message in (
-        (example(5, 2), "input 'x' is .5, 2, 6., which is out of its range"),
+        (example(5, 2), "input 'x' has shape .5, 2, 6., and 5 is not 0..4"),
         (example(1, 2) | {"gain": 3.0}, "input 'gain' is not 2"),
     ):
         with pytest.raises(TensetError, match=f"^example_input: {message}"):

@@ -56,6 +56,13 @@ def test_raw_audio_is_long_enough_for_its_strides():
     assert first_shapes(chosen(model)) == [(1, 1, 128 * 320), (1, 1, 16 * 320)]
 
 
+def test_a_mask_that_is_labelled_for_one_step_follows_a_prompt_too():
+    model = model_of("float[new] x, float[past_new] cache, float[n] mask", "y = Neg(x)")
+    model.graph.input[2].type.tensor_type.shape.dim[0].dim_param = "past_new + 1"
+    axes = opened(model)[0].axes
+    assert axes.shapes(dict(zip(axes.leaders, (5, 7), strict=True))) == [(5,), (7,), (12,)]
+
+
 def test_a_decoder_gets_a_step_and_a_prompt():
     inputs = "float[b, new, 2] x, float[b, old, 2] cache, int64[b, new] position_ids"
     step, prompt = chosen(model_of(inputs, "y = Concat<axis=1>(cache, x)"))
@@ -87,7 +94,7 @@ def test_examples_are_spanned_and_a_lone_one_gets_a_contrast():
 
     assert spanning(30, 31, 4, 33, 400, 29) == [30, 400, 4]
     assert spanning(9, 10) == [9, 128]
-    with pytest.raises(TensetError, match=r"^example_input: input 'ids' is \[1, 3\]"):
+    with pytest.raises(TensetError, match=r"^example_input: input 'ids' has shape \[1, 3\]"):
         sampler.example({"ids": np.ones((1, 3), int), "mask": np.ones((1, 2), int)})
 
 

@@ -133,7 +133,7 @@ X, Z, TURNS = inputs_of()
             {},
             r"^input 'x' has 600 on axis 1, and the library was built for 0\.\.512",
         ),
-        ((X, Z[:2], TURNS), {}, r"input 'z' is \[2, 3\], which does not fit .*MatMul"),
+        ((X, Z[:2], TURNS), {}, r"input 'z' has shape \[2, 3\], which does not fit .*MatMul"),
         ((X, X, TURNS), {}, "input 'z' has 5 on axis 1, and the library was built for 3"),
         ((X[0], Z, TURNS), {}, r"input 'x' has shape \(5,\)"),
         ((X, Z, 1.5), {}, "input 'turns' has type float64"),

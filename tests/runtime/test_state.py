@@ -108,7 +108,7 @@ def test_a_failed_step_leaves_the_state_as_it_was(model, reference):
         with pytest.raises(tenset.TensetError, match=r"output 'y' has shape \[3, 2\]"):
             state(ids, FIRST, out=np.empty((4, 2), "float32"))
         state(ids, LATER if at else FIRST)
-    with pytest.raises(tenset.TensetError, match=r"input 'ids' is \[2, 1\]"):
+    with pytest.raises(tenset.TensetError, match=r"input 'ids' has shape \[2, 1\]"):
         state(steps[1][:2], LATER)
     assert_same(dict(state).values(), by_hand(reference, steps)[1])
 

@@ -109,7 +109,7 @@ const char *tenset_refusal(const Machine *machine, const char *why, const int32_
   *message = 0;
   for (int i = 0; i < count; i++) {
     const Port *port = &tenset_network.ports[inputs[i]];
-    say("%s is ", port->name);
+    say("%s has shape ", port->name);
     say_shape(port, input_shape(machine, inputs[i]));
     say(", ");
   }
