@@ -96,7 +96,7 @@ def test_embeddings(inputs, arguments):
 
 def test_a_text_longer_than_the_table_of_positions_is_refused():
     model = embedding("", '"", words, places, "", c, d')
-    with pytest.raises(Refused, match=r"'ids' is \[1, 6\].* 5 positions"):
+    with pytest.raises(Refused, match=r"'ids' has shape \[1, 6\].* 5 positions"):
         interpret(import_network(model, "test"), [*feed_of(model, {"b": 1, "s": 6}).values()])
 
 
