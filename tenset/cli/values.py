@@ -36,19 +36,20 @@ def named_shape(text: str, least: int = 1) -> tuple[str, tuple[int, ...]]:
     return name, tuple(map(int, parts))
 
 
-def extent(text: str) -> int | range:
-    try:
-        return parse_extent(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+def _for_argparse(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """argparse would replace the message of a ValueError with its own."""
+
+    def parsed(text: str) -> object:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return parsed
 
 
-def named_extents(text: str) -> tuple[str, tuple[int | range, ...]]:
-    """As `named_shape`, with ranges and sizes of 0."""
-    try:
-        return parse_shape(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+extent = _for_argparse(parse_extent)
+named_extents = _for_argparse(parse_shape)  # as `named_shape`, with ranges and sizes of 0
 
 
 def named_number(text: str) -> tuple[str, float]:

@@ -132,9 +132,8 @@ def _tuned(point: Point, version: Version, has_others: bool) -> Version:
     extents, values = extents_of(point.graph), dict(enumerate(point.sizes))
     tuned_at = tuple(value_of(extent, values) for extent in extents)
     condition = version.condition * point.condition
-    if has_others and tuned_at[:1] == (
-        1,
-    ):  # it has no tile of rows, so two would take twice as long
+    if has_others and tuned_at[:1] == (1,):
+        # It has no tile of rows, so two would take twice as long.
         condition *= at_most(extents[0], 1)
     return version._replace(condition=condition, tuned_at=tuned_at)
 

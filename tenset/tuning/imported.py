@@ -58,8 +58,7 @@ class Imported:
     @property
     def tuned_sizes(self) -> list[str]:
         """The main ones first; none unless some input has an open size."""
-        described = (describe(self.network, each.inputs) for each in self.samples)
-        return [*filter(None, dict.fromkeys(described))]
+        return _described(self.network, self.samples)
 
     @property
     def sizes(self) -> tuple[str, ...]:
@@ -157,7 +156,7 @@ def _open(network: Network, check: Check, options: Options, progress: Progress) 
             "tuned or compared; give real ones with --example-input"
         )
     elif network.has_open_inputs:
-        sizes = "; ".join(dict.fromkeys(describe(network, each.inputs) for each in samples))
+        sizes = "; ".join(_described(network, samples))
         advice = "" if examples else " (for others, give --example-input)"
         progress.note(f"Open sizes: {describe_ranges(network.inputs)}")
         progress.note(f"Tuning for {sizes}{advice}")
@@ -166,6 +165,10 @@ def _open(network: Network, check: Check, options: Options, progress: Progress) 
     open_tasks = OpenTasks(network, [each.inputs for each in samples])
     inputs = [each.inputs for each in examples]
     return Imported(network, tuple(open_tasks.tasks), check, open_tasks, samples, inputs, sampler)
+
+
+def _described(network: Network, samples: Sequence[Sample]) -> list[str]:
+    return [*filter(None, dict.fromkeys(describe(network, each.inputs) for each in samples))]
 
 
 def _checked_import(imported: Imported) -> Comparison | None:
