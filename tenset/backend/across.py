@@ -10,6 +10,7 @@ from tvm import tirx
 
 from tenset.backend.flow import Fixed, Flow, rejoined
 from tenset.backend.work import Work
+from tenset.program.dtype import INT32
 from tenset.program.expression import Load, Operation, rewrite
 from tenset.program.index import Index, Variable, flatten
 from tenset.program.size import is_open
@@ -31,7 +32,7 @@ def across_lanes(flow: Flow, work: Work, depth: int, fixed: Fixed, lanes: int) -
             flow.values.buffers[tensor].home != "argument"
             and offset.stride(parts[0]) == 1
             and parts[0] not in work.offset.variables
-            and dtype.is_float
+            and (dtype.is_float or dtype == INT32)
             and not (work.guards or any(work.inside[depth:]))
         ):
             lane = Variable("lane", width := min(lanes, count & -count))

@@ -17,7 +17,7 @@ from tenset.backend.long_sums import LongSum, long_sum_of
 from tenset.backend.prefetch import prefetches
 from tenset.backend.routines import routine
 from tenset.backend.storage import Buffer, assign_scratch, plan_buffers
-from tenset.backend.targets import converts_float16
+from tenset.backend.targets import converts_float16, required_features
 from tenset.backend.values import Values, as_address, sequence, view
 from tenset.backend.vectors import vectorized
 from tenset.backend.work import Guard, Work, work_inside
@@ -49,7 +49,7 @@ class Emitter:
         self.buffers: dict[str, Buffer] = plan_buffers(nest)
         self._roots = work_inside(nest, None, self.buffers)
         self.scratch_bytes = assign_scratch(self.buffers)
-        self._values = Values(self.buffers, converts_float16(target))
+        self._values = Values(self.buffers, converts_float16(target), required_features(target))
         self._flow = Flow(self._values)
         self._long_sums: dict[str, LongSum] = {}  # by tensor
 

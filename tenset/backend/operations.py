@@ -2,14 +2,16 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 from tvm import tirx
 
+from tenset.backend.dots import added_dots
 from tenset.backend.halves import Conversion
 from tenset.backend.vector_math import VECTOR_MATH, Keep, convert, like, reinterpret
+from tenset.program.dots import DOTS
 from tenset.program.dtype import BOOL, FLOAT32, HALVES, INT32, INT64, DType, Kind
 from tenset.program.expression import Constant, Expression
 from tenset.program.operations import MATH
@@ -26,6 +28,7 @@ class Use(NamedTuple):
     operands: tuple[Expression, ...]
     keep: Keep
     halves: Mapping[str, tuple[Conversion, Conversion]]
+    features: Collection[str] = ()  # the target's instruction sets
 
 
 def held_as(dtype: str) -> str:
@@ -109,6 +112,8 @@ def _cast(use: Use, value: Any) -> Any:
 
 def _shift(is_left: bool, use: Use, x: Any, count: Any) -> Any:
     """LLVM leaves the result open for a count that is not below the width."""
+    if isinstance(known := use.operands[1], Constant) and 0 <= known.value < use.dtype.bits:
+        return x << like(x, int(known.value)) if is_left else x >> like(x, int(known.value))
     count = use.keep(convert(count, f"uint{use.dtype.bits}"))
     most = like(count, use.dtype.bits - 1)
     safe = convert(tirx.Min(count, most), use.dtype)
@@ -154,6 +159,17 @@ def _function(name: str, use: Use, x: Any) -> Any:
     return tirx.call_pure_extern(str(use.dtype), name + "f" * (use.dtype == FLOAT32), x)
 
 
+def _nearest(use: Use, x: Any) -> Any:
+    return tirx.call_llvm_pure_intrin(like(x, 0, INT32).ty, "llvm.lrint", x)
+
+
+def _dot(name: str, use: Use, *parts: Any) -> Any:
+    """Takes a total first if it is to add to one, and any number of pairs."""
+    total, *words = parts if len(parts) % 2 else (like(parts[0], 0, INT32), *parts)
+    pairs = list(zip(words[::2], words[1::2], strict=True))
+    return added_dots(name, use.features, use.keep, total, pairs)
+
+
 def _plain(node: Any) -> Callable[..., Any]:
     return lambda use, *parts: node(*parts)
 
@@ -172,6 +188,8 @@ EMITTERS: dict[str, Callable[..., Any]] = {
     "max": partial(_extreme, tirx.Max, tirx.Or),
     "pow": _power,
     **{name: partial(_function, name) for name in MATH},
+    "nearest": _nearest,
+    **{name: partial(_dot, name) for name in DOTS},
     "lt": partial(_compare, tirx.LT),
     "le": partial(_compare, tirx.LE),
     "eq": partial(_compare, tirx.EQ),

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from tenset.backend.executable import ALIGNMENT
-from tenset.program.dtype import INT64, DType
+from tenset.program.dtype import BOOL, INT64, DType
 from tenset.program.expression import (
     Constant,
     Expression,
@@ -170,7 +170,7 @@ def flat_value(expression: Expression, buffers: dict[str, Buffer]) -> Expression
             return Load(tensor, (_offset(expression, buffers),), dtype)
         case Operation(
             "if", (inside, Load(tensor, (*rows, Index() as column)), Constant() as fill), dtype
-        ) if dtype.is_float:
+        ) if dtype != BOOL:
             source = buffers[tensor]
             if (
                 source.home in ("argument", "scratch")

@@ -90,6 +90,22 @@ def required_features(target: Target) -> list[str]:
     return _implied_sets(_without_spare_sets(target))
 
 
+def with_dot_products(target: Target) -> Target:
+    """For a quantized network: it asks for the best dot-product instructions that the CPU has,
+    which are spare otherwise. So logs name them, and libraries check for them."""
+    from tenset.backend.dots import FEATURES
+
+    best = [name for name in FEATURES if name in _implied_sets(target)][:1]
+    return _with_attributes(target, [f"+{x}" for x in best if x not in required_features(target)])
+
+
+def dots_of(target: Target) -> frozenset[str]:
+    """The operations of program/dots.py that its code has instructions for."""
+    from tenset.backend.dots import dots_with
+
+    return frozenset() if target.is_gpu else dots_with(required_features(target))
+
+
 @functools.cache
 def converts_float16(target: Target) -> bool:
     """Whether it has instructions between float16 and float32."""

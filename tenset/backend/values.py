@@ -1,6 +1,6 @@
 """Expressions to TIR, as scalars or as vectors."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -18,6 +18,7 @@ from tenset.program.expression import (
     Expression,
     Load,
     Operation,
+    dots_added,
     ordered_operands,
     unchecked,
     variables,
@@ -54,7 +55,10 @@ def view(name: str, dtype: str, size: int, address: Any, declarations: list[Any]
 class Values:
     """Holds what is in scope while statements are emitted."""
 
-    def __init__(self, buffers: Mapping[str, Buffer], has_float16: bool) -> None:
+    def __init__(
+        self, buffers: Mapping[str, Buffer], has_float16: bool, features: Collection[str]
+    ) -> None:
+        self._features = features
         self.buffers, self._halves = buffers, conversions(has_float16)
         self.tensors: dict[str, Any] = {}
         self.counters: dict[Variable, Any] = {}  # from the outermost loop inwards
@@ -246,7 +250,12 @@ class Values:
                 return self.index(index, lane)  # a size may be past an int32
             case "if", (condition, *sides):
                 return self._one_side(self.value(condition, lane), sides, lane)
-        operands = ordered_operands(operation)
+        total, dots = dots_added(operation)
+        if dots:  # their instructions add as well
+            words = (word for dot in dots for word in dot.operands)
+            operation, operands = dots[0], (*([total] if total else []), *words)
+        else:
+            operands = ordered_operands(operation)
         parts = [self.value(operand, lane) for operand in operands]
         if lane and any(map(is_vector, parts)):
             parts = [_spread(part, lane) for part in parts]
@@ -254,7 +263,8 @@ class Values:
 
     def emitted(self, operation: Operation, parts: Sequence[Any]) -> Any:
         """The operation on TIR values, which stand for its operands."""
-        use = Use(operation.dtype, ordered_operands(operation), self.keep, self._halves)
+        operands = ordered_operands(operation)
+        use = Use(operation.dtype, operands, self.keep, self._halves, self._features)
         return EMITTERS[operation.name](use, *parts)
 
     def _one_side(self, condition: Any, sides: Sequence[Expression], lane: Variable | None) -> Any:

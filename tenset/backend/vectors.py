@@ -37,7 +37,9 @@ def vectorized(flow: Flow, machine: Machine, work: Work, loop: Loop, fixed: Fixe
     LLVM spreads a vector of a wider type over several registers.
     """
     body, done, dtype = [], 0, work.value.dtype
-    is_short = dtype.is_integer and dtype.bits < 32
+    # Bytes that are computed from wider numbers go a register of those at a time.
+    wide = (x for x in walk(work.value) if isinstance(x, Operation) and x.dtype.is_float)
+    is_short = dtype.is_integer and dtype.bits < 32 and not any(wide)
     lanes = machine.lanes_of(dtype) if is_short else machine.lanes
     if is_open(loop.extent) or loop.extent > _MAX_UNROLLED_VECTORS * lanes:
         vector = Variable("vector", loop.extent // lanes)

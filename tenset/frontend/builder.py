@@ -1,7 +1,7 @@
 """Makes the stages and other actions of a whole network, before stages are grouped."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from tenset.frontend.facts import current, require
 from tenset.frontend.ledger import Draft, Kind, Ledger
 from tenset.frontend.network import Draw, Native, Read
+from tenset.frontend.scaled import Scaled
 from tenset.frontend.size_values import MOST_ELEMENTS, Ratio, size_values
 from tenset.frontend.tensor import Shape, Tensor, Window, broadcast_shape, is_affine, of_size, put
 from tenset.program.dtype import HALVES, INT32, INT64, DType
@@ -28,8 +29,10 @@ _FARTHEST = 2**40  # that is read as a size: past any bound, and still safe to a
 
 
 class Builder(Ledger):
-    def __init__(self, port_names: Iterable[str]) -> None:
+    def __init__(self, port_names: Iterable[str], dots: Collection[str] = ()) -> None:
         super().__init__(port_names)
+        self.dots = dots  # those of program/dots.py that the target has instructions for
+        self.scaled: dict[str, Scaled] = {}  # the integers that a buffer stands for
         self.constants: dict[str, np.ndarray] = {}
         self.index_limits: dict[str, int] = {}
         self.origin = ""  # the ONNX node in hand

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from tenset.frontend.kernel_limits import cuts_of
 from tenset.frontend.ledger import Draft
 from tenset.frontend.tensor import Shape, Window, position, simplest
+from tenset.program.dtype import UINT32
 from tenset.program.expression import Constant, Expression, Load, Operation, rewrite, walk
 from tenset.program.graph import Stage, placeholder, uses
 from tenset.program.index import Index, Variable, flatten, unflatten
@@ -180,6 +181,10 @@ class _Partition:
         if draft.buffer in self.results:
             return None
         reader, load = reads[0]
+        if any(read.dtype != stage.dtype for _, read in reads):  # its bytes are read as words
+            return None
+        if stage.dtype == UINT32 and reader.kind == "window" and draft.kind == "map":
+            return None  # words of a few channels, which vectorize along the pixels
         if any(each.kind == "routine" for each in (draft, *(other for other, _ in reads))):
             return None
         group = self.group_of[reader.buffer]

@@ -6,7 +6,7 @@ a `builder` collects; `fusion` groups the stages into kernels; and `assembly` ma
 `facts` has what is known of open sizes, and `control` joins branches and loops.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 
@@ -39,20 +39,22 @@ def import_network(
     input_shapes: Mapping[str, Sequence[Given]] = MappingProxyType({}),
     batch_size: Given | None = None,
     input_values: Mapping[str, float] = MappingProxyType({}),
-    keeps_all: bool = False,
+    keeps_all: bool | Collection[str] = False,
     unrolls: bool = False,
+    dots: Collection[str] = (),
 ) -> Network:
     """`source` names the file in errors. In `input_shapes`, "" stands for the only input.
 
-    With `keeps_all`, every node's result is an output, where it can be one. With `unrolls`,
-    recurrent layers of fixed sizes have no loop, so the network stays fixed.
+    With `keeps_all`, every node's result is an output, where it can be one; it may also name them.
+    With `unrolls`, recurrent layers of fixed sizes have no loop, so the network stays fixed.
+    Integer products take the form that suits `dots`, the target's. All give the same integers.
     """
-    _refuse_quantized(model, source)
     graph = model.graph
     names = [value.name for value in graph.output]
     inner = [name for node in graph.node for name in node.output] if keeps_all else []
+    inner = inner if isinstance(keeps_all, bool) else [x for x in inner if x in keeps_all]
     fixed = fixed_values(graph, source, input_values)
-    builder = Builder([*(value.name for value in graph.input), *names, *inner])
+    builder = Builder([*(value.name for value in graph.input), *names, *inner], dots)
     inputs = input_ports(graph, source, input_shapes, batch_size, fixed, builder.input_symbol)
     rooms = {
         name: Room(axis, builder.input_symbol(name, "room"))
@@ -144,14 +146,3 @@ def _as_output(builder: Builder, x: Tensor) -> Tensor:
 
 def _can_be_output(value: object) -> bool:
     return isinstance(value, Tensor) and bool(value.size) and value.declared in list(DType)
-
-
-def _refuse_quantized(model: onnx.ModelProto, source: str) -> None:
-    marks = ("Quantize", "Dequantize", "QLinear", "Integer", "NBits", "QGemm", "QAttention", "Bnb4")
-    operators = {node.op_type for node in model.graph.node}
-    operators -= {function.name for function in model.functions}
-    if found := sorted(name for name in operators if any(mark in name for mark in marks)):
-        raise TensetError(
-            f"{source}: is quantized (it uses {', '.join(found)}); "
-            "use the float32 model that it was made from"
-        )

@@ -27,8 +27,9 @@ from tenset.frontend.network import (
     all_actions,
     blocks_of,
 )
+from tenset.program.dtype import UINT32
 from tenset.program.evaluate import evaluate
-from tenset.program.graph import ComputeGraph
+from tenset.program.graph import ComputeGraph, Stage
 from tenset.program.natives import NATIVES
 from tenset.program.open_graph import at_sizes
 from tenset.program.size import LARGEST, Symbol, atom_of, value_of
@@ -174,7 +175,7 @@ class Interpreter:
         if max(stage.size for stage in graph.stages) > LARGEST:
             raise Refused(f"a tensor would have over {LARGEST:,} elements; use smaller inputs")
         *sources, result = node.buffers
-        arrays = [self._buffers[source] for source in sources]
+        arrays = [*map(_as_read, graph.inputs, (self._buffers[source] for source in sources))]
         if not self._skips(result):
             self._buffers[result] = evaluate(graph, arrays)
             forget_file_pages(*arrays)
@@ -205,6 +206,12 @@ class Interpreter:
         if NATIVES[action.name](inputs, outputs, [*map(self._value, action.numbers)], action.reals):
             raise Refused(action.error)
         self._buffers.update(zip(action.links.writes, outputs, strict=True))
+
+
+def _as_read(stage: Stage, array: np.ndarray) -> np.ndarray:
+    """A dot product reads bytes as words."""
+    is_words = stage.dtype == UINT32 and array.itemsize == 1
+    return np.ravel(array)[: stage.nbytes].view(np.uint32) if is_words else array
 
 
 def _behind_sizes(network: Network) -> set[str]:

@@ -63,6 +63,23 @@ def nodes_in(node: NodeProto) -> Iterator[NodeProto]:
             yield from nodes_in(inner)
 
 
+def has_quantized_nodes(model: onnx.ModelProto) -> bool:
+    marks = (
+        "Quantize",
+        "Dequantize",
+        "QLinear",
+        "Integer",
+        "NBits",
+        "QGemm",
+        "QAttention",
+        "QEmbed",
+    )
+    outer = (*model.graph.node, *(node for function in model.functions for node in function.node))
+    operators = {each.op_type for node in outer for each in nodes_in(node)}
+    operators -= {function.name for function in model.functions}
+    return any(mark in name for name in operators for mark in marks)
+
+
 def names_read(node: NodeProto) -> Iterator[str]:
     """Of the graph that it is in, once for each reading."""
     yield from filter(None, node.input)

@@ -45,6 +45,7 @@ class DeviceOptions:
     rpc_tracker: str | None = None
     rpc_key: str | None = None
     ray: str | None = None
+    is_quantized: bool = False  # so that its target is to have dot products
 
     @property
     def target_text(self) -> str | None:

@@ -9,14 +9,16 @@ from tenset.measure.reference import any_integers, relative_error
 from tenset.measure.tolerance import TOLERANCES, tolerance_for
 from tenset.program.dtype import BOOL, FLOAT32, INT32, INT64, DType
 from tenset.program.evaluate import evaluate
-from tenset.program.expression import walk
-from tenset.program.graph import ComputeGraph, Stage
+from tenset.program.expression import Load, Operation, loads, walk
+from tenset.program.graph import ComputeGraph, Stage, uses
+from tenset.program.operators.contraction import contraction_of
 from tenset.system.memory import allocate
 
 TOLERANCE = TOLERANCES[FLOAT32].kernel
 # Inputs repeat after this many elements, so that little has to reach a server. It is a prime, so
 # no wrong stride or offset is likely to meet the same values.
 PERIOD = 8191
+_BYTE_PRODUCT = 256  # by which a sum of products of bytes outgrows a byte, for each root of a term
 _CACHE_BYTES, _CACHE_EXAMPLES = 256 << 20, 256
 
 Inputs = Sequence[np.ndarray] | None  # a task's own; None stands for random ones
@@ -27,6 +29,29 @@ def tolerance_of(graph: ComputeGraph) -> float:
     """Of `Example.error`, for the graph's kernels."""
     nodes = (node for stage in graph.stages if stage.body for node in walk(stage.body))
     return tolerance_for({node.dtype for node in nodes}).kernel
+
+
+def _short_weights(graph: ComputeGraph) -> set[str]:
+    """Those that must not saturate."""
+    products = filter(None, map(contraction_of, graph.stages))
+    return {x.second.tensor for x in products if any(dot.needs_short_pairs for dot in x.dots)}
+
+
+def _halved(words: np.ndarray) -> np.ndarray:
+    return (words.view(np.int8) >> 1).view(words.dtype)
+
+
+def _multipliers(graph: ComputeGraph) -> set[str]:
+    """The tensors that scale the integer sums of its product."""
+    found, product = set(), contraction_of(main := graph.main_stage)
+    for stage in graph.stages if product and main.dtype.is_integer else ():
+        for node in walk(stage.body) if stage.body else ():
+            match node:
+                case Operation("mul", (sums, Load(scale))) if any(
+                    load.tensor == main.name for load in loads(sums)
+                ) and not uses(sums, "nearest"):
+                    found.add(scale)
+    return found
 
 
 def placed(values: np.ndarray) -> np.ndarray:
@@ -70,11 +95,14 @@ class Example:
         if dtype in (INT32, INT64, BOOL):  # these may be indices
             return np.asarray(self._generator.integers(0, 2, stage.shape), dtype)
         if dtype.is_integer:
-            return any_integers(dtype, [count], self._generator)
+            values = any_integers(dtype, [count], self._generator)
+            return _halved(values) if stage.name in _short_weights(self._graph) else values
         values = self._generator.random(count, dtype.arithmetic.storage) * (1 - lowest) + lowest
         main = self._graph.main_stage
         if stage.is_weight and stage.name in main.producers:  # as in a trained network
             values /= np.float32((main.iterations / main.size) ** 0.5)
+        elif stage.name in _multipliers(self._graph):  # or every byte would be 0 or 255
+            values /= np.float32(_BYTE_PRODUCT * (main.iterations / main.size) ** 0.5)
         return dtype.to_storage(values)
 
     def error(self) -> float:

@@ -105,4 +105,5 @@ class DType(StrEnum):
 
 
 FLOAT32, FLOAT64, INT32, INT64, BOOL = map(DType, ("float32", "float64", "int32", "int64", "bool"))
+INT8, UINT8, UINT32 = map(DType, ("int8", "uint8", "uint32"))
 HALVES = frozenset(dtype for dtype in DType if dtype.is_half)

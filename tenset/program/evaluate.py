@@ -3,22 +3,25 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
+from tenset.program.dots import DOTS
 from tenset.program.dtype import DType
 from tenset.program.expression import (
     Constant,
     Expression,
     Load,
     Operation,
+    dots_added,
     ordered_operands,
     rewrite,
     variables,
 )
-from tenset.program.graph import LONG_SUM, ComputeGraph, Stage
+from tenset.program.graph import LONG_SUM, ComputeGraph, Stage, uses
 from tenset.program.index import Index, Variable, flatten
 from tenset.program.operations import OPERATIONS
 from tenset.program.replay import identity_of
@@ -69,6 +72,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "bit_not": np.invert,
     "shift_left": np.left_shift,
     "shift_right": np.right_shift,
+    "nearest": np.rint,
+    **{name: dot.evaluate for name, dot in DOTS.items()},
     "lt": np.less,
     "le": np.less_equal,
     "eq": np.equal,
@@ -129,8 +134,29 @@ def tabulate(expression: Expression, axes: Sequence[Variable], tensors: Tensors)
             return _cast(tabulate(operand, axes, tensors), operand.dtype, dtype)
         case Operation("bitcast", (operand,), dtype):
             return tabulate(operand, axes, tensors).view(dtype.storage)
+    total, dots = dots_added(expression)
+    if dots:
+        return _dots(dots, axes, len(axes), tensors) + (
+            tabulate(total, axes, tensors) if total else 0
+        )
     operands = (tabulate(part, axes, tensors) for part in ordered_operands(expression))
     return np.asarray(FUNCTIONS[expression.name](*operands), expression.dtype)
+
+
+def _dots(
+    dots: Sequence[Operation], axes: Sequence[Variable], kept_axes: int, tensors: Tensors
+) -> np.ndarray:
+    """Their sum, also over all but the first axes. In floats that hold it exactly, for BLAS."""
+    dot = DOTS[dots[0].name]
+    words = ([tabulate(each.operands[side], axes, tensors) for each in dots] for side in (0, 1))
+    a, b = dot.factors(*(np.stack(np.broadcast_arrays(*each), -1) for each in words))
+    summed = (*(axis.extent for axis in axes[kept_axes:]), *a.shape[-2:])
+    a, b = (np.broadcast_to(x, x.shape[:kept_axes] + summed) for x in (a, b))
+    exact = np.float32 if math.prod(summed) * 255 * 255 < 1 << 24 else np.float64
+    total = _contract(a.astype(exact), b.astype(exact), kept_axes).astype(np.int64)
+    if dot.is_folded:
+        total -= dot.offset(b).sum(tuple(range(kept_axes, b.ndim)), np.int64)
+    return total.astype(np.int32)
 
 
 def _load(load: Load, axes: Sequence[Variable], tensors: Tensors) -> np.ndarray:
@@ -158,30 +184,34 @@ def _load(load: Load, axes: Sequence[Variable], tensors: Tensors) -> np.ndarray:
 
 def _reduce(stage: Stage, body: Expression, tensors: Tensors) -> np.ndarray:
     """Loops in Python over the outer reduction axes, as far as memory demands."""
-    factors = [body]
-    if stage.reducer == "sum" and isinstance(body, Operation) and body.name == "mul":
+    factors, is_dot = [body], isinstance(body, Operation) and body.name in DOTS
+    if stage.reducer == "sum" and isinstance(body, Operation) and (body.name == "mul" or is_dot):
         factors = list(body.operands)
     looped, kept = [], list(stage.reduce_axes)
     used = [variables(factor) for factor in factors]
-    while len(kept) > 1 and any(
+    while len(kept) > (is_dot or not uses(body, *DOTS)) and any(
         math.prod(a.extent for a in axes if a not in looped) > _CHUNK_ELEMENTS for axes in used
     ):
         looped.append(kept.pop(kept.index(min(kept, key=lambda axis: axis.extent))))
     axes = [*stage.axes, *kept]
     combine, total = _REDUCERS[stage.reducer], None
     wide = "float64" if stage.reducer == "sum" and stage.dtype.is_float else stage.dtype
+
+    def parts(factors: Sequence[Expression]) -> Iterable[np.ndarray]:
+        count = len(stage.axes)
+        if isinstance(body, Operation) and is_dot and factors[1:]:
+            return [_dots([replace(body, operands=tuple(factors))], axes, count, tensors)]
+        arrays = [tabulate(factor, axes, tensors) for factor in factors]
+        arrays[0] = np.broadcast_to(
+            arrays[0], (*arrays[0].shape[:count], *(axis.extent for axis in kept))
+        )
+        if len(arrays) == 2 and kept:
+            return (_contract(a, b, count) for a, b in _pieces(arrays, count))
+        return [combine.reduce(reduce(np.multiply, arrays), tuple(range(count, len(axes))), wide)]
+
     for point in itertools.product(*(range(axis.extent) for axis in looped)):
         values = {axis: Index(value) for axis, value in zip(looped, point, strict=True)}
-        arrays = [tabulate(rewrite(factor, values), axes, tensors) for factor in factors]
-        arrays[0] = np.broadcast_to(
-            arrays[0], (*arrays[0].shape[: len(stage.axes)], *(axis.extent for axis in kept))
-        )
-        parts: Iterable[np.ndarray]
-        if len(arrays) == 2:
-            parts = (_contract(a, b, len(stage.axes)) for a, b in _pieces(arrays, len(stage.axes)))
-        else:
-            parts = [combine.reduce(arrays[0], tuple(range(len(stage.axes), len(axes))), wide)]
-        for part in parts:
+        for part in parts([rewrite(factor, values) for factor in factors]):
             total = part if total is None else combine(total, part, dtype=wide)
     return np.asarray(total)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import methodcaller
 
+from tenset.program.dots import DOTS
 from tenset.program.dtype import BOOL, FLOAT32, INT32, INT64, DType, Kind
 from tenset.program.index import Index, Variable
 from tenset.program.operations import COMPARISONS, OPERATIONS
@@ -244,6 +245,18 @@ def ordered_operands(operation: Operation) -> tuple[Expression, ...]:
     if operation.name in ("min", "max") and isinstance(operation.operands[1], Constant):
         return operation.operands[::-1]
     return operation.operands
+
+
+def dots_added(expression: Expression) -> tuple[Expression | None, list[Operation]]:
+    """`x + dot(a, b) + dot(c, d)` as x, which may be missing, and the dot products of one kind."""
+    dots: list[Operation] = []
+    rest: Expression | None = expression
+    while isinstance(rest, Operation):
+        before, last = rest.operands if rest.name == "add" else (None, rest)
+        if not (isinstance(last, Operation) and last.name in ({dots[0].name} if dots else DOTS)):
+            break
+        rest, dots = before, [last, *dots]
+    return rest, dots
 
 
 def all_of(*conditions: Expression) -> Expression:

@@ -9,8 +9,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from tenset.program.dots import DOTS, GROUP
 from tenset.program.dtype import FLOAT32, FLOAT64, DType
-from tenset.program.expression import Expression, Load, Operation, loads, mapped, rewrite, walk
+from tenset.program.expression import (
+    Expression,
+    Load,
+    Operation,
+    loads,
+    mapped,
+    rewrite,
+    unwidened,
+    walk,
+)
 from tenset.program.index import Index, Variable
 from tenset.program.size import Symbol, as_size, is_open, magnitude, symbols_of
 
@@ -244,6 +254,7 @@ def count_flops(expression: Expression, precision: DType = FLOAT32) -> float:
     """Floating-point operations for one element. A `pick` counts as the mean of its choices.
 
     Widening a half is part of its load, and float64 counts only where it is the graph's precision.
+    Of integer arithmetic, only products of bytes count.
     """
     if not isinstance(expression, Operation):
         return 0
@@ -252,8 +263,18 @@ def count_flops(expression: Expression, precision: DType = FLOAT32) -> float:
         return sum(counts[1:]) / len(counts[1:])
     if expression.name in ("select", "if"):
         return max(counts)
+    if expression.name in DOTS:
+        return sum(counts) + 2 * GROUP - 1
+    if expression.name == "mul" and is_narrow_product(expression):
+        return sum(counts) + 1
     is_load = expression.operands[0].dtype.is_half
     return sum(counts) + (expression.dtype in (FLOAT32, precision) and not is_load)
+
+
+def is_narrow_product(product: Operation) -> bool:
+    """Whether its operands are loads of integers that it widens."""
+    narrow = [each for x in product.operands if (each := unwidened(x)) is not x]
+    return product.dtype.is_integer and [type(each) for each in narrow] == [Load, Load]
 
 
 def uses(expression: Expression, *names: str) -> bool:

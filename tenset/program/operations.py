@@ -7,6 +7,7 @@ integers wrap around. Only the conversions take a half-precision float, or give 
 
 from typing import NamedTuple
 
+from tenset.program.dots import DOTS
 from tenset.program.dtype import BOOL, INT32, DType, Kind
 
 
@@ -30,6 +31,8 @@ OPERATIONS: dict[str, Signature] = {
     **dict.fromkeys(("min", "max"), Signature(2, Kind.ANY)),  # NaN if either operand is
     "pow": Signature(2, Kind.FLOAT),
     **dict.fromkeys(MATH, Signature(1, Kind.FLOAT)),  # `round` goes to even
+    "nearest": Signature(1, Kind.FLOAT, INT32),  # `round`, of a number that an int32 holds
+    **dict.fromkeys(DOTS, Signature(2, Kind.UNSIGNED, INT32)),
     **dict.fromkeys(COMPARISONS, Signature(2, Kind.ANY, BOOL)),
     **dict.fromkeys(("and", "or"), Signature(2, Kind.BOOL)),
     "not": Signature(1, Kind.BOOL),

@@ -91,8 +91,14 @@ def chain_of_one(graph: ComputeGraph) -> Chain | None:
     reductions = [stage for stage in graph.stages if stage.reduce_axes]
     if len(reductions) != 1 or not reductions[0].axes or epilogue_of(graph, reductions[0]) is None:
         return None
+    if reductions[0].shape[-1] > 1 and not _loads_along_last_axis(reductions[0]):
+        return None  # its lanes are better spent on its terms
     stages = (reductions[0],) if graph.output.reduce_axes else (reductions[0], graph.output)
     return _with_feeders(graph, [Link("product", stages)], always_inlined(graph))
+
+
+def _loads_along_last_axis(stage: Stage) -> bool:
+    return not stage.loads or any(stage.axes[-1] in variables(load) for load in stage.loads)
 
 
 def chain_of(graph: ComputeGraph) -> Chain | None:

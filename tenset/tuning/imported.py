@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,12 +15,14 @@ from tenset.backend.compiled import CompiledKernel
 from tenset.backend.executable import Executable
 from tenset.backend.link import link
 from tenset.backend.linker import find_compiler
-from tenset.backend.targets import architecture_of
+from tenset.backend.targets import architecture_of, dots_of
 from tenset.errors import TensetError
 from tenset.frontend import zoo
 from tenset.frontend.importer import import_network
 from tenset.frontend.interpret import Interpreter
 from tenset.frontend.network import Network
+from tenset.frontend.nodes import has_quantized_nodes
+from tenset.frontend.onnx_file import read_model
 from tenset.frontend.source import ModelSource, built_source, given_source
 from tenset.measure.check import Check, Comparison, worst_of
 from tenset.measure.device import Device
@@ -121,7 +123,12 @@ def import_phase(
         shapes = ({}, None) if is_shaped else (options.input_shape, options.batch_size)
         unrolls = _needs_fixed(options, device) or bool(log and is_unrolled(log))
         network = import_network(
-            source.load(), source.name, *shapes, options.input_value, unrolls=unrolls
+            source.load(),
+            source.name,
+            *shapes,
+            options.input_value,
+            unrolls=unrolls,
+            dots=dots_of(device.target),
         )
         if not network.is_fixed:
             _check_open(options, network, device)
@@ -225,6 +232,14 @@ def require_fixed(network: Network, name: str, what: str) -> None:
             else f"{name}: has control flow, irregular operators or sizes that depend on data, "
             f"which {what} does not take; use plain 'tenset tune'"
         )
+
+
+def is_quantized(options: Options) -> bool:
+    """Its device must know before the import, which says what is wrong with a file."""
+    with suppress(TensetError):
+        model = read_model(Path(options.network)) if options.is_file else options.model
+        return model is not None and has_quantized_nodes(model)
+    return False
 
 
 def _source_of(options: Options) -> AbstractContextManager[ModelSource]:

@@ -2,6 +2,8 @@
 that they are handed: where kernels run, in `device`; where programs come from, in `strategy`; and
 what is read and written, in its `log`."""
 
+from dataclasses import replace
+
 from tenset.backend.export import check_exportable
 from tenset.backend.targets import architecture_of, resolve_target
 from tenset.errors import TensetError
@@ -10,7 +12,7 @@ from tenset.measure.devices import open_device
 from tenset.tuning.build import build_phase
 from tenset.tuning.checked import check_phase
 from tenset.tuning.choose import choose_phase
-from tenset.tuning.imported import import_phase
+from tenset.tuning.imported import import_phase, is_quantized
 from tenset.tuning.options import Options
 from tenset.tuning.progress import Progress
 from tenset.tuning.result import Result, check_result_file, reported
@@ -34,9 +36,8 @@ def tune(strategy: Strategy) -> Result:
 def _device_for(options: Options, progress: Progress) -> Device:
     timeouts = options.build_timeout, options.run_timeout
     where = options.rpc_tracker, options.rpc_key
-    return open_device(
-        DeviceOptions(options.target, options.threads, *timeouts, *where), progress.note
-    )
+    wanted = DeviceOptions(options.target, options.threads, *timeouts, *where)
+    return open_device(replace(wanted, is_quantized=is_quantized(options)), progress.note)
 
 
 def _check_before_work(options: Options, log: RunLog, device: Device) -> None:

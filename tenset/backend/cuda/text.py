@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from tenset.errors import ProgramError
+from tenset.program.dots import DOTS, EACH_BYTE, Dot
 from tenset.program.dtype import FLOAT32, DType
 from tenset.program.expression import Constant, Expression, Load, Operation
 from tenset.program.index import Atom, Index, Variable
@@ -35,6 +36,14 @@ template <class T> __device__ inline T left(T a, T n) {
 }
 template <class T> __device__ inline T right(T a, T n) {
   return (uint64_t)n < 8 * sizeof a ? a >> n : -(a < 0);
+}
+template <class A, class B> __device__ inline int dot(uint32_t a, uint32_t b, bool is_folded) {
+  int sum = 0;
+  for (int n = 0; n < 32; n += 8) {
+    int x = (A)(a >> n), w = (B)(b >> n);
+    sum += (is_folded ? x - 128 + (w < 0) : x) * w;
+  }
+  return sum;
 }
 template <class T, class S> __device__ inline T bitcast(S a) {
   union { S from; T to; } both = {a};
@@ -107,6 +116,11 @@ def _infix(symbol: str, dtype: DType, a: str, b: str) -> str:
     return f"({a} {symbol} {b})"
 
 
+def _dot(dot: Dot, dtype: DType, a: str, b: str) -> str:
+    types, mask = f"{TYPES[dot.first]}, {TYPES[dot.second]}", dot.first_mask * EACH_BYTE
+    return f"dot<{types}>({a} & {mask}u, {b}, {int(dot.is_folded)})"
+
+
 def _pick(dtype: DType, position: str, *choices: str) -> str:
     tests = (f"{position} <= {number} ? {each} : " for number, each in enumerate(choices[:-1]))
     return f"({''.join(tests)}{choices[-1]})"
@@ -122,6 +136,8 @@ WRITERS: dict[str, Callable[..., str]] = {
     **{name: partial(_function, name) for name in (*MATH, "pow")},
     "abs": partial(_function, "fabs"),
     "round": partial(_function, "nearbyint"),
+    "nearest": _template("(int)nearbyint({0})"),
+    **{name: partial(_dot, dot) for name, dot in DOTS.items()},
     "normal_cdf": _template("(0.5{f} * erfc{f}(-0.7071067811865476{f} * ({0})))"),
     "sigmoid": _template("(1.0{f} / (1.0{f} + exp{f}(-({0}))))"),
     "min": _template("least<{T}>({0}, {1})"),

@@ -23,7 +23,14 @@ from tenset.frontend.translate import (
     slicing,
     spectra,
 )
+from tenset.frontend.translate.quantized import operators as quantized
+from tenset.frontend.translate.quantized.patterns import PATTERNS, Pattern
 from tenset.frontend.translate.site import Translator
+
+
+def _trying(pattern: Pattern, plain: Translator) -> Translator:
+    return lambda site: (site.builder.scaled and pattern(site, plain)) or plain(site)
+
 
 TRANSLATORS: dict[str, Translator] = {
     name: translator
@@ -38,6 +45,7 @@ TRANSLATORS: dict[str, Translator] = {
         ngrams,
         normalization,
         pool,
+        quantized,
         recurrent,
         random_numbers,
         reduction,
@@ -52,8 +60,10 @@ TRANSLATORS: dict[str, Translator] = {
     for name, translator in module.TRANSLATORS.items()
 }
 TRANSLATORS |= microsoft.TRANSLATORS
-# Of a constant of any type, these give a view and no copy, or check the size first.
+TRANSLATORS |= {name: _trying(pattern, TRANSLATORS[name]) for name, pattern in PATTERNS.items()}
+# Of a constant of any type, these give a view and no copy, or check the size first. And a weight
+# that is dequantized must keep its integers.
 KEEP_VIEWS = frozenset(
-    """Constant ConstantOfShape Expand Flatten Identity Range Reshape Shape Size Squeeze Tile
-    Transpose Unsqueeze""".split()
+    """Constant ConstantOfShape DequantizeLinear Expand Flatten Identity Range Reshape Shape Size
+    Squeeze Tile Transpose Unsqueeze com.microsoft.DequantizeLinear""".split()
 )

@@ -20,11 +20,13 @@ from tenset.frontend.translate.slides import (
     too_small,
     unplaced_slides,
 )
-from tenset.program.dtype import DType
-from tenset.program.expression import TRUE, Expression, all_of, apply, cast
+from tenset.program.dtype import UINT32, DType
+from tenset.program.expression import TRUE, Expression, Operand, all_of, apply, cast
 from tenset.program.graph import compute
 from tenset.program.index import Index
 from tenset.program.size import ceil_divide, greatest, is_open, least
+
+Multiply = Callable[[Expression, Expression, Index], Expression]  # data and weight, and the filter
 
 
 def _convolve(
@@ -38,6 +40,7 @@ def _convolve(
     bias: Tensor | None,
     locate: Callable[..., tuple[Sequence[Index], Sequence[Index]]],
     has_tap: Callable[..., Expression] = lambda *place: TRUE,
+    multiply: Multiply = lambda data, weight, f: mul(data, weight),
 ) -> Tensor:
     """`locate(spatial indices, taps)` gives those of `padded`, and those that end the weight's.
 
@@ -52,7 +55,7 @@ def _convolve(
         *spatial, f = rest[: len(shape) - 1]
         *taps, c = (*rest[len(shape) - 1 :], *[Index()] * depthwise)
         pixel, place = locate(spatial, taps)
-        term = mul(padded(n, *pixel, f // per_group * depth + c), weight(f, c, *place))
+        term = multiply(padded(n, *pixel, f // per_group * depth + c), weight(f, c, *place), f)
         return apply("if", has_tap(*place), term, 0)
 
     over = [slide.kernel for slide in slides] + [depth] * (not depthwise)
@@ -76,32 +79,62 @@ def _of_nothing(site: Site, filters: int, slides: Sequence[Slide]) -> Tensor:
     return bias.along(1, len(shape)).broadcast(shape)
 
 
-def _conv(site: Site) -> Tensor:
-    builder, x, groups = site.builder, site[0], site.attribute("group", 1)
+def conv_slides(site: Site) -> list[Slide]:
+    x, groups = site[0], site.attribute("group", 1)
     slides = slides_of(site, kernel := _kernel(site), lambda slide: slide.room // slide.stride + 1)
     for slide in slides:
         require_at_least(slide.outputs, 1, too_small(site, kernel))
     why = f"shape {list(x.shape)} does not fit weights of {list(site[1].shape)}"
     require_equal(x.shape[1], site[1].shape[1] * groups, why)
     require_equal(site[1].shape[0] % groups, 0, why)
+    return slides
+
+
+def _slid(
+    builder: Builder,
+    padded: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    slides: Sequence[Slide],
+    **options: Multiply,
+) -> Tensor:
+    result = _convolve(
+        builder,
+        "conv",
+        (padded.shape[0], *(slide.outputs for slide in slides), weight.shape[0]),
+        axis_names(slides, "n {} f"),
+        padded,
+        slides,
+        weight,
+        bias,
+        lambda at, taps: ([*map(Slide.tap, slides, at, taps)], taps),
+        **options,
+    )
+    return channels_first(result)
+
+
+def convolved(
+    builder: Builder,
+    x: Tensor,
+    weight: Tensor,
+    slides: Sequence[Slide],
+    fill: Operand,
+    multiply: Multiply,
+) -> Tensor:
+    """With other terms than the products of floats."""
+    padded = padded_for(builder, x, slides, fill, is_apart=x.dtype == UINT32 and x.shape[1] == 1)
+    return _slid(builder, padded, weight, None, slides, multiply=multiply)
+
+
+def _conv(site: Site) -> Tensor:
+    builder, x, slides = site.builder, site[0], conv_slides(site)
     if not (x.size and site[1].size):
         return _of_nothing(site, site[1].shape[0], slides)
     padded = padded_for(builder, x, slides)
-    shape = (x.shape[0], *(slide.outputs for slide in slides), site[1].shape[0])
 
     def build(weight: Tensor, bias: Tensor | None) -> Tensor:
-        result = _convolve(
-            builder,
-            "conv",
-            shape,
-            axis_names(slides, "n {} f"),
-            padded,
-            slides,
-            weight,
-            bias,
-            lambda at, taps: ([*map(Slide.tap, slides, at, taps)], taps),
-        )
-        return replace(channels_first(result), linear=Linear(build, weight, bias, 0, 1))
+        result = _slid(builder, padded, weight, bias, slides)
+        return replace(result, linear=Linear(build, weight, bias, 0, 1))
 
     return build(site[1], site.optional(2))
 

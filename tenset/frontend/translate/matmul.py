@@ -2,10 +2,12 @@
 
 import math
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from types import ModuleType
 
-from tenset.frontend.builder import Builder
+from tenset.frontend.builder import Builder, Element
 from tenset.frontend.facts import require
 from tenset.frontend.tensor import Linear, Tensor, broadcast_shape, is_affine
 from tenset.frontend.translate.elementwise import add, mul, scale_and_shift
@@ -20,12 +22,33 @@ def matmul(builder: Builder, a: Tensor, b: Tensor, order: Sequence[int] = ()) ->
     """As NumPy's, for operands of two axes or more. A batched result is stored in `order`."""
     why = f"{a.dtype} {list(a.shape)} cannot be multiplied by {b.dtype} {list(b.shape)}"
     require(a.dtype == b.dtype and equal(a.shape[-1], b.shape[-2]), why)
+    if not a.size or not b.size:
+        shape = (*broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+        return builder.constant(0, a.dtype).broadcast(shape)
+    if (
+        builder.scaled
+        and a.dtype.is_float
+        and (found := _patterns().matmul_of_codes(builder, a, b, order))
+    ):
+        return found
+    return contracted(builder, a, b, order)
+
+
+def _patterns() -> ModuleType:
+    from tenset.frontend.translate.quantized import patterns  # which needs this module first
+
+    return patterns
+
+
+def contracted(
+    builder: Builder, a: Tensor, b: Tensor, order: Sequence[int], multiply: Element = mul
+) -> Tensor:
+    """`matmul`, for shapes that fit and are not empty."""
     batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
     shape = (*batch, a.shape[-2], b.shape[-1])
-    if not a.size or not b.size:
-        return builder.constant(0, a.dtype).broadcast(shape)
     if math.prod(b.shape[:-2]) == 1:
-        return _dense(builder, a, b.reshape(b.shape[-2:]), shape)
+        result = _dense(builder, a, b.reshape(b.shape[-2:]), shape, multiply)
+        return result if multiply is mul else replace(result, linear=None)
     a, b = (builder.affine(x).broadcast(batch + x.shape[-2:]) for x in (a, b))
     stored = [axis for axis in order or range(len(shape)) if shape[axis] != 1 or axis >= len(batch)]
     names = [*(f"b{axis}" for axis in range(len(batch))), "i", "j"]
@@ -33,7 +56,7 @@ def matmul(builder: Builder, a: Tensor, b: Tensor, order: Sequence[int] = ()) ->
     def element(*at: Index) -> Expression:
         given = dict(zip(stored, at, strict=False))
         *outer, i, j = (given.get(axis, Index()) for axis in range(len(shape)))
-        return mul(a(*outer, i, at[-1]), b(*outer, at[-1], j))
+        return multiply(a(*outer, i, at[-1]), b(*outer, at[-1], j))
 
     stage = compute(
         "batch_matmul",
@@ -46,7 +69,9 @@ def matmul(builder: Builder, a: Tensor, b: Tensor, order: Sequence[int] = ()) ->
     return builder.add(stage, "matmul").view(shape, lambda *at: (at[axis] for axis in stored))
 
 
-def _dense(builder: Builder, a: Tensor, b: Tensor, shape: Sequence[int]) -> Tensor:
+def _dense(
+    builder: Builder, a: Tensor, b: Tensor, shape: Sequence[int], multiply: Element
+) -> Tensor:
     rows = builder.affine(a.reshape((math.prod(a.shape[:-1]), a.shape[-1]))).with_unit_axes()
 
     def build(weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -54,7 +79,7 @@ def _dense(builder: Builder, a: Tensor, b: Tensor, shape: Sequence[int]) -> Tens
         stage = compute(
             "dense",
             (rows.shape[0], shape[-1]),
-            lambda i, j, k: mul(rows(i, k), columns(k, j)),
+            lambda i, j, k: multiply(rows(i, k), columns(k, j)),
             "i j",
             b.shape[:1],
             "k",
@@ -94,11 +119,14 @@ def _matmul(site: Site) -> Tensor:
             order = wanted
     else:
         order = _order_of_values(a, b)
+    is_plain = a.rank > 1 and b.rank > 1
+    return of_vectors_too(partial(matmul, site.builder, order=order if is_plain else ()), a, b)
+
+
+def of_vectors_too(product: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
     if a.rank > 1 and b.rank > 1:
-        return matmul(site.builder, a, b, order)
-    result = matmul(
-        site.builder, a if a.rank > 1 else a.along(1, 2), b if b.rank > 1 else b.along(0, 2)
-    )
+        return product(a, b)
+    result = product(a if a.rank > 1 else a.along(1, 2), b if b.rank > 1 else b.along(0, 2))
     *batch, rows, columns = result.shape
     return result.reshape(batch + [rows] * (a.rank > 1) + [columns] * (b.rank > 1))
 
@@ -113,6 +141,8 @@ def _gemm(site: Site) -> Tensor:
     bias = site.optional(2) if beta else None
     if bias and beta != 1:
         bias = builder.map("scale", lambda x: x * beta, bias)
+    if bias and alpha == 1 and result.window.buffer in builder.scaled:
+        return _patterns().added(builder, result, bias)
     scale = builder.constant(alpha, a.dtype) if alpha != 1 else None
     return scale_and_shift(builder, result, scale, bias) if scale or bias else result
 

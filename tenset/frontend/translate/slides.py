@@ -7,7 +7,7 @@ from tenset.frontend.builder import Builder
 from tenset.frontend.facts import require_at_least
 from tenset.frontend.tensor import Tensor
 from tenset.frontend.translate.site import Site
-from tenset.program.expression import Expression, apply, within
+from tenset.program.expression import Expression, Operand, apply, within
 from tenset.program.graph import compute
 from tenset.program.index import Index
 from tenset.program.size import ceil_divide, greatest, is_at_most
@@ -81,7 +81,10 @@ def too_small(site: Site, kernel: Sequence[int]) -> str:
     return f"shape {list(site[0].shape)} is too small for a kernel of {list(kernel)}"
 
 
-def padded_for(builder: Builder, x: Tensor, slides: Sequence[Slide], fill: float = 0) -> Tensor:
+def padded_for(
+    builder: Builder, x: Tensor, slides: Sequence[Slide], fill: Operand = 0, is_apart: bool = False
+) -> Tensor:
+    """One that `is_apart` gets a kernel of its own, which vectorizes even with one channel."""
     x = x.transpose([0, *range(2, x.rank), 1]).with_unit_axes()
     if x.is_contiguous and all(not s.before and is_at_most(s.reach, s.size) for s in slides):
         return x
@@ -95,6 +98,8 @@ def padded_for(builder: Builder, x: Tensor, slides: Sequence[Slide], fill: float
         *(greatest(s.before + s.size + s.after, s.reach) for s in slides),
         x.shape[-1],
     )
+    if is_apart:
+        return builder.compute("padded", shape, element).with_unit_axes()
     return builder.add(
         compute("pad", shape, element, axis_names(slides, "n {} c")), "pad"
     ).with_unit_axes()

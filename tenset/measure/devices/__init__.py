@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable
 from dataclasses import replace
 
-from tenset.backend.targets import missing_features, resolve_target
+from tenset.backend.targets import host_target, missing_features, resolve_target, with_dot_products
 from tenset.errors import TensetError
 from tenset.measure.device import Device, DeviceOptions, Note, silent
 from tenset.program.target import Target
@@ -33,5 +33,9 @@ def open_device(options: DeviceOptions, note: Note = silent) -> Device:
     if isinstance(options.target, str) and not any(places):  # elsewhere, "native" is another CPU
         import_quickly("tvm")
         options = replace(options, target=resolve_target(options.target))
+    if options.is_quantized and not any(places):
+        import_quickly("tvm")
+        target = options.target if isinstance(options.target, Target) else host_target()
+        options = replace(options, target=target if target.is_gpu else with_dot_products(target))
     module, name = next(path for path, fits in _DEVICES.items() if fits(options)).split(".")
     return getattr(importlib.import_module(f"{__name__}.{module}"), name)(options, note)

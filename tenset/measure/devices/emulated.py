@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from tenset.backend.linker import system_root
-from tenset.backend.targets import architecture_of, host_target, missing_features
+from tenset.backend.targets import architecture_of, host_target, missing_features, with_dot_products
 from tenset.errors import TensetError
 from tenset.measure.devices.cpu import Cpu
 from tenset.measure.network import NetworkJob, NetworkRun
@@ -27,7 +27,7 @@ from tenset.system.worker import CallFailed
 class Emulated(Cpu):
     @property
     def kernel_target(self) -> Target:
-        return host_target()
+        return with_dot_products(host_target())
 
     def require_timing(self, advice: str) -> None:
         raise TensetError(

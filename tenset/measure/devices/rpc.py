@@ -3,7 +3,13 @@
 import platform
 from typing import Any
 
-from tenset.backend.targets import architecture_of, required_features, resolve_target, target_for
+from tenset.backend.targets import (
+    architecture_of,
+    required_features,
+    resolve_target,
+    target_for,
+    with_dot_products,
+)
 from tenset.errors import TensetError
 from tenset.measure.device import SETUP_SECONDS, Device, DeviceOptions, Note, silent
 from tenset.measure.fleet import Fleet, MachineLost
@@ -45,7 +51,8 @@ class RpcServers(Device):
 
     @property
     def target(self) -> Target:
-        return self.timers.target
+        target = self.timers.target
+        return self.timers.with_dot_products() if self._options.is_quantized else target
 
     def run_network(self, job: NetworkJob) -> NetworkRun:
         assert job.library
@@ -108,6 +115,11 @@ class _Servers(Fleet[_Server]):
         self._identity = self._call(worker, _FOREVER, "connect", *self._where)
         self.target = self._settle(named, worker)
         super().__init__(self._name, min(count, _MOST_SERVERS), note, _Server(worker))
+
+    def with_dot_products(self) -> Target:
+        """Unless the server lacks those of the CPU that --target names."""
+        target = with_dot_products(self.target)
+        return target if set(required_features(target)) <= self._hardware.features else self.target
 
     def _count(self, address: str, key: str, worker: Worker) -> int:
         try:

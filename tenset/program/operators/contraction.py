@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from tenset.program.dots import DOTS, GROUP, Dot
 from tenset.program.expression import (
     Constant,
     Expression,
@@ -10,6 +11,7 @@ from tenset.program.expression import (
     loads,
     unwidened,
     variables,
+    walk,
 )
 from tenset.program.graph import ComputeGraph, Stage
 from tenset.program.index import Index, Variable
@@ -18,7 +20,28 @@ from tenset.program.index import Index, Variable
 class Contraction(NamedTuple):
     stage: Stage  # its type is the sum's. Either operand may be narrower, and is then widened
     first: Load
-    second: Load  # a weight, if either is
+    second: Load  # a weight, if either is. If it is packed, there are scales beside it
+
+    @property
+    def dots(self) -> list[Dot]:
+        """Those of one iteration."""
+        return [DOTS[each.name] for each in _dots_in(self.stage)]
+
+    @property
+    def is_integer(self) -> bool:
+        return self.stage.dtype.is_integer or bool(self.dots)
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.dots) or (
+            self.second.dtype.is_integer and self.second.dtype != self.stage.dtype
+        )
+
+    @property
+    def products(self) -> int:
+        """The multiply-adds of one iteration. A weight that is taken in halves counts once."""
+        words = {word for dot in _dots_in(self.stage) for word in loads(dot)}
+        return GROUP * sum(word.tensor == self.first.tensor for word in words) or 1
 
     @property
     def row_axes(self) -> list[Variable]:
@@ -40,16 +63,30 @@ def term_of(stage: Stage) -> Expression | None:
 
 
 def contraction_of(stage: Stage) -> Contraction | None:
-    match stage.reducer, term_of(stage):
-        case "sum", Operation("mul", factors) if stage.axes:
-            first, second = map(unwidened, factors)
-            if (
-                isinstance(first, Load)
-                and isinstance(second, Load)
-                and all(isinstance(index, Index) for index in first.indices + second.indices)
-            ):
-                return Contraction(stage, first, second)
+    match stage.reducer, stage.axes and _operands(stage):
+        case "sum", (Load() as first, Load() as second) if all(
+            isinstance(index, Index) for index in first.indices + second.indices
+        ):
+            return Contraction(stage, first, second)
     return None
+
+
+def _dots_in(stage: Stage) -> list[Operation]:
+    nodes = walk(stage.body) if stage.body else ()
+    return [node for node in nodes if isinstance(node, Operation) and node.name in DOTS]
+
+
+def _operands(stage: Stage) -> tuple[Expression, ...]:
+    match term_of(stage):
+        case Operation(name, operands) if name in DOTS:
+            return operands
+        case Operation("mul") if dots := _dots_in(stage):  # of blocks, whose weights come first
+            return tuple(loads(dots[0]))[::-1]
+        case Operation("mul", (first, Operation("mul", (unpacked, _)))) if stage.dtype.is_float:
+            return first, *[load for load in loads(unpacked) if load.dtype.is_integer][:1]
+        case Operation("mul", factors):
+            return tuple(map(unwidened, factors))
+    return ()
 
 
 def epilogue_of(graph: ComputeGraph, stage: Stage) -> list[Stage] | None:

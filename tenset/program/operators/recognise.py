@@ -17,7 +17,7 @@ from tenset.program.expression import (
 )
 from tenset.program.graph import ComputeGraph, Stage, count_flops, uses
 from tenset.program.index import Index, Variable
-from tenset.program.operators.contraction import term_of
+from tenset.program.operators.contraction import contraction_of, term_of
 from tenset.program.routines import RANKINGS
 
 _ACTIVATIONS = {
@@ -123,6 +123,11 @@ def _contraction_signature(
 
 def _contraction(graph: ComputeGraph, stage: Stage) -> _Core | None:
     """A sum of products of two tensors: a matmul, or any convolution."""
+    if (product := contraction_of(stage)) and product.is_quantized:
+        core = _product_of(graph, stage, product.first, product.second, product.products)
+        kind = "int8" if product.is_integer else "packed"
+        kind += " block" * (stage.dtype.is_float and product.is_integer)
+        return _Core(f"{kind} {core.text}", (*core.signature, kind), stage)
     body = term_of(stage)
     if stage.reducer != "sum" or not isinstance(body, Operation) or body.name != "mul":
         return None
@@ -133,12 +138,19 @@ def _contraction(graph: ComputeGraph, stage: Stage) -> _Core | None:
         (factor[0] for factor in factors),
         key=lambda load: (not _window(stage, load)[0], _source(graph, load).is_weight),
     )
+    return _product_of(graph, stage, data, second)
+
+
+def _product_of(
+    graph: ComputeGraph, stage: Stage, data: Load, second: Load, products: int = 1
+) -> _Core:
     row_axes = [axis for axis in stage.axes if axis.extent > 1 and axis not in variables(second)]
     shared = [axis for axis in stage.axes if axis in variables(data) & variables(second)]
-    rows, depth = _product(row_axes), _product(stage.reduce_axes)
+    rows, depth = _product(row_axes), _product(stage.reduce_axes) * products
     columns = stage.size // rows
     window, stride = _window(stage, data)
     source = _source(graph, data)
+    image = _image((*source.shape[:-1], *(size * products for size in source.shape[-1:])))
     is_grouped = any(
         isinstance(index, Index) and index.stride(axis) is None
         for index in data.indices
@@ -154,10 +166,7 @@ def _contraction(graph: ComputeGraph, stage: Stage) -> _Core | None:
         text = f"depthwise {_window_text(window, stride)} {_image(source.shape)}"
     elif window or (len(source.shape) > 3 and len(row_axes) > 1 and (is_grouped or not shared)):
         shown = window or (1,) * (len(source.shape) - 2)
-        text = (
-            f"{'grouped ' * bool(shared)}conv {_window_text(shown, stride)} "
-            f"{_image(source.shape)}->{columns}"
-        )
+        text = f"{'grouped ' * bool(shared)}conv {_window_text(shown, stride)} {image}->{columns}"
     else:
         batch = _product(shared)
         text = "matmul " + f"{batch} of " * (batch > 1) + _sizes((rows, depth, columns // batch))

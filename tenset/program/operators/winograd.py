@@ -107,6 +107,8 @@ def winograd_variants(graph: ComputeGraph, contraction: Contraction) -> dict[str
     stage, data, weight = contraction
     if (len(stage.axes), len(stage.reduce_axes)) != (4, 3) or term_of(stage) is not stage.body:
         return {}
+    if contraction.is_quantized:
+        return {}
     n, h, w, f, kh, kw, c = map(Index.of, stage.axes + stage.reduce_axes)
     window, width, channels = (axis.extent for axis in stage.reduce_axes)
     if (

@@ -9,7 +9,9 @@ parallel blocks of rows and columns:
 
 import math
 from functools import cache
+from typing import NamedTuple
 
+from tenset.program.expression import variables
 from tenset.program.graph import ComputeGraph
 from tenset.program.index import Index, Nonlinear
 from tenset.program.machine import Machine
@@ -21,6 +23,13 @@ from tenset.search.sketch import Choose, block_sizes, lanes_for
 from tenset.search.writer import Loop, Writer
 
 MAX_UNROLLED = 320  # vector statements; more overflow the decoded-instruction cache
+
+
+class _Demand(NamedTuple):
+    """The registers that a dot product's instructions take, beside the sums."""
+
+    spare: int = 0
+    of_each_vector: int = 1
 
 
 class ProductLoops:
@@ -37,6 +46,17 @@ class ProductLoops:
         rows = contraction.row_axes if contraction else reduction.axes[:-1]
         self._rows = [reduction.axes.index(axis) for axis in rows if axis.extent > 1]
         self._streams = contraction is None or contraction.is_depthwise
+        dots = contraction.dots if contraction else []
+        self._statements = len(dots) or 1  # of one accumulator in one iteration
+        self._demand = _Demand()
+        if len(dots) == 1:
+            self._demand = _Demand(dots[0].spare_registers, dots[0].second_registers)
+        self._unpacks = bool(
+            contraction
+            and contraction.is_quantized
+            and not contraction.is_integer
+            and reduction.reduce_axes[-1] not in variables(contraction.second)
+        )
         self._has_weights = any(graph.by_name[name].is_weight for name in reduction.producers)
         # A grouped convolution's tile stays in one group, so that its columns share their data.
         # With 12 filters to a group it reads channel `f // 12 * 12 + c`, so this is 12; else 0.
@@ -62,7 +82,15 @@ class ProductLoops:
         height, width = 1 if row_axis is None else shape[row_axis], shape[-1]
         rows, columns = choose(
             f"{prefix}tile",
-            _tiles(self._lanes, self._registers, height, width, self._group, self._streams),
+            _tiles(
+                self._lanes,
+                self._registers,
+                height,
+                width,
+                self._group,
+                self._streams,
+                self._demand,
+            ),
         )
         block = choose(f"{prefix}column_block", block_sizes(-(-width // columns)))
         column_blocks, column_tiles, column = writer.tile(head, column, width, block, columns)
@@ -95,7 +123,9 @@ class ProductLoops:
     def _write_reduction(self, writer: Writer, choose: Choose, stage: str, vectors: int) -> None:
         loops, count = writer.loops(stage), len(self._shape)
         spatial, reducing, extents = loops[:count], loops[count:], self._extents
-        unrollings = _unrollings(extents, MAX_UNROLLED // vectors)
+        unrollings = _unrollings(extents, MAX_UNROLLED // (vectors * self._statements))
+        if self._unpacks:  # its shifts are then constants, and each word is loaded once
+            unrollings = tuple(each for each in unrollings if each[0]) or unrollings
         whole, factor = choose(f"{self._prefix}unroll", unrollings)
         rolled = len(extents) - whole
         if factor > 1:
@@ -140,7 +170,7 @@ def _unrollings(extents: tuple[int, ...], limit: int) -> tuple[tuple[int, int], 
 
 @cache
 def _tiles(
-    lanes: int, registers: int, height: int, width: int, group: int, streams: bool
+    lanes: int, registers: int, height: int, width: int, group: int, streams: bool, demand: _Demand
 ) -> tuple[tuple[int, int], ...]:
     """(rows, columns). Those that fill the registers without spilling are the likeliest.
 
@@ -156,7 +186,8 @@ def _tiles(
         vectors = -(-columns // lanes)
         for rows in range(1, min(height, registers // vectors) + 1):
             waste = (-(-height // rows) * rows / height) * (-(-width // columns) * columns / width)
-            fits = rows * vectors + (1 if streams else min(rows, vectors) + 1) <= registers
+            operands = 1 if streams else min(rows, vectors * demand.of_each_vector) + 1
+            fits = rows * vectors + operands + demand.spare <= registers
             is_full = rows * vectors * 2 >= min(registers, height * vectors)
             if waste < 1.35 or rows == 1:
                 tiles += [(rows, columns)] * (4 if fits and is_full and waste < 1.15 else 1)
