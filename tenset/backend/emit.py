@@ -86,9 +86,12 @@ class Emitter:
 
     def _fill(self, name: str, value: Constant) -> list[Any]:
         column = Variable("column", self.buffers[name].size)
-        return self._flow.serial(
-            [column], lambda: [self._values.store(name, Index.of(column), value, None)]
-        )
+
+        def store() -> list[Any]:
+            stored = self._values.store(name, Index.of(column), value, None)
+            return [*self._values.take_declarations(), stored]
+
+        return self._flow.serial([column], store)
 
     def _statement(self, work: Work, fixed: Fixed) -> list[Any]:
         stage = work.statement.stage
