@@ -9,8 +9,9 @@ from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 from tenset.frontend.microsoft_operators import DOMAIN
 
 # run(operator, *inputs, **attributes) is the first result of a node in the reference. A name with
-# a dot has its domain.
-Run = Callable[..., np.ndarray]
+# a dot has its domain. With `outputs=N` it is a list of that many.
+Run = Callable[..., Any]
+Runner = Callable[[NodeProto, Any], list[Any]]
 Inputs = list[Any]  # arrays, and None for those that are absent
 _MOST_INPUTS = 10
 
@@ -92,22 +93,25 @@ def lacks_cpu_kernel(node: NodeProto, feed: Mapping[str, Any]) -> bool:
     return node.op_type != "MultiHeadAttention" or (is_packed and not any(node.output[1:]))
 
 
-def stand_in_results(
-    node: NodeProto, feed: Mapping[str, Any], runner: Callable[[NodeProto, Any], list[Any]]
-) -> list[np.ndarray]:
-    """The outputs that have a name. `runner` gives those of any other node."""
-
-    def run(operator: str, *inputs: Any, **attributes: Any) -> np.ndarray:
+def run_by(runner: Runner) -> Run:
+    def run(operator: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any:
         names = ["" if x is None else f"x{at}" for at, x in enumerate(inputs)]
         domain, _, name = operator.rpartition(".")
-        inner = helper.make_node(name, names, ["y"], domain=domain, **attributes)
+        made = [f"y{at}" for at in range(outputs)]
+        inner = helper.make_node(name, names, made, domain=domain, **attributes)
         arrays = {n: np.ascontiguousarray(x) for n, x in zip(names, inputs, strict=True) if n}
-        return runner(inner, arrays)[0]
+        results = runner(inner, arrays)
+        return results if outputs > 1 else results[0]
 
+    return run
+
+
+def stand_in_results(node: NodeProto, feed: Mapping[str, Any], runner: Runner) -> list[np.ndarray]:
+    """The outputs that have a name. `runner` gives those of any other node."""
     inputs: Inputs = [feed.get(name) for name in node.input]
     inputs += [None] * (_MOST_INPUTS - len(inputs))
     attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
     with np.errstate(all="ignore"):
-        results = _REFERENCES[node.op_type](run, inputs, **attributes)
+        results = _REFERENCES[node.op_type](run_by(runner), inputs, **attributes)
     named = (x for name, x in zip(node.output, results, strict=False) if name)
     return [np.ascontiguousarray(x, inputs[0].dtype) for x in named]

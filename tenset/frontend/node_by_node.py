@@ -1,26 +1,37 @@
 """Run an ONNX model's nodes one at a time: the careful reference, and constants of other kinds.
 
 Each node goes to ONNX Runtime, unoptimized, or to `onnx.reference` if that refuses it. Where ONNX
-Runtime's answer is known to depart from the standard's, it is put right.
+Runtime's answer is known to depart from the standard's, it is put right. Quantized nodes are
+computed in `exact`.
 """
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import NodeProto, helper
 
+from tenset.frontend.exact import exact_results, is_quantized, without_quantized_functions
+from tenset.frontend.exact.arithmetic import Shift, no_shift
+from tenset.frontend.exact.loops import repeated
 from tenset.frontend.microsoft_operators import is_microsoft
-from tenset.frontend.microsoft_reference import lacks_cpu_kernel, output_infos, stand_in_results
+from tenset.frontend.microsoft_reference import (
+    lacks_cpu_kernel,
+    output_infos,
+    run_by,
+    stand_in_results,
+)
 from tenset.frontend.nodes import (
     domain_of,
     initializers_of,
     names_read,
     needed_nodes,
+    nodes_in,
     opsets_of,
     typed_like,
 )
@@ -56,6 +67,7 @@ class NodeRunner:
     opsets: Mapping[str, int]
     functions: Sequence[onnx.FunctionProto] = ()
     left_to_onnx: set[str] = field(default_factory=set)  # operators that `onnx.reference` has run
+    shift: Shift = no_shift  # of the quantized nodes' roundings
     _sessions: dict[bytes, Any] = field(default_factory=dict)
 
     def __call__(self, node: NodeProto, values: Values) -> list[Any]:
@@ -63,6 +75,8 @@ class NodeRunner:
         feed = {name: values[name] for name in names_read(node) if name in values}
         if lacks_cpu_kernel(node, feed):
             return stand_in_results(node, feed, self)
+        if is_quantized(node) and (exact := exact_results(node, feed, run_by(self), self.shift)):
+            return exact
         first = feed.get(node.input[0]) if node.input else None
         dtype = np.dtype(object if domain_of(node) else getattr(first, "dtype", object))
         is_float = dtype.kind == "f"
@@ -197,6 +211,7 @@ class NodeByNode:
     """A half is held in float32 between nodes, and rounded only by a cast and as an output."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
+        model = without_quantized_functions(model)
         self._graph, self.runner = model.graph, NodeRunner(opsets_of(model), model.functions)
         self._halves: dict[str, np.dtype] = {}  # of the values that ONNX gives such a type
 
@@ -210,8 +225,12 @@ class NodeByNode:
             self._halves[name] = sample.dtype
         return _converted(value, np.dtype(np.float32)) if name in self._halves else value
 
-    def _results(self, node: NodeProto, values: Values) -> dict[str, Any]:
+    def results(self, node: NodeProto, values: Values) -> dict[str, Any]:
         """Subgraphs and functions name their own types, so they get halves, and round them."""
+        if node.op_type in ("Loop", "Scan") and any(map(is_quantized, nodes_in(node))):
+            inputs = [values.get(name) for name in node.input]
+            if made := repeated(node, inputs, partial(self._turn, node, values)):
+                return {name: x for name, x in zip(node.output, made, strict=False) if name}
         halves = [name for name in names_read(node) if name in self._halves and name in values]
         like: list[list[int]] = [[] for _ in node.output]
         if node.op_type in _READ_TYPES:
@@ -227,8 +246,18 @@ class NodeByNode:
         results = zip(filter(None, node.output), self.runner(node, feed), strict=True)
         return {name: self._held(name, result) for name, result in results}
 
-    def steps(self, inputs: Values) -> Iterator[tuple[NodeProto, dict[str, Any]]]:
-        """Each node that an output needs, with the values so far that are still of use."""
+    def _turn(self, node: NodeProto, outer: Values, inputs: Sequence[Any]) -> list[Any]:
+        body = helper.get_node_attr_value(node, "body")
+        values = {**outer, **{x.name: each for x, each in zip(body.input, inputs, strict=True)}}
+        for _ in self._steps(body, values):
+            pass
+        return [values[value.name] for value in body.output]
+
+    def steps(
+        self, inputs: Values, outputs: Sequence[str] = ()
+    ) -> Iterator[tuple[NodeProto, dict[str, Any]]]:
+        """Each node that an output needs, with the values so far that are still of use. The run
+        goes on from any value that the caller puts there."""
         values = dict(inputs)
         for value in self._graph.input:
             if value.name in inputs:  # a bfloat16 comes as its bits
@@ -237,13 +266,13 @@ class NodeByNode:
                 values[value.name] = self._held(
                     value.name, given.view(dtype) if dtype.name in HALVES else given
                 )
-        yield from self._steps(self._graph, values)
+        yield from self._steps(self._graph, values, outputs)
 
     def _steps(
-        self, graph: onnx.GraphProto, values: dict[str, Any]
+        self, graph: onnx.GraphProto, values: dict[str, Any], outputs: Sequence[str] = ()
     ) -> Iterator[tuple[NodeProto, dict[str, Any]]]:
         """The nodes of the branch that an If takes stand in its place."""
-        outputs = [value.name for value in graph.output]
+        outputs = outputs or [value.name for value in graph.output]
         nodes, stored = needed_nodes(graph.node, outputs)[0], initializers_of(graph)
         last_use = {name: node for node in nodes for name in (*node.output, *names_read(node))}
         values |= {name: array_of(stored[name]) for name in outputs if name in stored}
@@ -261,15 +290,16 @@ class NodeByNode:
                     values[name] = self._held(name, self.declared(result.name, inner[result.name]))
                 yield NodeProto(), values
             else:
-                values |= self._results(node, values)
+                values |= self.results(node, values)
                 yield node, values
             for name in names.union(node.output).difference(outputs):
                 if last_use[name] is node:
                     values.pop(name, None)
 
-    def __call__(self, inputs: Values) -> list[np.ndarray]:
-        *_, (_, values) = self.steps(inputs)
-        return [self.declared(value.name, values[value.name]) for value in self._graph.output]
+    def __call__(self, inputs: Values, outputs: Sequence[str] = ()) -> list[np.ndarray]:
+        outputs = outputs or [value.name for value in self._graph.output]
+        *_, (_, values) = self.steps(inputs, outputs)
+        return [self.declared(name, values[name]) for name in outputs]
 
 
 def _converted(value: Any, dtype: np.dtype) -> Any:

@@ -49,7 +49,7 @@ def _code_of(tensor: TensorProto | onnx.SparseTensorProto) -> int:
 def _named_by(nodes: Iterable[NodeProto]) -> Iterator[int]:
     """The types that nodes bring in by their attributes, subgraphs included."""
     for attribute in (each for node in nodes for each in node.attribute):
-        if attribute.name in ("to", "dtype"):
+        if attribute.name in ("to", "dtype", "output_dtype"):
             yield attribute.i
         elif attribute.name in ("value_float", "value_floats"):
             yield TensorProto.FLOAT
