@@ -12,15 +12,14 @@ Files, libraries and results in FOLDER are reused, so a run resumes. Delete one 
 
 import argparse
 import json
-import multiprocessing
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import asdict
 from pathlib import Path
 
 from benchmarks.published_models import WORKLOADS
-from benchmarks.published_models.measure import Measurement, Settings, measure
+from benchmarks.published_models.libraries import apart
+from benchmarks.published_models.measure import Settings, measure
 from benchmarks.published_models.table import print_table
 from tenset import TensetError
 from tenset.runtime.library import default_threads
@@ -42,12 +41,6 @@ def _arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _measure_apart(name: str, settings: Settings) -> Measurement:
-    """In a process of its own, so that its threads, or its crash, do not reach the next model."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, name, settings).result()
-
-
 def main() -> int:
     given = _arguments()
     given.folder.mkdir(parents=True, exist_ok=True)
@@ -57,7 +50,7 @@ def main() -> int:
     measurements, failures = {}, {}
     for name in given.only:
         try:
-            measurements[name] = _measure_apart(name, settings)
+            measurements[name] = apart(measure, name, settings)
         except (TensetError, BrokenProcessPool) as error:
             failures[name] = str(error)
             print(f"{name} failed: {error}", file=sys.stderr)

@@ -55,10 +55,10 @@ def from_hub_or_optimum(repository: str, name: str, weights: str, task: str, pat
         from_hub(repository, name, path)
     except (EntryNotFoundError, HfHubHTTPError):
         print(f"{repository} cannot be had, so Optimum exports {weights}", file=sys.stderr)
-        _export(weights, task, path)
+        from_optimum(weights, task, path)
 
 
-def _export(weights: str, task: str, path: Path) -> None:
+def from_optimum(weights: str, task: str, path: Path) -> None:
     environment = path.parent / "optimum"  # its own, since Optimum pins older packages
     python = environment / "bin" / "python"
     subprocess.run([sys.executable, "-m", "venv", environment], check=True)

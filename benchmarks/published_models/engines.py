@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
@@ -12,6 +13,13 @@ Feed = Mapping[str, np.ndarray]
 Step = Callable[[Feed, Sequence[str]], list[np.ndarray]]  # gives the outputs with these names
 
 
+class Engine(Protocol):
+    run: Step
+
+    def start(self, ties: Mapping[str, str], initial: Feed) -> Step:
+        """A new stream, in which each output in `ties` is the next step's input."""
+
+
 class TensetEngine:
     def __init__(self, library: Path, threads: int) -> None:
         self._model = tenset.load(library, threads)
@@ -20,7 +28,6 @@ class TensetEngine:
         self.run = _by_name(self._model, self._outputs)
 
     def start(self, ties: Mapping[str, str], initial: Feed) -> Step:
-        """A new stream, in which each output in `ties` is the next step's input."""
         key = tuple(ties)
         if key not in self._states:  # kept, as a server would, so its memory is reused
             self._states[key] = self._model.state(ties, initial)
@@ -46,9 +53,6 @@ class OnnxRuntimeEngine:
             return outputs[: len(wanted)]
 
         return step
-
-
-Engine = TensetEngine | OnnxRuntimeEngine
 
 
 def _by_name(function: Callable, names: Sequence[str]) -> Step:

@@ -1,20 +1,18 @@
 """Download, compile, check and time one model, skipping what its folder already holds."""
 
 import json
-import multiprocessing
 import statistics
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import tenset
 from benchmarks.published_models import WORKLOADS
 from benchmarks.published_models.downloads import fetched
 from benchmarks.published_models.engines import OnnxRuntimeEngine, TensetEngine
+from benchmarks.published_models.libraries import Library, compiled
 from benchmarks.published_models.workload import Case, Engines
 from tenset.measure.timing import NoiseWatch, time_in_turns
 
@@ -30,14 +28,6 @@ class Settings:
     must_recompile: bool
     must_retime: bool
     skips_fixed: bool
-
-
-@dataclass(frozen=True)
-class Library:
-    path: str
-    library_bytes: int
-    network_bytes: int
-    compile_seconds: float | None  # unknown for a library that was put in the folder
 
 
 @dataclass(frozen=True)
@@ -90,26 +80,8 @@ def _fixed_libraries(
 
 
 def _library(network: Path, stem: str, settings: Settings, **options: object) -> Library:
-    path, note = (settings.folder / f"{stem}{suffix}" for suffix in (".so", ".compile.json"))
-    if settings.must_recompile or not path.exists():
-        print(f"Compiling {path}", file=sys.stderr)
-        options |= {
-            "threads": settings.threads,
-            "n_trials": settings.n_trials,
-            "log_file": settings.folder / f"{stem}.log.json",
-        }
-        # A new process, so that no compile is faster for what an earlier one left in memory.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            seconds = pool.submit(_compile_seconds, network, path, options).result()
-        note.write_text(json.dumps({"seconds": seconds}))
-    seconds = json.loads(note.read_text())["seconds"] if note.exists() else None
-    return Library(str(path), path.stat().st_size, network.stat().st_size, seconds)
-
-
-def _compile_seconds(network: Path, output: Path, options: Mapping[str, object]) -> float:
-    start = time.perf_counter()
-    tenset.compile(network, output, **options)
-    return time.perf_counter() - start
+    options |= {"threads": settings.threads, "n_trials": settings.n_trials}
+    return compiled(network, settings.folder / f"{stem}.so", settings.must_recompile, options)
 
 
 def _duel(case: Case, ours: Engines, peers: Engines, fixed: Library | None, threads: int) -> Size:

@@ -8,10 +8,10 @@ import json
 from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from piper.phonemize_espeak import EspeakPhonemizer
 from scipy.signal import resample_poly
 
 from benchmarks.published_models.downloads import fetched, from_hub
@@ -27,7 +27,6 @@ _TOLERANCE = 0.01  # of the waveform's norm; rounding grows through a vocoder
 _PLAUSIBLE_STRETCH = 1.3
 
 _write = partial(from_hub, _REPOSITORY, _VOICE)
-_phonemizer = cache(EspeakPhonemizer)  # a second one corrupts the tables of eSpeak
 
 
 def cases(folder: Path, peers: Engines) -> Iterator[Case]:
@@ -41,6 +40,13 @@ def speech(folder: Path, sample_rate: int) -> list[np.ndarray]:
     engines = {"piper": OnnxRuntimeEngine(fetched(folder, "piper", _write), threads=1)}
     waves = (_speak(_feed(sentence), engines) for sentence in SPOKEN)
     return [resample_poly(wave, sample_rate, _SAMPLE_RATE).astype(np.float32) for wave in waves]
+
+
+@cache  # a second one corrupts the tables of eSpeak
+def _phonemizer() -> Any:
+    from piper.phonemize_espeak import EspeakPhonemizer  # here, since no other model needs it
+
+    return EspeakPhonemizer()
 
 
 def _feed(sentence: str) -> Feed:

@@ -2,7 +2,7 @@
 
 import statistics
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.published_models import WORKLOADS
@@ -21,12 +21,20 @@ def print_table(measurements: Mapping[str, Measurement], failures: Mapping[str, 
         for part in (_against_onnxruntime, _against_fixed, _library_sizes):
             rows += [(name, *row) for row in part(WORKLOADS[name], measurement)]
     rows += [(name, *[""] * 5, f"FAILED: {_brief(why)}") for name, why in failures.items()]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, tuple("-" * width for width in widths))
-    for row in rows:
-        print("|", " | ".join(map(str.ljust, row, widths)), "|")
+    print_markdown(rows)
     if any(size.is_noisy for each in measurements.values() for size in each.sizes):
         print("\n* The host was noisy while this was timed.")
+
+
+def print_markdown(rows: Sequence[Sequence[str]]) -> None:
+    """The first row has the headings."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in (rows[0], ["-" * width for width in widths], *rows[1:]):
+        print("|", " | ".join(map(str.ljust, row, widths)), "|")
+
+
+def verdict(ratio: float, goal: float | None) -> str:
+    return f"{goal:.2f} {'met' if ratio <= goal else 'MISSED'}" if goal else ""
 
 
 def _against_onnxruntime(workload: Workload, measurement: Measurement) -> Iterator[_Row]:
@@ -74,8 +82,8 @@ def _row(
     work: str, ours: float, against: float, unit: str, goal: float | None = None, result: str = ""
 ) -> _Row:
     ratio = ours / against
-    verdict = f"{goal:.2f} {'met' if ratio <= goal else 'MISSED'}" if goal else ""
-    return work, f"{ours:.1f} {unit}", f"{against:.1f} {unit}", f"{ratio:.2f}", verdict, result
+    amounts = f"{ours:.1f} {unit}", f"{against:.1f} {unit}"
+    return work, *amounts, f"{ratio:.2f}", verdict(ratio, goal), result
 
 
 def _brief(text: str) -> str:
