@@ -5,7 +5,14 @@ import re
 from dataclasses import dataclass
 
 from tenset import TensetError
-from tenset.backend.targets import host_target, missing_features, required_features, resolve_target
+from tenset.backend.targets import (
+    host_target,
+    missing_features,
+    required_features,
+    resolve_target,
+    with_dot_products,
+)
+from tenset.program.target import Target
 
 _WITHOUT_VNNI = ("llvm -mcpu=skylake-avx512", "llvm -mcpu=znver3")
 # oneDNN's name for each level, the highest first, and what a target has that reaches it.
@@ -35,11 +42,10 @@ class Cpu:
 
 
 def cpu_for(text: str) -> Cpu:
-    target = resolve_target(text)
+    target = with_dot_products(resolve_target(text))
     if missing := missing_features(target):
         raise TensetError(f"this host cannot run {text!r}, since it lacks {', '.join(missing)}")
-    level, host_level = (_level(required_features(each)) for each in (target, host_target()))
-    return Cpu(text, level, level != host_level)
+    return Cpu(text, _level(target), _level(target) != _level(with_dot_products(host_target())))
 
 
 def older_cpus() -> list[Cpu]:
@@ -50,5 +56,6 @@ def older_cpus() -> list[Cpu]:
     return [cpu for cpu in map(cpu_for, runnable) if cpu.is_below_host]
 
 
-def _level(features: list[str]) -> str | None:
+def _level(target: Target) -> str | None:
+    features = required_features(target)
     return next((level for level, feature in _LEVELS.items() if feature in features), None)
