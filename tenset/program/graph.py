@@ -15,6 +15,7 @@ from tenset.program.expression import (
     Expression,
     Load,
     Operation,
+    dots_added,
     loads,
     mapped,
     rewrite,
@@ -265,6 +266,8 @@ def count_flops(expression: Expression, precision: DType = FLOAT32) -> float:
         return max(counts)
     if expression.name in DOTS:
         return sum(counts) + 2 * GROUP - 1
+    if expression.name == "add" and dots_added(expression)[1]:
+        return sum(counts) + 1
     if expression.name == "mul" and is_narrow_product(expression):
         return sum(counts) + 1
     is_load = expression.operands[0].dtype.is_half

@@ -31,7 +31,7 @@ from tenset.learning.features.statement import (
     describe_statement,
     region_elements,
 )
-from tenset.learning.features.tables import Tables, tables_of
+from tenset.learning.features.tables import Tables, tables_of, task_flops
 from tenset.program.graph import ComputeGraph
 from tenset.program.machine import Machine
 from tenset.program.steps import MAX_EXTENT, Steps
@@ -74,7 +74,7 @@ def featurize_encoded(
             start = len(code)
             code += program[0]
             groups.setdefault(program[1], []).append((row, start // 4, len(code) // 4))
-    flops, lanes = max(graph.flops, graph.output.size), machine.lanes_of(graph.precision)
+    flops, lanes = max(task_flops(graph), graph.output.size), machine.lanes_of(graph.precision)
     context = Context(
         float(lanes),
         float(machine.registers),

@@ -191,7 +191,9 @@ def _describe_tile(
     loads_b /= width if out.inner_stride_b == 1 else 1
     out.tile = accumulators / context.registers
     out.tile_run = seen.runs[tile, OUTPUT] / context.lanes
-    out.tile_pressure = (accumulators + min(loads_a, loads_b) + 1) / context.registers
+    row = tables.stages[stage]
+    operands = min(loads_a, loads_b * row.second_registers) + 1 + row.spare_registers
+    out.tile_pressure = (accumulators + operands) / context.registers
     out.tile_loads = (loads_a + loads_b) / accumulators
     out.tile_is_unrolled = rolled < tile
     out.reduction_inner = state.loops[stage, innermost].extent

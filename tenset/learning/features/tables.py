@@ -5,18 +5,21 @@ the plain interpreter applies them once. The rest is replayed for each program i
 """
 
 from collections.abc import Iterator
-from functools import lru_cache
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from tenset.learning.features.encode import ADDING_STEPS
+from tenset.program.dots import DOTS, GROUP
 from tenset.program.dtype import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from tenset.program.expression import Expression, Load, Operation, walk
-from tenset.program.graph import ComputeGraph, count_flops
+from tenset.program.graph import ComputeGraph, Stage, count_flops, uses
 from tenset.program.index import Index, Variable
 from tenset.program.nest import inlined_bodies
 from tenset.program.operations import MATH
+from tenset.program.operators.contraction import contraction_of
 from tenset.program.replay import replay
 from tenset.program.steps import Scope
 
@@ -37,7 +40,7 @@ def record_of(integers: str, floats: str = "") -> np.dtype:
 STAGE = record_of(
     "computed is_input is_weight is_argument scope restarts spatial axes first_axis first_access "
     "accesses",
-    "size itemsize flops math_calls conditions divisions",
+    "size itemsize flops math_calls conditions divisions spare_registers second_registers",
 )
 ACCESS = record_of("tensor first_dimension dimensions", "count")  # a stage's first is its store
 DIMENSION = record_of("size spread first_term terms")
@@ -85,7 +88,11 @@ def _tables(key: _ByDigest, structure: tuple) -> Tables:
         axes = stage.axes + stage.reduce_axes
         first_access, first_term = len(accesses), len(terms)
         store = [[(stage(*map(Index.of, stage.axes)), 1.0)]]
-        for group in store + _similar_loads(body) if body else ():
+        product = contraction_of(replace(stage, body=body))
+        groups = _similar_loads(body) if body else []
+        if product and product.is_quantized:  # its scales come after its operands
+            groups.sort(key=partial(_place_among, (product.first.tensor, product.second.tensor)))
+        for group in store + groups if body else ():
             tensor = plans[row_of[group[0][0].tensor]].stage
             count = sum(share for _, share in group)
             accesses.append((row_of[tensor.name], len(dimensions), len(tensor.axes), count))
@@ -111,10 +118,11 @@ def _tables(key: _ByDigest, structure: tuple) -> Tables:
                 len(accesses) - first_access,
                 stage.size,
                 stage.dtype.itemsize if is_sized else FLOAT32.itemsize,
-                count_flops(body, graph.precision) + bool(stage.reduce_axes) if body else 0,
+                _flops(graph, stage, body) if body else 0,
                 sum(name in MATH or name == "pow" for name in names),
                 sum(name in ("if", "select") for name in names),
                 sum(term[2] > 1 or term[3] < NO_LIMIT for term in terms[first_term:]),
+                *(product.registers if product else (0, 1)),
             )
         )
         extents += [axis.extent for axis in axes]
@@ -127,6 +135,27 @@ def _tables(key: _ByDigest, structure: tuple) -> Tables:
         np.argsort(arrivals).astype(np.int64),
         len(graph.stages),
     )
+
+
+def _place_among(operands: tuple[str, str], group: list[tuple[Load, float]]) -> int:
+    return (*operands, group[0][0].tensor).index(group[0][0].tensor)
+
+
+def _flops(graph: ComputeGraph, stage: Stage, body: Expression) -> float:
+    """Of one iteration. A dot product counts by its instructions, each as a multiply-add does. So
+    a model of floats can judge products of bytes, and tell their forms apart."""
+    nodes = (node for node in walk(body) if isinstance(node, Operation))
+    excess = sum(2 * (GROUP - DOTS[node.name].instructions) for node in nodes if node.name in DOTS)
+    return count_flops(body, graph.precision) + bool(stage.reduce_axes) - excess
+
+
+@lru_cache(maxsize=2048)
+def task_flops(graph: ComputeGraph) -> float:
+    """As `_flops` counts them."""
+    stages = [(stage, stage.body) for stage in graph.stages if stage.body]
+    if not any(uses(body, *DOTS) for stage, body in stages if stage.reduce_axes):
+        return graph.flops
+    return sum(stage.iterations * _flops(graph, stage, body) for stage, body in stages)
 
 
 def _arrivals(initial: int, structure: tuple) -> tuple[list[int], list[int]]:

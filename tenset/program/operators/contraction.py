@@ -38,6 +38,13 @@ class Contraction(NamedTuple):
         )
 
     @property
+    def registers(self) -> tuple[int, int]:
+        """Beside those of the sums: the spare ones, and those for each vector of `second`."""
+        dots = self.dots
+        spare = max((dot.spare_registers for dot in dots), default=0)
+        return spare, sum(dot.second_registers for dot in dots) or 1
+
+    @property
     def products(self) -> int:
         """The multiply-adds of one iteration. A weight that is taken in halves counts once."""
         words = {word for dot in _dots_in(self.stage) for word in loads(dot)}

@@ -9,7 +9,6 @@ parallel blocks of rows and columns:
 
 import math
 from functools import cache
-from typing import NamedTuple
 
 from tenset.program.expression import variables
 from tenset.program.graph import ComputeGraph
@@ -23,13 +22,6 @@ from tenset.search.sketch import Choose, block_sizes, lanes_for
 from tenset.search.writer import Loop, Writer
 
 MAX_UNROLLED = 320  # vector statements; more overflow the decoded-instruction cache
-
-
-class _Demand(NamedTuple):
-    """The registers that a dot product's instructions take, beside the sums."""
-
-    spare: int = 0
-    of_each_vector: int = 1
 
 
 class ProductLoops:
@@ -48,9 +40,7 @@ class ProductLoops:
         self._streams = contraction is None or contraction.is_depthwise
         dots = contraction.dots if contraction else []
         self._statements = len(dots) or 1  # of one accumulator in one iteration
-        self._demand = _Demand()
-        if len(dots) == 1:
-            self._demand = _Demand(dots[0].spare_registers, dots[0].second_registers)
+        self._demand = contraction.registers if contraction else (0, 1)
         self._unpacks = bool(
             contraction
             and contraction.is_quantized
@@ -170,14 +160,21 @@ def _unrollings(extents: tuple[int, ...], limit: int) -> tuple[tuple[int, int], 
 
 @cache
 def _tiles(
-    lanes: int, registers: int, height: int, width: int, group: int, streams: bool, demand: _Demand
+    lanes: int,
+    registers: int,
+    height: int,
+    width: int,
+    group: int,
+    streams: bool,
+    demand: tuple[int, int],
 ) -> tuple[tuple[int, int], ...]:
     """(rows, columns). Those that fill the registers without spilling are the likeliest.
 
     With 16 registers of 8 lanes, (6, 16) takes 12 for its sums, 2 for a row of the second operand
     and 1 for a value of the first, so it fits. On 49 rows it computes 54, a waste of 1.10. Without
-    reuse (`streams`), operands pass through one register.
+    reuse (`streams`), operands pass through one register. `demand` is `Contraction.registers`.
     """
+    spare, of_each_vector = demand
     widths = {min(vectors * lanes, width) for vectors in (1, 2, 3, 4, 6, 8)}
     if group > 1:
         widths = {each for each in (*widths, group) if group % each == 0 and each <= max(widths)}
@@ -186,8 +183,8 @@ def _tiles(
         vectors = -(-columns // lanes)
         for rows in range(1, min(height, registers // vectors) + 1):
             waste = (-(-height // rows) * rows / height) * (-(-width // columns) * columns / width)
-            operands = 1 if streams else min(rows, vectors * demand.of_each_vector) + 1
-            fits = rows * vectors + operands + demand.spare <= registers
+            operands = 1 if streams else min(rows, vectors * of_each_vector) + 1
+            fits = rows * vectors + operands + spare <= registers
             is_full = rows * vectors * 2 >= min(registers, height * vectors)
             if waste < 1.35 or rows == 1:
                 tiles += [(rows, columns)] * (4 if fits and is_full and waste < 1.15 else 1)
