@@ -78,6 +78,7 @@ class Executable:
     index_limits: Mapping[str, int] = field(default_factory=dict)  # as the Network has them
     input_values: Mapping[str, np.ndarray] = field(default_factory=dict)  # likewise
     script: Script | None = None  # unless the network is fixed; it has no `calls` or arena then
+    constants_digest: str = ""  # as the Network has it
 
     @property
     def kernels(self) -> dict[Kernel, int]:

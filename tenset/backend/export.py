@@ -66,6 +66,7 @@ def _manifest_of(executable: Executable) -> Manifest:
         script.call_names if script else tuple(call.name for call in executable.calls),
         tvm_ffi.__version__,
         {name: value.item() for name, value in executable.input_values.items()},
+        constants_digest=executable.constants_digest,
     )
     if not script:
         return manifest

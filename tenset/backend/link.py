@@ -109,4 +109,5 @@ def link(
         arena.size,
         network.index_limits,
         network.input_values,
+        constants_digest=network.constants_digest,
     )

@@ -50,6 +50,7 @@ def link_open(
         arena_bytes=0,
         index_limits=network.index_limits,
         input_values=network.input_values,
+        constants_digest=network.constants_digest,
     )
 
 

@@ -73,6 +73,7 @@ def import_network(
             {},
             builder.index_limits,
             input_values=fixed,
+            dots=tuple(dots),
         )
         if builder.is_fixed and all(x.size for x in results.values()):
             block = _fixed_block(builder, results)

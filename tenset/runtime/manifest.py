@@ -28,6 +28,7 @@ class Manifest:
     open_ranges: Ranges = field(default_factory=dict)
     growing_axes: Mapping[str, int] = field(default_factory=dict)  # of inputs that are caches
     sample: Mapping[str, Any] = field(default_factory=dict)  # inputs that work, for `bench`
+    constants_digest: str = ""  # of the quantized file that it was made from, for `bench`
 
     @property
     def ranges(self) -> Ranges:
@@ -49,6 +50,8 @@ def format_manifest(manifest: Manifest) -> str:
     }
     if manifest.is_open or manifest.input_values:
         fields["input_values"] = manifest.input_values
+    if manifest.constants_digest:
+        fields["constants_digest"] = manifest.constants_digest
     if manifest.is_open:
         fields["ranges"] = manifest.ranges
         fields["growing_axes"] = manifest.growing_axes
@@ -73,6 +76,7 @@ def parse_manifest(text: bytes) -> Manifest:
             tuple(fields["calls"]),
             fields["tvm_ffi_version"],
             dict(fields.get("input_values", {})),
+            constants_digest=fields.get("constants_digest", ""),
         )
         if fields["format_version"] < 2:
             return manifest

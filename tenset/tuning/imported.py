@@ -18,6 +18,7 @@ from tenset.backend.linker import find_compiler
 from tenset.backend.targets import architecture_of, dots_of
 from tenset.errors import TensetError
 from tenset.frontend import zoo
+from tenset.frontend.fingerprint import constants_digest
 from tenset.frontend.importer import import_network
 from tenset.frontend.interpret import Interpreter
 from tenset.frontend.network import Network
@@ -123,13 +124,16 @@ def import_phase(
         shapes = ({}, None) if is_shaped else (options.input_shape, options.batch_size)
         unrolls = _needs_fixed(options, device) or bool(log and is_unrolled(log))
         network = import_network(
-            source.load(),
+            model := source.load(),
             source.name,
             *shapes,
             options.input_value,
             unrolls=unrolls,
             dots=dots_of(device.target),
         )
+        if has_quantized_nodes(model):
+            network = replace(network, constants_digest=constants_digest(model))
+        del model
         if not network.is_fixed:
             _check_open(options, network, device)
         check = Check(source, device.threads, progress.note, network.input_values)
