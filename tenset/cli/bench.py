@@ -83,6 +83,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if timed.noise:
         print(timed.noise)
     if comparison := timed.comparison:
+        if comparison.excuse:
+            print(comparison.excuse)
         if comparison.error is not None:
             print(
                 f"Largest difference in output: {comparison.error:.1e} of the largest value, "
@@ -104,14 +106,24 @@ def _compare(
     arguments: argparse.Namespace, library: "Manifest", check: "Check", outputs: Any
 ) -> "Comparison":
     if (comparison := check.compare(outputs, [port.name for port in library.outputs])).fails:
-        from tenset.measure.mismatch import without_incomparable
+        from tenset.measure.mismatch import quantized_library, without_incomparable
 
-        comparison = without_incomparable(check, outputs, library.input_values) or comparison
+        second = (
+            quantized_library(check, outputs, library)
+            if check.may_flip
+            else without_incomparable(check, outputs, library.input_values)
+        )
+        comparison = second or comparison
     if comparison.fails:
+        advice = "check that it was exported from this network, with these weights"
+        if library.constants_digest and not check.may_flip:
+            advice = "it is quantized, so name the quantized file, such as NAME.int8.onnx"
+        elif check.may_flip:
+            advice += ", scales and zero points"
         raise TensetError(
             f"{arguments.library}: its outputs differ from those of {arguments.against} by "
             f"{comparison.error:.2g} of the largest value, and {comparison.tolerance} is allowed; "
-            "check that it was exported from this network, with these weights"
+            f"{advice}"
         )
     return comparison
 

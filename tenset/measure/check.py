@@ -11,10 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tenset.errors import TensetError
+from tenset.frontend.exact import rounds, without_quantized_functions
 from tenset.frontend.node_by_node import NodeByNode, NoReference
-from tenset.frontend.nodes import initializers_of, label_of
+from tenset.frontend.nodes import has_quantized_nodes, initializers_of, label_of
 from tenset.frontend.source import ModelSource
 from tenset.frontend.value_types import sigmoid_outputs, types_behind
+from tenset.measure.following import Follower
 from tenset.measure.reference import (
     TOLERANCE,
     CannotLoad,
@@ -31,7 +33,7 @@ from tenset.program.dtype import DType
 from tenset.runtime.ports import Port
 from tenset.system.memory import trim_heap
 
-ONNX_RUNTIME = "ONNX Runtime"
+ONNX_RUNTIME, EXACT = "ONNX Runtime", "exact arithmetic"
 # ONNX Runtime's Sigmoid is off by about 1e-7 however small it is, so an error counts against this.
 _LEAST_SIGMOID = 5e-4
 _BLANK = "has only NaN or infinity"
@@ -42,8 +44,9 @@ class Comparison(NamedTuple):
     reference: str
     unchecked: list[str]  # the outputs in which the reference has no finite number
     tolerance: float  # that the error is held to
-    excuse: str = ""  # for a user, why single nodes were compared in place of the outputs
+    excuse: str = ""  # for a user, what was compared in place of the outputs, and why
     cause: str = _BLANK  # of the reference, in those that are unchecked
+    caveat: str = ""  # for a user, that these inputs were checked less closely than the others
 
     @property
     def fails(self) -> bool:
@@ -66,8 +69,11 @@ def worst_of(comparisons: Sequence[Comparison]) -> Comparison:
     """An output is unchecked only if it is so in all."""
     worst = max(comparisons, key=lambda each: -1 if each.error is None else each.error)
     unchecked = [x for x in worst.unchecked if all(x in each.unchecked for each in comparisons)]
-    excused = next((each for each in comparisons if each.excuse), worst)
-    return worst._replace(unchecked=unchecked, excuse=excused.excuse, reference=excused.reference)
+    excused = next((each for each in (worst, *comparisons) if each.excuse), worst)
+    excuses = filter(None, dict.fromkeys([excused.excuse, *(x.caveat for x in comparisons)]))
+    return worst._replace(
+        unchecked=unchecked, excuse=". ".join(excuses), reference=excused.reference
+    )
 
 
 class Check:
@@ -91,6 +97,8 @@ class Check:
         self.peer_seconds = 0.0  # of one cold run
         self.nodes: Verdict | None = None  # once they have been checked one by one
         self.drift = 0.0  # the most that a few roundings have moved the outputs
+        self.follower: Follower | None = None  # once a quantized network has needed one
+        self.is_hurried = False  # while sizes are checked for which no time is left
 
     def peer(self) -> Reference | None:
         """ONNX Runtime with all its optimizations, which speed is compared with."""
@@ -190,8 +198,9 @@ class Check:
         self._has_noted = True
 
     def _careful(self) -> tuple[list[np.ndarray], str]:
-        reference = NodeByNode(self.source.load())
+        reference = NodeByNode(model := self.source.load())
         outputs, name = reference(self.feed), f"{ONNX_RUNTIME} node by node"
+        name += f", with {EXACT} for quantized nodes" * has_quantized_nodes(model)
         if others := sorted(reference.runner.left_to_onnx):
             name += f", with onnx.reference for {', '.join(others)}"
         return outputs, name
@@ -199,34 +208,47 @@ class Check:
     def compare(
         self, outputs: Sequence[np.ndarray], names: Sequence[str], ignored: Collection[str] = ()
     ) -> Comparison:
-        def judged(expected: Sequence[np.ndarray]) -> tuple[float, float]:
-            rows = [
-                row for row in zip(outputs, expected, names, strict=True) if row[2] not in ignored
-            ]
-            return self._judge(*zip(*rows, strict=True)) if rows else (0.0, TOLERANCE)
-
-        error, tolerance = judged(self.expected)
-        if error > max(tolerance, self.drift) and not self._is_careful:
+        """A file that may flip gets no second reference here, as it has a rule of its own."""
+        found = self.comparison(outputs, self.expected, names, ignored, self._reference)
+        error = found.error or 0
+        if found.fails and error > self.drift and not (self._is_careful or self.may_flip):
             with suppress(NoReference):
                 expected, reference = self._careful()
-                second, allowed = judged(expected)
-                if second <= allowed:
+                second = self.comparison(outputs, expected, names, ignored, reference)
+                if not second.fails:
                     self._note_once(
                         f"{ONNX_RUNTIME}'s own outputs are off by {error:.2g} of the largest, as "
                         f"docs/onnx.md says that they can be. The reference is now {reference}"
                     )
                     self.expected, self._reference = expected, reference
-                    error, tolerance, self._is_careful = second, allowed, True
-        blank = [name for name, each in zip(names, self.expected, strict=False) if _is_blank(each)]
-        is_empty = len(blank) == len(names) and error <= tolerance
-        return Comparison(None if is_empty else error, self._reference, blank, tolerance)
+                    found, self._is_careful = second, True
+        return found
 
-    def _judge(
-        self, actual: Sequence[np.ndarray], expected: Sequence[np.ndarray], names: Sequence[str]
+    def comparison(
+        self,
+        outputs: Sequence[np.ndarray],
+        expected: Sequence[np.ndarray],
+        names: Sequence[str],
+        ignored: Collection[str],
+        reference: str,
+    ) -> Comparison:
+        error, tolerance = self.judge(outputs, expected, names, ignored)
+        blank = [name for name, each in zip(names, expected, strict=False) if _is_blank(each)]
+        is_empty = len(blank) == len(names) and error <= tolerance
+        return Comparison(None if is_empty else error, reference, blank, tolerance)
+
+    def judge(
+        self,
+        actual: Sequence[np.ndarray],
+        expected: Sequence[np.ndarray],
+        names: Sequence[str],
+        ignored: Collection[str] = (),
     ) -> tuple[float, float]:
         """The largest error that is too large, or else the largest; and its value's tolerance."""
         verdicts = []
         for ours, theirs, name in zip(actual, expected, names, strict=True):
+            if name in ignored:
+                continue
             error, types = relative_error([ours], [theirs]), {theirs.dtype.name}
             if error > tolerance_for(types).network:  # only then is the file read again
                 types |= self._types_behind.get(name, set())
@@ -235,7 +257,12 @@ class Check:
                     error *= (largest or 1) / max(largest, _LEAST_SIGMOID)
             tolerance = tolerance_for(types).network
             verdicts.append((error > tolerance, error, tolerance))
-        return max(verdicts, default=(False, 0.0, 0.0))[1:]
+        return max(verdicts, default=(False, 0.0, TOLERANCE))[1:]
+
+    @cached_property
+    def may_flip(self) -> bool:
+        """Whether the file rounds to quantized integers."""
+        return any(map(rounds, without_quantized_functions(self.source.load()).graph.node))
 
     @cached_property
     def _sigmoids(self) -> set[str]:
@@ -252,7 +279,7 @@ class Check:
             for node, known in reference.steps(self.feed):
                 names = [x for x in node.output if x in values and x in known]
                 expected = [reference.declared(name, known[name]) for name in names]
-                error, tolerance = self._judge([values[name] for name in names], expected, names)
+                error, tolerance = self.judge([values[name] for name in names], expected, names)
                 if error > tolerance:
                     return label_of(node)
         return ""

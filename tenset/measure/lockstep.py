@@ -1,7 +1,8 @@
 """Hold each call of a compiled network's kernels to NumPy, on that network's own activations."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +11,14 @@ from tenset.backend.executable import Executable
 from tenset.frontend.interpret import Interpreter, Refused, Visit
 from tenset.frontend.network import Network
 from tenset.measure.example import tolerance_of
+from tenset.measure.flips import SHIFT_STEPS, are_flips, shifted
 from tenset.measure.jit import run_in_process
 from tenset.measure.reference import relative_error
 from tenset.measure.rounding import is_explained, is_own, nudged
 from tenset.measure.tolerance import tolerance_for
 from tenset.program.dtype import DType
 from tenset.program.evaluate import evaluate
+from tenset.program.graph import uses
 from tenset.runtime.heap import view_of
 from tenset.runtime.library import Library
 
@@ -31,9 +34,9 @@ class Stray(NamedTuple):
 class _Follower:
     """An interpreter that goes on from each result that it is shown."""
 
-    def __init__(self, network: Network, inputs: Sequence[np.ndarray]) -> None:
+    def __init__(self, network: Network, inputs: Sequence[np.ndarray], may_flip: bool) -> None:
         self._network, self._run = network, Interpreter(network, inputs)
-        self._visits = iter(self._run)
+        self._visits, self._may_flip = iter(self._run), may_flip
         self.stray: Stray | None = None
 
     def __call__(self, result: np.ndarray) -> None:
@@ -48,7 +51,10 @@ class _Follower:
             self.stray = Stray(math.inf, "")
             return
         result = result.view(visit.result.dtype).reshape(visit.result.shape)
-        if error := _error_of(visit, result):
+        rounds = self._may_flip and any(
+            uses(x.body, "nearest") for x in visit.graph.stages if x.body
+        )
+        if error := (_error_beyond_flips if rounds else _error_of)(visit, result):
             *earlier, last = visit.node.origins or [""]
             self.stray = Stray(
                 error, last + f", or {', '.join(earlier)} in the same kernel" * bool(earlier)
@@ -72,10 +78,13 @@ class _Follower:
 
 
 def first_wrong_kernel(
-    network: Network, inputs: Sequence[np.ndarray], compiled: Executable | Library
+    network: Network,
+    inputs: Sequence[np.ndarray],
+    compiled: Executable | Library,
+    may_flip: bool = False,
 ) -> Stray | None:
     """An open network comes as a library, and a fixed one as an executable."""
-    follower = _Follower(network, inputs)
+    follower = _Follower(network, inputs, may_flip)
     if isinstance(compiled, Library):
         outputs = compiled._trace(inputs, lambda at, count: follower(view_of(at, (count,), _BYTE)))
         return follower.finish(outputs)
@@ -83,6 +92,23 @@ def first_wrong_kernel(
     for result in run_in_process(compiled).trace(inputs, likes):
         follower(result)
     return follower.stray
+
+
+def _error_beyond_flips(visit: Visit, result: np.ndarray) -> float:
+    """For a kernel that quantizes. Integers that are off by 1 are excused only as flips."""
+    numbers = visit.graph.output.dtype.from_storage
+    actual, expected = ([numbers(each).astype(float)] for each in (result, visit.result))
+    if (error := relative_error(actual, expected)) <= _SLACK * tolerance_of(visit.graph):
+        return 0
+
+    def runs() -> Iterator[list[np.ndarray]]:
+        """A dynamic scale, or a float that the kernel rounds nothing of, moves only by nudges."""
+        for is_nudged, sign in itertools.product((False, True), (1, -1)):
+            generator = np.random.default_rng(0)
+            inputs = [nudged(x, sign, generator) if is_nudged else x for x in visit.inputs]
+            yield [numbers(evaluate(shifted(visit.graph, sign * SHIFT_STEPS), inputs))]
+
+    return 0 if are_flips(actual, expected, runs()) else error
 
 
 def _error_of(visit: Visit, result: np.ndarray) -> float:

@@ -2,7 +2,8 @@
 
 Outputs that are random, or in which rounding has grown, get a second chance in three steps: each
 node alone is the reference's (`single_nodes`), each compiled kernel is NumPy's (`lockstep`), and a
-few roundings do move the outputs that far (`rounding`).
+few roundings do move the outputs that far (`rounding`). Quantized files have another rule
+(`quantized`).
 """
 
 import math
@@ -14,17 +15,20 @@ import numpy as np
 
 from tenset.backend.executable import Executable
 from tenset.errors import TensetError
+from tenset.frontend.fingerprint import constants_digest
 from tenset.frontend.importer import import_network
 from tenset.frontend.interpret import Refused, interpret
 from tenset.frontend.network import Network
 from tenset.frontend.node_by_node import NoReference
 from tenset.measure.check import ONNX_RUNTIME, Check, Comparison
 from tenset.measure.lockstep import first_wrong_kernel
+from tenset.measure.quantized import Wrong, check_quantized, within_flips
 from tenset.measure.rounding import drift_of, is_explained, random_outputs
 from tenset.measure.samples import describe
-from tenset.measure.single_nodes import check_nodes
+from tenset.measure.single_nodes import check_nodes, imported_like, is_random
 from tenset.program.size import symbols_of
 from tenset.runtime.library import Library
+from tenset.runtime.manifest import Manifest
 
 _RANDOM = "has random numbers"
 _IMPORT = "the imported network"
@@ -72,7 +76,11 @@ def check_outputs(
             + advice
         )
 
-    if compiled and (stray := first_wrong_kernel(network, inputs, compiled)):
+    if check.may_flip:
+        with suppress(NoReference):
+            found = check_quantized(check, network, outputs, compiled, comparison)
+            return refuse(*found) if isinstance(found, Wrong) else found
+    if compiled and (stray := first_wrong_kernel(network, inputs, compiled, check.may_flip)):
         refuse(*stray)
     if not _have_like_shapes(network, outputs, check.expected):
         ours, theirs = ([list(x.shape) for x in each] for each in (outputs, check.expected))
@@ -121,6 +129,23 @@ def without_incomparable(
     return None
 
 
+def quantized_library(
+    check: Check, outputs: Sequence[np.ndarray], library: Manifest
+) -> Comparison | None:
+    """For a library alone. Flips excuse a difference only if it was made from these constants."""
+    names, model = [port.name for port in library.outputs], check.source.load()
+    if library.constants_digest != constants_digest(model):
+        return None
+    random: set[str] = set()
+    if any(is_random(node) for node in model.graph.node):
+        shapes = {name: array.shape for name, array in check.inputs.items()}
+        network = import_network(model, check.source.name, shapes, None, library.input_values)
+        random = random_outputs(network)
+    with suppress(NoReference):
+        return within_flips(check, outputs, names, random)
+    return None
+
+
 def _have_like_shapes(
     network: Network, outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]
 ) -> bool:
@@ -148,17 +173,8 @@ def _is_rounding(check: Check, network: Network, error: float) -> bool:
 
 def _first_imported(check: Check, network: Network) -> str:
     """Every node is right alone, so this looks for the first that is wrong among the others."""
-    shapes = {
-        port.name: [
-            range(symbol.low, symbol.high + 1) if (symbol := next(iter(symbols_of(x)), None)) else x
-            for x in port.shape
-        ]
-        for port in network.inputs
-    }
-    fixed = {name: value.item() for name, value in network.input_values.items()}
     with suppress(TensetError):
-        model, source = check.source.load(), check.source.name
-        whole = import_network(model, source, shapes, None, fixed, keeps_all=True)
+        whole = imported_like(network, check.source.load(), check.source.name, True)
         values = interpret(whole, [*check.inputs.values()])
         names = (port.name for port in whole.outputs)
         return check.first_difference(dict(zip(names, values, strict=True)))

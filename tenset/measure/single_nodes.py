@@ -3,7 +3,7 @@
 Rounding then has no room to grow, and a random node's values do not reach the next one.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -16,11 +16,12 @@ from tenset.frontend.importer import import_network
 from tenset.frontend.interpret import interpret
 from tenset.frontend.network import Network
 from tenset.frontend.node_by_node import NodeByNode, NoReference
-from tenset.frontend.nodes import label_of, names_read
+from tenset.frontend.nodes import label_of, names_read, nodes_in
 from tenset.frontend.value_types import types_behind
 from tenset.measure.reference import relative_error
 from tenset.measure.rounding import drift_of, is_explained, random_outputs
 from tenset.measure.tolerance import tolerance_for
+from tenset.program.size import symbols_of
 
 _SHAPE_ELEMENTS = 16  # integers up to this many, that no input's values reach, are shape arithmetic
 _LEAST_DRAWS = 100  # for moments to say anything
@@ -43,7 +44,7 @@ def check_nodes(model: onnx.ModelProto, feed: Mapping[str, np.ndarray]) -> Verdi
         results = {x: reference.declared(x, known[x]) for x in node.output if x}
         if node.op_type in ("", "Constant", "Shape", "Size"):
             continue
-        if not varying.isdisjoint(read) or _draws(node):
+        if not varying.isdisjoint(read) or draws(node):
             varying.update(results)
         elif all(map(_is_shape, [*read.values(), *results.values()])):
             continue
@@ -57,8 +58,27 @@ def check_nodes(model: onnx.ModelProto, feed: Mapping[str, np.ndarray]) -> Verdi
     return Verdict("", worst, checked, unchecked)
 
 
-def _draws(node: NodeProto) -> bool:
+def imported_like(
+    network: Network, model: onnx.ModelProto, source: str, kept: bool | Collection[str]
+) -> Network:
+    """As `network` was, but with inner values as outputs too."""
+    shapes = {
+        port.name: [
+            range(symbol.low, symbol.high + 1) if (symbol := next(iter(symbols_of(x)), None)) else x
+            for x in port.shape
+        ]
+        for port in network.inputs
+    }
+    fixed = {name: value.item() for name, value in network.input_values.items()}
+    return import_network(model, source, shapes, None, fixed, kept, network.is_fixed, network.dots)
+
+
+def draws(node: NodeProto) -> bool:
     return node.op_type.startswith("Random") or node.op_type in ("Bernoulli", "Multinomial")
+
+
+def is_random(node: NodeProto) -> bool:
+    return any(draws(x) or (x.op_type == "Dropout" and any(x.input[2:])) for x in nodes_in(node))
 
 
 def _is_shape(value: Any) -> bool:
@@ -115,7 +135,7 @@ def _compared(
     if random_outputs(network):
         node = alone.graph.node[0]
         pairs = zip(outputs, expected, strict=True)
-        return 0.0, _draws(node) and not all(_are_drawn_alike(*pair) for pair in pairs)
+        return 0.0, draws(node) and not all(are_drawn_alike(*pair) for pair in pairs)
     types = {each.dtype.name for each in (*read.values(), *expected)}
     if (error := relative_error(outputs, expected)) <= tolerance_for(types).network:
         return error, False
@@ -130,7 +150,7 @@ def _compared(
     return error, True
 
 
-def _are_drawn_alike(ours: np.ndarray, theirs: np.ndarray) -> bool:
+def are_drawn_alike(ours: np.ndarray, theirs: np.ndarray) -> bool:
     """In shape, mean and variance."""
     if ours.shape != theirs.shape or ours.size < _LEAST_DRAWS:
         return ours.shape == theirs.shape

@@ -52,6 +52,7 @@ class Sweep:
             with closing(Isolated(self.check.source)) as self._isolated:
                 for probe in probes:
                     self._probe(runner, probe)
+            self.check.is_hurried = False
         self.check.use(self._named(main.inputs))
         self.checked.append(describe(self.sampler.network, main.inputs))
 
@@ -60,7 +61,7 @@ class Sweep:
         start = time.monotonic()
         self._outputs(runner, sample.inputs)
         work = self.sampler.work_at(self.sampler.axes.sizes_in(sample.shapes))
-        slowdown = _NUMPY_SLOWDOWN if self.check.nodes else 1
+        slowdown = _NUMPY_SLOWDOWN if self.check.nodes or self.check.may_flip else 1
         self._seconds_per_work = (time.monotonic() - start) * slowdown / max(work, _LEAST_WORK)
 
     def _named(self, inputs: Arrays) -> dict[str, np.ndarray]:
@@ -103,6 +104,8 @@ class Sweep:
             self._check_refusal(runner, probe)
         if sample and (probe.like, sample.shapes) not in self._seen:
             self._seen.append((probe.like, sample.shapes))
+            cost = sample.work * self._seconds_per_work
+            self.check.is_hurried = sum(self._spent) + cost > self.seconds
             self._given(runner, sample.inputs)
             self._spent.append(time.monotonic() - start)
 
