@@ -34,15 +34,19 @@ def _family(graph, points, target, seed):
     return Family(graph.output.name, tuple(versions))
 
 
-def compiled(network, lanes, seed=0, sample=None):
-    """A function of the list of inputs. A network that is not fixed becomes a library, whose
-    schedules are drawn at the sizes of the `sample` inputs."""
-    target, kernels = TARGETS[lanes], {}
+def linked(network, target, seed=0, sample=None):
+    """A network that is not fixed has its schedules drawn at the sizes of the `sample` inputs."""
+    kernels = {}
     if not network.is_fixed:
         points = OpenTasks(network, [] if sample is None else [sample]).points
         families = {graph: _family(graph, own, target, seed) for graph, own in points.items()}
-        return run_in_process(link_open(network, families, target))
+        return link_open(network, families, target)
     for task in usable_tasks(network, tasks_of(network)):
         variant, steps = Space(task, machine_of(target, 2), seed).sample().program
         kernels[task.graph.digest] = compile_kernel(task.variants[variant], steps, target)
-    return run_in_process(link(network, kernels, dict.fromkeys(kernels, "kernel"), target))
+    return link(network, kernels, dict.fromkeys(kernels, "kernel"), target)
+
+
+def compiled(network, lanes, seed=0, sample=None):
+    """A function of the list of inputs. `lanes` may also be a target."""
+    return run_in_process(linked(network, TARGETS.get(lanes, lanes), seed, sample))

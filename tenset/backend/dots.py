@@ -111,7 +111,18 @@ def dots_with(features: Collection[str]) -> frozenset[str]:
 
 
 def added_dots(name: str, features: Collection[str], keep: Keep, total: Any, pairs: Pairs) -> Any:
-    for row in _ROWS:
-        if row.operation == name and row.feature in features and _lanes(total) in row.lanes:
-            return row.emit(keep, total, pairs)
-    return _byte_by_byte(DOTS[name], keep, total, pairs)
+    lanes, rows = _lanes(total), [x for x in _ROWS if x.operation == name and x.feature in features]
+    fitting = [(width, row) for row in rows for width in row.lanes if width >= lanes]
+    if not fitting:
+        return _byte_by_byte(DOTS[name], keep, total, pairs)
+    width, row = min(fitting, key=lambda each: each[0])
+    if width == lanes:
+        return row.emit(keep, total, pairs)
+
+    def filled(x: Any) -> Any:
+        if lanes == 1:
+            return tirx.Broadcast(x, width)
+        return tirx.Shuffle([keep(x)] * (width // lanes), [*range(width)])
+
+    wide = row.emit(keep, filled(total), [(filled(a), filled(b)) for a, b in pairs])
+    return tirx.Shuffle([keep(wide)], [*range(lanes)])

@@ -17,9 +17,10 @@ from tenset.backend.executable import Kernel
 from tenset.backend.family import Version
 from tenset.backend.targets import converts_float16, tvm_target
 from tenset.errors import ProgramError
+from tenset.program.dots import DOTS
 from tenset.program.dtype import FLOAT32, DType
 from tenset.program.expression import Expression, Load, rewrite
-from tenset.program.graph import ComputeGraph
+from tenset.program.graph import ComputeGraph, uses
 from tenset.program.nest import LoopNest, loop_nest
 from tenset.program.open_graph import at_sizes
 from tenset.program.sharing import Usage
@@ -73,7 +74,8 @@ def _compiled(
     emitter: Emitter, graph: ComputeGraph, identity: str, target: Target
 ) -> CompiledKernel:
     symbol = "kernel_" + hashlib.sha256(f"{graph.digest} {identity}".encode()).hexdigest()[:16]
-    module = generate_code(emitter.function(symbol), symbol, target, emitter.is_open)
+    is_delicate = emitter.is_open or any(x.body and uses(x.body, *DOTS) for x in graph.stages)
+    module = generate_code(emitter.function(symbol), symbol, target, is_delicate)
     # In memory: LLVM ends the process if a disk is full, and TVM takes only UTF-8 paths.
     with os.fdopen(os.memfd_create("kernel"), "rb") as file:
         module.write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
@@ -104,11 +106,12 @@ def graph_for(graph: ComputeGraph, target: Target) -> ComputeGraph:
     return replace(graph, stages=tuple(stages))
 
 
-def generate_code(function: Any, symbol: str, target: Target, is_open: bool = False) -> Any:
+def generate_code(function: Any, symbol: str, target: Target, is_delicate: bool = False) -> Any:
     """LLVM 22 gathers the tests of a tile's rows into a vector, and may then read their signs from
-    the wrong register. A fixed kernel is checked alone and would be dropped; an open one is not."""
+    the wrong register. A fixed kernel is checked alone and would be dropped; an open one is not.
+    The same pass also gets the bytes of scalar dot products wrong."""
     settings = {"fast-math-contract": True, "opt-level": 2}
-    careful = {"cl-opt": ["-slp-threshold:int=9999"]} if is_open else {}
+    careful = {"cl-opt": ["-slp-threshold:int=9999"]} if is_delicate else {}
     options = tvm.target.Target(tvm_target(target) | settings | careful)
     module = tvm.IRModule({symbol: function.with_attr("target", options)})
     return tvm.target.codegen.build_module(tirx.transform.LowerIntrin()(module), options)

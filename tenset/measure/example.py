@@ -18,7 +18,7 @@ TOLERANCE = TOLERANCES[FLOAT32].kernel
 # Inputs repeat after this many elements, so that little has to reach a server. It is a prime, so
 # no wrong stride or offset is likely to meet the same values.
 PERIOD = 8191
-_BYTE_PRODUCT = 256  # by which a sum of products of bytes outgrows a byte, for each root of a term
+_BYTE_PRODUCT = 2048  # by which a sum of products of bytes outgrows a byte, for each root of a term
 _CACHE_BYTES, _CACHE_EXAMPLES = 256 << 20, 256
 
 Inputs = Sequence[np.ndarray] | None  # a task's own; None stands for random ones
@@ -102,7 +102,7 @@ class Example:
         if stage.is_weight and stage.name in main.producers:  # as in a trained network
             values /= np.float32((main.iterations / main.size) ** 0.5)
         elif stage.name in _multipliers(self._graph):  # or every byte would be 0 or 255
-            values /= np.float32(_BYTE_PRODUCT * (main.iterations / main.size) ** 0.5)
+            values = (values + 3) / np.float32(_BYTE_PRODUCT * (main.iterations / main.size) ** 0.5)
         return dtype.to_storage(values)
 
     def error(self) -> float:

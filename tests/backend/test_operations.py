@@ -9,7 +9,8 @@ from tenset.backend.kernel import compile_kernel
 from tenset.backend.operations import EMITTERS
 from tenset.errors import ProgramError
 from tenset.measure.jit import load_kernel
-from tenset.program.dtype import FLOAT32, HALVES, DType, Kind
+from tenset.program.dots import DOTS
+from tenset.program.dtype import FLOAT32, HALVES, UINT32, DType, Kind
 from tenset.program.evaluate import FUNCTIONS, evaluate
 from tenset.program.expression import apply, bitcast, cast
 from tenset.program.graph import ComputeGraph, compute, placeholder
@@ -56,6 +57,10 @@ def operations_on(dtype):
         for name, (count, accepts, _, selector) in OPERATIONS.items():
             is_division = name.endswith(("div", "mod"))
             is_open = dtype.is_float and name.startswith("floor") and is_division
+            # These take only words, or only numbers that an int32 holds.
+            is_open |= (
+                name == "nearest" or (name in DOTS and dtype != UINT32) or name == "dot_short"
+            )
             if dtype.kind in accepts and not (selector or name in CONVERSIONS or is_open):
                 results.append(
                     cast(apply(name, *(a, divisor if is_division else b)[:count]), dtype)
