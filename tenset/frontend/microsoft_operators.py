@@ -8,7 +8,12 @@ DOMAIN = "com.microsoft"
 
 # For each output, the input whose type it has. All outputs of the others have the first input's.
 _TYPE_SOURCES: dict[str, tuple[int | None, ...]] = {
+    "DequantizeLinear": (1,),
     "EmbedLayerNormalization": (2, None, 2),
+    "GatherBlockQuantized": (2,),
+    "MatMulIntegerToFloat": (2,),
+    "QAttention": (3, 3),
+    "QuantizeLinear": (None,),
     "SimplifiedLayerNormalization": (1, None),
     "SkipLayerNormalization": (0, None, None, 0),
     "SkipSimplifiedLayerNormalization": (0, None, None, 0),
@@ -19,6 +24,7 @@ _PASTS = {
     (DOMAIN, "Attention"): (4,),
     (DOMAIN, "GroupQueryAttention"): (3, 4),
     (DOMAIN, "MultiHeadAttention"): (6, 7),
+    (DOMAIN, "QAttention"): (8,),
 }
 CACHE_AXIS = -2  # the positions'
 

@@ -19,9 +19,11 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 from tenset.frontend.ports import dtype_name
 from tenset.frontend.tensor import MAX_ELEMENTS
 from tenset.program.dtype import DType
+from tenset.system.memory import forget_file_pages
 
 LARGE_BYTES = 256 << 20  # of a model's weights
 _MAPPED_BYTES = 64 << 10  # of one tensor
+_PACKED = ("int4", "uint4", "int2", "uint2")  # several in a byte of a file, and one in an array's
 _SIZED = 2  # protobuf's wire type of bytes and messages
 
 
@@ -36,7 +38,11 @@ def array_of(tensor: TensorProto | SparseTensorProto) -> np.ndarray:
     file = _path(entries["basepath"])
     start, dtype = int(entries["offset"]), helper.tensor_dtype_to_np_dtype(tensor.data_type)
     data = memoryview(_mapping(file, state_of(file)))[start : start + int(entries["length"])]
-    return np.frombuffer(data, dtype).reshape(tensor.dims)
+    if dtype.name not in _PACKED:
+        return np.frombuffer(data, dtype).reshape(tensor.dims)
+    inline = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=bytes(data))
+    forget_file_pages(np.frombuffer(data, np.uint8))
+    return numpy_helper.to_array(inline)
 
 
 def _dense(tensor: SparseTensorProto) -> np.ndarray:
@@ -100,7 +106,7 @@ def parse_model(path: Path) -> onnx.ModelProto:
     is_large = sum(span[-1] for span in spans) + path.stat().st_size * (not inside) > LARGE_BYTES
     weights = {tensor.name for tensor in model.graph.initializer}
     for tensor, file, start, length in spans:
-        is_mappable = tensor.name in weights and dtype_name(tensor.data_type) in list(DType)
+        is_mappable = tensor.name in weights and dtype_name(tensor.data_type) in (*DType, *_PACKED)
         if is_large and is_mappable and length >= _MAPPED_BYTES:
             _leave_in(tensor, file, start, length)
             continue

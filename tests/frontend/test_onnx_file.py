@@ -11,6 +11,7 @@ from tenset.frontend.importer import import_network
 from tenset.frontend.interpret import interpret
 from tenset.frontend.onnx_file import read_model
 from tenset.frontend.source import ModelSource
+from tenset.frontend.stored_tensors import array_of, mapped_files
 
 TEXT = """(float[1, 2, 5, 5] x) => (float[] y) {
     a = Conv<pads = [1, 1, 1, 1]>(x, w) b = Transpose<perm = [0, 2, 3, 1]>(a) y = Softmax(b) }"""
@@ -132,6 +133,26 @@ def test_sparse_weights_load(parse_onnx, places):
     model.graph.sparse_initializer.add(values=values, indices=tensor(np.array(places)), dims=[2, 3])
     (result,) = interpret(import_network(model, "m.onnx"), [np.ones((2, 3))])
     assert result.tolist() == [[1, 8, 1], [1, 1, 9]]
+
+
+@pytest.mark.parametrize("place", ["raw", "int32_data", "external", "mapped", "mapped external"])
+@pytest.mark.parametrize("dtype", ["int4", "uint4"])
+def test_weights_of_4_bits_load(parse_onnx, tmp_path, monkeypatch, place, dtype):
+    if "mapped" in place:
+        monkeypatch.setattr("tenset.frontend.stored_tensors.LARGE_BYTES", 100)
+        monkeypatch.setattr("tenset.frontend.stored_tensors._MAPPED_BYTES", 100)
+    numbers = np.random.default_rng(0).integers(0, 16, (3, 101)) - 8 * (dtype == "int4")
+    model, path = parse_onnx("(float x) => (y) { y = Neg(x) }"), tmp_path / "m.onnx"
+    tensor = onnx.numpy_helper.from_array(numbers.astype(dtype), "w")
+    if place == "int32_data":
+        tensor.int32_data.extend(tensor.raw_data)
+        tensor.ClearField("raw_data")
+    model.graph.initializer.append(tensor)
+    onnx.save(model, path, save_as_external_data="external" in place, size_threshold=0)
+    loaded = read_model(path)
+    assert bool(mapped_files(loaded)) == ("mapped" in place)
+    array = array_of(loaded.graph.initializer[0])
+    assert array.dtype.name == dtype and array.astype(int).tolist() == numbers.tolist()
 
 
 @pytest.mark.parametrize("is_split", [False, True])

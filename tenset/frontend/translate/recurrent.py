@@ -23,6 +23,8 @@ from tenset.program.dtype import INT32
 from tenset.program.expression import Expression, apply, cast
 from tenset.program.size import below, is_open
 
+# For weights that are not floats: the product by one, from its input's number and the direction's.
+Product = Callable[[int, int], Callable[[Tensor], Tensor]]
 # Each step that is unrolled is a few more tasks to tune.
 _SHORT, _LONGEST_UNROLLED = 8, 1024
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -49,7 +51,7 @@ class _Cell:
     """One direction's. A step takes its projected input and the state, and gives the next state."""
 
     site: Site
-    weights: Sequence[Tensor]  # [gates, hidden], for each of a step's products
+    recalls: Sequence[Callable[[Tensor], Tensor]]  # a step's products, each of a hidden state
     bias: Tensor | None  # the recurrent one, unless it is in the projection
     peepholes: Tensor | None
     activations: Sequence[Element]
@@ -57,9 +59,6 @@ class _Cell:
     def _gate(self, number: int, x: Expression) -> Expression:
         limit = self.site.attribute("clip", None)
         return self.activations[number](clamp(x, -limit, limit) if limit else x)
-
-    def _recalled(self, h: Tensor, number: int = 0) -> Tensor:
-        return matmul(self.site.builder, h, self.weights[number].transpose((1, 0)))
 
     def _next(
         self, name: str, formula: Element, old: Tensor, mask: Tensor | None, *operands: Tensor
@@ -75,12 +74,12 @@ class _Cell:
         def hidden(_: Expression, a: Expression, b: Expression) -> Expression:
             return self._gate(0, add(a, b))
 
-        return [self._next("next_hidden", hidden, state[0], mask, x, self._recalled(state[0]))]
+        return [self._next("next_hidden", hidden, state[0], mask, x, self.recalls[0](state[0]))]
 
     def gru(self, x: Tensor, state: list[Tensor], mask: Tensor | None) -> list[Tensor]:
         builder, (h,), size = self.site.builder, state, state[0].shape[1]
         if self.site.attribute("linear_before_reset", 0):
-            recalled = self._recalled(h)
+            recalled = self.recalls[0](h)
             recalled = builder.map("bias", add, recalled, self.bias) if self.bias else recalled
 
             def from_sums(old: Expression, *sums: Expression) -> Expression:
@@ -93,15 +92,15 @@ class _Cell:
         def hidden(old: Expression, update: Expression, *sums: Expression) -> Expression:
             return _blend(update, old, self._gate(1, add(*sums)))
 
-        pair = x.part(1, 0, 2 * size), self._recalled(h)
+        pair = x.part(1, 0, 2 * size), self.recalls[0](h)
         update, reset = _parts(
             builder.map("gates", lambda a, b: self._gate(0, add(a, b)), *pair), 2
         )
-        recalled = self._recalled(builder.map("reset", mul, reset, h), 1)
+        recalled = self.recalls[1](builder.map("reset", mul, reset, h))
         return [self._next("next_hidden", hidden, h, mask, update, _parts(x, 3)[2], recalled)]
 
     def lstm(self, x: Tensor, state: list[Tensor], mask: Tensor | None) -> list[Tensor]:
-        sums = self.site.builder.map("gates", add, x, self._recalled(state[0]))
+        sums = self.site.builder.map("gates", add, x, self.recalls[0](state[0]))
         enter, leave, keep, new = _parts(sums, 4)
         peepholes = _parts(self.peepholes, 3) if self.peepholes else []
 
@@ -228,14 +227,18 @@ def _run(
     return hidden.part(0, steps - 1, steps, -1) if is_backward else hidden, state
 
 
-def _recurrent(longest_unrolled: int, site: Site) -> list[Tensor]:
+def recurrent_layer(
+    site: Site, longest_unrolled: int = _SHORT, product: Product | None = None
+) -> list[Tensor]:
     builder, kind = site.builder, site.node.op_type
     if not (backwards := _BACKWARDS.get(direction := site.attribute("direction", "forward"))):
         raise ValueError(f"its direction is {direction}")
     steps, batch, size = _checked_shapes(site, directions := len(backwards))
     names, lengths = _activation_names(site, directions), _lengths(site, steps)
     is_fixed = not is_open(*(n for x in site.inputs if isinstance(x, Tensor) for n in x.shape))
-    is_usual = names == _DEFAULTS[kind] * directions and not (lengths or site.optional(7))
+    is_usual = names == _DEFAULTS[kind] * directions and not (
+        lengths or site.optional(7) or product
+    )
     is_usual &= not (site.attribute("clip", None) or site.attribute("input_forget", 0))
     if is_fixed and is_usual and 0 < steps <= longest_unrolled and batch:
         return unrolled(site)
@@ -246,7 +249,8 @@ def _recurrent(longest_unrolled: int, site: Site) -> list[Tensor]:
     initial = [each.transpose(swap) if each else blank for each in given]
     outputs, finals = [], []
     for at, is_backward in enumerate(backwards if steps and batch else ()):
-        projected, cell = _direction(site, x, at, [next(activations) for _ in _DEFAULTS[kind]])
+        own = [next(activations) for _ in _DEFAULTS[kind]]
+        projected, cell = _direction(site, x, at, own, product)
         step, state = getattr(cell, kind.lower()), [row_of(each, at) for each in initial]
         longest = longest_unrolled if is_fixed else 1
         hidden, state = _run(builder, step, projected, state, lengths, is_backward, longest)
@@ -262,10 +266,16 @@ def _recurrent(longest_unrolled: int, site: Site) -> list[Tensor]:
     return [whole.transpose(order), *(each.transpose(swap) for each in ends)]
 
 
-def _direction(site: Site, x: Tensor, at: int, activations: list[Element]) -> tuple[Tensor, _Cell]:
+def _product_by(builder: Builder, weight: Tensor) -> Callable[[Tensor], Tensor]:
+    return partial(matmul, builder, b=_apart(builder, weight).transpose((1, 0)))
+
+
+def _direction(
+    site: Site, x: Tensor, at: int, activations: list[Element], product: Product | None
+) -> tuple[Tensor, _Cell]:
     """The projected input, with all of the biases that can be in it, and the cell."""
     builder, biases, peepholes, late_bias = site.builder, site.optional(3), site.optional(7), None
-    projected = matmul(builder, x, _apart(builder, row_of(site[1], at)).transpose((1, 0)))
+    projected = (product(1, at) if product else _product_by(builder, row_of(site[1], at)))(x)
     if biases:
         bias, second = (_apart(builder, each) for each in _parts(row_of(biases, at), 2))
         if site.attribute("linear_before_reset", 0):
@@ -274,12 +284,13 @@ def _direction(site: Site, x: Tensor, at: int, activations: list[Element]) -> tu
             bias = builder.map("bias", add, bias, second)
         projected = builder.map("bias", add, projected, bias)
     own = peepholes and _apart(builder, row_of(peepholes, at))
+    if product:
+        return projected, _Cell(site, [product(2, at)], late_bias, own, activations)
     weights, size = [row_of(site[2], at)], site[2].shape[2]
     if site.node.op_type == "GRU" and not site.attribute("linear_before_reset", 0):
         weights = [weights[0].part(0, 0, 2 * size), weights[0].part(0, 2 * size, size)]
-    return projected, _Cell(
-        site, [_apart(builder, x) for x in weights], late_bias, own, activations
-    )
+    recalls = [_product_by(builder, weight) for weight in weights]
+    return projected, _Cell(site, recalls, late_bias, own, activations)
 
 
 def _cleared(
@@ -302,6 +313,8 @@ def _cleared(
     ]
 
 
-TRANSLATORS: dict[str, Translator] = dict.fromkeys(_GATES, partial(_recurrent, _SHORT))
+TRANSLATORS: dict[str, Translator] = dict.fromkeys(_GATES, recurrent_layer)
 # For the devices that take only fixed networks, and for the logs of releases that had no loops.
-UNROLLING: dict[str, Translator] = dict.fromkeys(_GATES, partial(_recurrent, _LONGEST_UNROLLED))
+UNROLLING: dict[str, Translator] = dict.fromkeys(
+    _GATES, partial(recurrent_layer, longest_unrolled=_LONGEST_UNROLLED)
+)

@@ -1,8 +1,9 @@
 """Attention, MultiHeadAttention and RotaryEmbedding."""
 
+from dataclasses import replace
 from itertools import accumulate
 
-from tenset.frontend.facts import current, require
+from tenset.frontend.facts import current, require, require_equal
 from tenset.frontend.tensor import Shape, Tensor, of_size
 from tenset.frontend.translate.attention import extended, rotary_embedding
 from tenset.frontend.translate.elementwise import add, less, mul, scale_and_shift, select
@@ -89,17 +90,24 @@ def _attended(
 
 def _attention(site: Site) -> list[Tensor]:
     """It has its own projections, and one cache for keys and values."""
+    builder, x, weights = site.builder, site[0], site[1]
+    require_shape(weights, "weights", None, None)
+    require_shape(x, "input", None, None, weights.shape[0])
+    if bias := site.optional(2):
+        require_shape(bias, "bias", weights.shape[1])
+    projected = scale_and_shift(builder, matmul(builder, x, weights), None, bias)
+    return attention_of_projections(replace(site, inputs=[projected, *site.inputs[1:]]))
+
+
+def attention_of_projections(site: Site) -> list[Tensor]:
+    """The rest of an Attention, whose first input has the queries, keys and values side by side."""
     for name in ("do_rotary", "past_present_share_buffer"):
         if site.attribute(name, 0):
             raise NotImplementedError(f"its attribute `{name}` is not supported")
-    builder, x, weights, past = site.builder, site[0], site[1], site.optional(4)
-    require_shape(weights, "weights", None, None)
-    require_shape(x, "input", None, None, weights.shape[0])
-    widths = site.attribute("qkv_hidden_sizes", None) or [weights.shape[1] // 3] * 3
-    require_shape(weights, "weights", None, sum(widths))
-    if bias := site.optional(2):
-        require_shape(bias, "bias", sum(widths))
-    projected = scale_and_shift(builder, matmul(builder, x, weights), None, bias)
+    projected, past = site[0], site.optional(4)
+    total = projected.shape[2]
+    widths = site.attribute("qkv_hidden_sizes", None) or [total // 3] * 3
+    require_equal(total, sum(widths), f"its `weights` have {total} columns, not {sum(widths)}")
     queries, keys, values = (
         split_heads(projected.part(2, start, width), site.attribute("num_heads"))
         for start, width in zip(accumulate(widths, initial=0), widths, strict=False)

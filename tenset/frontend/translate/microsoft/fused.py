@@ -11,7 +11,7 @@ from tenset.frontend.translate.heads import require_shape
 from tenset.frontend.translate.site import Site, Translator
 from tenset.program.expression import apply
 
-_CONV_ATTRIBUTES = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
+CONV_ATTRIBUTES = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
 _ACTIVATIONS = {  # with the attributes that FusedConv lists without their names
     **dict.fromkeys("HardSwish Relu Sigmoid Softplus Softsign Tanh".split(), ()),
     **dict.fromkeys("Elu LeakyRelu ThresholdedRelu".split(), ("alpha",)),
@@ -83,7 +83,7 @@ def _fused_gemm(site: Site) -> Tensor:
 
 
 def _conv(site: Site, x: Tensor, weight: Tensor) -> Tensor:
-    attributes = attributes_of(site, *_CONV_ATTRIBUTES)
+    attributes = attributes_of(site, *CONV_ATTRIBUTES)
     return standard(site, "Conv", x, weight, site.optional(2), **attributes)
 
 

@@ -1,5 +1,6 @@
 """Normalizations, with the sums and embeddings that come before them."""
 
+from collections.abc import Callable
 from functools import partial
 
 from tenset.frontend.facts import require
@@ -54,7 +55,10 @@ def _skip_layer_norm(is_simplified: bool, site: Site) -> list[Tensor]:
     return [result, builder.constant(0, FLOAT32).broadcast(inverse.shape), inverse, total]
 
 
-def _embed_layer_norm(site: Site) -> list[Tensor]:
+def embed_layer_norm(
+    site: Site, real: Callable[[int, Tensor], Tensor] = lambda number, rows: rows
+) -> list[Tensor]:
+    """`real` makes floats of the rows that were taken from the input of that number."""
     builder, ids, table = site.builder, site[0], site[3]
     require_shape(ids, "input_ids", None, None)
     batch, length = ids.shape
@@ -69,15 +73,16 @@ def _embed_layer_norm(site: Site) -> list[Tensor]:
         why = f"it has {table.shape[0]} positions for a length of {length}"
         require(at_most(length, table.shape[0]), why)
         places = table.part(0, 0, length)
-    words = take(builder, site[2], ids, 0)
-    total = builder.map("add", add, words, places.broadcast(words.shape))
+    words = real(2, take(builder, site[2], ids, 0))
+    total = builder.map("add", add, words, real(3, places).broadcast(words.shape))
     if segments:
-        total = builder.map("add", add, total, take(builder, site[4], segments, 0))
+        total = builder.map("add", add, total, real(4, take(builder, site[4], segments, 0)))
     counts = builder.constant(0, INT32).broadcast((batch,))
     if mask:
         counts = builder.reduce("count", mask, [1], term=lambda v: cast(apply("eq", v, 1), INT32))
     epsilon = site.attribute("epsilon", _EPSILON)
-    result = standard(site, "LayerNormalization", total, site[5], site[6], epsilon=epsilon)
+    scale, shift = (real(number, site[number]) for number in (5, 6))
+    result = standard(site, "LayerNormalization", total, scale, shift, epsilon=epsilon)
     return [result, counts.reshape((batch,)), total]
 
 
@@ -109,7 +114,7 @@ def _group_norm(site: Site) -> list[Tensor]:
 
 
 TRANSLATORS: dict[str, Translator] = {
-    "EmbedLayerNormalization": _embed_layer_norm,
+    "EmbedLayerNormalization": embed_layer_norm,
     "GroupNorm": _group_norm,
     "SkipGroupNorm": _group_norm,
     "SkipLayerNormalization": partial(_skip_layer_norm, False),
