@@ -7,13 +7,14 @@ import numpy as np
 
 from tenset.frontend.builder import Builder
 from tenset.frontend.facts import require, require_equal
+from tenset.frontend.scaled import Term, compact
 from tenset.frontend.tensor import Shape, Tensor, put
 from tenset.frontend.translate.elementwise import mul, sub
 from tenset.frontend.translate.indices import checked
 from tenset.program.dtype import FLOAT32, INT32
 from tenset.program.expression import Expression, apply, cast
 from tenset.program.index import Index
-from tenset.program.size import ceil_divide, equal
+from tenset.program.size import ceil_divide, equal, is_open
 
 _NARROW_BITS = {"int4": 4, "uint4": 4, "int2": 2, "uint2": 2}
 
@@ -87,6 +88,39 @@ def gather_blocks(
         return mul(cast(steps, FLOAT32), scale(*shared))
 
     return builder.compute("gather", shape, element)
+
+
+def gather_codes(builder: Builder, term: Term, indices: Tensor, axis: int) -> Tensor | None:
+    """Gather of a dequantized constant, in as few bits as its codes need. None where its scales
+    are in no blocks, and a byte for each code is no waste."""
+    if not term.is_constant or is_open(*term.codes.shape):
+        return None
+    codes, zeros = term.codes.value, compact(term.zero).value
+    low, high = int(min(codes.min(), zeros.min())), int(max(codes.max(), zeros.max()))
+    dtype = "uint4" if high - low < 16 else "uint8"
+    lengths = {at: term.block or size for at, size in enumerate(codes.shape)}
+    fitting = [
+        at for at in lengths if all(_is_even(x, at, lengths[at]) for x in (term.zero, term.scale))
+    ]
+    if not fitting or (dtype == "uint8" and not term.block):
+        return None
+    along = max(fitting, key=codes.shape.__getitem__)
+    block = lengths[along]
+    zero, scale = (
+        x.part(along, 0, ceil_divide(codes.shape[along], block), block)
+        for x in (term.zero, term.scale)
+    )
+
+    def narrowed(values: np.ndarray) -> Packed:
+        return packed(builder, builder.constant((values.astype(np.int16) - low).astype(dtype)))
+
+    zero_points = narrowed(zero.value) if np.ptp(zeros) else int(zeros.flat[0]) - low
+    return gather_blocks(builder, narrowed(codes), scale, zero_points, indices, axis, along, block)
+
+
+def _is_even(x: Tensor, axis: int, block: int) -> bool:
+    """Whether each block of this view along that axis is one element."""
+    return x.view(x.shape, lambda *at: put(at, axis, at[axis] // block * block)).offset == x.offset
 
 
 def _require_one_for_each(blocks: Sequence[int], name: str, shape: Shape) -> None:

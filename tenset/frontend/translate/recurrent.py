@@ -23,6 +23,7 @@ from tenset.program.dtype import INT32
 from tenset.program.expression import Expression, apply, cast
 from tenset.program.size import below, is_open
 
+Step = Callable[[Tensor, list[Tensor], Tensor | None], list[Tensor]]
 # For weights that are not floats: the product by one, from its input's number and the direction's.
 Product = Callable[[int, int], Callable[[Tensor], Tensor]]
 # Each step that is unrolled is a few more tasks to tune.
@@ -197,9 +198,9 @@ def _lengths(site: Site, steps: int) -> Tensor | None:
     return lengths.along(0, 2)
 
 
-def _run(
+def run_steps(
     builder: Builder,
-    step: Callable[[Tensor, list[Tensor], Tensor | None], list[Tensor]],
+    step: Step,
     x: Tensor,
     state: list[Tensor],
     lengths: Tensor | None,
@@ -228,7 +229,10 @@ def _run(
 
 
 def recurrent_layer(
-    site: Site, longest_unrolled: int = _SHORT, product: Product | None = None
+    site: Site,
+    longest_unrolled: int = _SHORT,
+    product: Product | None = None,
+    run: Callable[..., tuple[Tensor, list[Tensor]]] = run_steps,
 ) -> list[Tensor]:
     builder, kind = site.builder, site.node.op_type
     if not (backwards := _BACKWARDS.get(direction := site.attribute("direction", "forward"))):
@@ -253,7 +257,7 @@ def recurrent_layer(
         projected, cell = _direction(site, x, at, own, product)
         step, state = getattr(cell, kind.lower()), [row_of(each, at) for each in initial]
         longest = longest_unrolled if is_fixed else 1
-        hidden, state = _run(builder, step, projected, state, lengths, is_backward, longest)
+        hidden, state = run(builder, step, projected, state, lengths, is_backward, longest)
         outputs.append(hidden.reshape((steps, batch, 1, size)))
         finals.append(state)
     if not outputs:

@@ -117,9 +117,7 @@ def test_an_lstm_takes_all_its_other_inputs(assert_same_steps):
     inputs = ", int32[b] n, float[2,b,5] h0, float[2,b,5] c0"
     model = lstm("bidirectional", (), "int8", inputs, "bias, n, h0, c0, peepholes")
     runs = [{"s": 4, "b": 1, "n": [4]}, {"s": 4, "b": 1, "n": [2]}, {"s": 3, "b": 2, "n": [3, 3]}]
-    assert_same_steps(model, *runs)
-    # Rows share the range of their states, and ONNX Runtime lines uneven ones up in another way.
-    assert_same_steps(model, {"s": 7, "b": 4, "n": [2, 6, 0, 4]}, limit=5e-3)
+    assert_same_steps(model, *runs, {"s": 7, "b": 4, "n": [2, 6, 0, 4]})
 
 
 def test_an_lstm_with_too_few_scales_is_refused():

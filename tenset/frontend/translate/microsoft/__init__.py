@@ -9,6 +9,7 @@ from tenset.frontend.translate.microsoft import (
     integer_products,
     normalization,
     qlinear,
+    quantized_lstm,
     quantized_tables,
 )
 from tenset.frontend.translate.site import Translator
@@ -23,6 +24,7 @@ TRANSLATORS: dict[str, Translator] = {
             integer_products,
             normalization,
             qlinear,
+            quantized_lstm,
             quantized_tables,
         )
         for name, translator in module.TRANSLATORS.items()
