@@ -29,7 +29,6 @@ _RANDOM = "bernoulli|training_dropout(?!_zero)"  # these expect the numbers of N
 _CAUSES = {
     "a sequence or an optional as a port": "not a tensor",
     "a type": "and only tensors of",
-    "quantized": "is quantized",
     "an old opset": "uses opset",
     "an operator, or one of its settings": "cannot import",
 }
