@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tenset.api.arguments import FileName, duration, file_errors, path_of, whole_number
@@ -35,6 +36,8 @@ def compile(
     input_shape: Mapping[str, Sequence[Extent] | str] | Sequence[Extent] | str | None = None,
     input_value: Mapping[str, float] | None = None,
     example_input: "Example | Sequence[Example] | None" = None,
+    quantize: str | None = None,
+    keep_float: str | Iterable[str] = (),
     target: str | None = None,
     target_host: str | None = None,
     threads: int | None = None,
@@ -147,7 +150,13 @@ def _values(what: str, value: Any) -> dict[str, float]:
 
 
 def _examples(what: str, value: Any) -> list:
-    return [_example(what, each) for each in (value if isinstance(value, list) else [value])]
+    from tenset.measure.reference import example_files
+
+    given = [_example(what, each) for each in (value if isinstance(value, list) else [value])]
+    with file_errors():
+        return [
+            x for each in given for x in (example_files(each) if isinstance(each, Path) else [each])
+        ]
 
 
 def _example(what: str, value: Any) -> Any:
@@ -179,6 +188,11 @@ def _text(what: str, value: Any) -> str:
     return value
 
 
+def _texts(what: str, value: Any) -> list[str]:
+    is_many = isinstance(value, Iterable) and not isinstance(value, str | bytes)
+    return [_text(f"each name in {what}", each) for each in (value if is_many else [value])]
+
+
 def _paths(_: str, value: Any) -> list:
     is_many = isinstance(value, Iterable) and not isinstance(value, str | bytes)
     return [*map(path_of, value if is_many else [value])]
@@ -186,6 +200,7 @@ def _paths(_: str, value: Any) -> list:
 
 _PARAMETERS = inspect.signature(compile).parameters
 CHOICES = {
+    "quantize": ("int8", "int4"),
     "search_type": ("default", "random"),
     "tuner": ("xgb", "xgb-rank", "xgb-reg", "ga", "random", "gridsearch"),
     "graph_tuner": ("dp", "pbqp"),
@@ -202,5 +217,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "input_shape": _shapes,
     "input_value": _values,
     "example_input": _examples,
+    "quantize": _text,
+    "keep_float": _texts,
     "load_log": _paths,
 }

@@ -33,9 +33,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_list(group, "--input-shape", "NAME=SHAPE", help, type=named_extents)
     help = "fix a scalar input, such as sr=16000"
     add_list(group, "--input-value", "NAME=V", help, type=named_number)
-    help = ".npz or .npy to tune for and check on; may be repeated (default: random inputs)"
+    help = (
+        ".npz or .npy, or a folder of them, to tune for, check on and calibrate on; "
+        "may be repeated (default: random inputs)"
+    )
     add_file(group, "--example-input", help, action="append", default=[])
     add_file(group, "--output", "export the network as a library, model.so")
+
+    group = parser.add_argument_group("quantizing")
+    help = "write NAME.int8.onnx or NAME.int4.onnx, and tune that; int8 calibrates on the examples"
+    group.add_argument("--quantize", choices=CHOICES["quantize"], help=help)
+    help = "nodes not to quantize, by name or by a pattern such as '*/head/*'"
+    add_list(group, "--keep-float", "NODE", help)
 
     group = parser.add_argument_group("machine")
     group.add_argument("--target", help='such as "llvm -mcpu=skylake-avx512" (default: this CPU)')

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 
 TOLERANCE = TOLERANCES[FLOAT32].network
 _SHARE_OF_ONES = 0.8
+_MOST_EXAMPLES = 10  # to tune for and check on
 
+T = TypeVar("T")
 ExampleInput = Path | Mapping[str, Any] | None  # a key is a name, or by position "arr_0" and so on
 
 
@@ -35,13 +37,13 @@ class Reference:
 
     def __init__(self, model: "Path | onnx.ModelProto", threads: int, source: str) -> None:
         self._source = source
-        with _as_one_line(f"{source}: ONNX Runtime cannot load it", CannotLoad):
+        with as_one_line(f"{source}: ONNX Runtime cannot load it", CannotLoad):
             self._session = open_session(model, runnable_threads(threads))
         self.input_names: list[str] = [port.name for port in self._session.get_inputs()]
         self.output_names: list[str] = [port.name for port in self._session.get_outputs()]
 
     def __call__(self, inputs: Sequence[np.ndarray] | Mapping[str, np.ndarray]) -> list[np.ndarray]:
-        with _as_one_line(f"{self._source}: ONNX Runtime cannot run it"):
+        with as_one_line(f"{self._source}: ONNX Runtime cannot run it"):
             if not isinstance(inputs, Mapping):
                 inputs = dict(zip(self.input_names, inputs, strict=True))
             return self._session.run(self.output_names, inputs)
@@ -53,7 +55,7 @@ def open_reference(model: "Path | onnx.ModelProto", threads: int, source: str) -
 
 
 @contextmanager
-def _as_one_line(what: str, kind: type[TensetError] = TensetError) -> Iterator[None]:
+def as_one_line(what: str, kind: type[TensetError] = TensetError) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # ONNX Runtime's errors share no narrower base
@@ -95,6 +97,38 @@ def random_input(port: Port, generator: np.random.Generator, limit: int | None) 
 def any_integers(dtype: DType, shape: Sequence[int], generator: np.random.Generator) -> np.ndarray:
     low, high = map(int, dtype.range)
     return np.asarray(generator.integers(low, high, shape, dtype.storage, endpoint=True))
+
+
+def example_files(path: Path) -> list[Path]:
+    """The file itself, or those of a folder in the order of their names."""
+    if not path.is_dir():
+        return [path]
+    named = (each for each in path.iterdir() if each.suffix.lower() in (".npz", ".npy"))
+    if not (files := sorted(each for each in named if not each.name.startswith("."))):
+        raise TensetError(
+            f"{path}: has no .npz or .npy file; write each example, as the model takes it, "
+            "with numpy.savez(path, NAME=array)"
+        )
+    return files
+
+
+def spread(items: Sequence[T], most: int) -> list[T]:
+    """Evenly, from the first to the last."""
+    positions = np.linspace(0, len(items) - 1, min(most, len(items)))
+    return [items[round(at)] for at in positions]
+
+
+def few_examples(given: Sequence[Path | Mapping[str, Any]]) -> list[Path | Mapping[str, Any]]:
+    """The first, and others from the smallest to the largest."""
+
+    def size(example: Path | Mapping[str, Any]) -> int:
+        if isinstance(example, Path):
+            return example.stat().st_size
+        return sum(getattr(array, "nbytes", 0) for array in example.values())
+
+    if len(given) <= _MOST_EXAMPLES:
+        return list(given)
+    return [given[0], *spread(sorted(given[1:], key=size), _MOST_EXAMPLES - 1)]
 
 
 def _read_arrays(path: Path) -> dict[str, Any]:

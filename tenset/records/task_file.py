@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
@@ -13,6 +13,12 @@ from tenset.program.target import Target, parse_target
 from tenset.program.task import DIRECT, Task
 from tenset.records.compression import DECOMPRESSION_ERRORS, OPENERS, open_bytes, uncompressed_name
 from tenset.records.graph_json import graph_from_json, graph_to_json, typed
+from tenset.records.quantization import (
+    Arithmetic,
+    Quantization,
+    arithmetic_from_json,
+    quantization_from_json,
+)
 from tenset.system.files import printable, replacing
 
 SUFFIX = ".tasks"
@@ -39,6 +45,8 @@ class TaskFile:
     # An earlier importer's tasks stay, without calls. By digest, the tasks that took their places.
     heirs: Mapping[str, Sequence[str]] = field(default_factory=dict)
     sizes: tuple[str, ...] = ()  # for people: the inputs that are open, then each sample's shapes
+    quantization: Quantization | None = None  # if tune quantized the network
+    arithmetic: Arithmetic | None = None  # if anyone did
 
 
 def workload_key(task: Task, variant: str) -> str:
@@ -77,6 +85,8 @@ def write_task_file(log: Path, task_file: TaskFile) -> None:
         **({"importer": task_file.importer} if task_file.importer > 1 else {}),
         **({"heirs": task_file.heirs} if task_file.heirs else {}),
         **({"sizes": task_file.sizes} if task_file.sizes else {}),
+        **({"quantization": asdict(task_file.quantization)} if task_file.quantization else {}),
+        **({"arithmetic": asdict(task_file.arithmetic)} if task_file.arithmetic else {}),
         "tasks": tasks,
     }
     with replacing(_plain_task_file_of(log)) as draft:
@@ -127,6 +137,8 @@ def read_task_file(path: Path) -> TaskFile:
                     for old, new in document.get("heirs", {}).items()
                 },
                 tuple(typed(each, str) for each in document.get("sizes", ())),
+                quantization_from_json(cost) if (cost := document.get("quantization")) else None,
+                arithmetic_from_json(share) if (share := document.get("arithmetic")) else None,
             )
         except (*DAMAGE, AttributeError, *DECOMPRESSION_ERRORS) as error:
             raise TensetError(

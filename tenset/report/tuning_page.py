@@ -9,6 +9,7 @@ from tenset.records.record import ERROR_NAMES
 from tenset.records.tuning_log import Trial, TuningLog
 from tenset.report.charts import Plot, bar, linear_axis, positive_axis, score_plot
 from tenset.report.markup import Content, document, note, section, table, tag
+from tenset.report.quantized import quantized_sections
 from tenset.report.summary import (
     TaskSummary,
     latency_history,
@@ -31,6 +32,7 @@ def tuning_page(log: TuningLog) -> bytes:
         *_sizes(task_file.sizes),
         _headlines(log, summaries, peak_gflops),
         *_warnings(log, summaries),
+        *quantized_sections(task_file),
         tag(
             "div",
             section("Latency against trials", *_history(log)),

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,6 +30,8 @@ class Options:
     input_shape: Shapes
     input_value: Mapping[str, float]
     example_input: "Sequence[Path | Mapping[str, np.ndarray]]"
+    quantize: str | None
+    keep_float: Sequence[str]
     target: str | None
     target_host: str | None
     threads: int | None
@@ -61,6 +64,15 @@ class Options:
         return self.model is None and zoo.is_file_name(self.network)
 
     @property
+    def name(self) -> str:
+        """For logs and results: that of the file which is tuned, less its suffix."""
+        return Path(self.network).stem + f".{self.quantize}" * bool(self.quantize)
+
+    @property
+    def quantized_file(self) -> Path:
+        return (self.output.parent if self.output else Path()) / f"{self.name}.onnx"
+
+    @property
     def stated_batch_size(self) -> int:
         """For the names of logs and results. Of a range, it is the lower end."""
         firsts = [self.batch_size, *(each[0] for each in self.input_shape.values() if each)]
@@ -70,7 +82,7 @@ class Options:
     @property
     def log(self) -> Path:
         """The first of the numbered names."""
-        usual = f"{Path(self.network).stem}-B{self.stated_batch_size}-llvm.json"
+        usual = f"{self.name}-B{self.stated_batch_size}-llvm.json"
         return self.log_file or Path(usual)
 
     @property
@@ -109,6 +121,10 @@ class Options:
             raise TensetError(
                 "--eval-only does not search, and --continue-tuning does; give only one"
             )
+        if self.keep_float and not self.quantize:
+            raise TensetError(
+                "--keep-float names nodes that --quantize should pass over; add --quantize int8"
+            )
         if self.n_lines and not (self.eval_only or self.continue_tuning):
             raise TensetError(
                 "--n-lines limits a log that is read; add --eval-only or --continue-tuning"
@@ -134,6 +150,11 @@ class Options:
         files = network, self.load_model, self.output, self.result_file
         logs = {self.log_file, *self.load_log}
         examples = {each for each in self.example_input if isinstance(each, Path)}
-        paths = [path.resolve() for path in (*files, *logs, *examples) if isinstance(path, Path)]
-        if twice := [path for path in paths if paths.count(path) > 1]:
+        named = [path.resolve() for path in (*files, *logs, *examples) if isinstance(path, Path)]
+        if self.quantize and self.quantized_file.resolve() in named:
+            raise TensetError(
+                f"{self.quantized_file}: is where the quantized model goes, and a flag names it "
+                "too; give that flag another file"
+            )
+        if twice := [path for path, count in Counter(named).items() if count > 1]:
             raise TensetError(f"{twice[0]}: is named by two flags; give each a file of its own")

@@ -5,16 +5,18 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
 
 from tenset.errors import TensetError
+from tenset.records.quantization import Quantization
 from tenset.records.record import first_line
 from tenset.system.files import check_writable, writing
 from tenset.tuning.checked import Checked
 from tenset.tuning.options import Options
 from tenset.tuning.progress import RESULT, Event, Progress, estimated_seconds
+from tenset.tuning.quantizing.lines import arithmetic_line, warning_lines
 from tenset.tuning.search_loop import rows_of
 from tenset.tuning.strategy import Strategy
 
@@ -48,6 +50,9 @@ class Result:
     graph_log: str | None = None
     tuned_sizes: list[str] = field(default_factory=list)  # the latency is at the first
     checked_sizes: list[str] = field(default_factory=list)
+    quantization: Quantization | None = None
+    integer_share: float | None = None
+    float_nodes: list[str] = field(default_factory=list)
 
 
 def reported(checked: Checked, strategy: Strategy, threads: int) -> Result:
@@ -81,7 +86,10 @@ def reported(checked: Checked, strategy: Strategy, threads: int) -> Result:
         output=str(options.output) if options.output else None,
         tuned_sizes=searched.imported.tuned_sizes,
         checked_sizes=[*checked.sizes],
+        quantization=searched.quantization,
     )
+    if searched.arithmetic:
+        result = replace(result, **asdict(searched.arithmetic))
     result = strategy.amended(result)
     if options.result_file and run.samples:
         _append_row(options.result_file, options, list(run.samples))
@@ -127,9 +135,14 @@ def _tell(result: Result, checked: Checked, options: Options, progress: Progress
         say(run.noise)
     if run.place:
         _tell_checks(checked, say)
+    if arithmetic := checked.chosen.searched.arithmetic:
+        say(arithmetic_line(arithmetic))
+    for line in warning_lines(result.quantization) if result.quantization else ():
+        say(line)
     written = {
         "Kernel log:": result.kernel_log,
         "Graph log:": result.graph_log,
+        "Quantized model:": result.quantization.file if result.quantization else None,
         "Wrote": result.output,
     }
     for words, path in written.items():
@@ -176,7 +189,7 @@ def check_result_file(path: Path) -> None:
 
 
 def _append_row(path: Path, options: Options, samples: list[float]) -> None:
-    name = f"{' '.join(Path(options.network).stem.split())}.B{options.stated_batch_size}"
+    name = f"{' '.join(options.name.split())}.B{options.stated_batch_size}"
     costs = json.dumps({"costs": [round(sample, 7) for sample in samples[:100]]})
     row = "llvm", "cpu", "network", name, "ours", "default", costs, f"{time.time():.0f}"
     with writing(path), path.open("a", encoding="utf-8", errors="surrogateescape") as file:

@@ -97,8 +97,13 @@ class ContinuedLog(RunLog):
                 write_task_file(self.path, fresh)
             return super().read(fresh)
         history = read_history(self.path, self._n_lines, fresh.tasks, variant_of)
-        logged = self.task_file = replace(history.task_file, sizes=fresh.sizes)
-        self._is_stale = history.is_inherited or history.task_file.sizes != fresh.sizes
+        logged = self.task_file = replace(
+            history.task_file,
+            sizes=fresh.sizes,
+            quantization=fresh.quantization or history.task_file.quantization,
+            arithmetic=fresh.arithmetic,
+        )
+        self._is_stale = history.is_inherited or history.task_file != logged
         if (logged.target, logged.cores) != (fresh.target, fresh.cores):
             self._is_of_another_machine(
                 f'{self.path}: was measured for "{logged.target}" on {logged.cores} threads'

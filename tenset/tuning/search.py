@@ -6,13 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from tenset.frontend.nodes import has_quantized_nodes
 from tenset.measure.device import Device
 from tenset.program.machine import machine_of
+from tenset.records.quantization import Arithmetic, Quantization
 from tenset.records.task_file import TaskFile
 from tenset.search.candidate import Candidate
 from tenset.tuning.history import History
 from tenset.tuning.imported import Imported, usable_tasks
 from tenset.tuning.open_search import OpenSearch
+from tenset.tuning.quantizing.arithmetic import arithmetic_of
 from tenset.tuning.scorer import learner
 from tenset.tuning.search_loop import Budget, SearchLoop
 from tenset.tuning.strategy import Strategy
@@ -29,13 +32,21 @@ class Searched:
     new_trials: int
     seconds: float
     open_search: OpenSearch | None = None  # if the network is not fixed
+    quantization: Quantization | None = None  # if this run quantized the network
+    arithmetic: Arithmetic | None = None  # if anyone did
 
 
-def search_phase(imported: Imported, strategy: Strategy, device: Device) -> Searched:
+def search_phase(
+    imported: Imported, strategy: Strategy, device: Device, quantization: Quantization | None = None
+) -> Searched:
     options, log, progress = strategy.options, strategy.log, strategy.progress
     batch_size = next((len(array) for array in imported.inputs if array.ndim), 1)
-    fresh = TaskFile(options.network, device.target, device.threads, imported.tasks, batch_size)
-    fresh = replace(fresh, sizes=imported.sizes)
+    name = quantization.file if quantization else options.network
+    arithmetic = None
+    if has_quantized_nodes(imported.check.source.load()):
+        arithmetic = arithmetic_of(imported.network, [each.inputs for each in imported.samples])
+    fresh = TaskFile(name, device.target, device.threads, imported.tasks, batch_size)
+    fresh = replace(fresh, sizes=imported.sizes, quantization=quantization, arithmetic=arithmetic)
     history = log.read(fresh, strategy.variant_of)
     imported = replace(imported, tasks=history.task_file.tasks[: len(imported.tasks)])
     searches = strategy.searches(_sketch_searches(imported, history, strategy, device), history)
@@ -74,8 +85,9 @@ def search_phase(imported: Imported, strategy: Strategy, device: Device) -> Sear
             new_trials = run(searches, budget)
     imported.check.source.check_unchanged()
     seconds = time.monotonic() - start
-    return Searched(
-        imported, searches, history, deadline, loaded_tasks, new_trials, seconds, open_search
+    searched = Searched(imported, searches, history, deadline, loaded_tasks, new_trials, seconds)
+    return replace(
+        searched, open_search=open_search, quantization=quantization, arithmetic=arithmetic
     )
 
 

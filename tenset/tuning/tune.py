@@ -9,12 +9,14 @@ from tenset.backend.targets import architecture_of, resolve_target
 from tenset.errors import TensetError
 from tenset.measure.device import Device, DeviceOptions
 from tenset.measure.devices import open_device
+from tenset.measure.reference import few_examples
 from tenset.tuning.build import build_phase
 from tenset.tuning.checked import check_phase
 from tenset.tuning.choose import choose_phase
 from tenset.tuning.imported import import_phase, is_quantized
 from tenset.tuning.options import Options
 from tenset.tuning.progress import Progress
+from tenset.tuning.quantizing.phase import quantize_phase
 from tenset.tuning.result import Result, check_result_file, reported
 from tenset.tuning.run_log import RunLog
 from tenset.tuning.search import search_phase
@@ -25,19 +27,31 @@ def tune(strategy: Strategy) -> Result:
     options, progress = strategy.options, strategy.progress
     with strategy.log, _device_for(options, progress) as device:
         _check_before_work(options, strategy.log, device)
-        with import_phase(options, device, progress, strategy.log.path) as imported:
-            searched = search_phase(imported, strategy, device)
+        log, quantization = strategy.log.path, None
+        if options.quantize:
+            options, quantization = quantize_phase(options, device.threads, progress, log)
+        with import_phase(_with_few_examples(options, progress), device, progress, log) as imported:
+            searched = search_phase(imported, strategy, device, quantization)
             chosen = choose_phase(searched, strategy, device)
             with build_phase(chosen, device, options.output) as built:
                 checked = check_phase(built, device, options.started)
     return reported(checked, strategy, device.threads)
 
 
+def _with_few_examples(options: Options, progress: Progress) -> Options:
+    """Each is run several times, and hundreds may have been given to calibrate on."""
+    given, few = options.example_input, few_examples(options.example_input)
+    if len(few) < len(given):
+        progress.note(f"Tuning and checking use {len(few)} of the {len(given)} examples")
+    return replace(options, example_input=few)
+
+
 def _device_for(options: Options, progress: Progress) -> Device:
     timeouts = options.build_timeout, options.run_timeout
     where = options.rpc_tracker, options.rpc_key
     wanted = DeviceOptions(options.target, options.threads, *timeouts, *where)
-    return open_device(replace(wanted, is_quantized=is_quantized(options)), progress.note)
+    wanted = replace(wanted, is_quantized=bool(options.quantize) or is_quantized(options))
+    return open_device(wanted, progress.note)
 
 
 def _check_before_work(options: Options, log: RunLog, device: Device) -> None:
