@@ -10,19 +10,25 @@ import argparse
 import itertools
 import random
 import re
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from tenset.backend.targets import host_target
+import quantized_networks
+
+from tenset.backend.targets import dots_of, host_target, resolve_target, with_dot_products
+from tenset.frontend.importer import import_network
 from tenset.learning.models.table import new_model
 from tenset.measure.device import DeviceOptions
 from tenset.measure.devices.cpu import Cpu
 from tenset.program.machine import machine_of
+from tenset.program.operators.contraction import contraction_of
 from tenset.program.operators.recognise import signature
+from tenset.program.target import Target
 from tenset.program.task import Task
 from tenset.records.task_file import TaskFile
 from tenset.records.tuning_log import append_trials, read_tuning_log
 from tenset.runtime.cores import default_threads
-from tenset.tuning.imported import built_in_tasks
+from tenset.tuning.imported import built_in_tasks, tasks_of
 from tenset.tuning.run_log import start_log
 from tenset.tuning.task_search import TaskSearch, examples_of
 
@@ -60,17 +66,30 @@ def grown(shape: tuple[int, ...], seed: int) -> tuple[int, ...]:
     return tuple(size + _GROWTH * seed * (axis in sizes) for axis, size in enumerate(shape))
 
 
-def training_tasks(seed: int, tasks_of_a_network: int) -> tuple[Task, ...]:
+def float_tasks(seed: int) -> Iterator[Sequence[Task]]:
+    return (built_in_tasks(name, grown(shape, seed)) for name, shape in _SOURCES)
+
+
+def quantized_tasks(seed: int, target: Target) -> Iterator[Sequence[Task]]:
+    """Their products. A single token stays one, whatever the seed."""
+    for name, shape, mode in quantized_networks.SOURCES:
+        model = quantized_networks.quantized(name, grown(shape, seed * (shape[1] > 1)), mode)
+        tasks = tasks_of(import_network(model, name, dots=dots_of(target)))
+        yield [x for x in tasks if (p := contraction_of(x.graph.main_stage)) and p.is_quantized]
+
+
+def training_tasks(
+    sources: Iterable[Sequence[Task]], seed: int, tasks_of_a_network: int
+) -> tuple[Task, ...]:
     """From each source, one task of each kind in turn, so that rare kinds are not crowded out."""
     generator = random.Random(seed)
     held_out = {signature(task.graph) for source in _HELD_OUT for task in built_in_tasks(*source)}
     chosen: dict[str, Task] = {}
-    for name, shape in _SOURCES:
+    for tasks in sources:
         kinds: dict[str, list[Task]] = {}
-        tasks = built_in_tasks(name, grown(shape, seed))
         for task in sorted(tasks, key=lambda _: generator.random()):
             if (
-                signature(task.graph) not in held_out
+                held_out.isdisjoint([own := signature(task.graph), own[:-1]])  # in any type
                 and task.graph.flops <= _MAX_FLOPS
                 and max(stage.size for stage in task.graph.stages) <= _MAX_ELEMENTS
             ):
@@ -82,15 +101,18 @@ def training_tasks(seed: int, tasks_of_a_network: int) -> tuple[Task, ...]:
     return tuple(generator.sample(list(chosen.values()), len(chosen)))
 
 
-def collect(log: Path, seed: int, tasks_of_a_network: int) -> None:
+def collect(log: Path, seed: int, tasks_of_a_network: int, quantized_for: str | None) -> None:
     """Resumes `log`. A task's programs are timed in one batch, so that drift moves them together.
 
     A third are random. The rest are the favourites of a model of the tasks before. A task with
     fewer programs than records has some measured again.
     """
     target, threads = host_target(), default_threads()
+    if quantized_for:
+        target = with_dot_products(resolve_target(quantized_for))
     if not log.exists():
-        tasks = training_tasks(seed, tasks_of_a_network)
+        sources = quantized_tasks(seed, target) if quantized_for else float_tasks(seed)
+        tasks = training_tasks(sources, seed, tasks_of_a_network)
         start_log(log, TaskFile("training tasks", target, threads, tasks))
     history, model = read_tuning_log(log), new_model("xgb", seed)
     searches = [
@@ -127,4 +149,5 @@ if __name__ == "__main__":
     parser.add_argument("log", type=Path)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--tasks-of-a-network", type=int, default=22, help="at most")
+    parser.add_argument("--quantized-for", metavar="TARGET", help="quantized products instead")
     collect(**vars(parser.parse_args()))

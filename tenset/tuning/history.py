@@ -6,8 +6,10 @@ from itertools import chain
 from pathlib import Path
 
 from tenset.errors import TensetError
+from tenset.program.dots import Dot
 from tenset.program.graph import label
 from tenset.program.machine import machine_of
+from tenset.program.operators.contraction import contraction_of
 from tenset.program.task import Task
 from tenset.records.task_file import IMPORTER, TaskFile, read_task_file, task_file_of
 from tenset.records.tuning_log import Trial, read_tuning_log
@@ -45,6 +47,12 @@ def is_unrolled(log: Path) -> bool:
     return bool(names & {"rnn", "gru", "lstm"}) and "next_hidden" not in names
 
 
+def _dots_in(tasks: Sequence[Task]) -> set[Dot]:
+    """A quantized network's tasks depend on the CPU that it is imported for."""
+    products = filter(None, (contraction_of(task.graph.main_stage) for task in tasks))
+    return {dot for product in products for dot in product.dots}
+
+
 def read_history(
     log: Path, n_lines: int | None, tasks: Sequence[Task], variant_of: VariantOf = lambda *_: None
 ) -> History:
@@ -52,7 +60,8 @@ def read_history(
     file, digests = history.task_file, [task.graph.digest for task in tasks]
     current = [task for task in file.tasks if task.calls]
     is_inherited = [task.graph.digest for task in current] != digests
-    if is_inherited and not (file.importer < IMPORTER and is_same_network(current, tasks)):
+    may_differ = file.importer < IMPORTER or _dots_in(current) != _dots_in(tasks)
+    if is_inherited and not (may_differ and is_same_network(current, tasks)):
         raise TensetError(
             f"{log}: its tasks are those of another network or input shape; "
             "give the sizes that it was tuned with, name this network's log with --log-file, "
