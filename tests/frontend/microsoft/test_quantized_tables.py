@@ -70,6 +70,28 @@ def test_a_table_stays_packed_in_the_library():
 
 
 @pytest.mark.parametrize(
+    ("dtype", "blocks", "attributes", "most_bytes"),
+    [
+        ("int4", (50, 4), "axis=1, block_size=16", 50 * (32 + 4 * 4 + 2)),
+        ("uint8", (4, 64), "axis=0, block_size=16", 64 * (50 + 4 * 4 + 4)),
+        ("uint4", (50,), "axis=0", 50 * (32 + 4 + 1)),
+    ],
+)
+def test_a_dequantized_table_stays_packed_too(
+    assert_same_steps, dtype, blocks, attributes, most_bytes
+):
+    model = model_of(
+        "int64[b,s] ids",
+        f"floats = DequantizeLinear<{attributes}>(table, scale, zero)\ny = Gather(floats, ids)",
+        table=integers(dtype, 50, 64),
+        scale=blocks,
+        zero=integers(dtype, *blocks),
+    )
+    network = assert_same_steps(model, *IDS, limit=0)
+    assert sum(x.nbytes for x in network.constants.values()) <= most_bytes
+
+
+@pytest.mark.parametrize(
     ("model", "message"),
     [
         (gather(integers("int4", 5, 33), (5, 2)), r"scales are \[5, 2\], and its blocks \[5, 3\]"),
@@ -116,3 +138,15 @@ def test_weights_in_the_codes_of_bitsandbytes(assert_same_steps, kind):
         peaks=(7,),
     )
     assert_same_steps(model, {"b": 2, "s": 0}, {"b": 2, "s": 3}, limit=1e-6)
+
+
+@pytest.mark.parametrize("groups", [np.arange(40) % 3, np.arange(40) // 16, np.arange(40) // 35])
+def test_g_idx_may_give_each_block_any_rows(assert_same_steps, groups):
+    model = model_of(
+        "float[b,40] x",
+        'y = ms.MatMulNBits<K=40, N=5, block_size=16>(x, w, scale, "", groups)',
+        w=integers("uint8", 5, 3, 8),
+        scale=(5, 3),
+        groups=np.random.default_rng(0).permutation(groups).astype(np.int32),
+    )
+    assert_same_steps(model, {"b": 0}, {"b": 3})

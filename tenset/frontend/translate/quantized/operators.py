@@ -12,6 +12,7 @@ from tenset.frontend.translate.convolution import conv_slides
 from tenset.frontend.translate.elementwise import mul, scale_and_shift, sub
 from tenset.frontend.translate.gather import take
 from tenset.frontend.translate.matmul import of_vectors_too
+from tenset.frontend.translate.movement import concatenate
 from tenset.frontend.translate.quantized.affine import (
     dequantized,
     dynamically_quantized,
@@ -158,15 +159,26 @@ def _matmul_n_bits(site: Site) -> Tensor:
 
 
 def _regrouped(site: Site, weight: Blocks, depth: int) -> tuple[Tensor, Blocks]:
-    """`g_idx` names each row's block. Both operands are put in the order of those blocks."""
+    """`g_idx` names each row's block. Both operands are put in the order of those blocks. If they
+    differ in size, a column of zeros fills each up to the longest."""
     columns, count, length = weight.codes.shape
     groups = site.value(4, "g_idx").reshape(-1)[:depth]
-    order = np.argsort(groups, kind="stable")
-    if not np.array_equal(groups[order], np.arange(depth) // length):
-        raise NotImplementedError("its `g_idx` gives blocks of unequal sizes")
-    codes = weight.codes.reshape(columns, -1).copy()
-    codes[:, :depth] = codes[:, order]
-    a = take(site.builder, site[0], site.builder.constant(order), site[0].rank - 1)
+    require(
+        len(groups) == depth and 0 <= groups.min() <= groups.max() < count,
+        "its `g_idx` does not fit",
+    )
+    members = [np.flatnonzero(groups == block) for block in range(count)]
+    length *= -(-max(map(len, members)) // length)
+    order = np.concatenate(
+        [np.pad(x, (0, length - len(x)), constant_values=depth) for x in members]
+    )
+    codes = weight.codes.reshape(columns, -1).take(order, 1, mode="clip")
+    builder, a, last = site.builder, site[0], site[0].rank - 1
+    if len(order) > depth:
+        a = concatenate(
+            builder, [a, builder.constant(0, a.dtype).broadcast((*a.shape[:-1], 1))], last
+        )
+    a = take(builder, a, builder.constant(order), last)
     return a, weight._replace(codes=codes.reshape(columns, count, length))
 
 

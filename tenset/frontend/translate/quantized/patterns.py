@@ -13,6 +13,7 @@ from tenset.frontend.tensor import Tensor
 from tenset.frontend.translate.convolution import conv_slides, convolved
 from tenset.frontend.translate.elementwise import add, mul, sub
 from tenset.frontend.translate.gather import take
+from tenset.frontend.translate.packed_gather import gather_codes
 from tenset.frontend.translate.quantized.affine import behind, bytes_behind, floats_of, remembered
 from tenset.frontend.translate.quantized.blocks import Blocks, float_product
 from tenset.frontend.translate.quantized.products import Codes, integer_conv, integer_matmul
@@ -167,8 +168,10 @@ def _gather(site: Site, plain: Translator) -> Tensor | None:
     """Rows of a table are taken before they are dequantized."""
     builder, axis = site.builder, site.axis(0)
     x = site[0].dtype.is_float and bytes_behind(builder, site[0])
-    if not x or x.block or site[1].is_constant or not site[1].size:
+    if not x or site[1].is_constant or not site[1].size:
         return None
+    if (rows := gather_codes(builder, x, site[1], axis)) or x.block:
+        return rows
 
     def taken(each: Tensor) -> Tensor:
         each = compact(each)
