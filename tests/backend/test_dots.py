@@ -70,6 +70,7 @@ WEIGHTS = {
     "unsigned": extreme((70, 37), np.uint8, 2),
     "filters": extreme((20, 8, 3, 3), np.int8, 3),
     "taps": extreme((8, 1, 3, 3), np.uint8, 4),
+    "grey": extreme((20, 1, 3, 3), np.uint8, 10),
     "zeros": extreme((37,), np.uint8, 5),
     "zero": np.uint8(201),
 }
@@ -80,11 +81,13 @@ PRODUCTS = """
     y3 = MatMulInteger(q, k)
     y4 = ConvInteger<pads=[1,1,1,1]>(x, filters, zero)
     y5 = ConvInteger<pads=[1,1,1,1], group=8>(x, taps, zero, zero)
+    y6 = ConvInteger<pads=[1,1,1,1]>(g, grey, zero, zero)
 """
 
 
 def products(rows="13"):
     inputs = f"uint8[{rows},70] a, int8[2,{rows},8] q, int8[2,8,19] k, uint8[1,8,{rows},5] x"
+    inputs += f", uint8[1,1,5,{rows}] g"
     model = model_of(inputs, PRODUCTS, **WEIGHTS)
     model.graph.ClearField("output")
     model.graph.output.extend(onnx.ValueInfoProto(name=node.output[0]) for node in model.graph.node)
@@ -92,9 +95,9 @@ def products(rows="13"):
 
 
 def case(rows=13):
-    shapes = (rows, 70), (2, rows, 8), (2, 8, 19), (1, 8, rows, 5)
-    inputs = [*map(extreme, shapes, (np.uint8, np.int8, np.int8, np.uint8), range(6, 10))]
-    a, q, k, x = (each.astype(np.int64) for each in inputs)
+    shapes = (rows, 70), (2, rows, 8), (2, 8, 19), (1, 8, rows, 5), (1, 1, 5, rows)
+    inputs = [*map(extreme, shapes, (np.uint8, np.int8, np.int8, np.uint8, np.uint8), range(6, 11))]
+    a, q, k, x, g = (each.astype(np.int64) for each in inputs)
     w = {name: each.astype(np.int64) for name, each in WEIGHTS.items()}
     return inputs, [
         (a - 201) @ w["full"],
@@ -103,6 +106,7 @@ def case(rows=13):
         q @ k,
         plain_conv(x - 201, w["filters"], 1),
         plain_conv(x - 201, w["taps"] - 201, 8),
+        plain_conv(g - 201, w["grey"] - 201, 1),
     ]
 
 

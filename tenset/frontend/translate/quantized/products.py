@@ -20,7 +20,7 @@ from tenset.frontend.translate.convolution import convolved
 from tenset.frontend.translate.elementwise import add, less, mul, select, sub
 from tenset.frontend.translate.matmul import contracted
 from tenset.frontend.translate.quantized.affine import is_zero, retyped
-from tenset.frontend.translate.quantized.words import packed, words_of
+from tenset.frontend.translate.quantized.words import packed, words_of, words_of_taps
 from tenset.frontend.translate.slides import Slide
 from tenset.program.dots import DOTS, EACH_BYTE, GROUP, bytes_of, has_short_pairs
 from tenset.program.dtype import INT8, INT32, UINT8, UINT32, DType
@@ -119,13 +119,15 @@ def integer_conv(builder: Builder, x: Codes, w: Codes, slides: Sequence[Slide]) 
         fill = _fill(x.zero, x.codes.dtype)
         sums = convolved(builder, x.codes, w.codes, slides, fill, _widened_product)
     else:
-        name, x, w = _operands(builder, x, w, 1)
-        words = (
-            words_of(builder, x.codes, 1, (0, *range(2, rank), 1)),
-            words_of(builder, w.codes, 1),
-        )
-        fill = _fill(x.zero, UINT32)
-        sums = convolved(builder, *words, slides, fill, lambda a, b, _: apply(name, a, b))
+        by_taps = depth == 1 and not is_open(slides[-1].kernel)
+        axis = rank - 1 if by_taps else 1
+        name, x, w = _operands(builder, x, w, axis)
+        if by_taps:
+            data, steps = words_of_taps(builder, x.codes, slides, _fill(x.zero, x.codes.dtype))
+        else:
+            data, steps = words_of(builder, x.codes, 1, (0, *range(2, rank), 1)), [*slides]
+        weight, fill = words_of(builder, w.codes, axis), _fill(x.zero, UINT32)
+        sums = convolved(builder, data, weight, steps, fill, lambda a, b, _: apply(name, a, b))
         if not is_zero(w.zero):
             zeros = compact(w.zero).reshape((1, compact(w.zero).size, *shape[2:]))
             sums = _less_rows(builder, sums, zeros, _window_sums(builder, x, slides))

@@ -1,12 +1,15 @@
 """Bytes as the words that dot products read."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from tenset.frontend.builder import Builder
 from tenset.frontend.tensor import Shape, Tensor, Window, axes_of, put
+from tenset.frontend.translate.slides import Slide
 from tenset.program.dots import GROUP
 from tenset.program.dtype import UINT8, UINT32
-from tenset.program.expression import Expression, apply, bitcast, cast
+from tenset.program.expression import Expression, apply, bitcast, cast, within
 from tenset.program.index import Index
 from tenset.program.size import ceil_divide, is_open
 
@@ -35,13 +38,39 @@ def words_of(builder: Builder, x: Tensor, axis: int, order: Shape = ()) -> Tenso
             return words
 
     def word(*at: Index) -> Expression:
-        total = cast(byte(*put(at, axis, at[axis] * GROUP)), UINT32)
-        for place in range(1, GROUP if is_open(length) else min(length, GROUP)):
-            part = cast(byte(*put(at, axis, at[axis] * GROUP + place)), UINT32)
-            total = apply("bit_or", total, apply("shift_left", part, 8 * place))
-        return total
+        places = range(GROUP if is_open(length) else min(length, GROUP))
+        return _word([byte(*put(at, axis, at[axis] * GROUP + place)) for place in places])
 
     return builder.compute("words", put(x.shape, axis, count), word, order or x.order)
+
+
+def words_of_taps(
+    builder: Builder, x: Tensor, slides: Sequence[Slide], fill: Expression
+) -> tuple[Tensor, list[Slide]]:
+    """For an image of one channel: each pixel with those under the next three taps of a row. They
+    are padded already, and the new slides move over them."""
+    *others, last = slides
+    steps = [
+        *others,
+        last._replace(kernel=ceil_divide(last.kernel, GROUP), dilation=last.dilation * GROUP),
+    ]
+    steps = [each._replace(size=each.reach, before=0, after=0) for each in steps]
+
+    def byte(n: Index, c: Index, *at: Index) -> Expression:
+        pixel = [index - slide.before for index, slide in zip(at, slides, strict=True)]
+        return bitcast(apply("if", within(pixel, x.shape[2:]), x(n, c, *pixel), fill), UINT8)
+
+    def word(*at: Index) -> Expression:
+        return _word([byte(*at[:-1], at[-1] + place * last.dilation) for place in range(GROUP)])
+
+    return builder.compute("words", (x.shape[0], 1, *(each.size for each in steps)), word), steps
+
+
+def _word(parts: Sequence[Expression]) -> Expression:
+    total = cast(parts[0], UINT32)
+    for place, part in enumerate(parts[1:], 1):
+        total = apply("bit_or", total, apply("shift_left", cast(part, UINT32), 8 * place))
+    return total
 
 
 def _in_place(x: Tensor, axis: int) -> Tensor | None:
