@@ -37,6 +37,7 @@ class Sweep:
     _seen: list[tuple[Sample, list[tuple[int, ...]]]] = field(default_factory=list)
     _seconds_per_work: float = 0
     _spent: list[float] = field(default_factory=list)  # the seconds of each untuned size
+    _following_seconds: float = 0
 
     def run(self, runner: Runner, samples: Sequence[Sample], examples: Sequence[Arrays]) -> None:
         """The main sample is the last that `check` uses, and is left for the caller to judge."""
@@ -61,7 +62,8 @@ class Sweep:
         start = time.monotonic()
         self._outputs(runner, sample.inputs)
         work = self.sampler.work_at(self.sampler.axes.sizes_in(sample.shapes))
-        slowdown = _NUMPY_SLOWDOWN if self.check.nodes or self.check.may_flip else 1
+        follower = self.check.follower  # which cannot hurry where ONNX Runtime is far off
+        slowdown = _NUMPY_SLOWDOWN if self.check.nodes or (follower and not follower.noise) else 1
         self._seconds_per_work = (time.monotonic() - start) * slowdown / max(work, _LEAST_WORK)
 
     def _named(self, inputs: Arrays) -> dict[str, np.ndarray]:
@@ -75,7 +77,10 @@ class Sweep:
             raise self._refused(inputs, refusal) from None
 
     def _given(self, runner: Runner, inputs: Arrays) -> None:
-        self.comparisons.append(self.judge(self._outputs(runner, inputs), runner))
+        self._judged(runner, inputs, self._outputs(runner, inputs))
+
+    def _judged(self, runner: Runner, inputs: Arrays, outputs: Arrays) -> None:
+        self.comparisons.append(self.judge(outputs, runner))
         self.checked.append(describe(self.sampler.network, inputs))
 
     def _refused(self, inputs: Arrays, refusal: TensetError) -> TensetError:
@@ -104,10 +109,22 @@ class Sweep:
             self._check_refusal(runner, probe)
         if sample and (probe.like, sample.shapes) not in self._seen:
             self._seen.append((probe.like, sample.shapes))
-            cost = sample.work * self._seconds_per_work
-            self.check.is_hurried = sum(self._spent) + cost > self.seconds
-            self._given(runner, sample.inputs)
-            self._spent.append(time.monotonic() - start)
+            self._spent.append(time.monotonic() - start + self._untuned(runner, sample))
+
+    def _untuned(self, runner: Runner, sample: Sample) -> float:
+        """Returns the seconds that count. Following a quantized network's roundings is slow, so it
+        has as much time again, and does not crowd out sizes."""
+        cost = sample.work * self._seconds_per_work * _NUMPY_SLOWDOWN
+        self.check.is_hurried = self._following_seconds + cost > self.seconds
+        start = time.monotonic()
+        outputs = self._outputs(runner, sample.inputs)
+        plain = time.monotonic() - start
+        self._judged(runner, sample.inputs, outputs)
+        seconds = time.monotonic() - start
+        if self.check.is_hurried or not self.check.follower:
+            return seconds
+        self._following_seconds += seconds
+        return plain
 
     def _can_afford(self, sizes: Sizes, probe: Probe) -> bool:
         if self.sampler.largest_at(sizes) > MOST_ELEMENTS:
