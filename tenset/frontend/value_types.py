@@ -1,6 +1,6 @@
 """The element types that each value of an ONNX model has been through, which bound its accuracy."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import onnx
 from onnx import NodeProto, TensorProto
@@ -33,11 +33,11 @@ def types_behind(model: onnx.ModelProto) -> dict[str, set[str]]:
     return {name: set(map(dtype_name, found)) for name, found in codes.items()}
 
 
-def sigmoid_outputs(model: onnx.ModelProto) -> set[str]:
-    """The values that are a Sigmoid's result, as it is or moved about."""
+def results_of(model: onnx.ModelProto, is_wanted: Callable[[NodeProto], bool]) -> set[str]:
+    """The values that are such a node's result, as it is or moved about."""
     found: set[str] = set()
     for node in model.graph.node:
-        if node.op_type == "Sigmoid" or (node.op_type in _MOVES and node.input[0] in found):
+        if is_wanted(node) or (node.op_type in _MOVES and node.input[0] in found):
             found.update(node.output)
     return found
 

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tenset.errors import TensetError
-from tenset.frontend.exact import rounds, without_quantized_functions
+from tenset.frontend.exact import rounds, shows_rounding, without_quantized_functions
 from tenset.frontend.node_by_node import NodeByNode, NoReference
 from tenset.frontend.nodes import has_quantized_nodes, initializers_of, label_of
 from tenset.frontend.source import ModelSource
-from tenset.frontend.value_types import sigmoid_outputs, types_behind
+from tenset.frontend.value_types import results_of, types_behind
 from tenset.measure.following import Follower
 from tenset.measure.reference import (
     TOLERANCE,
@@ -255,6 +255,8 @@ class Check:
                 if math.isfinite(error) and name in self._sigmoids:
                     largest = float(np.nanmax(theirs))
                     error *= (largest or 1) / max(largest, _LEAST_SIGMOID)
+                elif name in self._quantized_values:
+                    error = relative_error([ours.astype(float)], [theirs.astype(float)])
             tolerance = tolerance_for(types).network
             verdicts.append((error > tolerance, error, tolerance))
         return max(verdicts, default=(False, 0.0, TOLERANCE))[1:]
@@ -266,7 +268,12 @@ class Check:
 
     @cached_property
     def _sigmoids(self) -> set[str]:
-        return sigmoid_outputs(self.source.load())
+        return results_of(self.source.load(), lambda node: node.op_type == "Sigmoid")
+
+    @cached_property
+    def _quantized_values(self) -> set[str]:
+        """Unlike pixels, they may not be off by 1 here and there: a wrong scale does no more."""
+        return results_of(self.source.load(), shows_rounding)
 
     @cached_property
     def _types_behind(self) -> dict[str, set[str]]:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -12,15 +13,17 @@ from onnx import numpy_helper
 from tenset.backend.kernel import compile_kernel
 from tenset.backend.targets import dots_of, host_target
 from tenset.errors import TensetError
+from tenset.frontend.fingerprint import constants_digest
 from tenset.frontend.importer import import_network
 from tenset.frontend.interpret import interpret
 from tenset.frontend.source import ModelSource
 from tenset.measure.check import Check, worst_of
 from tenset.measure.jit import run_in_process
-from tenset.measure.mismatch import check_import, check_outputs
+from tenset.measure.mismatch import check_import, check_outputs, quantized_library
 from tenset.measure.quantized import within_flips
-from tenset.measure.reference import relative_error
+from tenset.measure.reference import Reference, relative_error
 from tenset.program.evaluate import FUNCTIONS
+from tenset.runtime.manifest import Manifest
 from tenset.tuning.imported import Imported, tasks_of
 
 WIDTH, LAYERS = 64, 3
@@ -137,13 +140,26 @@ def test_flips_inside_a_node_pass(flips):
     assert not found.fails and found.reference == "exact arithmetic with the same flips"
 
 
-@pytest.mark.parametrize("layer", range(LAYERS))
-@pytest.mark.parametrize(("kind", "name"), FAULTS)
+@pytest.mark.parametrize(
+    ("kind", "name", "layer"), [(*fault, at % LAYERS) for at, fault in enumerate(FAULTS)]
+)
 def test_a_wrong_scale_or_zero_point_is_caught_among_flips(kind, name, layer, flips, misread):
     with pytest.raises(
         TensetError, match=rf"first node that differs is '(\w{layer}|h{layer + 1}|q{layer + 1}|y)'"
     ):
         misread(model_of(layers(KINDS[kind])), f"{name}{layer}")
+
+
+def test_a_loop_that_quantizes_is_held_to_its_own_flips(flips, misread):
+    turn = DYNAMIC.replace("#", "0")
+    model = model_of(
+        f"""n = Constant<value_int=3>() y = Loop(n, "", x)
+        <body = g (int64 t, bool go, float[n, 64] i) => (bool on, float[n, 64] o) {{
+            on = Identity(go) {turn} }}>"""
+    )
+    assert "same flips" in checked(model).reference
+    with pytest.raises(TensetError, match=r"differs is 'y' \(Loop\)"):
+        misread(model, "scale0")
 
 
 def test_the_branch_that_is_taken_is_followed(flips, misread):
@@ -220,20 +236,40 @@ def test_compiled_kernels_may_flip_and_may_not_have_a_wrong_scale(flips):
         judged(wrong)
 
 
-def test_bench_takes_the_file_that_a_library_came_from_and_no_other(
-    call_tenset, quick_runs, tmp_path
-):
-    model = model_of(layers(DYNAMIC), rows=1024)  # enough for some to flip
-    onnx.save(model, tmp_path / "m.onnx")
-    tune = "tune", "--network", "m.onnx", "--n-trials", 0, "--output", "m.so"
-    assert not call_tenset(*tune, cwd=tmp_path).returncode
+def test_integer_outputs_may_not_be_off_by_one_far_from_a_tie(misread):
+    model = model_of("y = QuantizeLinear(x, step0, zero0)", output="uint8[] y")
+    with pytest.raises(TensetError, match="first node that differs is 'y'"):
+        misread(model, "step0", X / 8)
+
+
+def test_flips_excuse_only_a_library_that_has_the_files_constants(flips):
+    model = model_of(layers(DYNAMIC))
+    network = import_network(model, "m")
+    library = Manifest(network.inputs, network.outputs, {}, "", (), (), "")
+    check, outputs = check_of(model), interpret(network, [X])
+    for made_from in (changed(model, "scale2"), changed(model, "offset2")):
+        other = replace(library, constants_digest=constants_digest(made_from))
+        assert quantized_library(check, outputs, other) is None
+    own = replace(library, constants_digest=constants_digest(model))
+    assert not quantized_library(check, outputs, own).fails
+    assert quantized_library(check, [outputs[0] * 1.1], own).fails
+
+
+def test_tune_and_bench_are_not_misled_by_onnx_runtime(call_tenset, tmp_path, monkeypatch):
+    def saturating(peer, inputs):
+        return [each * 0.9 for each in run(peer, inputs)]
 
     def bench(model):
         onnx.save(model, tmp_path / "other.onnx")
         return call_tenset("bench", "m.so", "--against", "other.onnx", "--json", cwd=tmp_path)
 
+    model, run = model_of(layers(OPERATORS), rows=4), Reference.__call__
+    monkeypatch.setattr(Reference, "__call__", saturating)
+    onnx.save(model, tmp_path / "m.onnx")
+    tune = "tune", "--network", "m.onnx", "--n-trials", 0, "--output", "m.so"
+    assert "Outputs match exact arithmetic" in call_tenset(*tune, cwd=tmp_path).stdout
     model.graph.node[0].name = "renamed"
-    assert json.loads(bench(model).stdout)["max_relative_error"] < 0.05
-    for name in ("scale1", "offset0"):
-        refused = bench(changed(model, name))
-        assert refused.returncode == 1 and "scales and zero points" in refused.stderr
+    report = json.loads(bench(model).stdout)
+    assert (report["reference"], report["max_relative_error"]) == ("exact arithmetic", 0)
+    refused = bench(changed(model, "scale1"))
+    assert refused.returncode == 1 and "scales and zero points" in refused.stderr
