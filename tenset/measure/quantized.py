@@ -78,9 +78,11 @@ def check_quantized(
 
 
 def _excuse(first: Comparison, followed: Followed, is_stepwise: bool) -> str:
+    error = first.error or 0
+    how = f"by {error:.1e} of the largest value" if math.isfinite(error) else "in shape or in NaNs"
     why = (
-        f"The outputs differ from {first.reference} by {first.error:.1e} of the largest value, "
-        "which flipped roundings or its inexact sums can cause"
+        f"The outputs differ from {first.reference} {how}, which flipped roundings or its inexact "
+        "sums can cause"
         if first.fails
         else "The outputs are random"
     )
