@@ -16,6 +16,7 @@ from tenset.runtime.library import Library
 from tenset.runtime.state import State
 from tenset.templates.config import Config
 from tenset.templates.template import Space, TemplateFunction, TemplateTask
+from tests.models_for_tests import model_of
 from tests.released.networks import row_of_an_index
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -100,12 +101,14 @@ def json_keys(call_tenset, folder):
     """Runs every command in `folder`, which must be empty."""
     shutil.copytree(SAMPLES, folder, dirs_exist_ok=True)
     onnx.save(row_of_an_index(), folder / "row.onnx")
+    onnx.save(model_of("float[2,8] x", "y = MatMul(x, w)", w=(8, 8)), folder / "dense.onnx")
     with zipfile.ZipFile(folder / "gpu.zip", "w") as archive:
         archive.writestr("dataset_gpu/measure_records/t4/a.json", "")
     (folder / "dataset/network_info").mkdir(parents=True)
     shutil.copy(folder / "row_of_an_index.json.tasks", folder / "dataset/network_info")
     lines = [
         "tune --network row.onnx --n-trials 1 --output row.so",
+        "tune --network dense.onnx --quantize int8 --n-trials 0",
         "bench row.so --against row.onnx --profile",
         "report mixed.json",
         "make-dataset --logs mixed.json --min-sample-size 1",

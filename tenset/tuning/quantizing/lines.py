@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tenset.records.quantization import Arithmetic, OutputCost, Quantization, percent
+from tenset.records.quantization import RANDOM, Arithmetic, OutputCost, Quantization, percent
 
 _SHOWN_OUTPUTS, _SHOWN_NODES = 3, 5
 _LARGE_ERROR = 0.3  # a cosine of about 0.95
@@ -32,8 +32,10 @@ def warning_lines(found: Quantization) -> Iterator[str]:
     if found.warning:
         yield found.warning
     if (error := max(each.error or 0 for each in found.outputs)) > _LARGE_ERROR:
-        advice = "more examples or --keep-float" if found.calibrated_on else "--keep-float"
-        yield f"An error of {error:.0%} is LARGE; try {found.file} on your task, or give {advice}"
+        advice = "give more examples" if found.calibrated_on else "try it on your task"
+        if found.measured_on == RANDOM:
+            advice = "random inputs can overstate it, so give --example-input"
+        yield f"The error of {found.file}, {error:.0%}, is LARGE; {advice}, or use --keep-float"
 
 
 def _figures(output: OutputCost, examples: int) -> str:

@@ -1,6 +1,8 @@
 """Before phase 1, with --quantize: write the quantized file, which the other phases then tune."""
 
+import copy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import onnx
@@ -97,14 +99,16 @@ def _quantized(
     progress: Progress,
 ) -> tuple[onnx.ModelProto, Quantization]:
     name, kind = source.name, str(options.quantize)
-    run_float = source.open(lambda each: open_reference(each, threads, name))
-    examples = examples_for(model, name, options, run_float)
+    # A session holds a copy of the weights, so none is kept.
+    open_float = partial(source.open, lambda each: open_reference(each, threads, name))
+    examples = examples_for(model, name, options, open_float())
     calibrating, measured = examples.divided() if kind == "int8" else (None, examples.at_most())
     measured_on = RANDOM if examples.is_random else EXAMPLES if calibrating is None else HELD_OUT
     if calibrating and not measured:
         measured, measured_on = calibrating, RANDOM if examples.is_random else CALIBRATION
     with quietly(f"{name}: cannot be quantized"):
         opset = int4.OPSET if calibrating is None else int8.OPSET
+        model = model if source.path else copy.deepcopy(model)  # the source keeps that one
         float_model = prepared(model, name, opset, options.keep_float, folder, threads)
         if calibrating is None:
             progress.note(f"Quantizing the weights of {name} to int4")
@@ -114,7 +118,7 @@ def _quantized(
             model, layers = int8.quantized(float_model, calibrating)
         if not layers:
             raise _nothing_to_quantize(name, kind, float_model)
-        outputs = output_costs(run_float, model, float_model, measured)
+        outputs = output_costs(open_float(), model, float_model, measured)
         worst = layer_costs(model, layers, float_model, measured.at_most(_LAYER_EXAMPLES))
     return model, Quantization(
         type=kind,

@@ -9,6 +9,8 @@ from tenset.tuning.quantizing.examples import Examples
 from tenset.tuning.quantizing.float_model import FloatModel
 
 _LEAST_EVENING = 2  # a smaller gain is not worth a multiplication
+# After a Relu, as in a classifier's head, a channel that the examples left small may yet be large.
+_RECTIFIED_ROOM = 4
 
 
 class Range(NamedTuple):
@@ -53,5 +55,6 @@ def evening_factors(channels: Range) -> np.ndarray | None:
     sizes = np.maximum(-channels.low, channels.high)
     if not sizes.any():
         return None
-    factors = np.sqrt(np.maximum(sizes / np.median(sizes[sizes > 0]), 1), dtype=np.float32)
+    usual = np.median(sizes[sizes > 0]) * (1 if channels.low.any() else _RECTIFIED_ROOM)
+    factors = np.sqrt(np.maximum(sizes / usual, 1), dtype=np.float32)
     return factors if factors.max() >= _LEAST_EVENING else None

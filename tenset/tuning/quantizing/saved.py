@@ -36,12 +36,8 @@ def digest_of(model: onnx.ModelProto) -> str:
         digest.update(part.SerializeToString(deterministic=True))
     for tensor in graph.initializer:
         digest.update(repr((tensor.name, tensor.data_type, [*tensor.dims])).encode())
-        digest.update(b"".join(tensor.string_data) or _bytes_of(tensor))
+        digest.update(b"".join(tensor.string_data) or array_of(tensor).tobytes())
     return digest.hexdigest()
-
-
-def _bytes_of(tensor: onnx.TensorProto) -> bytes:
-    return tensor.raw_data or array_of(tensor).tobytes()
 
 
 def note_in(path: Path) -> Note | None:
@@ -77,14 +73,17 @@ def save(model: onnx.ModelProto, path: Path, note: Note) -> None:
     others = {each.key: each.value for each in model.metadata_props}
     onnx.helper.set_model_props(model, others | {_KEY: text})
     check_ours(path)  # again, as calibration takes a while
+    data, needs_data = path.with_name(f"{path.name}.data"), is_too_large(model)
+    had_data = data.name in _data_files(path)
     with replacing(path) as draft:
-        if is_too_large(model):
-            data = path.with_name(f"{path.name}.data")
-            if (data.exists() or data.is_symlink()) and data.name not in _data_files(path):
+        if needs_data:
+            if (data.exists() or data.is_symlink()) and not had_data:
                 raise _foreign(data)
             with replacing(data) as data_draft:
                 move_weights(model, data_draft, data.name)
         draft.write_bytes(model.SerializeToString())
+    if had_data and not needs_data:
+        data.unlink()
 
 
 def _data_files(path: Path) -> set[str]:
@@ -106,7 +105,7 @@ def move_weights(model: onnx.ModelProto, file: Path, location: str) -> None:
                 tensor.HasField("raw_data") and math.prod(tensor.dims) >= _LEAST_MOVED
             ):
                 offset = data.seek(-data.tell() % _PAGE_BYTES, 1)
-                length = data.write(_bytes_of(tensor))
+                length = data.write(tensor.raw_data or array_of(tensor).tobytes())
                 tensor.ClearField("raw_data")
                 del tensor.external_data[:]
                 tensor.data_location = tensor.EXTERNAL

@@ -136,6 +136,8 @@ def test_large_models_keep_their_weights_in_other_files(quantize, folder, monkey
     assert [quantize("net.onnx", kind, np.arange(99)) for _ in range(2)] == [whole] * 2
     ours, theirs = (answers(Path(x), [np.arange(99)]) for x in (whole.file, "net.onnx"))
     assert data.stat().st_size > 1000 and np.abs(ours - theirs).max() < 0.2 * np.abs(theirs).max()
+    monkeypatch.setattr("tenset.tuning.quantizing.saved._MOST_INNER_BYTES", 1 << 30)
+    assert quantize("net.onnx", kind, np.arange(99)) == whole and not data.exists()
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])
