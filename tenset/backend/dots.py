@@ -27,7 +27,7 @@ def _bytes(words: Any) -> Any:
 def _accumulated(intrinsic: str, keep: Keep, total: Any, pairs: Pairs) -> Any:
     name = intrinsic.format(bits=32 * _lanes(total))
     for a, b in pairs:
-        total = tirx.call_llvm_pure_intrin(total.ty, name, total, _bytes(a), _bytes(b))
+        total = keep(tirx.call_llvm_pure_intrin(total.ty, name, total, _bytes(a), _bytes(b)))
     return total
 
 

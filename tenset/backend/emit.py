@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import tvm
@@ -12,7 +13,7 @@ from tvm import tirx
 from tenset.backend.across import across_lanes
 from tenset.backend.allocation import allocated, freed
 from tenset.backend.edges import edges_of, is_open_guard
-from tenset.backend.flow import Fixed, Flow
+from tenset.backend.flow import Fixed, Flow, in_turns
 from tenset.backend.long_sums import LongSum, long_sum_of
 from tenset.backend.prefetch import prefetches
 from tenset.backend.routines import routine
@@ -28,7 +29,7 @@ from tenset.program.expression import (
 from tenset.program.index import Index, Variable, unflatten
 from tenset.program.machine import machine_of
 from tenset.program.nest import Loop, LoopNest
-from tenset.program.size import LARGEST, at_most, is_at_most, is_open, magnitude
+from tenset.program.size import LARGEST, at_most, ceil_divide, is_at_most, is_open, magnitude
 from tenset.program.steps import PREFETCH, Annotation
 from tenset.program.target import Target
 
@@ -187,13 +188,14 @@ class Emitter:
             return vectorized(self._flow, self._machine, work, loop, fixed)
         is_edge = not all(self._settled.values())  # rare enough to be kept small
         if work.unrolled_size(depth) and not (is_edge and loop.reduces):
-            body = []
+            copies = []
             for count in range(loop.extent):
                 values = unflatten(Index(count), (part.extent for part in parts))
-                body += self._loops(
-                    work, depth + 1, {**fixed, **dict(zip(parts, values, strict=True))}
-                )
-            return body
+                own = {**fixed, **dict(zip(parts, values, strict=True))}
+                copies.append(self._loops(work, depth + 1, own))
+            if work.is_chained and not loop.reduces and loop is work.loops[-2]:
+                return in_turns(copies, ceil_divide(work.loops[-1].extent, self._machine.lanes))
+            return [*chain(*copies)]
         if (
             loop.annotation == Annotation.PARALLEL
             and not loop.reduces

@@ -87,6 +87,13 @@ class Flow:
         return [*self.values.take_declarations(), store]
 
 
+def in_turns(stores: Sequence[list[Any]], count: int = 1) -> list[Any]:
+    """The statements of independent stores, `count` of each at a time. LLVM keeps to that order,
+    and a CPU looks too few instructions ahead to overlap long chains by itself."""
+    firsts = range(0, max(map(len, stores), default=0), count)
+    return [each for first in firsts for own in stores for each in own[first : first + count]]
+
+
 def rejoined(load: Load) -> Load:
     """A fused loop's parts come back as quotients and remainders, which may add up again."""
     offset, *rest = load.indices

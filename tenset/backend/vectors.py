@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from tvm import tirx
 
 from tenset.backend.edges import is_open_guard
-from tenset.backend.flow import Fixed, Flow, rejoined
+from tenset.backend.flow import Fixed, Flow, in_turns, rejoined
 from tenset.backend.operations import NeedsScalars
 from tenset.backend.values import sequence
 from tenset.backend.work import Guard, Work
@@ -47,11 +48,12 @@ def vectorized(flow: Flow, machine: Machine, work: Work, loop: Loop, fixed: Fixe
         body += flow.serial([vector], lambda: _vector(flow, work, loop, fixed, start, lanes))
     if is_open(loop.extent):
         return body + _vector(flow, work, loop, fixed, Index(done), lanes, loop.extent)
+    vectors = []
     while done < loop.extent:
         width = min(lanes, 1 << (loop.extent - done).bit_length() - 1)
-        body += _vector(flow, work, loop, fixed, Index(done), width)
+        vectors.append(_vector(flow, work, loop, fixed, Index(done), width))
         done += width
-    return body
+    return body + (in_turns(vectors) if work.is_chained else [*chain(*vectors)])
 
 
 def _vector(

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from tenset.backend.storage import Buffer, flat_value, store_offset
 from tenset.errors import ProgramError
-from tenset.program.expression import Expression, Load, Operation, unchecked
+from tenset.program.expression import Expression, Load, Operation, dots_added, unchecked, walk
 from tenset.program.graph import REDUCERS, Stage, uses
 from tenset.program.index import Index
 from tenset.program.nest import Loop, LoopNest, Statement
@@ -28,6 +28,11 @@ class Work:
     guards: tuple[Guard, ...]
     unroll_limit: int
     start: "Work | None" = None  # runs just outside the first reduction loop
+
+    @property
+    def is_chained(self) -> bool:
+        """Whether one store has several dot products, each of which waits for the one before."""
+        return any(dots_added(node)[1][1:] for node in walk(self.value))
 
     def is_vector(self, depth: int) -> bool:
         loop, *inner = self.loops[depth:]
