@@ -8,6 +8,7 @@ import numpy as np
 
 from tenset.backend.compiled import CompiledKernel
 from tenset.backend.executable import Call, Executable, Place
+from tenset.backend.shared_weights import SharedWeights
 from tenset.backend.storage import aligned
 from tenset.frontend.network import Network
 from tenset.program.graph import Stage
@@ -71,6 +72,7 @@ def link(
     last_use = {name: step for step, node in enumerate(network.nodes) for name in node.buffers}
     arena, weights, calls = _Arena(), _Weights(), []
     stored: dict[tuple, Place] = {}
+    shared = SharedWeights(network.constants)  # each use of a quantized weight makes its own words
     for step, node in enumerate(network.nodes):
         kernel, arguments = compiled[node.graph.digest], []
         *inputs, output = node.buffers
@@ -80,7 +82,8 @@ def link(
                 continue
             wanted = kernel.graph.inputs[position]
             is_plain = not kernel.packings[position] and not wanted.recipe
-            form = (name, wanted.dtype) if is_plain else (name, kernel.kernel.symbol, position)
+            same = id(shared.content(name, network.constants[name].size))
+            form = (same, wanted.dtype) if is_plain else (same, kernel.kernel.symbol, position)
             if form not in stored:
                 offset = weights.add(kernel, position, network.constants[name], stage)
                 stored[form] = Place("weights", offset)

@@ -35,7 +35,7 @@ class SharedWeights:
 
     def plain(self, name: str) -> int:
         """The number of a copy."""
-        values = self._content(name, self._constants[name].size)
+        values = self.content(name, self._constants[name].size)
         return self._number(None, _Copy(values.nbytes, values, np.asarray))
 
     def for_kernel(self, name: str, kernel: CompiledKernel, position: int, original: Stage) -> int:
@@ -45,7 +45,7 @@ class SharedWeights:
                 return self.plain(name)
             copy = _Copy(
                 available * wanted.dtype.itemsize,
-                self._content(name, available),
+                self.content(name, available),
                 original.dtype.from_storage,
             )
             return self._number(layout_in(wanted, None), copy)
@@ -55,7 +55,7 @@ class SharedWeights:
                 layout = layout, original.shape
             self._layouts[place] = None if layout == layout_in(original, None) else layout
         prepare = partial(kernel.prepare, position, original=original)
-        copy = _Copy(kernel.prepared_bytes(position), self._content(name, original.size), prepare)
+        copy = _Copy(kernel.prepared_bytes(position), self.content(name, original.size), prepare)
         return self._number(self._layouts[place], copy)
 
     @property
@@ -77,8 +77,8 @@ class SharedWeights:
             self._copies[number] = copy
         return number
 
-    def _content(self, name: str, count: int) -> np.ndarray:
-        """The first `count` elements."""
+    def content(self, name: str, count: int) -> np.ndarray:
+        """The first `count` elements. Equal ones are one object."""
         if (name, count) not in self._contents:
             values = self._constants[name].reshape(-1)[:count]
             sample = values[:: count // _SAMPLES + 1].tobytes()
