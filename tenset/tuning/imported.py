@@ -119,7 +119,7 @@ def import_phase(
 ) -> Iterator[Imported]:
     """Yields the network once NumPy has run it, and given the reference's outputs. `log` is the
     one that the run will read."""
-    with _source_of(options) as source:
+    with model_source(options) as source:
         is_shaped = options.model is None and not options.is_file  # it was built in that shape
         shapes = ({}, None) if is_shaped else (options.input_shape, options.batch_size)
         unrolls = _needs_fixed(options, device) or bool(log and is_unrolled(log))
@@ -246,7 +246,7 @@ def is_quantized(options: Options) -> bool:
     return False
 
 
-def _source_of(options: Options) -> AbstractContextManager[ModelSource]:
+def model_source(options: Options) -> AbstractContextManager[ModelSource]:
     name = options.network
     if options.model is not None:
         return given_source(name, options.model)

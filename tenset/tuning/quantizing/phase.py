@@ -15,7 +15,7 @@ from tenset.records.quantization import CALIBRATION, EXAMPLES, HELD_OUT, RANDOM,
 from tenset.records.task_file import read_task_file, task_file_of
 from tenset.system.files import printable, temporary_folder
 from tenset.system.memory import trim_heap
-from tenset.tuning.imported import _source_of
+from tenset.tuning.imported import model_source
 from tenset.tuning.options import Options
 from tenset.tuning.progress import Progress
 from tenset.tuning.quantizing import int4, int8
@@ -36,7 +36,7 @@ def quantize_phase(
     """The options with which to tune the file, and its cost. `log` is the one that will be read."""
     path = options.quantized_file
     check_ours(path)
-    with _source_of(options) as source:
+    with model_source(options) as source:
         if options.model is None and not options.is_file:  # it was built in that shape
             options = replace(options, input_shape={}, batch_size=None)
         model = source.load()
