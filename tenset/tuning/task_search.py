@@ -15,6 +15,7 @@ from tenset.learning.features.names import FEATURE_NAMES
 from tenset.learning.models.cost_model import CostModel
 from tenset.measure.device import Device, Measurement
 from tenset.program.machine import Machine
+from tenset.program.operators.contraction import contraction_of
 from tenset.program.task import Program, Task
 from tenset.records.tuning_log import Trial
 from tenset.search.candidate import Candidate
@@ -165,6 +166,8 @@ class TaskSearch(Search):
         scores = self.model.predict(with_sources(self.task, self.machine, programs, features))
         if is_cautious:
             tile, is_matmul = column("statement0.tile"), column("statement0.inner_stride_a") == 0
+            product = contraction_of(self.task.graph.main_stage)
+            tile *= 2 if product and product.dots[1:] else 1  # a block has integer sums as well
             scores -= 0.2 * (is_matmul & (tile < _SAFE_TILE[0])) + (tile > _SAFE_TILE[1])
             scores -= column("statement0.tile_pressure") > 1.01
         stack_bytes = column("private_scratch") * self.machine.l1_bytes

@@ -231,6 +231,8 @@ def _reduction(graph: ComputeGraph, stage: Stage) -> _Core:
         kind, text = "norm", f"norm {_sizes(graph.output.shape)}"
     elif stage.dtype == INT32 and stage.reducer == "max" and graph.output.size == 1:
         kind, text = "check", f"index check {_sizes(shape)}"
+    elif stage.dtype == INT32 and graph.output.size == 1 and any(uses(x, "lt") for x in bodies):
+        kind, text = "check", f"index check {_sizes(shape)}"  # at open sizes it counts the faults
     elif window:
         kind, text = stage.reducer, f"{pool} {_window_text(window, stride)} {_image(shape)}"
     elif len(shape) > len(stage.reduce_axes) > 1:
