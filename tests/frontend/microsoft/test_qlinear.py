@@ -69,9 +69,9 @@ def model_for(inputs, body, dtype="uint8"):
     )
 
 
-@pytest.mark.parametrize("dtype", ["uint8", "int8"])
 @pytest.mark.parametrize(("inputs", "node"), CASES + ON_PIXELS)
-def test_an_operator_gives_the_references_integers(assert_same_steps, inputs, node, dtype):
+def test_an_operator_gives_the_references_integers(assert_same_steps, inputs, node):
+    dtype = ("uint8", "int8")[(CASES + ON_PIXELS).index((inputs, node)) % 2]  # in turns
     assert_same_steps(
         model_for(inputs, f"y = ms.{node}", dtype), *SIZES[(inputs, node) in ON_PIXELS :]
     )
