@@ -71,11 +71,11 @@ def float_tasks(seed: int) -> Iterator[Sequence[Task]]:
 
 
 def quantized_tasks(seed: int, target: Target) -> Iterator[Sequence[Task]]:
-    """Their products. A single token stays one, whatever the seed."""
+    """Their products, attention too. A single token stays one, whatever the seed."""
     for name, shape, mode in quantized_networks.SOURCES:
         model = quantized_networks.quantized(name, grown(shape, seed * (shape[1] > 1)), mode)
         tasks = tasks_of(import_network(model, name, dots=dots_of(target)))
-        yield [x for x in tasks if (p := contraction_of(x.graph.main_stage)) and p.is_quantized]
+        yield [task for task in tasks if contraction_of(task.graph.main_stage)]
 
 
 def training_tasks(

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from tenset.backend.round_trips import without_round_trips
 from tenset.backend.storage import Buffer, flat_value, store_offset
 from tenset.errors import ProgramError
 from tenset.program.expression import Expression, Load, Operation, dots_added, unchecked, walk
@@ -79,7 +80,7 @@ def _work_of(nest: LoopNest, statement: Statement, buffers: dict[str, Buffer], l
     stage, loops = statement.stage, statement.loops
     assert statement.value
     offset, value = store_offset(statement, buffers), flat_value(statement.value, buffers)
-    value = _with_products(value, stage)
+    value = _with_products(without_round_trips(value), stage)
     inside = tuple(work_inside(nest, (stage.name, at), buffers, limit) for at in range(len(loops)))
     work = Work(stage.name, statement, loops, inside, offset, value, statement.guards, limit)
     if not stage.reduce_axes:

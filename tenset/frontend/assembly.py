@@ -1,7 +1,7 @@
 """Turn a group of stages into a compute graph, and the buffers that it is called on."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from tenset.frontend.fusion import Group, exact_indices, reshaped
@@ -16,9 +16,12 @@ from tenset.program.size import magnitude
 _MAX_INLINED_NODES = 100  # keeps expressions shallow enough to walk by recursion
 
 
-def assemble(group: Group, constants: Collection[str], renamed: Mapping[str, str]) -> Node:
+def assemble(
+    groups: Sequence[Group], constants: Collection[str], renamed: Mapping[str, str]
+) -> Node:
     """`renamed` gives the buffers that are the network's outputs their ports' names."""
-    stages = _inline(group, _reshape(group))
+    stages = {b: x for group in groups for b, x in _inline(group, _reshape(group)).items()}
+    members = [draft for group in groups for draft in group.members]
     named: dict[str, Stage] = {}  # by buffer
     inputs: dict[Window, Stage] = {}
 
@@ -40,7 +43,7 @@ def assemble(group: Group, constants: Collection[str], renamed: Mapping[str, str
         assert stage.body
         body = rewrite(stage.body, {}, resolve)
         named[buffer] = replace(stage, name=fresh(stage.name), body=body)
-    result = group.members[-1]
+    result = members[-1]
     arguments = [stage.name for stage in (*inputs.values(), named[result.buffer])]
     buffers = (*(window.buffer for window in inputs), result.buffer)
     graph, sizes = parameterized(ComputeGraph.of((*inputs.values(), *named.values()), arguments))
@@ -48,7 +51,7 @@ def assemble(group: Group, constants: Collection[str], renamed: Mapping[str, str
         graph,
         tuple(renamed.get(buffer, buffer) for buffer in buffers),
         result.error,
-        tuple(dict.fromkeys(draft.origin for draft in group.members)),
+        tuple(dict.fromkeys(draft.origin for draft in members)),
         sizes,
     )
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tenset.frontend.assembly import assemble
+from tenset.frontend.attention_groups import joined
 from tenset.frontend.builder import Builder
 from tenset.frontend.facts import Facts
 from tenset.frontend.fusion import partition
@@ -35,9 +36,12 @@ def closed(
     drafts = {each.buffer: each for each in items if isinstance(each, Draft)}
     stored = {*results, *(buffer for buffer, draft in drafts.items() if draft.error)}
     stored.update(buffer for x in items if not isinstance(x, Draft) for buffer in x.links.reads)
+    groups = partition(drafts, stored)
+    # Released logs name the separate kernels of a float network's attention.
+    kernels = joined(groups, stored) if builder.is_quantized else [[each] for each in groups]
     nodes = {
-        group.members[-1].buffer: assemble(group, builder.constants, renamed or {})
-        for group in partition(drafts, stored)
+        own[-1].members[-1].buffer: assemble(own, builder.constants, renamed or {})
+        for own in kernels
     }
     placed = (nodes.get(each.buffer) if isinstance(each, Draft) else each for each in items)
     actions = tuple(_with_guards([each for each in placed if each], guards))

@@ -32,6 +32,7 @@ class Builder(Ledger):
     def __init__(self, port_names: Iterable[str], dots: Collection[str] = ()) -> None:
         super().__init__(port_names)
         self.dots = dots  # those of program/dots.py that the target has instructions for
+        self.is_quantized = False  # the model
         self.scaled: dict[str, Scaled] = {}  # the integers that a buffer stands for
         self.constants: dict[str, np.ndarray] = {}
         self.index_limits: dict[str, int] = {}

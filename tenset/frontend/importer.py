@@ -17,6 +17,7 @@ from tenset.errors import TensetError
 from tenset.frontend.blocks import closed
 from tenset.frontend.builder import Builder
 from tenset.frontend.network import Block, Network, Room
+from tenset.frontend.nodes import has_quantized_nodes
 from tenset.frontend.ports import (
     Given,
     fixed_values,
@@ -55,6 +56,7 @@ def import_network(
     inner = inner if isinstance(keeps_all, bool) else [x for x in inner if x in keeps_all]
     fixed = fixed_values(graph, source, input_values)
     builder = Builder([*(value.name for value in graph.input), *names, *inner], dots)
+    builder.is_quantized = has_quantized_nodes(model)
     inputs = input_ports(graph, source, input_shapes, batch_size, fixed, builder.input_symbol)
     rooms = {
         name: Room(axis, builder.input_symbol(name, "room"))

@@ -18,7 +18,8 @@ _Reads = Mapping[str, set[tuple[str, int, Expression]]]  # by reader: (stage, it
 
 class Band(NamedTuple):
     """A job has one element of each of the output's axes before `axis`, `size` units of that
-    axis, and all of the later ones."""
+    axis, and all of the later ones. But if no link needs it, as with heads, a later axis other than
+    the last gives only one element too."""
 
     axis: int
     size: int
@@ -44,6 +45,9 @@ def bands_of(chain: Chain, axis: int, unit: int) -> dict[int, Band]:
     units = -(-graph.output.shape[axis] // unit)
     for size in block_sizes(units):
         shapes = _shapes(chain, reads, axis, unit, size)
+        if unit == 1 and math.prod(graph.output.shape[axis + 1 : -1]) > 1:
+            narrow = _shapes(chain, reads, axis, unit, size, is_narrow=True)
+            shapes = narrow if narrow.keys() == shapes.keys() else shapes
         inside = [link for link in chain.links[:-1] if link.head.name in shapes]
         nbytes = sum(math.prod(shapes[e.head.name]) * e.head.dtype.itemsize for e in inside)
         if nbytes <= _BAND_BYTES and any(link.kind == "product" for link in inside):
@@ -52,7 +56,7 @@ def bands_of(chain: Chain, axis: int, unit: int) -> dict[int, Band]:
 
 
 def _shapes(
-    chain: Chain, reads: _Reads, axis: int, unit: int, size: int
+    chain: Chain, reads: _Reads, axis: int, unit: int, size: int, is_narrow: bool = False
 ) -> dict[str, tuple[int, ...]]:
     """Follows one job's rows back from the output, as the loop nest will.
 
@@ -61,11 +65,13 @@ def _shapes(
     """
     output = chain.graph.output
     units = -(-output.shape[axis] // unit)
-    extents = (*output.shape[:axis], -(-units // size))
+    later = output.shape[axis + 1 : -1] * is_narrow
+    extents = (*output.shape[:axis], -(-units // size), *later)
     jobs = [Variable(f"job {number}", extent) for number, extent in enumerate(extents)]
-    first = (Index.of(jobs[-1]) * size).at_most(units - size) * unit
-    region = [(Index.of(job), 1) for job in jobs[:-1]] + [(first, size * unit)]
-    region += [(Index(), extent) for extent in output.shape[axis + 1 :]]
+    first = (Index.of(jobs[axis]) * size).at_most(units - size) * unit
+    region = [(Index.of(job), 1) for job in jobs]
+    region[axis] = first, size * unit
+    region += [(Index(), extent) for extent in output.shape[len(jobs) :]]
     shapes = {output.name: tuple(extent for _, extent in region)}
     wanted: dict[tuple[str, int], list[Expression]] = {}  # by stage and axis, where a job reads
     outside: set[str] = set()  # what is read by a link that stays out

@@ -79,7 +79,9 @@ def _bands(chain: Chain, last: Loops) -> dict[int, dict[int, Band]]:
 def _cut(writer: Writer, output: Stage, band: Band, is_parallel: bool) -> None:
     """The loop over jobs, and inside it still a loop for each axis, as in the earlier links."""
     name, loops, jobs = output.name, writer.loops(output.name), []
-    for axis in range(band.axis + 1):
+    later = range(band.axis + 1, len(output.axes) - 1)
+    single = [axis for axis in later if band.shapes[name][axis] < output.shape[axis]]
+    for axis in (*range(band.axis), *single, band.axis):
         job, loops[axis] = writer.tile(
             name, loops[axis], output.shape[axis], band.shapes[name][axis]
         )
