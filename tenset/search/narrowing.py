@@ -25,6 +25,16 @@ _WIDE: dict[str, Callable[[Any, Any, int], bool]] = {
     "by_columns": lambda option, *_: option,
 }
 
+# Attention's scores grow with the square of the length. In short bands of rows they stay in the
+# cache at any length, and all of those bands read one transposed copy of the keys.
+_BAND_ROWS = 6, 16
+_CHAINED: dict[str, Callable[[Any, list[int]], bool]] = {
+    "banded": lambda option, _: option,
+    "band_axis": lambda option, row_axes: option in row_axes,
+    "band": lambda option, _: _BAND_ROWS[0] <= option <= _BAND_ROWS[1],
+    "operand.place": lambda option, _: option == "root",
+}
+
 
 class Panels(NamedTuple):
     """How a program wants the weights of its products."""
@@ -58,6 +68,10 @@ class Narrowing:
         if product and is_open:
             data, weight = (task.graph.by_name[load.tensor] for load in product[1:])
             self._has_wide_weights = weight.is_weight and weight.size > 2 * data.size
+        products = [*filter(None, map(contraction_of, task.graph.stages))]
+        self._row_axes = None  # of the last of several products
+        if is_open and len(products) > 1:
+            self._row_axes = [*map(products[-1].stage.axes.index, products[-1].row_axes)]
         self._kept: dict[Hashable, Sequence[Any]] = {}
 
     def __call__(self, name: str, options: Sequence[Any]) -> Sequence[Any]:
@@ -69,6 +83,8 @@ class Narrowing:
     def _allows(self, name: str, option: Any, options: Sequence[Any]) -> bool:
         if name.endswith("parallel"):  # the library leaves the threads out where a call is small
             return option or not self._is_open
+        if self._row_axes is not None and name in _CHAINED:
+            return _CHAINED[name](option, self._row_axes)
         if self._has_wide_weights and name in _WIDE:
             return _WIDE[name](option, max(options), self._cores)
         if name == "sketch" and self._panels:

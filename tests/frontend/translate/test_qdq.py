@@ -68,7 +68,7 @@ def test_a_residual_block_stays_in_bytes(dtype, dots):
     assert_within_a_step(model, import_network(model, "test", dots=dots), 0.047, h=5)
     fixed = import_network(model, "test", {"x": (1, 8, 5, 6)}, dots=dots)
     assert [name.split()[0] for name in names(fixed)][-3:-1] == ["int8", "max"]
-    assert all(node.graph.output.dtype.bits <= 8 for node in fixed.nodes[:-1])
+    assert [node.graph.output.dtype.bits for node in fixed.nodes[-3:]] == [8, 8, 32]
 
 
 def test_a_bias_at_the_end_of_its_range_does_not_wrap_around():
@@ -96,6 +96,27 @@ def test_attention_runs_in_integers_at_any_length(dots):
         assert relative_error(interpret(network, [*feed.values()]), NodeByNode(model)(feed)) < 1e-5
     fixed = import_network(model, "test", {"x": (2, 7, 8)}, dots=dots)
     assert sum(name.startswith("int8 matmul") for name in names(fixed)) == 2
+
+
+def test_float_attention_between_quantized_layers_is_one_kernel():
+    body = """
+        q = QuantizeLinear(x, s)
+        d = DequantizeLinear(q, s)
+        r = Sigmoid(d)
+        heads = Transpose<perm=[0,2,1,3]>(r)
+        k = Transpose<perm=[0,2,3,1]>(r)
+        scores = MatMul(heads, k)
+        p = Softmax(scores)
+        mixed = MatMul(p, heads)
+        y = Transpose<perm=[0,2,1,3]>(mixed)"""
+    model = model_of("float[b,n,3,20] x", body, s=np.float32(0.02))
+    network, reference = import_network(model, "test"), NodeByNode(model)
+    assert len(network.nodes) == 2
+    for seed in range(2):
+        run = compiled(network, max(TARGETS), seed, [feed_of(model, {"b": 2, "n": 19})["x"]])
+        for batch, length in ((1, 1), (2, 19), (3, 70)):
+            feed = feed_of(model, {"b": batch, "n": length})
+            assert relative_error(run([feed["x"]]), reference(feed)) < 1e-5
 
 
 def test_scales_along_the_sum_leave_the_product_in_floats():
