@@ -44,7 +44,8 @@ def quantized(name: str, shape: tuple[int, ...], mode: str) -> onnx.ModelProto:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
         options = {"per_channel": True, "reduce_range": "7" in words}
-        quantization.quant_pre_process(model, path, skip_symbolic_shape=True)
+        onnx.save(model, path)
+        quantization.quant_pre_process(path, path, skip_symbolic_shape=True)
         if kind == "dynamic":
             quantization.quantize_dynamic(path, path, **options)
         else:

@@ -150,7 +150,8 @@ def _product_of(
     columns = stage.size // rows
     window, stride = _window(stage, data)
     source = _source(graph, data)
-    image = _image((*source.shape[:-1], *(size * products for size in source.shape[-1:])))
+    each = products if source.dtype == data.dtype else 1  # of the channels, in one element
+    image = _image((*source.shape[:-1], *(size * each for size in source.shape[-1:])))
     is_grouped = any(
         isinstance(index, Index) and index.stride(axis) is None
         for index in data.indices

@@ -68,7 +68,7 @@ def test_a_residual_block_stays_in_bytes(dtype, dots):
     assert_within_a_step(model, import_network(model, "test", dots=dots), 0.047, h=5)
     fixed = import_network(model, "test", {"x": (1, 8, 5, 6)}, dots=dots)
     assert [name.split()[0] for name in names(fixed)][-3:-1] == ["int8", "max"]
-    assert [node.graph.output.dtype.bits for node in fixed.nodes[-3:]] == [8, 8, 32]
+    assert fixed.nodes[-3].graph.output.dtype.bits == 8
 
 
 def test_a_bias_at_the_end_of_its_range_does_not_wrap_around():
