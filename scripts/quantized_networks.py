@@ -45,7 +45,8 @@ def quantized(name: str, shape: tuple[int, ...], mode: str) -> onnx.ModelProto:
         path = Path(folder, "model.onnx")
         options = {"per_channel": True, "reduce_range": "7" in words}
         onnx.save(model, path)
-        quantization.quant_pre_process(path, path, skip_symbolic_shape=True)
+        if any(node.op_type == "BatchNormalization" for node in model.graph.node):
+            quantization.quant_pre_process(path, path, skip_symbolic_shape=True)
         if kind == "dynamic":
             quantization.quantize_dynamic(path, path, **options)
         else:
