@@ -1,5 +1,6 @@
 """Makes the stages and other actions of a whole network, before stages are grouped."""
 
+import hashlib
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
@@ -38,6 +39,7 @@ class Builder(Ledger):
         self.index_limits: dict[str, int] = {}
         self.origin = ""  # the ONNX node in hand
         self._known: dict[str, tuple[Ratio, ...]] = {}  # buffers that follow from sizes
+        self._shared: dict[tuple, Tensor] = {}
         self._ages: dict[str, int] = {}
 
     def constant(self, value: object, dtype: str | None = None) -> Tensor:
@@ -49,6 +51,13 @@ class Builder(Ledger):
         tensor = Tensor.of(self.new_buffer("constant"), array.shape, name, array)
         self.constants[tensor.window.buffer] = array
         return tensor
+
+    def shared_constant(self, array: np.ndarray) -> Tensor:
+        """One buffer for equal arrays, which are derived from the file's at each use."""
+        key = array.dtype, array.shape, hashlib.sha256(np.ascontiguousarray(array)).digest()
+        if key not in self._shared:
+            self._shared[key] = self.constant(array)
+        return self._shared[key]
 
     def empty(self, shape: Shape, dtype: str) -> Tensor:
         """For a shape with a 0."""

@@ -27,7 +27,7 @@ from tenset.frontend.network import (
     all_actions,
     blocks_of,
 )
-from tenset.program.dtype import UINT32
+from tenset.program.dots import GROUP
 from tenset.program.evaluate import evaluate
 from tenset.program.graph import ComputeGraph, Stage
 from tenset.program.natives import NATIVES
@@ -209,9 +209,10 @@ class Interpreter:
 
 
 def _as_read(stage: Stage, array: np.ndarray) -> np.ndarray:
-    """A dot product reads bytes as words."""
-    is_words = stage.dtype == UINT32 and array.itemsize == 1
-    return np.ravel(array)[: stage.nbytes].view(np.uint32) if is_words else array
+    """A dot product reads bytes as words, and the rows of its table are words read as bytes."""
+    if {stage.dtype.itemsize, array.itemsize} != {1, GROUP}:
+        return array
+    return np.ravel(array).view(np.uint8)[: stage.nbytes].view(stage.dtype.storage)
 
 
 def _behind_sizes(network: Network) -> set[str]:

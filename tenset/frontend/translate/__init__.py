@@ -29,7 +29,7 @@ from tenset.frontend.translate.site import Translator
 
 
 def _trying(pattern: Pattern, plain: Translator) -> Translator:
-    return lambda site: (site.builder.scaled and pattern(site, plain)) or plain(site)
+    return lambda site: (site.builder.is_quantized and pattern(site, plain)) or plain(site)
 
 
 TRANSLATORS: dict[str, Translator] = {

@@ -11,6 +11,7 @@ from tenset.frontend.interpret import interpret
 from tenset.frontend.node_by_node import NodeByNode
 from tenset.measure.reference import relative_error
 from tenset.program.operators.recognise import describe
+from tenset.tuning.open_tasks import OpenTasks
 from tests.compiling import TARGETS, compiled
 from tests.one_node import feed_of, model_of
 
@@ -162,6 +163,23 @@ def test_four_bit_weights_stay_packed():
     network, feed = import_network(model, "test"), feed_of(model, {"n": 3})
     assert sum(each.nbytes for each in network.constants.values()) <= 24 * 8 * (16 + 4 + 1)
     assert relative_error(interpret(network, [*feed.values()]), NodeByNode(model)(feed)) < 1e-6
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_a_tied_table_of_bytes_is_one_constant(dtype):
+    body = """
+        rows = Gather(table, ids)
+        x = DequantizeLinear(rows, s, z)
+        q, t, u = DynamicQuantizeLinear(x)
+        w = Transpose(table)
+        y = MatMulInteger(q, w, u, z)"""
+    table = codes((1031, 64), dtype)
+    table[0, :2] = np.iinfo(dtype).min, np.iinfo(dtype).max  # so that no rounding is a tie
+    model = model_of("int64[n] ids", body, table=table, s=np.float32(0.1), z=dtype(0))
+    network, ids = import_network(model, "test"), np.int64([0, 1030, -1, 7])
+    assert sum(each.nbytes for each in network.constants.values()) < 1.2 * table.nbytes
+    assert len(OpenTasks(network, [[ids]]).tables) == 1
+    np.testing.assert_array_equal(*interpret(network, [ids]), *NodeByNode(model)({"ids": ids}))
 
 
 @settings(max_examples=8, derandomize=True, deadline=None, database=None)

@@ -14,16 +14,25 @@ from tenset.frontend.translate.convolution import conv_slides, convolved
 from tenset.frontend.translate.elementwise import add, mul, sub
 from tenset.frontend.translate.gather import take
 from tenset.frontend.translate.packed_gather import gather_codes
-from tenset.frontend.translate.quantized.affine import behind, bytes_behind, floats_of, remembered
+from tenset.frontend.translate.quantized.affine import (
+    behind,
+    bytes_behind,
+    floats_of,
+    remembered,
+    retyped,
+)
 from tenset.frontend.translate.quantized.blocks import Blocks, float_product
 from tenset.frontend.translate.quantized.products import Codes, integer_conv, integer_matmul
+from tenset.frontend.translate.quantized.words import bytes_in, words_of
 from tenset.frontend.translate.site import Site, Translator, Value
-from tenset.program.dtype import FLOAT32, INT32
+from tenset.program.dots import GROUP
+from tenset.program.dtype import FLOAT32, INT8, INT32, UINT8
 from tenset.program.expression import Expression, cast
 from tenset.program.index import Index
 from tenset.program.size import is_open
 
 _MOST_TERMS, _MOST_BIAS = 28_000, 1 << 28  # of a sum that surely fits in an int32
+_LEAST_TIED = 1 << 16  # bytes of a table, under which a second copy does not matter
 _MOST_ADDED = 2  # tensors of integers that one requantization reads
 
 Pattern = Callable[[Site, Translator], Tensor | Sequence[Value] | None]
@@ -167,6 +176,8 @@ def _max_pool(site: Site, plain: Translator) -> Sequence[Value] | None:
 def _gather(site: Site, plain: Translator) -> Tensor | None:
     """Rows of a table are taken before they are dequantized."""
     builder, axis = site.builder, site.axis(0)
+    if site[0].dtype in (INT8, UINT8):
+        return _rows(builder, site[0], site[1], axis)
     x = site[0].dtype.is_float and bytes_behind(builder, site[0])
     if not x or site[1].is_constant or not site[1].size:
         return None
@@ -179,8 +190,21 @@ def _gather(site: Site, plain: Translator) -> Tensor | None:
             return take(builder, each, site[1], axis)
         return each.reshape((*each.shape[:axis], *[1] * site[1].rank, *each.shape[axis + 1 :]))
 
-    codes = take(builder, x.codes, site[1], axis)
+    codes = _rows(builder, x.codes, site[1], axis)
     return floats_of(builder, Term(codes, taken(x.zero), taken(x.scale)))
+
+
+def _rows(builder: Builder, table: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """A table of bytes is kept as a product would keep it, so that a tied one is stored once."""
+    is_table = table.is_constant and table.rank == 2 and axis == 0 and table.size >= _LEAST_TIED
+    if not is_table or table.shape[1] % GROUP or indices.is_constant or not indices.size:
+        return take(builder, table, indices, axis)
+    zero = builder.constant(0, INT32)
+    words = words_of(builder, retyped(builder, table, zero, INT8)[0], 1)
+    rows = take(builder, words, indices, 0)
+    if rows.data is not None or not rows.is_contiguous:
+        return take(builder, table, indices, axis)
+    return retyped(builder, bytes_in(rows, INT8), zero, table.dtype)[0]
 
 
 PATTERNS: dict[str, Pattern] = {

@@ -8,7 +8,7 @@ from tenset.frontend.builder import Builder
 from tenset.frontend.tensor import Shape, Tensor, Window, axes_of, put
 from tenset.frontend.translate.slides import Slide
 from tenset.program.dots import GROUP
-from tenset.program.dtype import UINT8, UINT32
+from tenset.program.dtype import UINT8, UINT32, DType
 from tenset.program.expression import Expression, apply, bitcast, cast, within
 from tenset.program.index import Index
 from tenset.program.size import ceil_divide, is_open
@@ -23,7 +23,7 @@ def packed(codes: np.ndarray) -> np.ndarray:
 def words_of(builder: Builder, x: Tensor, axis: int, order: Shape = ()) -> Tensor:
     """Along that axis, which zeros fill up. If they must be copied, then into `order`."""
     if x.is_constant:
-        last = builder.constant(packed(np.moveaxis(x.value, axis, -1)))
+        last = builder.shared_constant(packed(np.moveaxis(x.value, axis, -1)))
         return last.transpose([*range(axis), x.rank - 1, *range(axis, x.rank - 1)])
     if words := _in_place(x, axis):
         return words
@@ -64,6 +64,11 @@ def words_of_taps(
         return _word([byte(*at[:-1], at[-1] + place * last.dilation) for place in range(GROUP)])
 
     return builder.compute("words", (x.shape[0], 1, *(each.size for each in steps)), word), steps
+
+
+def bytes_in(words: Tensor, dtype: DType) -> Tensor:
+    """The inverse of `words_of` along the last axis, for a contiguous tensor."""
+    return Tensor.of(words.window.buffer, (*words.shape[:-1], words.shape[-1] * GROUP), dtype)
 
 
 def _word(parts: Sequence[Expression]) -> Expression:
