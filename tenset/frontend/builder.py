@@ -54,7 +54,7 @@ class Builder(Ledger):
 
     def shared_constant(self, array: np.ndarray) -> Tensor:
         """One buffer for equal arrays, which are derived from the file's at each use."""
-        key = array.dtype, array.shape, hashlib.sha256(np.ascontiguousarray(array)).digest()
+        key = array.dtype, array.shape, hashlib.sha256(np.ravel(array).data).digest()
         if key not in self._shared:
             self._shared[key] = self.constant(array)
         return self._shared[key]
