@@ -6,9 +6,10 @@
 No size is too small for such a kernel, and it computes no row twice.
 """
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 
 from tenset.backend.work import Guard, Work
+from tenset.program.nest import Loop
 from tenset.program.region import interval
 from tenset.program.size import is_open
 
@@ -39,6 +40,17 @@ def edges_of(work: Work, depth: int, settled: Set[Guard]) -> dict[Guard, Guard]:
             first, reach = interval(guard[0], bound)
             edges[guard] = first + reach, guard[1]
     return edges
+
+
+def row_ends(guards: Iterable[Guard], rows: Loop, columns: Loop) -> list[Guard]:
+    """Those that hold for a row only if they do for all rows before it."""
+    return [
+        guard
+        for guard in guards
+        if len(rows.parts) == 1
+        and guard[0].stride(rows.parts[0]) == 1
+        and guard[0].variables.isdisjoint(columns.parts)
+    ]
 
 
 def _guards_in(work: Work, depth: int) -> Iterator[Guard]:

@@ -12,7 +12,7 @@ from tvm import tirx
 
 from tenset.backend.across import across_lanes
 from tenset.backend.allocation import allocated, freed
-from tenset.backend.edges import edges_of, is_open_guard
+from tenset.backend.edges import edges_of, is_open_guard, row_ends
 from tenset.backend.flow import Fixed, Flow, in_turns
 from tenset.backend.long_sums import LongSum, long_sum_of
 from tenset.backend.prefetch import prefetches
@@ -187,15 +187,8 @@ class Emitter:
             work = replace(work, guards=tuple(self._needed(work.guards)))
             return vectorized(self._flow, self._machine, work, loop, fixed)
         is_edge = not all(self._settled.values())  # rare enough to be kept small
-        if work.unrolled_size(depth) and not (is_edge and loop.reduces):
-            copies = []
-            for count in range(loop.extent):
-                values = unflatten(Index(count), (part.extent for part in parts))
-                own = {**fixed, **dict(zip(parts, values, strict=True))}
-                copies.append(self._loops(work, depth + 1, own))
-            if work.is_chained and not loop.reduces and loop is work.loops[-2]:
-                return in_turns(copies, ceil_divide(work.loops[-1].extent, self._machine.lanes))
-            return [*chain(*copies)]
+        if work.unrolled_size(depth) and not (is_edge and loop.reduces and not work.unpacks):
+            return self._unrolled(work, depth, fixed, parts)
         if (
             loop.annotation == Annotation.PARALLEL
             and not loop.reduces
@@ -205,6 +198,27 @@ class Emitter:
             inner = partial(self._loops, work, depth + 1, fixed)
             return self._flow.parallel(jobs, lambda: self._flow.serial(parts[len(jobs) :], inner))
         return self._flow.serial(parts, lambda: self._loops(work, depth + 1, fixed))
+
+    def _unrolled(
+        self, work: Work, depth: int, fixed: Fixed, parts: Sequence[Variable]
+    ) -> list[Any]:
+        loop, extents = work.loops[depth], [part.extent for part in parts]
+        places = [
+            {**fixed, **dict(zip(parts, unflatten(Index(count), extents), strict=True))}
+            for count in range(loop.extent)
+        ]
+        copies = [self._loops(work, depth + 1, place) for place in places]
+        is_of_rows = not loop.reduces and depth == len(work.loops) - 2
+        if is_of_rows and work.is_chained:
+            return in_turns(copies, ceil_divide(work.loops[-1].extent, self._machine.lanes))
+        if not (is_of_rows and work.unpacks):
+            return [*chain(*copies)]
+        ends = row_ends(self._needed(work.guards), loop, work.loops[-1])
+        # Each row inside the test of the one before, so that it finds the weights unpacked.
+        body: list[Any] = []
+        for place, copy in zip(places[::-1], copies[::-1], strict=True):
+            body = self._flow.guarded(ends, place, partial(list, copy + body))
+        return body
 
     def _jobs_among(self, parts: Sequence[Variable]) -> Sequence[Variable]:
         """Each job divides by open extents to find its place. So where jobs are plenty, the last

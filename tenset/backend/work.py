@@ -9,6 +9,7 @@ from tenset.program.expression import Expression, Load, Operation, dots_added, u
 from tenset.program.graph import REDUCERS, Stage, uses
 from tenset.program.index import Index
 from tenset.program.nest import Loop, LoopNest, Statement
+from tenset.program.operators.contraction import contraction_of
 from tenset.program.replay import identity_of
 from tenset.program.size import is_open
 from tenset.program.steps import Annotation
@@ -34,6 +35,12 @@ class Work:
     def is_chained(self) -> bool:
         """Whether one store has several dot products, each of which waits for the one before."""
         return any(dots_added(node)[1][1:] for node in walk(self.value))
+
+    @property
+    def unpacks(self) -> bool:
+        """Whether its terms make floats of packed weights, which a tile's rows should share."""
+        product = contraction_of(self.statement.stage)
+        return bool(product and product.unpacks)
 
     def is_vector(self, depth: int) -> bool:
         loop, *inner = self.loops[depth:]

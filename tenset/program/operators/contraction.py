@@ -38,6 +38,11 @@ class Contraction(NamedTuple):
         )
 
     @property
+    def unpacks(self) -> bool:
+        """Whether it multiplies floats by weights that are stored as integers."""
+        return self.is_quantized and not self.is_integer
+
+    @property
     def registers(self) -> tuple[int, int]:
         """Beside those of the sums: the spare ones, and those for each vector of `second`."""
         dots = self.dots

@@ -43,8 +43,7 @@ class ProductLoops:
         self._demand = contraction.registers if contraction else (0, 1)
         self._unpacks = bool(
             contraction
-            and contraction.is_quantized
-            and not contraction.is_integer
+            and contraction.unpacks
             and reduction.reduce_axes[-1] not in variables(contraction.second)
         )
         self._has_weights = any(graph.by_name[name].is_weight for name in reduction.producers)

@@ -163,6 +163,10 @@ def test_four_bit_weights_stay_packed():
     network, feed = import_network(model, "test"), feed_of(model, {"n": 3})
     assert sum(each.nbytes for each in network.constants.values()) <= 24 * 8 * (16 + 4 + 1)
     assert relative_error(interpret(network, [*feed.values()]), NodeByNode(model)(feed)) < 1e-6
+    run = compiled(network, max(TARGETS), sample=[feed_of(model, {"n": 20})["x"]])
+    for rows in (1, 7, 23):
+        feed = feed_of(model, {"n": rows})
+        assert relative_error(run([feed["x"]]), NodeByNode(model)(feed)) < 1e-5
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
