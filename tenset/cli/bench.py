@@ -117,7 +117,7 @@ def _compare(
     if comparison.fails:
         advice = "check that it was exported from this network, with these weights"
         if library.constants_digest and not check.may_flip:
-            advice = "it is quantized, so name the quantized file, such as NAME.int8.onnx"
+            advice = "it is quantized, so name the quantized file: NAME.int8.onnx or .int4.onnx"
         elif check.may_flip:
             advice += ", scales and zero points"
         raise TensetError(

@@ -6,7 +6,6 @@ from itertools import chain
 from pathlib import Path
 
 from tenset.errors import TensetError
-from tenset.program.dots import Dot
 from tenset.program.graph import label
 from tenset.program.machine import machine_of
 from tenset.program.operators.contraction import contraction_of
@@ -32,6 +31,7 @@ class History:
     best: dict[int, Trial]
     digests: list[list[str]]  # by task, those that its trials were logged under
     is_inherited: bool = False  # so the task file differs from the one on disk
+    is_old: bool = False  # an earlier importer wrote it
 
     @staticmethod
     def empty(task_file: TaskFile) -> "History":
@@ -47,10 +47,10 @@ def is_unrolled(log: Path) -> bool:
     return bool(names & {"rnn", "gru", "lstm"}) and "next_hidden" not in names
 
 
-def _dots_in(tasks: Sequence[Task]) -> set[Dot]:
-    """A quantized network's tasks depend on the CPU that it is imported for."""
+def _is_quantized(tasks: Sequence[Task]) -> bool:
+    """Its graphs then depend on the CPU, and on some of its weights and zero points."""
     products = filter(None, (contraction_of(task.graph.main_stage) for task in tasks))
-    return {dot for product in products for dot in product.dots}
+    return any(product.is_quantized for product in products)
 
 
 def read_history(
@@ -60,7 +60,7 @@ def read_history(
     file, digests = history.task_file, [task.graph.digest for task in tasks]
     current = [task for task in file.tasks if task.calls]
     is_inherited = [task.graph.digest for task in current] != digests
-    may_differ = file.importer < IMPORTER or _dots_in(current) != _dots_in(tasks)
+    may_differ = file.importer < IMPORTER or _is_quantized(current)
     if is_inherited and not (may_differ and is_same_network(current, tasks)):
         raise TensetError(
             f"{log}: its tasks are those of another network or input shape; "
@@ -109,5 +109,6 @@ def read_history(
         for old, positions in zip(file.tasks, heirs, strict=True)
         if old.graph.digest in logged
     }
+    is_old = file.importer < IMPORTER
     file = replace(file, tasks=(*own, *retired), importer=IMPORTER, heirs=lineage)
-    return History(file, len(history.trials), trials, best, names, is_inherited)
+    return History(file, len(history.trials), trials, best, names, is_inherited, is_old)

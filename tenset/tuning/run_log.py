@@ -111,7 +111,7 @@ class ContinuedLog(RunLog):
         self._progress.note(
             f"Read {history.count} trials from {self.path}"
             + "; it is an earlier release's, so its schedules go to today's tasks"
-            * (history.is_inherited and logged.target == fresh.target)
+            * (history.is_inherited and history.is_old)
         )
         return history
 

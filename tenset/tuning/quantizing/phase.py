@@ -54,8 +54,11 @@ def quantize_phase(
             if file != path:
                 save(onnx.load(file), path, note._replace(quantization=quantization))
         else:
+            _keep_calibration(options)
             with temporary_folder(source.name) as folder:
                 model, quantization = _quantized(model, source, options, folder, threads, progress)
+            if path.exists():
+                progress.note(f"Replacing {path}, which an earlier run quantized")
             save(model, path, Note(*digests, quantization))
     del model
     trim_heap()
@@ -88,6 +91,17 @@ def _earlier(
         ):
             return file, note
     return None
+
+
+def _keep_calibration(options: Options) -> None:
+    """A run that only goes on with a log must not put random scales in the place of real ones."""
+    if (options.continue_tuning or options.eval_only) and not options.example_input:
+        note = note_in(options.quantized_file)
+        if note and note.quantization.calibrated_on == EXAMPLES:
+            raise TensetError(
+                f"{options.quantized_file}: is of another float model or --keep-float, so it must "
+                "be calibrated again; give --example-input"
+            )
 
 
 def _quantized(
@@ -151,8 +165,10 @@ def _nothing_to_quantize(name: str, kind: str, float_model: FloatModel) -> Tense
     inner = {node.op_type for node in all_nodes(graph) if node.name not in outer}
     what, fix = "convolution or dense layer", "leave out --quantize"
     if float_model.kept:
-        what, fix = "layer beyond --keep-float", f"keep fewer, or {fix}"
-    elif kind == "int4":
+        return TensetError(
+            f"{name}: --keep-float leaves no layer to quantize; keep fewer, or {fix}"
+        )
+    if kind == "int4":
         what = "dense layer"
         if any(node.op_type == "Conv" for node in graph.node):
             fix = "use --quantize int8, which takes convolutions"

@@ -56,3 +56,16 @@ def test_an_open_network_counts_its_multiply_adds_at_its_samples(quantize, kind)
     found = arithmetic_of(network, [[np.ones((16, 64), np.float32)]])
     assert (found.integer_share, found.float_nodes) == (pytest.approx(0.8), ["'s' (MatMul)"])
     assert arithmetic_of(network, []).integer_share is None
+
+
+def test_a_log_serves_another_calibration_and_another_cpu(call_tenset, folder):
+    onnx.save(
+        model_of("float[1,4,6,6] x", "y = Conv<pads=[1,1,1,1]>(x, w)", w=(8, 4, 3, 3)), "c.onnx"
+    )
+    x = np.random.default_rng(0).standard_normal((1, 4, 6, 6), np.float32)
+    np.savez("a.npz", x=x), np.savez("b.npz", x=x + 1)  # the padding holds the zero point
+    words = "tune", "--network", "c.onnx", "--quantize", "int8", "--example-input"
+    assert call_tenset(*words, "a.npz", "--n-trials", 4).returncode == 0
+    run = call_tenset(*words, "b.npz", "--eval-only", "--target", "llvm", "--json")
+    assert run.returncode == 0 and "Read 4 trials" in run.stderr, run.stderr
+    assert "Replacing c.int8.onnx" in run.stderr and "earlier release" not in run.stderr

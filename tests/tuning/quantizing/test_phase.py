@@ -114,11 +114,13 @@ def test_a_continued_run_keeps_the_calibration_unless_something_changed(quantize
     first = quantize(DENSE, examples=EXAMPLES, keep_float="a")
     assert quantize(DENSE, continue_tuning=True) == first
     assert quantize(DENSE, examples=EXAMPLES[:5], continue_tuning=True).calibration_examples == 4
-    assert quantize(DENSE, keep_float="y", continue_tuning=True).layers == 1
+    with pytest.raises(TensetError, match="must be calibrated again; give --example-input"):
+        quantize(DENSE, keep_float="y", continue_tuning=True)
+    assert quantize(DENSE, examples=EXAMPLES, keep_float="y", continue_tuning=True).layers == 1
     retrained = model_of(
         "float[N,32] x", "a = MatMul(x, w) y = MatMul(a, v)", v=(32, 10), w=(32, 32)
     )
-    assert quantize(retrained, continue_tuning=True).layers == 2
+    assert quantize(retrained, examples=EXAMPLES, continue_tuning=True).layers == 2
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])
