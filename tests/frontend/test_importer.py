@@ -56,7 +56,7 @@ def test_bad_inputs_are_named(parse_onnx, text, shapes, batch_size, message):
             "i = NonZero(x) s = ReduceSum(i, rows) y = Reshape(x, s)",
             "Reshape .*takes its sizes from",
         ),
-        ("q = QuantizeLinear(x, w) y = DequantizeLinear(q, w)", "is quantized"),
+        ("q = QuantizeLinear(x, w) y = DequantizeLinear(q, w)", "does not fit"),
         ("h = Cast<to = 22>(x) y = Cast<to = 1>(h)", "Cast at 'h' uses int4"),
         ("y = MatMul(x, w)", r"\[2, 2\] cannot be multiplied by float32 \[3, 3\]"),
         ("y = Add(x, w)", "do not broadcast"),
