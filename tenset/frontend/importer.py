@@ -75,6 +75,7 @@ def import_network(
             {},
             builder.index_limits,
             input_values=fixed,
+            is_quantized=builder.is_quantized,
             dots=tuple(dots),
         )
         if builder.is_fixed and all(x.size for x in results.values()):

@@ -223,6 +223,7 @@ class Network:
     input_values: Mapping[str, np.ndarray] = field(default_factory=dict)  # no longer inputs
     output_labels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the file's, or ""
     sample: Mapping[str, Any] = field(default_factory=dict)  # see measure/recipe.py
+    is_quantized: bool = False  # its file has such operators
     dots: tuple[str, ...] = ()  # the dot products that it was imported for
     constants_digest: str = ""  # of a quantized file; see fingerprint.py
 

@@ -131,7 +131,7 @@ def import_phase(
             unrolls=unrolls,
             dots=dots_of(device.target),
         )
-        if has_quantized_nodes(model):
+        if network.is_quantized:
             network = replace(network, constants_digest=constants_digest(model))
         del model
         if not network.is_fixed:

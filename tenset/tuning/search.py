@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tenset.frontend.nodes import has_quantized_nodes
 from tenset.measure.device import Device
 from tenset.program.machine import machine_of
 from tenset.records.quantization import Arithmetic, Quantization
@@ -43,7 +42,7 @@ def search_phase(
     batch_size = next((len(array) for array in imported.inputs if array.ndim), 1)
     name = quantization.file if quantization else options.network
     arithmetic = None
-    if has_quantized_nodes(imported.check.source.load()):
+    if imported.network.is_quantized:
         arithmetic = arithmetic_of(imported.network, [each.inputs for each in imported.samples])
     fresh = TaskFile(name, device.target, device.threads, imported.tasks, batch_size)
     fresh = replace(fresh, sizes=imported.sizes, quantization=quantization, arithmetic=arithmetic)
