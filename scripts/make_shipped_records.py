@@ -74,7 +74,7 @@ def quantized_tasks(seed: int, target: Target) -> Iterator[Sequence[Task]]:
     """Their products, attention too. A single token stays one, whatever the seed."""
     for name, shape, mode in quantized_networks.SOURCES:
         model = quantized_networks.quantized(name, grown(shape, seed * (shape[1] > 1)), mode)
-        tasks = tasks_of(import_network(model, name, dots=dots_of(target)))
+        tasks = tasks_of(import_network(model, name, dots=dots_of(target), joins=False))
         yield [task for task in tasks if contraction_of(task.graph.main_stage)]
 
 

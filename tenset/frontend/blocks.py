@@ -1,14 +1,14 @@
 """Turn what a builder has collected in one block into actions: drop what nothing needs, fuse the
 drafts into kernels, and put each guard as early as it can run."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from tenset.frontend import attention_groups
 from tenset.frontend.assembly import assemble
-from tenset.frontend.attention_groups import joined
 from tenset.frontend.builder import Builder
 from tenset.frontend.facts import Facts
-from tenset.frontend.fusion import partition
+from tenset.frontend.fusion import Group, partition
 from tenset.frontend.ledger import Draft, Scope
 from tenset.frontend.network import Action, Block, Guard, Links, Native
 from tenset.frontend.tensor import Window
@@ -16,6 +16,10 @@ from tenset.program.expression import Expression, Load
 from tenset.program.size import size_of, symbols_of
 
 Item = Draft | Action
+# From all groups and the buffers that must be stored, to each kernel's groups, producers first.
+Join = Callable[[Sequence[Group], Collection[str]], list[list[Group]]]
+
+_JOINS: tuple[Join, ...] = (attention_groups.joined,)
 
 
 def closed(
@@ -37,8 +41,7 @@ def closed(
     stored = {*results, *(buffer for buffer, draft in drafts.items() if draft.error)}
     stored.update(buffer for x in items if not isinstance(x, Draft) for buffer in x.links.reads)
     groups = partition(drafts, stored)
-    # Released logs name the separate kernels of a float network's attention.
-    kernels = joined(groups, stored) if builder.is_quantized else [[each] for each in groups]
+    kernels = _kernels(builder, groups, stored)
     nodes = {
         own[-1].members[-1].buffer: assemble(own, builder.constants, renamed or {})
         for own in kernels
@@ -46,6 +49,18 @@ def closed(
     placed = (nodes.get(each.buffer) if isinstance(each, Draft) else each for each in items)
     actions = tuple(_with_guards([each for each in placed if each], guards))
     return Block(actions, tuple(results), tuple(sizes))
+
+
+def _kernels(
+    builder: Builder, groups: Sequence[Group], stored: Collection[str]
+) -> list[list[Group]]:
+    """Each join sees all groups. Of two that want the same one, the earlier has it."""
+    joins = _JOINS if builder.joins else (attention_groups.joined,) * builder.is_quantized
+    kernel_of: dict[Group, list[Group]] = {}
+    for kernel in (each for join in joins for each in join(groups, stored) if each[1:]):
+        if kernel_of.keys().isdisjoint(kernel):
+            kernel_of |= dict.fromkeys(kernel, kernel)
+    return [own for group in groups if (own := kernel_of.get(group, [group]))[-1] is group]
 
 
 def _needed(

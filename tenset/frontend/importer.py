@@ -43,12 +43,14 @@ def import_network(
     keeps_all: bool | Collection[str] = False,
     unrolls: bool = False,
     dots: Collection[str] = (),
+    joins: bool = True,
 ) -> Network:
     """`source` names the file in errors. In `input_shapes`, "" stands for the only input.
 
     With `keeps_all`, every node's result is an output, where it can be one; it may also name them.
     With `unrolls`, recurrent layers of fixed sizes have no loop, so the network stays fixed.
     Integer products take the form that suits `dots`, the target's. All give the same integers.
+    Without `joins`, the kernels are those of the releases that gave each float product its own.
     """
     graph = model.graph
     names = [value.name for value in graph.output]
@@ -56,7 +58,7 @@ def import_network(
     inner = inner if isinstance(keeps_all, bool) else [x for x in inner if x in keeps_all]
     fixed = fixed_values(graph, source, input_values)
     builder = Builder([*(value.name for value in graph.input), *names, *inner], dots)
-    builder.is_quantized = has_quantized_nodes(model)
+    builder.is_quantized, builder.joins = has_quantized_nodes(model), joins
     inputs = input_ports(graph, source, input_shapes, batch_size, fixed, builder.input_symbol)
     rooms = {
         name: Room(axis, builder.input_symbol(name, "room"))
@@ -77,6 +79,7 @@ def import_network(
             input_values=fixed,
             is_quantized=builder.is_quantized,
             dots=tuple(dots),
+            joins=joins,
         )
         if builder.is_fixed and all(x.size for x in results.values()):
             block = _fixed_block(builder, results)

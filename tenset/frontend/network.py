@@ -225,6 +225,7 @@ class Network:
     sample: Mapping[str, Any] = field(default_factory=dict)  # see measure/recipe.py
     is_quantized: bool = False  # its file has such operators
     dots: tuple[str, ...] = ()  # the dot products that it was imported for
+    joins: bool = True  # whether it was imported so that several products may share a kernel
     constants_digest: str = ""  # of a quantized file; see fingerprint.py
 
     @cached_property

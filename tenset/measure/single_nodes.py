@@ -70,7 +70,8 @@ def imported_like(
         for port in network.inputs
     }
     fixed = {name: value.item() for name, value in network.input_values.items()}
-    return import_network(model, source, shapes, None, fixed, kept, network.is_fixed, network.dots)
+    forms = network.is_fixed, network.dots, network.joins
+    return import_network(model, source, shapes, None, fixed, kept, *forms)
 
 
 def draws(node: NodeProto) -> bool:

@@ -47,6 +47,7 @@ class TaskFile:
     sizes: tuple[str, ...] = ()  # for people: the inputs that are open, then each sample's shapes
     quantization: Quantization | None = None  # if tune quantized the network
     arithmetic: Arithmetic | None = None  # if anyone did
+    joins: bool = False  # whether the importer let several float products share a task
 
 
 def workload_key(task: Task, variant: str) -> str:
@@ -87,6 +88,7 @@ def write_task_file(log: Path, task_file: TaskFile) -> None:
         **({"sizes": task_file.sizes} if task_file.sizes else {}),
         **({"quantization": asdict(task_file.quantization)} if task_file.quantization else {}),
         **({"arithmetic": asdict(task_file.arithmetic)} if task_file.arithmetic else {}),
+        **({"joins": True} if task_file.joins else {}),
         "tasks": tasks,
     }
     with replacing(_plain_task_file_of(log)) as draft:
@@ -139,6 +141,7 @@ def read_task_file(path: Path) -> TaskFile:
                 tuple(typed(each, str) for each in document.get("sizes", ())),
                 quantization_from_json(cost) if (cost := document.get("quantization")) else None,
                 arithmetic_from_json(share) if (share := document.get("arithmetic")) else None,
+                typed(document.get("joins", False), bool),
             )
         except (*DAMAGE, AttributeError, *DECOMPRESSION_ERRORS) as error:
             raise TensetError(

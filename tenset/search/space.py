@@ -10,6 +10,7 @@ from tenset.program.machine import Machine
 from tenset.program.operators.blocked import is_relaid
 from tenset.program.task import DIRECT, Program, Task
 from tenset.search.candidate import Candidate
+from tenset.search.presumed import Presuming
 from tenset.search.rules import RULES
 from tenset.search.rules.rows import generic_sketch
 from tenset.search.sketch import Option
@@ -53,6 +54,14 @@ class Space:
         writer = Writer(self._task.variants[variant])
         self._sketches[variant, rule](writer, choose)
         return Candidate(Program(variant, tuple(writer.steps)), choices)
+
+    def presumed(self) -> list[Candidate]:
+        """See presumed.py."""
+        return [
+            self.sample({"sketch": kind, **sketch.choices})
+            for kind, sketch in self._sketches.items()
+            if isinstance(sketch, Presuming)
+        ]
 
     def options_at(self, candidate: Candidate, name: str) -> Sequence[Any]:
         """Those that one of its choices had."""

@@ -47,6 +47,13 @@ def is_unrolled(log: Path) -> bool:
     return bool(names & {"rnn", "gru", "lstm"}) and "next_hidden" not in names
 
 
+def is_joined(log: Path) -> bool:
+    """Whether products may share a task. A log keeps the cut that it began with, so that all of its
+    trials stay in use."""
+    path = task_file_of(log)
+    return not (log.stat().st_size and path.exists()) or read_task_file(path).joins
+
+
 def _is_quantized(tasks: Sequence[Task]) -> bool:
     """Its graphs then depend on the CPU, and on some of its weights and zero points."""
     products = filter(None, (contraction_of(task.graph.main_stage) for task in tasks))

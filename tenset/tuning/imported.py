@@ -37,7 +37,7 @@ from tenset.program.operators.variants import task_of
 from tenset.program.operators.winograd import keeps_exact
 from tenset.program.target import Target
 from tenset.program.task import Task
-from tenset.tuning.history import is_unrolled
+from tenset.tuning.history import is_joined, is_unrolled
 from tenset.tuning.open_tasks import OpenTasks
 from tenset.tuning.options import Options, Shapes
 from tenset.tuning.progress import Progress
@@ -110,7 +110,8 @@ def usable_tasks(network: Network, tasks: Sequence[Task]) -> list[Task]:
 
 
 def built_in_tasks(name: str, shape: tuple[int, ...] | None = None) -> tuple[Task, ...]:
-    return tasks_of(import_network(zoo.build(name, input_shape=shape), name))
+    """One product to a task, as in TenSet's records."""
+    return tasks_of(import_network(zoo.build(name, input_shape=shape), name, joins=False))
 
 
 @contextmanager
@@ -130,6 +131,7 @@ def import_phase(
             options.input_value,
             unrolls=unrolls,
             dots=dots_of(device.target),
+            joins=_joins(options, log),
         )
         if network.is_quantized:
             network = replace(network, constants_digest=constants_digest(model))
@@ -208,6 +210,11 @@ def _flags_for_fixed(options: Options) -> list[str]:
         "--search-type random": options.search_type == "random",
     }
     return list(filter(flags.get, flags))
+
+
+def _joins(options: Options, log: Path | None) -> bool:
+    """Templates are for single operators."""
+    return not (options.tuner or options.graph_tuner) and (not log or is_joined(log))
 
 
 def _needs_fixed(options: Options, device: Device) -> bool:

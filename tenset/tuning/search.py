@@ -46,6 +46,7 @@ def search_phase(
         arithmetic = arithmetic_of(imported.network, [each.inputs for each in imported.samples])
     fresh = TaskFile(name, device.target, device.threads, imported.tasks, batch_size)
     fresh = replace(fresh, sizes=imported.sizes, quantization=quantization, arithmetic=arithmetic)
+    fresh = replace(fresh, joins=imported.network.joins)
     history = log.read(fresh, strategy.variant_of)
     imported = replace(imported, tasks=history.task_file.tasks[: len(imported.tasks)])
     searches = strategy.searches(_sketch_searches(imported, history, strategy, device), history)

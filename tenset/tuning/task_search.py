@@ -186,6 +186,10 @@ class TaskSearch(Search):
     def propose(self, count: int, rescore: bool) -> list[Candidate]:
         """Programs to start from take half of a batch at most: the model's may well be faster."""
         half = math.ceil(count / 2)
+        if not self.trials:
+            presumed = [each.program for each in self.space.presumed()]
+            self._starters = [*dict.fromkeys(presumed + self._starters)]
+            self.evolution.exclude(presumed)
         taken, self._starters = self._starters[:half], self._starters[half:]
         new = self._new_candidates(count - len(taken), rescore) if count > len(taken) else []
         return self.scored([*map(Candidate, taken)]) + new
@@ -196,7 +200,10 @@ class TaskSearch(Search):
     def favourites(self, count: int) -> list[Program]:
         """Programs to use unmeasured, perhaps on a machine unlike the one that the model knows. So
         their accumulators must be many enough to hide latency, and few enough not to spill."""
-        tried = (trial.program for trial in self.trials)
+        tried = [trial.program.frozen() for trial in self.trials]
+        presumed = [each.program for each in self.space.presumed() if each.program not in tried]
+        if count == 1 and presumed:
+            return presumed[:1]
         evolution = Evolution(self.space, partial(self.score, is_cautious=True), count, tried)
         programs = [each.program for each in evolution.propose(count)]
         return programs or [self.space.sample().program]  # the features may not fit its indices

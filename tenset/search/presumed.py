@@ -1,0 +1,20 @@
+"""Presumed programs: those that a rule expects to win, on grounds that the cost model cannot see.
+
+One is measured before any other of its task, and is the first choice where nothing is measured.
+"""
+
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
+
+from tenset.search.sketch import Choose, Sketch
+from tenset.search.writer import Writer
+
+
+class Presuming(NamedTuple):
+    """A sketch, and its choices for that program. Any that it leaves out are made at random."""
+
+    sketch: Sketch
+    choices: Mapping[str, Hashable]
+
+    def __call__(self, writer: Writer, choose: Choose) -> None:
+        self.sketch(writer, choose)
