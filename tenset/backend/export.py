@@ -1,31 +1,33 @@
 """Write an executable as one shared library: its kernels, its weights and a driver in C."""
 
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO
 
-import numpy as np
 import tvm_ffi
 
-from tenset.backend.checksum import Checksum
 from tenset.backend.executable import Executable
 from tenset.backend.export_source import WEIGHTS_SECTION, network_source
 from tenset.backend.linker import DRIVER, find_compiler, run_compiler
 from tenset.backend.storage import aligned
 from tenset.backend.targets import architecture_of, required_features
+from tenset.backend.weights_segment import append_weights
 from tenset.errors import TensetError
 from tenset.program.target import Target
-from tenset.runtime.elf import read_elf, write_tables
+from tenset.runtime.elf import read_elf
 from tenset.runtime.manifest import Manifest
 from tenset.system.files import check_writable, replacing, temporary_folder
 
 _WEIGHTS_ADDRESS = 1 << 30  # above all code and data, and within reach of 32-bit offsets
 # gcc 12 vectorizes loops of unknown length only at -O3. Fused products would round unlike NumPy's.
 _NATIVE_OPTIONS = ("-O3", "-ffp-contract=off")
+LINK_OPTIONS = (  # these follow the files
+    "-shared", "-lm", "-ldl",
+    "-Wl,--version-script=exports.map,--strip-debug,-z,defs,-z,noexecstack,-z,now",
+    f"-Wl,--section-start={WEIGHTS_SECTION}={_WEIGHTS_ADDRESS:#x}",
+)  # fmt: skip
 
 
 def check_exportable(path: Path, target: Target) -> None:
@@ -42,7 +44,8 @@ def export(executable: Executable, path: Path) -> None:
             with replacing(path) as draft:
                 shutil.copy(library, draft)
                 with draft.open("r+b") as file:
-                    _append_weights(file, executable)
+                    size_bytes = aligned(executable.weights_bytes)
+                    append_weights(file, WEIGHTS_SECTION, executable.weights, size_bytes)
         except OSError as error:
             raise TensetError(
                 f"{path}: cannot be written ({error.strerror}); free space or use another disk"
@@ -81,15 +84,19 @@ def _manifest_of(executable: Executable) -> Manifest:
     )
 
 
+def library_parts(executable: Executable) -> dict[str, bytes]:
+    """The files that are linked with the driver, by name."""
+    kernels = {kernel.symbol: kernel for kernel in executable.kernels}.values()
+    parts = {f"{number}.o": kernel.object_code for number, kernel in enumerate(kernels)}
+    return parts | {"network.c": network_source(executable, _manifest_of(executable)).encode()}
+
+
 @contextmanager
 def _linked(executable: Executable, path: Path) -> Iterator[Path]:
     """A temporary library that lacks only its weights. `path` is for messages."""
     architecture = architecture_of(executable.target)
     compiler = find_compiler(architecture, f"{path}: writing it")
-    kernels = {kernel.symbol: kernel for kernel in executable.kernels}.values()
-    source = network_source(executable, _manifest_of(executable))
-    parts = {f"{number}.o": kernel.object_code for number, kernel in enumerate(kernels)}
-    parts["network.c"] = source.encode()
+    parts = library_parts(executable)
     sources = sorted(DRIVER.glob("*.c"))
     natives = executable.script.natives if executable.script else ()
     if executable.script:
@@ -99,10 +106,8 @@ def _linked(executable: Executable, path: Path) -> Iterator[Path]:
             (folder / part).write_bytes(content)
         shutil.copy(DRIVER / "exports.map", folder)
         command = [
-            *compiler, "-shared", "-o", "library.so",
-            *parts, *(f"{name}.o" for name in natives), *map(str, sources), "-lm", "-ldl",
-            "-Wl,--version-script=exports.map,--strip-debug,-z,defs,-z,noexecstack,-z,now",
-            f"-Wl,--section-start={WEIGHTS_SECTION}={_WEIGHTS_ADDRESS:#x}",
+            *compiler, "-o", "library.so",
+            *parts, *(f"{name}.o" for name in natives), *map(str, sources), *LINK_OPTIONS,
         ]  # fmt: skip
         optimized = [*compiler, *_NATIVE_OPTIONS, "-c"]
         optimized += (f"{DRIVER}/natives/{name}.c" for name in natives)
@@ -131,27 +136,3 @@ def _check_layout(library: Path, architecture: str) -> str:
     if (highest["address"], highest["memory_size"]) != (_WEIGHTS_ADDRESS, 1):
         return "its linker gives the weights no segment of their own"
     return ""
-
-
-def _append_weights(file: BinaryIO, executable: Executable) -> None:
-    """Points the weights' segment, the highest, at the end of the file, and writes them there,
-    and then their checksum.
-
-    Through `.incbin`, the assembler and the linker would each hold and copy gigabytes.
-    """
-    elf = read_elf(file)
-    section = elf.section(WEIGHTS_SECTION)
-    segment = elf.segments[elf.segments["address"].argmax()]
-    end = file.seek(0, os.SEEK_END)
-    start = end + -end % int(segment["align"])
-    weights_bytes = aligned(executable.weights_bytes)
-    checksum = Checksum(weights_bytes)
-    for offset, array in executable.weights:
-        file.seek(start + offset)
-        file.write((content := array.ravel().view(np.uint8)).data)
-        checksum.add(offset, content)
-    file.seek(start + weights_bytes)
-    file.write(checksum.to_bytes())
-    section["offset"] = segment["offset"] = start
-    section["size"] = segment["size"] = segment["memory_size"] = file.tell() - start
-    write_tables(file, elf)

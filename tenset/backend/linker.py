@@ -18,6 +18,7 @@ from tenset.system.files import NO_ROOM, temporary_folder
 from tenset.system.imports import import_quickly
 
 DRIVER = Path(tenset.runtime.__file__).parent / "driver"
+C_OPTIONS = ("-std=gnu11", "-O1", "-fPIC", "-pthread")
 
 
 def find_compiler(architecture: str, purpose: str) -> list[str]:
@@ -40,7 +41,7 @@ def find_compiler(architecture: str, purpose: str) -> list[str]:
     headers = DRIVER, libinfo.find_include_path(), libinfo.find_dlpack_include_path()
     for name, *options in candidates:
         if program := shutil.which(name):
-            options += ["-std=gnu11", "-O1", "-fPIC", "-pthread", *(f"-I{at}" for at in headers)]
+            options += [*C_OPTIONS, *(f"-I{at}" for at in headers)]
             return [str(Path(program).absolute()), *options]
     raise TensetError(f"{purpose} needs a C compiler, and {advice}")
 
