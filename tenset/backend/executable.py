@@ -11,6 +11,7 @@ from tenset.runtime.manifest import Ranges
 from tenset.runtime.ports import Port
 
 ALIGNMENT = 64  # of every offset, and of the weights and the arena themselves
+ANNOUNCE = "tenset_announce"  # see runtime/driver/driver.h
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Kernel:
     """An object file with `int32 symbol(void *argument, ..., void *scratch)`; 0 is success.
 
     It may call libm, and runs its parallel loops through TVM's `__TVMBackendParallelLaunch`
-    pointer. Inputs and outputs need only their elements' alignment.
+    pointer, after a call of `ANNOUNCE`. Inputs and outputs need only their elements' alignment.
     """
 
     symbol: str

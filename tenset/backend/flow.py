@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tvm import tirx
 
+from tenset.backend.launch import launch, loop_over, stores_in
 from tenset.backend.values import Values, integer, sequence
 from tenset.backend.work import Guard, Work
 from tenset.errors import ProgramError
@@ -74,8 +76,8 @@ class Flow:
         self.is_parallel = True
         inside = sequence(bindings + body())
         self.is_parallel = False
-        extent = self.values.size(job.extent)
-        return [tirx.For(counter, integer(0), extent, tirx.ForKind.PARALLEL, inside)]
+        share = partial(loop_over, counter, body=inside)
+        return launch(self.values.size(job.extent), stores_in(inside, self.values), share)
 
     def store(self, work: Work, fixed: Fixed, lane: Variable | None) -> list[Any]:
         self._stores += 1

@@ -1,10 +1,12 @@
 """The algorithms of program/routines.py as TIR."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tvm import tirx
 
+from tenset.backend.launch import launch, loop_over, stores_in
 from tenset.backend.values import Values, flat_buffer, integer, sequence
 from tenset.program.graph import Stage
 from tenset.program.routines import RANKINGS
@@ -34,8 +36,10 @@ def routine(stage: Stage, source: Stage, values: Values, is_parallel: bool) -> A
         first = _loop(0, inner, lambda i: [line(stage, i).store(0, line(source, i)[0])])
         return first + _loop(1, length, lambda k: _loop(0, inner, lambda i: step(k, i)))
 
-    kind = tirx.ForKind.PARALLEL if is_parallel else tirx.ForKind.SERIAL
-    return sequence(_loop(0, outer, lines, kind))
+    if not is_parallel:
+        return sequence(_loop(0, outer, lines))
+    body = sequence(lines(job := tirx.Var("job", "int64")))
+    return sequence(launch(outer, stores_in(body, values), partial(loop_over, job, body=body)))
 
 
 class _Line:
@@ -53,11 +57,10 @@ class _Line:
         return [self._start + self._stride * at]
 
 
-def _loop(
-    start: Any, end: Any, body: Callable[[Any], Statements], kind: Any = tirx.ForKind.SERIAL
-) -> Statements:
+def _loop(start: Any, end: Any, body: Callable[[Any], Statements]) -> Statements:
     counter = tirx.Var("n", "int64")
-    return [tirx.For(counter, integer(0), end - start, kind, sequence(body(counter + start)))]
+    inside = sequence(body(counter + start))
+    return [tirx.For(counter, integer(0), end - start, tirx.ForKind.SERIAL, inside)]
 
 
 def _when(condition: Any, then: Statements, otherwise: Statements | None = None) -> Any:

@@ -10,9 +10,14 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
-from tenset.backend.executable import Call, Executable, Kernel, Place
+from tenset.backend.executable import ANNOUNCE, Call, Executable, Kernel, Place
 from tenset.errors import TensetError
-from tenset.measure.threads import CONTEXT_FUNCTIONS, context_function, ensure_threads_configured
+from tenset.measure.threads import (
+    CONTEXT_FUNCTIONS,
+    context_function,
+    ensure_threads_configured,
+    pool_function,
+)
 from tenset.runtime.library import load
 from tenset.runtime.ports import bind, conform
 from tenset.system.files import temporary_folder
@@ -44,6 +49,10 @@ class _Code:
         context = [name for name in CONTEXT_FUNCTIONS if f"__{name}".encode() in kernel.object_code]
         for symbol in (kernel.symbol, *(f"__{name}" for name in context)):
             builder.export_symbol(symbol)
+        if announce := pool_function(ANNOUNCE):
+            builder.import_symbol(ANNOUNCE, announce)
+        else:  # TVM's pool has no use for it
+            builder.add_ir(f"define i32 @{ANNOUNCE}(i64, double) {{ ret i32 0 }}")
         _prepare_linking()
         linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
         try:

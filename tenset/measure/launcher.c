@@ -25,5 +25,5 @@ void use_threads(int count) {
 }
 
 int launch(LoopBody body, void *closure, int task_count) {
-  return tenset_team_launch(&team, threads, body, closure);
+  return tenset_team_launch(&team, tenset_cut(threads), body, closure);
 }

@@ -13,7 +13,10 @@ from tenset.backend.linker import DRIVER, linked
 from tenset.errors import TensetError
 from tenset.runtime.cores import default_threads, runnable_threads
 
-POOL_SOURCES = Path(__file__).with_name("launcher.c"), DRIVER / "team.c", DRIVER / "machine.c"
+POOL_SOURCES = (
+    Path(__file__).with_name("launcher.c"),
+    *(DRIVER / name for name in ("launch.c", "team.c", "machine.c")),
+)
 # A kernel reaches each of TVM's names through a pointer, "__" + the name, if it uses it at all.
 CONTEXT_FUNCTIONS = {
     "TVMBackendParallelLaunch": "launch",
@@ -39,10 +42,15 @@ def _our_pool() -> ctypes.CDLL | None:
 
 def context_function(name: str) -> int | None:
     """The address for one of `CONTEXT_FUNCTIONS`."""
+    ours = pool_function(CONTEXT_FUNCTIONS[name])
+    return ours or ctypes.cast(_tvm_runtime()[name], ctypes.c_void_p).value
+
+
+def pool_function(name: str) -> int | None:
+    """The address, if our pool is in use."""
     with _lock:
         pool = _our_pool()
-    function = pool[CONTEXT_FUNCTIONS[name]] if pool else _tvm_runtime()[name]
-    return ctypes.cast(function, ctypes.c_void_p).value
+    return ctypes.cast(pool[name], ctypes.c_void_p).value if pool else None
 
 
 def configure_threads(threads: int) -> None:

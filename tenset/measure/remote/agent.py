@@ -62,8 +62,9 @@ class Hardware(NamedTuple):
 
 def build_agent(architecture: str, purpose: str) -> bytes:
     sources = _FOLDER / "agent.c", *POOL_SOURCES
-    # Kernels find the mathematical functions in the agent.
-    return linked(architecture, purpose, ["-O2", *sources, "-Wl,--no-as-needed", "-lm", "-ldl"])
+    # Kernels find the mathematical functions in the agent, and where to announce a launch.
+    libraries = "-rdynamic", "-Wl,--no-as-needed", "-lm", "-ldl"
+    return linked(architecture, purpose, ["-O2", *sources, *libraries])
 
 
 def build_programs(architecture: str, purpose: str) -> Programs:

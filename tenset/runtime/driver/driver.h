@@ -1,10 +1,11 @@
-/* The fixed part of every exported library. Read run.c first, then team.c and tvm_abi.c. A network
- * with open sizes or control flow has open/ too. backend/export_source.py generates the other part:
- * the definition of `tenset_network`. */
+/* The fixed part of every exported library. Read run.c first, then launch.c, team.c and tvm_abi.c.
+ * A network with open sizes or control flow has open/ too. backend/export_source.py generates the
+ * other part: the definition of `tenset_network`. */
 #ifndef TENSET_DRIVER_H
 #define TENSET_DRIVER_H
 
 #define _GNU_SOURCE
+#include <sched.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -65,7 +66,8 @@ typedef struct {
   const Request *request;
   const char *weights;
   struct Machine **machine; /* the session's, which its first run of an open network makes */
-  int is_serial;            /* whether the kernel in hand keeps to the calling thread */
+  int call;                 /* the number of the one in hand */
+  int is_serial;            /* whether its kernel keeps to the calling thread */
   struct Session *session;
   const char *problem;
 } Run;
@@ -85,12 +87,36 @@ typedef struct {
 
 extern const Network tenset_network;
 
+/* launch.c: how a launch is cut. A kernel announces each one, with about how many stores it makes.
+ * One that was not announced gets one piece for each thread. */
+enum { MOST_THREADS = 1024, MOST_PIECES = 16 };
+typedef struct {
+  int threads, pieces; /* for each of them */
+} Cut;
+int tenset_announce(int64_t jobs, double stores);
+Cut tenset_cut(int threads); /* of the launch that the calling thread announced last */
+
+/* A simulation does each thread's share alone, on the calling thread, and times it.
+ * runtime/shares.py has the same fields. */
+typedef struct {
+  int32_t call, thread;
+  double seconds;
+} Share;
+typedef struct {
+  int64_t room, count; /* it counts on when the room is full */
+  Share shares[];
+} Simulation;
+int tenset_time_shares(Simulation *simulation, int call, int threads, LoopBody body, void *closure);
+
 /* team.c: threads that help one caller at a time. All zeros is an empty team. */
 typedef struct {
-  struct Worker *first;
+  struct Crew *crew;
+  cpu_set_t cpus; /* with `places`, where new workers run; see `tenset_place` */
+  int places;     /* or 0, for wherever the caller may */
 } Team;
-int tenset_team_launch(Team *team, int threads, LoopBody body, void *closure);
+int tenset_team_launch(Team *team, Cut cut, LoopBody body, void *closure);
 void tenset_team_dismiss(Team *team);
+cpu_set_t tenset_place(const Team *team, int thread);
 
 /* run.c. Each returns NULL, or a message that lasts until the thread's next run. */
 const char *tenset_check_cpu(void);
@@ -100,6 +126,7 @@ const char *tenset_serve(const Request *request); /* trusts the ports' memory */
 const char *tenset_run(void **ports, int threads, double *seconds);
 /* The ports' addresses and then their sizes follow the options: ctypes pays for each argument. */
 const char *tenset_call(Options *options);
+void tenset_simulate(Simulation *simulation); /* in the calling thread's runs, until it is NULL */
 
 /* machine.c */
 double tenset_clock_seconds(void);

@@ -112,7 +112,7 @@ static Session *take_session(void) {
 /* A child has none of its parent's other threads: neither workers nor callers. */
 static void reset_after_fork(void) {
   for (Session *session = sessions; session; session = session->next) {
-    session->team = (Team){0};
+    session->team.crew = NULL;
     atomic_flag_clear(&session->is_taken);
   }
 }
@@ -141,12 +141,18 @@ __attribute__((destructor)) static void on_unload(void) {
 /* Running */
 
 static _Thread_local Run *this_run;
+static _Thread_local Simulation *this_simulation;
+
+void tenset_simulate(Simulation *simulation) { this_simulation = simulation; }
 
 static int launch(LoopBody body, void *closure, int task_count) {
   Run *run = this_run;
+  Cut cut = tenset_cut(run->request->options.threads);
   if (run->is_serial) return body(0, &(LoopGroup){NULL, 1}, closure);
+  if (this_simulation)
+    return tenset_time_shares(this_simulation, run->call, cut.threads, body, closure);
   if (run->request->pool) return run->request->pool(body, closure, task_count);
-  return tenset_team_launch(&run->session->team, run->request->options.threads, body, closure);
+  return tenset_team_launch(&run->session->team, cut, body, closure);
 }
 
 /* These replace the kernels' weak pointers, which would stay NULL without TVM's loader. */
@@ -163,6 +169,7 @@ static void make_calls(void) {
   double *seconds = run->request->options.seconds;
   for (int number = 0; number < tenset_network.call_count && !run->problem; number++) {
     double start = seconds ? tenset_clock_seconds() : 0;
+    run->call = number;
     run->problem =
         tenset_network.call(number, run->request->data, run->weights, run->session->arena);
     if (seconds) seconds[number] = tenset_clock_seconds() - start;

@@ -1,125 +1,224 @@
 /* The threads of `tenset.load`. TVM's pool cannot grow, is dead after a fork, and then hangs the
- * child's exit. This one shares its interface with the kernels, and pins nothing. */
+ * child's exit. This one shares its interface with the kernels.
+ *
+ * A launch is cut into one range of pieces for each thread; the caller is thread 0. Each does its own
+ * from the front, and then takes from the back of a few others'. A launch ends when its pieces are
+ * done, whoever did them, so a thread that has no core is waited for only while it holds one.
+ *
+ * The caller writes one cache line, the notice, however many threads there are. A range counts what
+ * was taken in the launch whose number it bears, so an older number means that it is whole. A
+ * worker that comes late finds the ranges of its notice empty, or bearing a later number. */
 #include "driver.h"
 
 #include <linux/futex.h>
 #include <pthread.h>
-#include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
-#include <stdlib.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-enum { IDLE, ASLEEP, OFFERED, WORKING, DISMISSED };
-enum { SPINS_BEFORE_YIELD = 64 };
+enum {
+  LINE_BYTES = 128, /* some CPUs fetch lines in pairs */
+  SPINS_BEFORE_YIELD = 64,
+  GROUP_THREADS = 8, /* that count their finished pieces on one line */
+  WAKES = 4,         /* thread t wakes 4t + 1 to 4t + 4 */
+};
 static const double AWAKE_SECONDS = 0.005; /* bridges serial kernels, and back-to-back runs */
 
-typedef struct Worker {
-  _Alignas(128) atomic_int state; /* a worker shares no cache line with another */
-  int task, status;
-  LoopGroup group;
-  LoopBody body;
-  void *closure;
-  struct Worker *next;
+/* A notice and a range are one word each: the launch's number, and these 16 bits below it. */
+enum { NEXT_LAUNCH = 1 << 16 };
+enum { ONE_THREAD = MOST_PIECES };      /* a notice has threads - 1, and pieces - 1 */
+enum { FROM_FRONT = 256, FROM_BACK = 1 }; /* a range counts the pieces taken from each end */
+_Static_assert(MOST_THREADS * ONE_THREAD <= NEXT_LAUNCH && MOST_PIECES < FROM_FRONT, "16 bits");
+
+typedef struct {
+  _Alignas(LINE_BYTES) _Atomic uint64_t range;
+  atomic_int group_done; /* pieces; only the first of each group has it */
+  _Alignas(LINE_BYTES) atomic_int is_asleep; /* read at each launch, and seldom written */
+  struct Crew *crew;
   pthread_t thread;
-} Worker;
+} Member;
 
-static int advance(Worker *worker, int from, int to) {
-  return atomic_compare_exchange_strong(&worker->state, &from, to);
+typedef struct Crew {
+  _Alignas(LINE_BYTES) _Atomic uint64_t notice;
+  atomic_int is_dismissed;
+  LoopBody body; /* only one who holds a piece may read these two */
+  void *closure;
+  _Alignas(LINE_BYTES) atomic_uint done; /* only grows: the first group's pieces, and other groups */
+  atomic_int status;
+  _Alignas(LINE_BYTES) unsigned due; /* the caller's own from here */
+  int workers;
+  Member members[MOST_THREADS]; /* only those in use take memory */
+} Crew;
+
+static uint64_t number_of(uint64_t word) { return word - word % NEXT_LAUNCH; }
+
+static Cut cut_of(uint64_t notice) {
+  return (Cut){notice % NEXT_LAUNCH / ONE_THREAD + 1, notice % ONE_THREAD + 1};
 }
 
-static void announce(Worker *worker, int state) {
-  if (atomic_exchange(&worker->state, state) == ASLEEP)
-    syscall(SYS_futex, &worker->state, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
+static int group_size(Cut cut, int first) {
+  return cut.threads - first < GROUP_THREADS ? cut.threads - first : GROUP_THREADS;
 }
 
-/* Returns soon in any case, having let other threads on this core run if the state is the same. */
-static int spin_while(Worker *worker, int state) {
-  for (int spin = 0; spin < SPINS_BEFORE_YIELD; spin++) {
-    int now = atomic_load(&worker->state);
-    if (now != state) return now;
+/* Waiting */
+
+/* One turn of a busy wait. Now and then it lets other threads on this core run, and says so. */
+static int spin(int *turns) {
+  if (++*turns % SPINS_BEFORE_YIELD == 0) return sched_yield(), 1;
 #if defined(__x86_64__)
-    __builtin_ia32_pause();
+  __builtin_ia32_pause();
 #else
-    __asm__ volatile("yield");
+  __asm__ volatile("yield");
 #endif
-  }
-  sched_yield();
-  return atomic_load(&worker->state);
+  return 0;
 }
 
-/* Whoever moves the state on from OFFERED does the task: the worker, or the caller in its place. */
-static void take_task(Worker *worker) {
-  if (!advance(worker, OFFERED, WORKING)) return;
-  worker->status = worker->body(worker->task, &worker->group, worker->closure);
-  atomic_store(&worker->state, IDLE);
+static void wake(Member *member) {
+  if (member->is_asleep && atomic_exchange(&member->is_asleep, 0))
+    syscall(SYS_futex, &member->is_asleep, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
 }
+
+/* Pieces */
+
+/* Returns the piece's place in the range, or -1 if none is left. */
+static int take(Crew *crew, uint64_t notice, int owner, int end) {
+  Cut cut = cut_of(notice);
+  _Atomic uint64_t *range = &crew->members[owner].range;
+  uint64_t seen = *range, taken;
+  do {
+    int64_t age = number_of(notice) - number_of(seen);
+    taken = age ? 0 : seen % NEXT_LAUNCH;
+    if (age < 0 || taken / FROM_FRONT + taken % FROM_FRONT == cut.pieces) return -1;
+  } while (!atomic_compare_exchange_weak(range, &seen, number_of(notice) + taken + end));
+  /* Whoever opens a range wakes those below its owner, so one without a core delays no wake. */
+  for (int next = owner * WAKES + 1; !taken && next <= (owner + 1) * WAKES; next++)
+    if (next < cut.threads) wake(&crew->members[next]);
+  return end == FROM_FRONT ? taken / FROM_FRONT : cut.pieces - 1 - taken % FROM_FRONT;
+}
+
+/* Does what it can take of a range. Returns what that adds to the crew's `done`. */
+static unsigned drain(Crew *crew, uint64_t notice, int owner, int end) {
+  Cut cut = cut_of(notice);
+  LoopGroup group = {NULL, cut.threads * cut.pieces};
+  int count = 0, first = owner - owner % GROUP_THREADS;
+  for (int piece; count < cut.pieces && (piece = take(crew, notice, owner, end)) >= 0; count++) {
+    int status = crew->body(owner * cut.pieces + piece, &group, crew->closure);
+    if (status) crew->status |= status;
+  }
+  if (!count || !first) return count;
+  atomic_int *group_done = &crew->members[first].group_done;
+  if ((*group_done += count) < group_size(cut, first) * cut.pieces) return 0;
+  atomic_store_explicit(group_done, 0, memory_order_relaxed);
+  return 1;
+}
+
+/* A worker looks 1, 2, 4 ... ranges further on, so a slow thread has several helpers, near and far. */
+static void help(Crew *crew, uint64_t notice, int thread) {
+  int threads = cut_of(notice).threads;
+  for (int step = 0; step < threads && crew->notice == notice; step += step ? step : 1) {
+    unsigned done = drain(crew, notice, (thread + step) % threads, step ? FROM_BACK : FROM_FRONT);
+    if (done) crew->done += done;
+  }
+}
+
+/* Workers */
 
 static void *work(void *argument) {
-  Worker *worker = argument;
-  for (double last_seconds = tenset_clock_seconds();;) {
-    int state = spin_while(worker, IDLE);
-    if (state == DISMISSED) return NULL;
-    if (state == OFFERED) {
-      take_task(worker);
-    } else if (tenset_clock_seconds() - last_seconds < AWAKE_SECONDS) {
-      if (state == WORKING) spin_while(worker, WORKING);
-      continue;
-    } else if (advance(worker, IDLE, ASLEEP)) {
-      while (atomic_load(&worker->state) == ASLEEP)
-        syscall(SYS_futex, &worker->state, FUTEX_WAIT_PRIVATE, ASLEEP, NULL, NULL, 0);
+  Member *self = argument;
+  Crew *crew = self->crew;
+  int thread = self - crew->members, turns = 0;
+  uint64_t last = 0;
+  for (double idle_since = 0; !crew->is_dismissed;) {
+    uint64_t notice = crew->notice;
+    if (notice != last && thread < cut_of(notice).threads) {
+      if (self->is_asleep) self->is_asleep = 0;
+      help(crew, last = notice, thread);
+      idle_since = turns = 0;
+    } else if (self->is_asleep) { /* it said so before that look, so no notice is missed */
+      syscall(SYS_futex, &self->is_asleep, FUTEX_WAIT_PRIVATE, 1, NULL, NULL, 0);
+      idle_since = turns = 0;
+    } else if (spin(&turns)) {
+      double now = tenset_clock_seconds();
+      if (!idle_since) idle_since = now;
+      if (now - idle_since > AWAKE_SECONDS) self->is_asleep = 1;
     }
-    last_seconds = tenset_clock_seconds();
   }
-}
-
-static Worker *hire(void) {
-  Worker *worker = aligned_alloc(_Alignof(Worker), sizeof(Worker));
-  if (!worker) return NULL;
-  *worker = (Worker){.state = IDLE};
-  pthread_attr_t attributes;
-  pthread_attr_init(&attributes);
-  pthread_attr_setstacksize(&attributes, STACK_BYTES);
-  sigset_t all, before; /* the program's signals are for its own threads */
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  int failed = pthread_create(&worker->thread, &attributes, work, worker);
-  pthread_sigmask(SIG_SETMASK, &before, NULL);
-  pthread_attr_destroy(&attributes);
-  if (!failed) return worker;
-  free(worker);
   return NULL;
 }
 
-int tenset_team_launch(Team *team, int threads, LoopBody body, void *closure) {
-  LoopGroup group = {NULL, 1}; /* stays short of `threads` if the system gives no more */
-  for (Worker **link = &team->first; group.task_count < threads; link = &(*link)->next) {
-    if (!*link && !(*link = hire())) break;
-    group.task_count++;
+/* Every n-th CPU, for n places. So with as many threads as CPUs, each has one of its own. */
+cpu_set_t tenset_place(const Team *team, int thread) {
+  cpu_set_t own;
+  CPU_ZERO(&own);
+  for (int cpu = 0, seen = 0, count = CPU_COUNT(&team->cpus); seen < count; cpu++)
+    if (CPU_ISSET(cpu, &team->cpus) && seen++ % team->places == thread % team->places)
+      CPU_SET(cpu, &own);
+  return own;
+}
+
+static int hire(Team *team) {
+  int thread = team->crew->workers + 1;
+  Member *member = &team->crew->members[thread];
+  member->crew = team->crew;
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, STACK_BYTES);
+  if (team->places) {
+    cpu_set_t own = tenset_place(team, thread);
+    pthread_attr_setaffinity_np(&attributes, sizeof own, &own);
   }
-  Worker *end = team->first;
-  for (int task = 1; task < group.task_count; task++, end = end->next) {
-    end->task = task;
-    end->group = group;
-    end->body = body;
-    end->closure = closure;
-    announce(end, OFFERED);
+  sigset_t all, before; /* the program's signals are for its own threads */
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  int failed = pthread_create(&member->thread, &attributes, work, member);
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  pthread_attr_destroy(&attributes);
+  team->crew->workers += !failed;
+  return !failed;
+}
+
+/* Returns how many threads there are: fewer, if the system gives no more. */
+static int grow(Team *team, int threads) {
+  if (!team->crew) {
+    Crew *crew =
+        mmap(NULL, sizeof(Crew), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (crew == MAP_FAILED) return 1;
+    team->crew = crew;
   }
-  int status = body(0, &group, closure);
-  /* Do not wait for a worker that has no core, as when two processes share the machine. */
-  for (Worker *worker = team->first; worker != end; worker = worker->next) take_task(worker);
-  for (Worker *worker = team->first; worker != end; worker = worker->next) {
-    while (spin_while(worker, WORKING) == WORKING) continue;
-    status |= worker->status;
-  }
-  return status;
+  while (team->crew->workers + 1 < threads)
+    if (!hire(team)) return team->crew->workers + 1;
+  return threads;
+}
+
+/* The caller */
+
+int tenset_team_launch(Team *team, Cut cut, LoopBody body, void *closure) {
+  if (cut.threads > 1) cut.threads = grow(team, cut.threads);
+  if (cut.threads == 1) return body(0, &(LoopGroup){NULL, 1}, closure);
+  Crew *crew = team->crew;
+  uint64_t notice =
+      number_of(crew->notice) + NEXT_LAUNCH + (cut.threads - 1) * ONE_THREAD + cut.pieces - 1;
+  crew->body = body;
+  crew->closure = closure;
+  crew->notice = notice;
+  crew->due += group_size(cut, 0) * cut.pieces + (cut.threads - 1) / GROUP_THREADS;
+  crew->due -= drain(crew, notice, 0, FROM_FRONT);
+  /* It looks at all ranges, since no worker need have a core; but only while it would be idle. */
+  for (int owner = 1; owner < cut.threads && crew->done != crew->due; owner++)
+    crew->due -= drain(crew, notice, owner, FROM_BACK);
+  for (int turns = 0; crew->done != crew->due;) spin(&turns);
+  return crew->status ? atomic_exchange(&crew->status, 0) : 0;
 }
 
 void tenset_team_dismiss(Team *team) {
-  for (Worker *worker; (worker = team->first); free(worker)) {
-    team->first = worker->next;
-    announce(worker, DISMISSED);
-    pthread_join(worker->thread, NULL);
-  }
+  Crew *crew = team->crew;
+  if (!crew) return;
+  crew->is_dismissed = 1;
+  for (int thread = 1; thread <= crew->workers; thread++) wake(&crew->members[thread]);
+  for (int thread = 1; thread <= crew->workers; thread++)
+    pthread_join(crew->members[thread].thread, NULL);
+  munmap(crew, sizeof(Crew));
+  team->crew = NULL;
 }

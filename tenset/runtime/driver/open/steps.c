@@ -153,6 +153,7 @@ static const char *call_kernel(Machine *machine, const Call *call) {
   static _Alignas(64) char no_scratch[64];
   arguments[count] = scratch ? scratch->data : no_scratch;
   arguments[count + 1] = parameters;
+  machine->run->call = call->number;
   machine->run->is_serial = !slots[call->is_parallel];
   double start = start_clock(machine);
   if (tenset_script.invoke(version[0], count + 2, arguments)) return tenset_no_memory;
