@@ -28,7 +28,9 @@ def launch(jobs: Any, job_stores: Stores, share: Callable[[Any, Any], list[Any]]
     two_turns = tirx.IfThenElse(
         task < 0,
         tirx.BufferStore(found, counter, [integer(0)]),
-        sequence([tirx.BufferStore(found, counter, [integer(1)]), tirx.Evaluate(tirx.break_loop())]),
+        sequence(
+            [tirx.BufferStore(found, counter, [integer(1)]), tirx.Evaluate(tirx.break_loop())]
+        ),
     )
     strided = tirx.For(counter, integer(0), integer(_ENDLESS), tirx.ForKind.PARALLEL, two_turns)
     first, end = tirx.Var("first", "int64"), tirx.Var("end", "int64")

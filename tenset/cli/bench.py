@@ -1,6 +1,7 @@
 """`tenset bench`: time an exported library, alone or in turns with ONNX Runtime."""
 
 import argparse
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tenset.cli import simulating
 from tenset.cli.flags import add_file, add_list, add_number, add_rpc, add_seed, add_threads
 from tenset.cli.printing import note
 from tenset.cli.values import named_shape
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from tenset.runtime.manifest import Manifest
 
 _SECONDS = 1.0, 10.0  # the least and the most to time each for
+_SECONDS_BESIDE_SIMULATION = 0.5, 0.5
 _NO_LIMIT = 1 << 30
 
 
@@ -30,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("library", type=Path, help="a file that 'tenset tune --output' wrote")
     add_threads(parser)
+    add("--cpus", type=_cpu_list, metavar="LIST", help="run on these alone, such as 0-17 or 0,2,4")
     add(
         "--against",
         metavar="NETWORK",
@@ -40,11 +44,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_list(parser, "--input-shape", "NAME=SHAPE", help, type=partial(named_shape, least=0))
     add_number(parser, "--batch-size", "likewise")
     add("--profile", action="store_true", help="show the time of each kernel")
+    help = "also time each of N threads' shares alone, and show the critical path by kernel"
+    add_number(parser, "--simulate-cores", help)
+    help = "for its efficiency: the same network, tuned with --threads 1"
+    add_file(parser, "--baseline", help, "LIBRARY")
     add_seed(parser, "of random inputs")
     add_rpc(parser)
 
 
+def _cpu_list(text: str) -> list[int]:
+    ranges = [re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", part.strip()) for part in text.split(",")]
+    parts = [range(int(each[1]), int(each[2] or each[1]) + 1) if each else () for each in ranges]
+    if not all(parts):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of CPUs such as 0-17 or 0,2,4")
+    return [cpu for part in parts for cpu in part]
+
+
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    from tenset.measure.threads import confined
+    from tenset.runtime.cpus import checked_cpus
+
+    simulating.check_flags(arguments)
+    if arguments.cpus and (arguments.rpc_tracker or arguments.rpc_key):
+        raise TensetError("--cpus names this machine's; start the RPC server under taskset instead")
+    with confined(cpus := arguments.cpus and checked_cpus(arguments.cpus)):
+        return _bench(arguments, cpus)
+
+
+def _bench(arguments: argparse.Namespace, cpus: Sequence[int] | None) -> dict[str, Any]:
     from tenset.measure.device import DeviceOptions
     from tenset.measure.devices import open_device
     from tenset.measure.network import NetworkJob, Runner
@@ -67,8 +94,13 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
                 advice = "; these inputs were made up, so give real ones with --example-input"
                 raise TensetError(f"{error}{advice * (not arguments.example_input)}") from None
 
-        job = NetworkJob(arguments.library, None, inputs, judge, check, _SECONDS, arguments.profile)
+        job = NetworkJob(
+            arguments.library, None, inputs, judge, check, _SECONDS, arguments.profile, cpus=cpus
+        )
+        if arguments.simulate_cores:
+            job = replace(job, seconds=_SECONDS_BESIDE_SIMULATION)
         timed = device.run_network(replace(job, before=try_inputs) if manifest.is_open else job)
+    path = simulating.simulated(arguments, inputs) if arguments.simulate_cores else None
     sizes = _report_sizes(manifest, inputs)
     print(f"{arguments.library}, on {timed.place}")
     print(f"{'':<14}{'median ms':>11}{'p90 ms':>11}{'p99 ms':>11}{'runs':>9}")
@@ -99,6 +131,10 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         }
     if arguments.profile:
         result["kernels"] = _report_profile(manifest.calls, timed.profiles)
+    if cpus:
+        result["cpus"] = list(cpus)
+    if path:
+        result["simulated"] = simulating.report(arguments, path)
     return result
 
 

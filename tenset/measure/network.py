@@ -38,6 +38,7 @@ class NetworkJob:
     seconds: tuple[float, float]  # the least and the most to time it for
     is_profiled: bool = False
     before: Callable[[Runner], None] = lambda _: None  # tries other inputs first
+    cpus: Sequence[int] | None = None  # of this machine, for the library's threads
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ import importlib.util
 import os
 import platform
 import threading
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from tenset.backend.linker import DRIVER, linked
@@ -72,6 +74,20 @@ def ensure_threads_configured() -> int:
     if not hasattr(_this_thread, "threads"):
         configure_threads(default_threads())
     return _this_thread.threads
+
+
+@contextmanager
+def confined(cpus: Collection[int] | None) -> Iterator[None]:
+    """Keeps this thread to these CPUs, and so those that it starts, such as ONNX Runtime's."""
+    if not cpus:
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cpus)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
 
 
 @functools.cache

@@ -36,6 +36,9 @@ class Random:
     def runs(self) -> int:
         return self._words[1]
 
+    def rewind(self) -> None:
+        self._words[1] = 0
+
     def draw_seed(self) -> None:
         self._words[0] = int.from_bytes(os.urandom(8))
 

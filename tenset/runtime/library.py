@@ -6,15 +6,16 @@ import numbers
 import os
 import platform
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from .arguments import Signature
-from .cores import default_threads, runnable_threads
+from .cores import default_threads, runnable_threads, usable_cores
+from .cpus import Placement, checked_cpus, newer_function
 from .elf import read_elf, read_section
 from .errors import TensetError
 from .fixed_calls import FixedCalls
@@ -27,6 +28,8 @@ from .state import State
 
 MOST_THREADS = 1024
 _load_numbers = itertools.count()
+
+Cpus = tuple[int, ...] | None
 
 
 class _Code:
@@ -59,35 +62,49 @@ class Library:
     """
 
     def __init__(
-        self, path: Path, manifest: Manifest, code: _Code, threads: int, random: Random
+        self,
+        path: Path,
+        manifest: Manifest,
+        code: _Code,
+        threads: int,
+        random: Random,
+        cpus: Cpus = None,
     ) -> None:
         self._path, self._code, self._manifest, self._random = path, code, manifest, random
         self.inputs = manifest.inputs
         self.outputs = manifest.outputs
         self.ranges = manifest.ranges
         self.threads = threads
-        self._most_threads = runnable_threads(MOST_THREADS)
+        self._cpus, self._placed = cpus, Placement(code.functions, path, cpus)
+        self._most_threads = runnable_threads(len(cpus) if cpus else MOST_THREADS)
         self._calls: FixedCalls | OpenCalls = (
             OpenCalls(code.functions, path, manifest, random)
             if manifest.is_open
             else FixedCalls(code.functions, path, manifest)
         )
+        self._run = self._placed(self._calls.run)
         self._bind = Signature(manifest.inputs, manifest.input_values).bind
+
+    @property
+    def cpus(self) -> Cpus:
+        """Those that `load` was given, or None."""
+        return self._cpus
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         values, out = self._bind(inputs, named)
-        outputs = self._calls.run(values, out, self._threads())
+        outputs = self._run(values, out, self._threads())
         return outputs[0] if len(outputs) == 1 else outputs
 
     def output_shapes(self, /, *inputs: Any, **named: Any) -> list[tuple[int, ...]]:
         """The shape of each output for these inputs. Where that depends on their values, it runs
         the network, and the next call draws the same random numbers."""
-        return self._calls.output_shapes(self._bind(inputs, named)[0], self._threads())
+        values = self._bind(inputs, named)[0]
+        return self._placed(self._calls.output_shapes)(values, self._threads())
 
     def profile(self, /, *inputs: Any, **named: Any) -> list[tuple[str, float]]:
         """The task and the seconds of each kernel call, in one run. A loop's turns add up."""
         seconds = np.zeros(len(self._manifest.calls))
-        self._calls.run(*self._bind(inputs, named), self._threads(), seconds.ctypes.data)
+        self._run(*self._bind(inputs, named), self._threads(), seconds.ctypes.data)
         return list(zip(self._manifest.calls, seconds.tolist(), strict=True))
 
     def state(
@@ -110,6 +127,18 @@ class Library:
         calls = OpenCalls(self._code.functions, self._path, self._manifest, Random(seed))
         return calls.trace(self._bind(inputs, {})[0], self._threads(), observe)
 
+    def _call_seconds(self, inputs: Sequence[Any], threads: int, simulation: int = 0) -> np.ndarray:
+        """In a first run. With the address of a `Simulation`, this thread does every share."""
+        seconds, functions = np.zeros(len(self._manifest.calls)), self._code.functions
+        self._random.rewind()
+        with ExitStack() as stack:
+            if simulation:
+                simulate = newer_function(functions, "tenset_simulate", self._path, "be simulated")
+                stack.callback(simulate, None)
+                simulate(simulation)
+            self._run(*self._bind(inputs, {}), threads, seconds.ctypes.data)
+        return seconds
+
     def __repr__(self) -> str:
         return f"<tenset library: {describe(self.inputs)} -> {describe(self.outputs)}>"
 
@@ -127,39 +156,48 @@ class Library:
         if (content := self._code.content()) is None:
             raise TensetError(f"{self._path}: was rewritten since it was loaded; load it again")
         random = self._random.given_seed, self._random.runs
-        return _from_content, (str(self._path), content, self.threads, *random)
+        return _from_content, (str(self._path), content, self.threads, *random, self._cpus)
 
 
 def load(
-    path: str | os.PathLike[str], threads: int | None = None, seed: int | None = None
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    seed: int | None = None,
+    cpus: Iterable[int] | None = None,
 ) -> Library:
     """The network in a file that `tenset tune --output` wrote.
 
     `threads` defaults to the least of physical cores, affinity and cgroup quota. `seed` is for
-    random operators that have none of their own, and by default comes from the system.
+    random operators that have none of their own, and by default comes from the system. With
+    `cpus`, calls run on those CPUs alone, which then stand for the affinity.
     """
-    path = path_named(path)
+    path, cpus = path_named(path), None if cpus is None else checked_cpus(cpus)
     if threads is None:
-        threads = min(default_threads(), MOST_THREADS)
+        threads = min(usable_cores(set(cpus)) if cpus else default_threads(), MOST_THREADS)
     if not isinstance(threads, numbers.Integral) or not 1 <= threads <= MOST_THREADS:
         raise TensetError(f"cannot run on {threads!r} threads; ask for 1 to {MOST_THREADS}")
     if not isinstance(seed, numbers.Integral | None):
         raise TensetError(f"{seed!r} is not a seed; pass a whole number, or None")
-    return _load(path, path, int(threads), Random(seed))
+    return _load(path, path, int(threads), Random(seed), cpus)
 
 
 def _from_content(
-    name: str, content: bytes, threads: int, seed: int | None = None, runs: int = 0
+    name: str,
+    content: bytes,
+    threads: int,
+    seed: int | None = None,
+    runs: int = 0,
+    cpus: Cpus = None,
 ) -> Library:
     """Pickles name this function."""
     with os.fdopen(os.memfd_create("tenset"), "wb") as file:
         file.write(content)
         file.flush()
         source = Path(f"/proc/self/fd/{file.fileno()}")
-        return _load(Path(name), source, threads, Random(seed, runs))
+        return _load(Path(name), source, threads, Random(seed, runs), cpus and checked_cpus(cpus))
 
 
-def _load(path: Path, source: Path, threads: int, random: Random) -> Library:
+def _load(path: Path, source: Path, threads: int, random: Random, cpus: Cpus) -> Library:
     """`path` is for messages."""
     with _opened(path, source) as file:
         manifest, architecture = _read_manifest(file)
@@ -172,7 +210,7 @@ def _load(path: Path, source: Path, threads: int, random: Random) -> Library:
     code.functions.tenset_check_cpu.restype = ctypes.c_char_p
     if problem := code.functions.tenset_check_cpu():
         raise TensetError(f"{path}: {problem.decode()}")
-    return Library(path, manifest, code, threads, random)
+    return Library(path, manifest, code, threads, random, cpus)
 
 
 def manifest_of(path: Path) -> Manifest:

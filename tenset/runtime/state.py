@@ -41,6 +41,7 @@ class State:
                 library._code.functions, library._path, manifest, library._random, numbers
             )
         )
+        self._run = library._placed(self._held.run)
         self._initial = self._checked(initial)
         self._unset: list[str] = []  # whose shapes wait for the first step's inputs
         self.reset()
@@ -52,7 +53,7 @@ class State:
                 values = [*map(conform, self.inputs, values)]
                 for name, zeros in self._zeros(self._unset, values).items():
                     self._held.put(self._tied[name], zeros)
-            outputs = self._held.run(values, out, self._library._threads())
+            outputs = self._run(values, out, self._library._threads())
             self._unset = []
         return outputs[0] if len(outputs) == 1 else outputs
 

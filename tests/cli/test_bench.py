@@ -1,4 +1,5 @@
 import json
+import os
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,6 +16,7 @@ from tests.runtime import toy
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bench")
     export(toy.executable(), folder / "model.so")
+    export(toy.executable(counts_tasks=True), folder / "counting.so")
     onnx.save(toy.onnx_model(), folder / "model.onnx")
     onnx.save(toy.onnx_model(seed=1), folder / "retrained.onnx")
     onnx.save(onnx.compose.add_prefix(toy.onnx_model(), "other_"), folder / "renamed.onnx")
@@ -52,6 +54,11 @@ def test_compares_and_profiles(call_tenset, folder):
         ("model.so --against resnet_5", "did you mean resnet_50"),
         ("model.so --against renamed.onnx", "its inputs are"),
         ("model.so --example-input far.npz", toy.OUT_OF_RANGE),
+        ("model.so --cpus 9999", "this machine has no CPU 9999"),
+        ("model.so --cpus 0 --rpc-key board", "--cpus names this machine's"),
+        ("model.so --baseline model.so", "add --simulate-cores"),
+        ("model.so --simulate-cores 2000", "ask for 1 to 1024"),
+        ("model.so --simulate-cores 4 --baseline counting.so", "cannot be the baseline"),
     ],
 )
 def test_fails_in_one_line(call_tenset, folder, arguments, message):
@@ -72,3 +79,36 @@ def test_a_built_in_network_takes_the_librarys_shape(name, input_shape, output_s
     graph = bench._find_model(name, library).graph
     for value, shape in ((graph.input[0], input_shape), (graph.output[0], output_shape)):
         assert tuple(size.dim_value for size in value.type.tensor_type.shape.dim) == shape
+
+
+def test_simulates_more_cores_than_there_are(call_tenset, folder):
+    result = call_tenset("bench", "model.so", "--simulate-cores", 18, "--json", cwd=folder)
+    found = json.loads(result.stdout)["simulated"]
+    kernels = {each["name"]: each for each in found["kernels"]}
+    assert {name: each["threads"] for name, each in kernels.items()} == {
+        "check ids": 1,
+        "embed": 18,
+        "exp": 1,
+    }
+    assert kernels["exp"]["balance"] == pytest.approx(1 / 18)
+    assert kernels["embed"]["critical_path_ms"] < kernels["embed"]["total_ms"]
+    path_ms = sum(each["critical_path_ms"] for each in kernels.values())
+    assert found["critical_path_ms"] == pytest.approx(path_ms + found["between_kernels_ms"])
+    assert found["efficiency"] == pytest.approx(
+        found["one_thread_ms"] / (18 * found["critical_path_ms"])
+    )
+    assert "leaves out memory and barriers" in result.stderr and "--baseline" in result.stderr
+
+
+def test_runs_on_the_named_cpus_and_leaves_the_affinity(call_tenset, folder):
+    before = os.sched_getaffinity(0)
+    flags = "--cpus", f"{max(before)}-{max(before)}", "--against", "model.onnx", "--json"
+    report = json.loads(call_tenset("bench", "model.so", *flags, cwd=folder).stdout)
+    assert (report["threads"], report["cpus"]) == (1, [max(before)])
+    assert os.sched_getaffinity(0) == before
+
+
+@pytest.mark.parametrize("text", ["", "3-1", "0,,1", "all", "0-99999999999"])
+def test_a_list_of_cpus_must_be_one(call_tenset, folder, text):
+    result = call_tenset("bench", "model.so", "--cpus", text, cwd=folder)
+    assert result.returncode == 2 and "is not a list of CPUs" in result.stderr

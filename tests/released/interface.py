@@ -109,7 +109,7 @@ def json_keys(call_tenset, folder):
     lines = [
         "tune --network row.onnx --n-trials 1 --output row.so",
         "tune --network dense.onnx --quantize int8 --n-trials 0",
-        "bench row.so --against row.onnx --profile",
+        "bench row.so --against row.onnx --profile --simulate-cores 4",
         "report mixed.json",
         "make-dataset --logs mixed.json --min-sample-size 1",
         "train --models random",

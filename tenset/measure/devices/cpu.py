@@ -13,6 +13,7 @@ from tenset.measure.threads import configure_threads
 from tenset.measure.timing import PROFILED_RUNS, NoiseWatch, seconds_to_spend, time_in_turns
 from tenset.program.target import Target
 from tenset.runtime.cores import default_threads, runnable_threads
+from tenset.runtime.cpus import listed
 from tenset.runtime.library import Library, load
 from tenset.system.imports import import_quickly
 from tenset.system.worker import Worker
@@ -65,6 +66,8 @@ class Cpu(Device):
             samples[0] += time_in_turns([ours := self._loaded(job)], seconds / 2)[0]
         noise, running = watch.complaint(samples), runnable_threads(self.threads)
         place = f"{self.threads} threads" + f", {running} at a time" * (running < self.threads)
+        if job.cpus:
+            place += f", on CPU{'s' * (len(job.cpus) > 1)} {listed(job.cpus)}"
         profiles = []
         if job.is_profiled and isinstance(library := ours.func, Library):
             profiles = [[s for _, s in library.profile(*job.inputs)] for _ in range(PROFILED_RUNS)]
@@ -84,7 +87,7 @@ class Cpu(Device):
 
     def _loaded(self, job: NetworkJob) -> partial:
         if job.library:
-            return partial(load(job.library, self.threads), *job.inputs)
+            return partial(load(job.library, self.threads, cpus=job.cpus), *job.inputs)
         assert job.executable
         configure_threads(self.threads)
         return partial(run_in_process(job.executable), job.inputs)

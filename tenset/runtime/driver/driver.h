@@ -97,13 +97,14 @@ int tenset_announce(int64_t jobs, double stores);
 Cut tenset_cut(int threads); /* of the launch that the calling thread announced last */
 
 /* A simulation does each thread's share alone, on the calling thread, and times it.
- * runtime/shares.py has the same fields. */
+ * measure/shares.py has the same fields. */
 typedef struct {
   int32_t call, thread;
   double seconds;
 } Share;
 typedef struct {
   int64_t room, count; /* it counts on when the room is full */
+  double seconds;      /* of a network's whole run */
   Share shares[];
 } Simulation;
 int tenset_time_shares(Simulation *simulation, int call, int threads, LoopBody body, void *closure);
@@ -126,7 +127,11 @@ const char *tenset_serve(const Request *request); /* trusts the ports' memory */
 const char *tenset_run(void **ports, int threads, double *seconds);
 /* The ports' addresses and then their sizes follow the options: ctypes pays for each argument. */
 const char *tenset_call(Options *options);
-void tenset_simulate(Simulation *simulation); /* in the calling thread's runs, until it is NULL */
+/* These hold for the calling thread's later runs, until it passes NULL, or no CPUs. */
+void tenset_simulate(Simulation *simulation);
+const char *tenset_use_cpus(const int *cpus, int count); /* refuses those that it may not use */
+void tenset_set_cpus(const cpu_set_t *cpus);             /* trusts them */
+int tenset_named_cpus(void);                             /* how many there are */
 
 /* machine.c */
 double tenset_clock_seconds(void);

@@ -9,6 +9,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <ucontext.h>
+#include <unistd.h>
 
 enum { GUARD_BYTES = 2 << 20 };
 
@@ -76,7 +77,37 @@ static void copy_and_check_weights(void) {
   weights_copy = copy;
 }
 
-/* Sessions: all that one run needs to itself. The list only grows, so it needs no lock. */
+/* The CPUs that the calling thread has named, if any */
+
+static _Thread_local cpu_set_t named_cpus;
+static _Thread_local int named_count;
+
+int tenset_named_cpus(void) { return named_count; }
+
+void tenset_set_cpus(const cpu_set_t *cpus) {
+  named_cpus = cpus ? *cpus : (cpu_set_t){0};
+  named_count = CPU_COUNT(&named_cpus);
+}
+
+const char *tenset_use_cpus(const int *cpus, int count) {
+  static _Thread_local char problem[128];
+  cpu_set_t allowed = {0}, named = {0};
+  sched_getaffinity(0, sizeof allowed, &allowed);
+  for (int i = 0; i < count; i++) {
+    if (cpus[i] < 0 || !CPU_ISSET(cpus[i], &allowed)) {
+      int exists = cpus[i] >= 0 && cpus[i] < sysconf(_SC_NPROCESSORS_CONF);
+      snprintf(problem, sizeof problem, "%s CPU %d; choose among those of this thread's affinity",
+               exists ? "this thread is not allowed to run on" : "this machine has no", cpus[i]);
+      return problem;
+    }
+    CPU_SET(cpus[i], &named);
+  }
+  tenset_set_cpus(&named);
+  return NULL;
+}
+
+/* Sessions: all that one run needs to itself. The list only grows, so it needs no lock. Each serves
+ * one set of CPUs, so that its threads and its arena stay there. */
 
 typedef struct Session {
   atomic_flag is_taken;
@@ -91,7 +122,8 @@ static atomic_int is_unloading;
 
 static Session *take_session(void) {
   for (Session *session = sessions; session; session = session->next)
-    if (!atomic_flag_test_and_set(&session->is_taken)) return session;
+    if (CPU_EQUAL(&session->team.cpus, &named_cpus) && !atomic_flag_test_and_set(&session->is_taken))
+      return session;
   Session *session = calloc(1, sizeof(Session));
   char *arena = tenset_map_huge(tenset_network.arena_bytes);
   char *stack = mmap(NULL, GUARD_BYTES + STACK_BYTES, PROT_READ | PROT_WRITE,
@@ -103,7 +135,7 @@ static Session *take_session(void) {
     return NULL;
   }
   mprotect(stack, GUARD_BYTES, PROT_NONE);
-  *session = (Session){.arena = arena, .stack = stack, .next = sessions};
+  *session = (Session){.arena = arena, .stack = stack, .team.cpus = named_cpus, .next = sessions};
   atomic_flag_test_and_set(&session->is_taken);
   while (!atomic_compare_exchange_weak(&sessions, &session->next, session)) continue;
   return session;
@@ -160,12 +192,7 @@ Launcher __TVMBackendParallelLaunch = launch;
 void *__TVMBackendAllocWorkspace = tenset_allocate;
 void *__TVMBackendFreeWorkspace = tenset_free;
 
-static void make_calls(void) {
-  Run *run = this_run;
-  if (tenset_network.run_open) {
-    run->problem = tenset_network.run_open(run);
-    return;
-  }
+static void make_fixed_calls(Run *run) {
   double *seconds = run->request->options.seconds;
   for (int number = 0; number < tenset_network.call_count && !run->problem; number++) {
     double start = seconds ? tenset_clock_seconds() : 0;
@@ -174,6 +201,14 @@ static void make_calls(void) {
         tenset_network.call(number, run->request->data, run->weights, run->session->arena);
     if (seconds) seconds[number] = tenset_clock_seconds() - start;
   }
+}
+
+static void make_calls(void) {
+  Run *run = this_run;
+  double start = this_simulation ? tenset_clock_seconds() : 0;
+  if (tenset_network.run_open) run->problem = tenset_network.run_open(run);
+  else make_fixed_calls(run);
+  if (this_simulation) this_simulation->seconds = tenset_clock_seconds() - start;
 }
 
 /* On the session's stack, because the caller's may be too small for a kernel. */
@@ -186,8 +221,32 @@ static void make_calls_on_own_stack(Run *run) {
   swapcontext(&caller, &callee);
 }
 
-const char *tenset_serve(const Request *request) {
+static void run_with_weights(Run *run) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, copy_and_check_weights);
+  run->weights = weights_copy ? weights_copy : tenset_network.weights;
+  if (are_weights_damaged) run->problem = tenset_damaged_weights;
+  else if (run->request->options.observe) make_calls(); /* Python must stay on its own stack */
+  else make_calls_on_own_stack(run);
+}
+
+/* The caller does a share too, so it moves there for the run, and before it touches any memory. */
+static void run_on_named_cpus(Run *run) {
+  Team *team = &run->session->team;
+  int64_t threads = run->request->options.threads;
+  int places = threads < 1 ? 1 : threads < named_count ? threads : named_count;
+  if (team->places != places) tenset_team_dismiss(team);
+  team->places = places;
+  cpu_set_t before, own = tenset_place(team, 0);
+  if (sched_getaffinity(0, sizeof before, &before) || sched_setaffinity(0, sizeof own, &own)) {
+    run->problem = "the system no longer lets this process run on the named CPUs; name others";
+    return;
+  }
+  run_with_weights(run);
+  sched_setaffinity(0, sizeof before, &before);
+}
+
+const char *tenset_serve(const Request *request) {
   if (tenset_check_cpu()) return cpu_problem;
   Session *session = take_session();
   if (!session) return "there is no memory for the network's activations; free some";
@@ -198,12 +257,10 @@ const char *tenset_serve(const Request *request) {
     run.problem = "the library is being unloaded";
   } else if (request->options.purpose == KNOWN_SHAPES) {
     make_calls();
+  } else if (named_count) {
+    run_on_named_cpus(&run);
   } else {
-    pthread_once(&once, copy_and_check_weights);
-    run.weights = weights_copy ? weights_copy : tenset_network.weights;
-    if (are_weights_damaged) run.problem = tenset_damaged_weights;
-    else if (request->options.observe) make_calls(); /* Python must stay on its own stack */
-    else make_calls_on_own_stack(&run);
+    run_with_weights(&run);
   }
   this_run = outer;
   atomic_flag_clear(&session->is_taken);

@@ -1,10 +1,9 @@
-/* The functions that TVM's module loader finds: main, profile, output_shapes and manifest. They
- * trust no argument. The library links against nothing of TVM's, and looks up what it needs. */
+/* The functions that TVM's module loader finds: main, profile, output_shapes, use_cpus and manifest.
+ * They trust no argument. The library links against nothing of TVM's, and looks up what it needs. */
 #include "driver.h"
 
 #include <dlfcn.h>
 #include <pthread.h>
-#include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -81,14 +80,17 @@ static void start_random(void) {
   pthread_atfork(NULL, NULL, draw_seed);
 }
 
-/* On TVM's pool, like any TVM library. Where only tvm-ffi is loaded, on our own threads. */
+/* On TVM's pool, like any TVM library. Where only tvm-ffi is loaded, or the caller has named CPUs,
+ * on our own threads. */
 static int serve(Purpose purpose, void **data, int64_t *sizes, double *seconds) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
-  static _Atomic(Launcher) pool;
+  static _Atomic(Launcher) tvms_pool;
   pthread_once(&once, start_random);
-  if (!pool) pool = (Launcher)dlsym(RTLD_DEFAULT, "TVMBackendParallelLaunch");
+  if (!tvms_pool) tvms_pool = (Launcher)dlsym(RTLD_DEFAULT, "TVMBackendParallelLaunch");
+  int threads = tenset_named_cpus();
+  Launcher pool = threads ? NULL : tvms_pool;
   cpu_set_t cpus;
-  int threads = pool || sched_getaffinity(0, sizeof cpus, &cpus) ? 1 : CPU_COUNT(&cpus);
+  if (!threads) threads = pool || sched_getaffinity(0, sizeof cpus, &cpus) ? 1 : CPU_COUNT(&cpus);
   const char *problem =
       tenset_serve(&(Request){{purpose, threads, seconds, &shared_random}, data, sizes, pool});
   Dl_info library;
@@ -156,6 +158,18 @@ int __tvm_ffi_output_shapes(void *handle, const TVMFFIAny *arguments, int32_t co
   if (network->run_open && serve(ALL_SHAPES, data, sizes, NULL)) return -1;
   if (length) memcpy(answer, sizes + network->size_count - length, length * sizeof *sizes);
   return 0;
+}
+
+/* use_cpus(*numbers) */
+int __tvm_ffi_use_cpus(void *handle, const TVMFFIAny *arguments, int32_t count, TVMFFIAny *result) {
+  int cpus[CPU_SETSIZE];
+  if (count > CPU_SETSIZE) return fail("ValueError", "name at most %d CPUs", CPU_SETSIZE);
+  for (int i = 0; i < count; i++)
+    if (arguments[i].type_index != kTVMFFIInt ||
+        (cpus[i] = arguments[i].v_int64) != arguments[i].v_int64)
+      return fail("TypeError", "argument %d is not the number of a CPU", i);
+  const char *problem = tenset_use_cpus(cpus, count);
+  return problem ? fail("ValueError", "%s", problem) : 0;
 }
 
 /* manifest() -> JSON text */
