@@ -76,7 +76,7 @@ import sys, tenset
 assert "numpy" not in sys.modules
 [getattr(tenset, name) for name in tenset.__all__]
 assert str(tenset.load_records(sys.argv[1])[0].program())
-assert not {"tvm", "tvm_ffi", "numba", "xgboost"} & set(sys.modules)
+assert not {"tvm", "tvm_ffi", "llvmlite", "xgboost"} & set(sys.modules)
 """
     log = ROOT / "tests" / "records" / "samples" / "made-up-v1.json"
     result = subprocess.run([sys.executable, "-c", script, log], capture_output=True, check=False)

@@ -92,7 +92,7 @@ def batches_of(log: Path, lines: Iterable[tuple[int, bytes]]) -> Iterator[Batch]
 
 
 def load_featurizer() -> None:
-    """Numba compiles, or reads its cache, at the first call. Workers should inherit the result."""
+    """The first call compiles it, or reads its cache. Workers should inherit the result."""
     source = placeholder("source", (2,))
     graph = ComputeGraph.of([source, compute("copy", (2,), source)], ["source", "copy"])
     featurize(graph, machine_of(Target("llvm"), 1), [[]])

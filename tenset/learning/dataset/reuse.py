@@ -8,7 +8,6 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -42,7 +41,7 @@ def _program_digest() -> bytes:
     """Of the source itself, so that nobody has to remember to raise a version."""
     root = Path(__file__).parents[2]
     sources = [path for name in _PACKAGES for path in sorted((root / name).rglob("*.py"))]
-    return _digest(*map(_file_digest, sources), version("numba"), np.__version__)
+    return _digest(*map(_file_digest, sources), np.__version__)
 
 
 class Fingerprints:

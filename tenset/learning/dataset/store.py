@@ -70,7 +70,7 @@ class Chunk(NamedTuple):
         rows = rows.reshape(len(self.latency_seconds), -1)
         if rows.shape[1] >= (width := len(FEATURE_LISTS[self.feature_list].names)):
             return rows[:, :width]
-        from tenset.learning.features.featurize import featurize  # training seldom needs Numba
+        from tenset.learning.features.featurize import featurize  # training seldom needs LLVM
 
         steps, graphs, machines = zip(*self._sources(), strict=True)
         return featurize(graphs[0], machines[0], steps, self.packs_weights).values.astype("<f2")

@@ -13,8 +13,6 @@ from tenset.learning.features.loops import (
     OUTER,
     SINGLE,
     State,
-    compiled,
-    inlined,
     is_block,
     is_thread,
 )
@@ -22,7 +20,6 @@ from tenset.learning.features.tables import GLOBAL, LOCAL, SHARED, Tables
 from tenset.program.steps import MAX_EXTENT
 
 
-@inlined
 def span(tables: Tables, state: State, stage: int, level: int, dimension: int) -> tuple[int, int]:
     """The width, and the distinct values, of one index of a load from `level` inwards."""
     row = tables.dimensions[dimension]
@@ -39,7 +36,6 @@ def span(tables: Tables, state: State, stage: int, level: int, dimension: int) -
     return width, min(width, distinct)
 
 
-@compiled
 def _take_outer_loops(tables: Tables, state: State, stage: int) -> bool:
     plan, row = state.plans[stage], tables.stages[stage]
     plan.outer_depth, plan.scope, plan.kernel = 0, GLOBAL, stage
@@ -63,7 +59,6 @@ def _take_outer_loops(tables: Tables, state: State, stage: int) -> bool:
     return True
 
 
-@compiled
 def _cover_outside(tables: Tables, state: State, stage: int, half: int) -> bool:
     """At each of the parent's levels the stage covers what is read of it."""
     plan, row = state.plans[stage], tables.stages[stage]
@@ -87,7 +82,6 @@ def _cover_outside(tables: Tables, state: State, stage: int, half: int) -> bool:
     return True
 
 
-@compiled
 def _mark_bound(state: State, stage: int) -> None:
     """The loops that are bound on a GPU, and all that they derive from."""
     plan = state.plans[stage]
@@ -103,7 +97,6 @@ def _mark_bound(state: State, stage: int) -> None:
             state.iterators[stage, this.other].is_bound = 1
 
 
-@compiled
 def _size_iterators(state: State, stage: int) -> bool:
     plan = state.plans[stage]
     if plan.is_bound:
@@ -132,7 +125,8 @@ def _size_iterators(state: State, stage: int) -> bool:
             if not (plan.is_bound and (this.is_bound if this.length else outer.is_bound)):
                 given = min(given, whole.extent)
             other = (whole.extent + given - 1) // given
-            outer.extent, this.extent = (other, given) if this.length else (given, other)
+            outer.extent = other if this.length else given
+            this.extent = given if this.length else other
             outer.axis, outer.step = whole.axis, whole.step * this.extent
             this.axis, this.step = whole.axis, whole.step
             if given * other != whole.extent:
@@ -141,7 +135,6 @@ def _size_iterators(state: State, stage: int) -> bool:
     return True
 
 
-@compiled
 def _list_loops(state: State, stage: int) -> bool:
     plan = state.plans[stage]
     depth = plan.outer_depth
@@ -174,7 +167,6 @@ def _list_loops(state: State, stage: int) -> bool:
     return True
 
 
-@compiled
 def _cover_inside(state: State, stage: int, half: int) -> None:
     """In the second half, a cover is the width from the first value to the last."""
     plan = state.plans[stage]
@@ -205,7 +197,6 @@ def _cover_inside(state: State, stage: int, half: int) -> None:
                     whole.cover = min(whole.cover * this.cover, whole.extent)
 
 
-@compiled
 def is_for_gpu(state: State) -> bool:
     bound = 0
     for plan in state.plans:
@@ -213,7 +204,6 @@ def is_for_gpu(state: State) -> bool:
     return bound != 0
 
 
-@compiled
 def infer_bounds(tables: Tables, state: State) -> bool:
     count = len(tables.stages)
     end = 2 * count if is_for_gpu(state) else count

@@ -2,21 +2,21 @@
 
 Reading order: `names.py` (what the numbers mean), `encode.py` and `tables.py` (steps and graphs as
 arrays), `loops.py` and `bounds.py` (steps to loops), and then to numbers: `statement.py`,
-`layout.py` and `gpu.py`.
+`layout.py` and `gpu.py`. What `_featurize_all` calls keeps to the Python of `compiler/`.
 """
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 
 from tenset.errors import ProgramError
 from tenset.learning.features.bounds import infer_bounds, is_for_gpu
+from tenset.learning.features.compiler.machine_code import Compiled
 from tenset.learning.features.encode import Encoded, encode
 from tenset.learning.features.gpu import add_global_traffic, describe_kernel
 from tenset.learning.features.layout import describe_layout
-from tenset.learning.features.loops import MAX_DEPTH, State, compiled, new_state, replay
+from tenset.learning.features.loops import MAX_DEPTH, State, new_state, replay
 from tenset.learning.features.names import (
     FEATURE_NAMES,
     GPU_FEATURES,
@@ -35,7 +35,6 @@ from tenset.learning.features.tables import Tables, tables_of, task_flops
 from tenset.program.graph import ComputeGraph
 from tenset.program.machine import Machine
 from tenset.program.steps import MAX_EXTENT, Steps
-from tenset.system.files import writing
 
 MISFIT = "steps do not fit the task"
 TOO_LARGE = "a stage of over 2**48 iterations"
@@ -110,26 +109,23 @@ def _run(
     summary = np.zeros(_PROGRAM_WIDTH + _LAST_WIDTH, np.float32)
     statements = np.zeros((len(tables.stages), _STATEMENT_WIDTH), np.float32)
     fits = np.zeros(len(spans), bool)
-    cache = _featurize_all.stats.cache_path  # which the first call writes
-    with writing(cache, "free space there, or set NUMBA_CACHE_DIR to another folder"):
-        _featurize_all(
-            tables,
-            new_state(tables),
-            code,
-            spans,
-            context,
-            seen,
-            summary,
-            summary.view(_PROGRAM),
-            statements,
-            statements.view(_STATEMENT)[:, 0],
-            values,
-            fits,
-        )
+    _featurize_all(
+        tables,
+        new_state(tables),
+        code,
+        spans,
+        context,
+        seen,
+        summary,
+        summary.view(_PROGRAM),
+        statements,
+        statements.view(_STATEMENT)[:, 0],
+        values,
+        fits,
+    )
     return fits
 
 
-@compiled
 def _main_stage(tables: Tables) -> int:
     """The one with the most arithmetic."""
     main, most = 0, -1.0
@@ -143,7 +139,6 @@ def _main_stage(tables: Tables) -> int:
     return main
 
 
-@compiled
 def _summarise(
     tables: Tables, state: State, main: int, context: Context, statements: np.ndarray, out: Any
 ) -> None:
@@ -178,7 +173,7 @@ def _summarise(
     out.lanes, out.cores = context.lanes, context.cores
 
 
-@numba.njit(cache=True, error_model="numpy", no_cfunc_wrapper=True)
+@Compiled
 def _featurize_all(
     tables: Tables,
     state: State,
@@ -199,8 +194,11 @@ def _featurize_all(
         fits[number] = replay(tables, state, code, start, end) and infer_bounds(tables, state)
         if not fits[number]:
             continue
-        summary_values.fill(0)
-        statement_values.fill(0)
+        for column in range(len(summary_values)):
+            summary_values[column] = 0
+        for stage in range(len(statement_values)):
+            for column in range(_STATEMENT_WIDTH):
+                statement_values[stage, column] = 0
         on_gpu, chosen = is_for_gpu(state), _main_stage(tables)
         for stage in range(len(tables.stages)):
             if tables.stages[stage].computed:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tenset.learning.features.loops import VECTORIZE, VTHREAD, State, compiled, is_block, is_thread
+from tenset.learning.features.loops import VECTORIZE, VTHREAD, State, is_block, is_thread
 from tenset.learning.features.statement import Context, Footprints, region_elements, stride_of
 from tenset.learning.features.tables import GLOBAL, LOCAL, SHARED, Tables
 
@@ -11,7 +11,6 @@ SECTOR_BYTES = 32  # global memory moves so many at a time
 RESIDENT_THREADS, RESIDENT_BLOCKS, REGISTERS, SPARE_REGISTERS = 2048, 16, 65536, 24
 
 
-@compiled
 def add_global_traffic(
     tables: Tables, state: State, stage: int, context: Context, seen: Footprints, out: Any
 ) -> None:
@@ -39,7 +38,6 @@ def add_global_traffic(
         out.scatter += used
 
 
-@compiled
 def describe_kernel(tables: Tables, state: State, main: int, context: Context, out: Any) -> None:
     out.scatter = out.global_traffic / out.scatter
     for stage in range(len(tables.stages)):

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from tenset.learning.features.loops import PARALLEL, State, compiled
+from tenset.learning.features.loops import PARALLEL, State
 from tenset.learning.features.statement import (
     LINE_BYTES,
     OUTPUT,
@@ -18,14 +18,12 @@ from tenset.learning.features.tables import Tables
 PAGE_BYTES = 4096  # addresses this far apart also share a set of L1
 
 
-@compiled
 def _itemsize(tables: Tables, stage: int, slot: int) -> float:
     row = tables.stages[stage]
     access = tables.accesses[row.first_access + min(slot, row.accesses - 1)]
     return tables.stages[access.tensor].itemsize
 
 
-@compiled
 def _crowding(
     tables: Tables,
     state: State,
@@ -50,7 +48,6 @@ def _crowding(
     return lines / sets, pages, longest
 
 
-@compiled
 def describe_layout(
     tables: Tables, state: State, stage: int, context: Context, seen: Footprints, out: Any
 ) -> None:
@@ -90,6 +87,5 @@ def describe_layout(
     )
 
 
-@compiled
 def _between(seen: Footprints, outer: int, inner: int, slot: int, part: float) -> float:
     return seen.bytes[inner, slot] + part * (seen.bytes[outer, slot] - seen.bytes[inner, slot])

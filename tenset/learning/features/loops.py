@@ -5,7 +5,6 @@ Code comes from users' logs and nothing here is bounds-checked for us, so every 
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
 from tenset.learning.features.encode import (
@@ -41,13 +40,6 @@ PLAN = record_of(
 )
 LOOP = record_of("extent annotation reduces axis step iterator")
 
-compiled = numba.njit(
-    cache=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False
-)
-# A call passes every field of every array of the tables and the state, which can cost more than a
-# small function does. LLVM's own choice to inline one turns on trifles.
-inlined = numba.njit(cache=True, error_model="numpy", _nrt=False, forceinline=True)
-
 
 class State(NamedTuple):
     """Working memory, reused from program to program. The first index is the stage."""
@@ -75,18 +67,15 @@ def new_state(tables: Tables) -> State:
     )
 
 
-@compiled
 def is_block(annotation: int) -> bool:
     return BLOCK_X <= annotation < THREAD_Z and annotation % 2 == BLOCK_X % 2
 
 
-@compiled
 def is_thread(annotation: int) -> bool:
     """Virtual ones too."""
     return VTHREAD <= annotation <= THREAD_Z and annotation % 2 == THREAD_X % 2
 
 
-@compiled
 def _add(state: State, stage: int, kind: int, source: int, other: int, length: int) -> int:
     number = state.plans[stage].iterators
     state.plans[stage].iterators += 1
@@ -101,7 +90,6 @@ def _add(state: State, stage: int, kind: int, source: int, other: int, length: i
     return number
 
 
-@compiled
 def _split(state: State, stage: int, code: np.ndarray, at: int, count: int) -> bool:
     plan, loop, from_inner, pieces = state.plans[stage], code[at], code[at + 1], count - 2
     if pieces < 1 or plan.iterators + 2 * pieces > MAX_ITERATORS:
@@ -124,7 +112,6 @@ def _split(state: State, stage: int, code: np.ndarray, at: int, count: int) -> b
     return True
 
 
-@compiled
 def _fuse(state: State, stage: int, code: np.ndarray, at: int, count: int) -> bool:
     plan, first = state.plans[stage], code[at]
     if first + count > plan.loops or plan.iterators + count - 1 > MAX_ITERATORS:
@@ -141,7 +128,6 @@ def _fuse(state: State, stage: int, code: np.ndarray, at: int, count: int) -> bo
     return True
 
 
-@compiled
 def _add_single(state: State, stage: int) -> bool:
     plan = state.plans[stage]
     if plan.iterators >= MAX_ITERATORS:
@@ -156,7 +142,6 @@ def _add_single(state: State, stage: int) -> bool:
     return True
 
 
-@compiled
 def _reorder(state: State, stage: int, code: np.ndarray, at: int, count: int) -> bool:
     if count != state.plans[stage].loops:
         return False
@@ -170,7 +155,6 @@ def _reorder(state: State, stage: int, code: np.ndarray, at: int, count: int) ->
     return True
 
 
-@compiled
 def replay(tables: Tables, state: State, code: np.ndarray, at: int, end: int) -> bool:
     for stage in range(len(tables.stages)):
         plan, row = state.plans[stage], tables.stages[stage]

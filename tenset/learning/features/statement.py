@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tenset.learning.features.bounds import span
-from tenset.learning.features.loops import PARALLEL, UNROLL, VECTORIZE, State, compiled
+from tenset.learning.features.loops import PARALLEL, UNROLL, VECTORIZE, State
 from tenset.learning.features.tables import Tables
 
 LINE_BYTES = 64  # of a cache
@@ -34,7 +34,6 @@ class Footprints(NamedTuple):
     repeats: np.ndarray  # [level]: iterations of the loops outside it
 
 
-@compiled
 def region_elements(tables: Tables, state: State, stage: int) -> float:
     elements = 1.0
     for axis in range(tables.stages[stage].spatial):
@@ -42,7 +41,6 @@ def region_elements(tables: Tables, state: State, stage: int) -> float:
     return elements
 
 
-@compiled
 def _measure(tables: Tables, state: State, stage: int, context: Context, seen: Footprints) -> None:
     row, depth = tables.stages[stage], state.plans[stage].depth
     seen.repeats[0] = 1
@@ -77,7 +75,6 @@ def _measure(tables: Tables, state: State, stage: int, context: Context, seen: F
             seen.total_bytes[level] += lines * LINE_BYTES
 
 
-@compiled
 def stride_of(
     tables: Tables,
     state: State,
@@ -110,7 +107,6 @@ def stride_of(
     return stride
 
 
-@compiled
 def _fitting_level(seen: Footprints, depth: int, capacity: float) -> int:
     """The loop whose single iterations fit the cache, so that it loads each line once."""
     level = 0
@@ -119,7 +115,6 @@ def _fitting_level(seen: Footprints, depth: int, capacity: float) -> int:
     return level
 
 
-@compiled
 def _describe_memory(
     state: State, stage: int, rolled: int, context: Context, seen: Footprints, out: Any
 ) -> None:
@@ -141,7 +136,6 @@ def _describe_memory(
             out.reuse_distance_b, out.reuse_b = distance, state.loops[stage, level].extent
 
 
-@compiled
 def _describe_threads(
     state: State, stage: int, context: Context, seen: Footprints, out: Any
 ) -> None:
@@ -163,7 +157,6 @@ def _describe_threads(
     out.parallel_balance = out.parallel_jobs / math.ceil(out.parallel_jobs)
 
 
-@compiled
 def _describe_tile(
     tables: Tables,
     state: State,
@@ -205,7 +198,6 @@ def _describe_tile(
         innermost -= 1
 
 
-@compiled
 def _estimate_cycles(loads: float, context: Context, out: Any) -> float:
     """For one vector statement: two FMA units of latency 4, two loads and one store a cycle."""
     arithmetic = out.flops / 4 + out.math_calls * 6
@@ -219,7 +211,6 @@ def _estimate_cycles(loads: float, context: Context, out: Any) -> float:
     return max(arithmetic, memory, latency) + overhead / 4 + gathers / 4 + 2 / out.tile_lifetime
 
 
-@compiled
 def describe_statement(
     tables: Tables, state: State, stage: int, context: Context, seen: Footprints, out: Any
 ) -> None:
