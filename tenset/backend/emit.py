@@ -12,6 +12,7 @@ from tvm import tirx
 
 from tenset.backend.across import across_lanes
 from tenset.backend.allocation import allocated, freed
+from tenset.backend.attention.kernel import running_softmax
 from tenset.backend.edges import edges_of, is_open_guard, row_ends
 from tenset.backend.flow import Fixed, Flow, in_turns
 from tenset.backend.long_sums import LongSum, long_sum_of
@@ -30,7 +31,7 @@ from tenset.program.index import Index, Variable, unflatten
 from tenset.program.machine import machine_of
 from tenset.program.nest import Loop, LoopNest
 from tenset.program.size import LARGEST, at_most, ceil_divide, is_at_most, is_open, magnitude
-from tenset.program.steps import PREFETCH, Annotation
+from tenset.program.steps import PREFETCH, RUNNING_SOFTMAX, Annotation
 from tenset.program.target import Target
 
 _PLENTY_OF_JOBS = 4096
@@ -96,6 +97,9 @@ class Emitter:
 
     def _statement(self, work: Work, fixed: Fixed) -> list[Any]:
         stage = work.statement.stage
+        if work.loops and RUNNING_SOFTMAX in (pragmas := work.loops[0].pragmas):
+            graph = self._nest.graph
+            return running_softmax(graph, pragmas, self._flow, self._machine, self.buffers)
         if stage.routine:
             source = self._nest.graph.inputs[0]
             if stage.producers != (source.name,) or stage is not self._nest.graph.output:

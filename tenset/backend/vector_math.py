@@ -37,6 +37,7 @@ _ROUNDER = 1.5 * 2**23 + 127  # added to a float, it leaves the rounded value + 
 _SUBNORMAL_SHIFT = 32
 # There the power is exactly 0, so a masked row costs no underflow, which is slow on Intel's CPUs.
 _EXP_IS_ZERO = -(127 + _SUBNORMAL_SHIFT) * math.log(2)
+EXP_IS_FLUSHED = -127 * math.log(2)
 
 
 def like(x: Any, value: float, dtype: str = "") -> Any:
@@ -102,6 +103,15 @@ def _exp(keep: Keep, value: Any, small: Any = None) -> Any:
     power, rest = _reduced(keep, x, keep(tirx.Select(_is_negative(x), *rounders)), small)
     factor = tirx.Select(_is_negative(x), like(x, 2.0**-_SUBNORMAL_SHIFT), like(x, 2))
     return (rest + like(x, 1)) * power * factor
+
+
+def exp_of_negative(keep: Keep, value: Any) -> Any:
+    """For a softmax, in two thirds of the instructions. What would be subnormal may be 0."""
+    x = keep(tirx.Max(like(value := keep(value), EXP_IS_FLUSHED), value))
+    rounded = keep(x * like(x, _LOG2_E) + like(x, _ROUNDER))
+    rest = keep((rounded - like(x, _ROUNDER)) * like(x, -math.log(2)) + x)
+    power = tirx.reinterpret(x.ty, reinterpret(rounded, "int32") << like(x, 23, "int32"))
+    return _polynomial(rest, (1, 1, *_EXP)) * power
 
 
 def _expm1(keep: Keep, value: Any) -> Any:

@@ -31,7 +31,7 @@ def assemble(
     def resolve(load: Load) -> Expression:
         window = Window.of(load)
         if producer := named.get(window.buffer):
-            return producer(*_indices_in(producer, load))
+            return producer(*indices_in(producer, load))
         if window not in inputs:
             is_weight = window.buffer in constants
             inputs[window] = placeholder(
@@ -56,7 +56,7 @@ def assemble(
     )
 
 
-def _indices_in(producer: Stage, load: Load) -> tuple[Index, ...]:
+def indices_in(producer: Stage, load: Load) -> tuple[Index, ...]:
     indices, shape = exact_indices(load), Window.of(load).shape
     assert indices is not None
     if shape == producer.shape:
@@ -109,7 +109,7 @@ def _inline(group: Group, stages: dict[str, Stage]) -> dict[str, Stage]:
             if per_row or len(nodes) > _MAX_INLINED_NODES or (divides and reader.reduce_axes):
                 return load
             del stages[buffer]
-            at = _indices_in(producer, load)
+            at = indices_in(producer, load)
             return rewrite(producer.body, dict(zip(producer.axes, at, strict=True)))
 
         if draft.kind in ("map", "row"):

@@ -4,13 +4,14 @@ drafts into kernels, and put each guard as early as it can run."""
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from tenset.frontend import attention_groups
 from tenset.frontend.assembly import assemble
+from tenset.frontend.attention_drafts import with_attention
 from tenset.frontend.builder import Builder
 from tenset.frontend.facts import Facts
 from tenset.frontend.fusion import Group, partition
 from tenset.frontend.ledger import Draft, Scope
 from tenset.frontend.network import Action, Block, Guard, Links, Native
+from tenset.frontend.siblings import with_siblings_merged
 from tenset.frontend.tensor import Window
 from tenset.program.expression import Expression, Load
 from tenset.program.size import size_of, symbols_of
@@ -19,7 +20,7 @@ Item = Draft | Action
 # From all groups and the buffers that must be stored, to each kernel's groups, producers first.
 Join = Callable[[Sequence[Group], Collection[str]], list[list[Group]]]
 
-_JOINS: tuple[Join, ...] = (attention_groups.joined,)
+_JOINS: tuple[Join, ...] = ()
 
 
 def closed(
@@ -40,8 +41,10 @@ def closed(
     drafts = {each.buffer: each for each in items if isinstance(each, Draft)}
     stored = {*results, *(buffer for buffer, draft in drafts.items() if draft.error)}
     stored.update(buffer for x in items if not isinstance(x, Draft) for buffer in x.links.reads)
-    groups = partition(drafts, stored)
-    kernels = _kernels(builder, groups, stored)
+    if builder.joins:
+        kernels = _joined_kernels(builder, drafts, stored)
+    else:
+        kernels = [[group] for group in partition(drafts, stored)]
     nodes = {
         own[-1].members[-1].buffer: assemble(own, builder.constants, renamed or {})
         for own in kernels
@@ -51,13 +54,16 @@ def closed(
     return Block(actions, tuple(results), tuple(sizes))
 
 
-def _kernels(
-    builder: Builder, groups: Sequence[Group], stored: Collection[str]
+def _joined_kernels(
+    builder: Builder, drafts: Mapping[str, Draft], stored: Collection[str]
 ) -> list[list[Group]]:
     """Each join sees all groups. Of two that want the same one, the earlier has it."""
-    joins = _JOINS if builder.joins else (attention_groups.joined,) * builder.is_quantized
+    drafts = with_attention(drafts, stored, builder.constants)
+    groups = partition(drafts, stored)
+    if (merged := with_siblings_merged(builder, drafts, groups, stored)) != drafts:
+        groups = partition(merged, stored)
     kernel_of: dict[Group, list[Group]] = {}
-    for kernel in (each for join in joins for each in join(groups, stored) if each[1:]):
+    for kernel in (each for join in _JOINS for each in join(groups, stored) if each[1:]):
         if kernel_of.keys().isdisjoint(kernel):
             kernel_of |= dict.fromkeys(kernel, kernel)
     return [own for group in groups if (own := kernel_of.get(group, [group]))[-1] is group]

@@ -97,7 +97,7 @@ def _in_step(reader: Stage, load: Load, sizes: Collection[int]) -> bool:
     return flatten(indices, window.shape) - here == Index()
 
 
-def _is_scaling(stage: Stage) -> bool:
+def is_scaling(stage: Stage) -> bool:
     match stage.body:
         case Operation("mul" | "div", (Load(), Constant())):
             return True
@@ -190,8 +190,10 @@ class _Partition:
         group = self.group_of[reader.buffer]
         if any(self.group_of[other.buffer] is not group for other, _ in reads):
             return None
-        if draft.kind == "pad":
+        if draft.kind in ("pad", "inner"):
             return group
+        if any(other.kind == "inner" for other, _ in reads):
+            return None
         if group.reduction and all(other.buffer in group.followers for other, _ in reads):
             assert stage.body
             simple = len(reads) == 1 and not uses(stage.body, "if") and not divides_last_axis(stage)
@@ -215,7 +217,7 @@ class _Partition:
             fits = magnitude(reader.stage.size) <= magnitude(stage.size)
             fits = fits or reader.stage.name == "concat"
         elif reader.kind == "matmul":  # as attention scales its queries and keys
-            fits = reader.stage.name == "batch_matmul" and _is_scaling(stage)
+            fits = reader.stage.name == "batch_matmul" and is_scaling(stage)
         else:
             fits = load is reader.reads[0][1]
         return group if fits else None

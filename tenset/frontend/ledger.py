@@ -16,7 +16,8 @@ from tenset.program.size import LARGEST, Symbol, size_of, symbols_of
 
 # "map" has no reduction. "pad" feeds one "window": a convolution, a pool, or another reduction
 # that keeps the last axis. "row" reduces the axes that are last in memory. A "routine" is alone.
-Kind = Literal["map", "pad", "window", "matmul", "row", "routine"]
+# An "inner" stage of an attention is in the kernel of its readers.
+Kind = Literal["map", "pad", "window", "matmul", "row", "routine", "inner"]
 
 
 @dataclass(frozen=True)

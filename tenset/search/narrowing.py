@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from tenset.backend.storage import layout_in, plan_buffers
 from tenset.program.graph import ComputeGraph
 from tenset.program.nest import loop_nest
+from tenset.program.operators.attention import attention_of
 from tenset.program.operators.contraction import contraction_of
 from tenset.program.steps import Steps
 from tenset.program.task import Task
@@ -25,8 +26,8 @@ _WIDE: dict[str, Callable[[Any, Any, int], bool]] = {
     "by_columns": lambda option, *_: option,
 }
 
-# Attention's scores grow with the square of the length. In short bands of rows they stay in the
-# cache at any length, and all of those bands read one transposed copy of the keys.
+# Attention's scores grow with the square of the length. Where no running softmax fits, short bands
+# of rows keep them in the cache, and all of those bands read one transposed copy of the keys.
 _BAND_ROWS = 6, 16
 _CHAINED: dict[str, Callable[[Any, list[int]], bool]] = {
     "banded": lambda option, _: option,
@@ -72,6 +73,7 @@ class Narrowing:
         self._row_axes = None  # of the last of several products
         if is_open and len(products) > 1:
             self._row_axes = [*map(products[-1].stage.axes.index, products[-1].row_axes)]
+        self._runs_softmax = is_open and attention_of(task.graph) is not None
         self._kept: dict[Hashable, Sequence[Any]] = {}
 
     def __call__(self, name: str, options: Sequence[Any]) -> Sequence[Any]:
@@ -87,6 +89,8 @@ class Narrowing:
             return _CHAINED[name](option, self._row_axes)
         if self._has_wide_weights and name in _WIDE:
             return _WIDE[name](option, max(options), self._cores)
+        if name == "sketch" and self._runs_softmax:
+            return option[1] == "attention"
         if name == "sketch" and self._panels:
             return _recipes(self._task.variants[option[0]]) == self._panels.recipes
         return name != "tile" or not self._panels or option[1] == self._panels.width

@@ -4,13 +4,14 @@ One is measured before any other of its task, and is the first choice where noth
 """
 
 from collections.abc import Hashable, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from tenset.search.sketch import Choose, Sketch
 from tenset.search.writer import Writer
 
 
-class Presuming(NamedTuple):
+@dataclass(frozen=True)
+class Presuming:
     """A sketch, and its choices for that program. Any that it leaves out are made at random."""
 
     sketch: Sketch

@@ -1,0 +1,1 @@
+"""Attention with a running softmax. Read kernel.py first; block.py is its innermost part."""
