@@ -1,6 +1,5 @@
 """A loop nest to a flat TIR function. We unroll and vectorize it ourselves, on our own indices."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -34,7 +33,6 @@ from tenset.program.size import LARGEST, at_most, ceil_divide, is_at_most, is_op
 from tenset.program.steps import PREFETCH, RUNNING_SOFTMAX, Annotation
 from tenset.program.target import Target
 
-_PLENTY_OF_JOBS = 4096
 _READ_INTO_L2 = (0, 2, 1)  # LLVM's arguments: for reading, of middling locality, data
 
 
@@ -183,6 +181,8 @@ class Emitter:
     def _loop(self, work: Work, depth: int, fixed: Fixed) -> list[Any]:
         if depth == len(work.loops):
             return self._flow.store(work, fixed, None)
+        if not self._flow.is_parallel and (jobs := work.jobs(depth)):
+            return self._flow.shared(jobs, partial(self._loop, work, depth, fixed))
         loop = work.loops[depth]
         parts = [part for part in loop.parts if part.extent != 1]
         if not parts:
@@ -193,14 +193,6 @@ class Emitter:
         is_edge = not all(self._settled.values())  # rare enough to be kept small
         if work.unrolled_size(depth) and not (is_edge and loop.reduces and not work.unpacks):
             return self._unrolled(work, depth, fixed, parts)
-        if (
-            loop.annotation == Annotation.PARALLEL
-            and not loop.reduces
-            and not self._flow.is_parallel
-        ):
-            jobs = self._jobs_among(parts)
-            inner = partial(self._loops, work, depth + 1, fixed)
-            return self._flow.parallel(jobs, lambda: self._flow.serial(parts[len(jobs) :], inner))
         return self._flow.serial(parts, lambda: self._loops(work, depth + 1, fixed))
 
     def _unrolled(
@@ -223,16 +215,6 @@ class Emitter:
         for place, copy in zip(places[::-1], copies[::-1], strict=True):
             body = self._flow.guarded(ends, place, partial(list, copy + body))
         return body
-
-    def _jobs_among(self, parts: Sequence[Variable]) -> Sequence[Variable]:
-        """Each job divides by open extents to find its place. So where jobs are plenty, the last
-        parts of a fixed extent stay plain loops."""
-        while self._typical and parts[1:] and not is_open(parts[-1].extent):
-            count = math.prod(part.extent for part in parts[:-1])
-            if not is_open(count) or self._typical(count) < _PLENTY_OF_JOBS:
-                break
-            parts = parts[:-1]
-        return parts
 
     def _prefetches(self, work: Work, loop: Loop, fixed: Fixed) -> Iterator[Any]:
         for tensor, offset in prefetches(

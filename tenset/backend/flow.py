@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from tvm import tirx
 
-from tenset.backend.launch import launch, loop_over, stores_in
+from tenset.backend.launch import Stores, launch, stores_in
+from tenset.backend.share import Share
 from tenset.backend.values import Values, integer, sequence
 from tenset.backend.work import Guard, Work
 from tenset.errors import ProgramError
@@ -18,7 +18,7 @@ from tenset.program.expression import (
     apply,
     rewrite,
 )
-from tenset.program.index import Index, Variable, flatten, unflatten
+from tenset.program.index import Index, Variable, flatten
 
 _MAX_STORES = 8192
 
@@ -28,8 +28,14 @@ Fixed = Mapping[Variable, Index]  # the values of unrolled loops
 class Flow:
     def __init__(self, values: Values) -> None:
         self.values = values
-        self.is_parallel = False  # inside such a loop
         self._stores = 0
+        self._share: Share | None = None
+        self._job_stores: Stores = 0.0
+
+    @property
+    def is_parallel(self) -> bool:
+        """Whether it is inside such a loop."""
+        return self._share is not None
 
     def guarded(
         self,
@@ -52,32 +58,31 @@ class Flow:
     def serial(self, parts: Sequence[Variable], body: Callable[[], list[Any]]) -> list[Any]:
         if not parts:
             return body()
-        counter = tirx.Var(parts[0].name, "int64")
-        self.values.bind(parts[0], counter)
-        return [
-            tirx.For(
-                counter,
-                integer(0),
-                self.values.size(parts[0].extent),
-                tirx.ForKind.SERIAL,
-                sequence(self.serial(parts[1:], body)),
-            )
-        ]
+        part, share = parts[0], self._share
+        counter = tirx.Var(part.name, "int64")
+        start, extent = integer(0), self.values.size(part.extent)
+        if share and part in share.parts:
+            start, end = share.bounds(part)
+            extent = end - start
+        self.values.bind(part, counter)
+        inside = sequence(self.serial(parts[1:], body))
+        if share and part == share.parts[-1]:
+            self._job_stores = stores_in(inside, self.values)
+        return [tirx.For(counter, start, extent, tirx.ForKind.SERIAL, inside)]
 
     def parallel(self, parts: Sequence[Variable], body: Callable[[], list[Any]]) -> list[Any]:
-        job = Variable("job", math.prod(part.extent for part in parts))
-        counter, bindings = tirx.Var("job", "int64"), []
-        self.values.bind(job, counter)
-        positions = unflatten(Index.of(job), (part.extent for part in parts))
-        for part, position in zip(parts, positions, strict=True):
-            variable = tirx.Var(part.name, "int64")
-            bindings.append(tirx.Bind(variable, self.values.index(position)))
-            self.values.bind(part, variable)
-        self.is_parallel = True
-        inside = sequence(bindings + body())
-        self.is_parallel = False
-        share = partial(loop_over, counter, body=inside)
-        return launch(self.values.size(job.extent), stores_in(inside, self.values), share)
+        return self.shared(parts, lambda: self.serial(parts, body))
+
+    def shared(self, parts: Sequence[Variable], loops: Callable[[], list[Any]]) -> list[Any]:
+        """`loops` nests a `serial` loop for each part, in order. A thread runs its share."""
+        if not parts:
+            return loops()
+        share = self._share = Share(self.values, parts)
+        self._job_stores = 0.0
+        inside = loops()
+        self._share = None
+        jobs = self.values.size(math.prod(part.extent for part in parts))
+        return launch(jobs, self._job_stores, lambda *run: share.bindings(*run) + inside)
 
     def store(self, work: Work, fixed: Fixed, lane: Variable | None) -> list[Any]:
         self._stores += 1

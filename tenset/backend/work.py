@@ -7,7 +7,7 @@ from tenset.backend.storage import Buffer, flat_value, store_offset
 from tenset.errors import ProgramError
 from tenset.program.expression import Expression, Load, Operation, dots_added, unchecked, walk
 from tenset.program.graph import REDUCERS, Stage, uses
-from tenset.program.index import Index
+from tenset.program.index import Index, Variable
 from tenset.program.nest import Loop, LoopNest, Statement
 from tenset.program.operators.contraction import contraction_of
 from tenset.program.replay import identity_of
@@ -41,6 +41,15 @@ class Work:
         """Whether its terms make floats of packed weights, which a tile's rows should share."""
         product = contraction_of(self.statement.stage)
         return bool(product and product.unpacks)
+
+    def jobs(self, depth: int) -> list[Variable]:
+        """The parts of the loops that threads share, if those start at `depth`."""
+        parts = []
+        for at, loop in enumerate(self.loops[depth:], depth):
+            if not loop.is_shared or (loop.extent != 1 and self.unrolled_size(at)):
+                break
+            parts += [part for part in loop.parts if part.extent != 1]
+        return parts
 
     def is_vector(self, depth: int) -> bool:
         loop, *inner = self.loops[depth:]

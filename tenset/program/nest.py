@@ -6,8 +6,8 @@ learning/features/bounds.py is its fast twin.
 from __future__ import annotations
 
 import math
+from collections.abc import Container, Mapping
 from collections.abc import Iterator as Iteration
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from tenset.errors import ProgramError
@@ -17,7 +17,7 @@ from tenset.program.index import Index, Variable, flatten, unflatten
 from tenset.program.plan import Fuse, Iterator, Plan, Split
 from tenset.program.region import window
 from tenset.program.replay import replay
-from tenset.program.sharing import Usage, even_blocks
+from tenset.program.sharing import Usage, even_blocks, job_loops
 from tenset.program.size import ceil_divide, is_at_most, is_below, is_open
 from tenset.program.steps import (
     BINDINGS,
@@ -40,6 +40,7 @@ class Loop:
     annotation: int
     reduces: bool
     pragmas: Mapping[str, int]
+    is_shared: bool = False  # among threads: a parallel loop, or one that divides its jobs further
 
     @property
     def extent(self) -> int:
@@ -97,21 +98,22 @@ class LoopNest:
 def loop_nest(graph: ComputeGraph, steps: Steps, usage: Usage | None = None) -> LoopNest:
     plans = replay(graph, steps)
     bodies = inlined_bodies(graph, plans)
+    hosts = {plan.attached_to for plan in plans}
     statements: dict[str, Statement] = {}
     for number, plan in reversed(list(enumerate(plans))):
         stage = plan.stage
         if not stage.body:
             statement = Statement(plan.name, stage, plan.placement)
         elif plan.placement == Placement.INLINED:
-            statement = replace(_statement(plan, number, stage.body), value=None)
+            statement = replace(_statement(plan, number, stage.body, hosts), value=None)
         elif stage.name in graph.arguments:
-            statement = _statement(plan, number, bodies[stage.name], usage)
+            statement = _statement(plan, number, bodies[stage.name], hosts, usage)
         else:
             parent, outer_loops = _surroundings(plan, plans, statements)
             scope = _scope(plan, outer_loops)
             region = _region_read(plan, scope, outer_loops, statements)
             statement = replace(
-                _statement(plan, number, bodies[stage.name], usage, region),
+                _statement(plan, number, bodies[stage.name], hosts, usage, region),
                 parent=parent,
                 outer_loops=outer_loops,
                 scope=scope,
@@ -179,6 +181,7 @@ def _statement(
     plan: Plan,
     number: int,
     body: Expression,
+    hosts: Container[Iterator | None],
     usage: Usage | None = None,
     region: list[tuple[Index, int]] | None = None,
 ) -> Statement:
@@ -186,7 +189,8 @@ def _statement(
     region = [(Index(), size) for size in stage.shape] if region is None else region
     origin, shape = tuple(start for start, _ in region), tuple(size for _, size in region)
     extents = plan.extents(shape)
-    blocks = even_blocks(plan, extents, usage) if usage else {}
+    shared = job_loops(plan, extents, hosts)
+    blocks = even_blocks(plan, extents, shared, usage) if usage else {}
     for split, count in blocks.items():
         extents[split.outer], extents[split.inner] = count, ceil_divide(extents[split.whole], count)
     fused = {each.fused: each.parts for each in plan.relations if isinstance(each, Fuse)}
@@ -202,8 +206,8 @@ def _statement(
         return parts
 
     loops = tuple(
-        Loop(each.name, variables_of(each), each.annotation, each.reduces, each.pragmas)
-        for each in plan.loops
+        Loop(x.name, variables_of(x), x.annotation, x.reduces, x.pragmas, x in shared)
+        for x in plan.loops
     )
     guards = []
     for relation in reversed(plan.relations):
