@@ -106,7 +106,8 @@ def spread(writer: Writer, stage: Stage, machine: Machine, choose: Choose) -> No
         return
     *outer, last = writer.loops(stage.name)
     lanes, rows = machine.lanes_of(stage.dtype), stage.size // stage.shape[-1]
-    if rows < 4 * machine.cores and stage.shape[-1] >= 16 * lanes:
+    is_short = rows < 4 * machine.cores or busy_share(rows, machine.cores) < 0.88
+    if is_short and stage.shape[-1] >= 16 * lanes:
         chunks, last = writer.tile(stage.name, last, stage.shape[-1], 4 * lanes)
         outer.append(chunks)
     elif len(outer) > 1 and rows // stage.shape[-2] >= 8 * machine.cores:
@@ -114,6 +115,11 @@ def spread(writer: Writer, stage: Stage, machine: Machine, choose: Choose) -> No
     if outer and choose(f"{stage.name}.parallel", parallel_options(stage.size)):
         writer.parallel(stage.name, writer.fuse(stage.name, outer))
     writer.vectorize(stage.name, last)
+
+
+def busy_share(jobs: int, cores: int) -> float:
+    """Of the cores' time: 20 jobs on 18 cores take as long as 36 would."""
+    return jobs / (-(-jobs // cores) * cores)
 
 
 def parallel_options(iterations: int) -> tuple[bool, ...]:

@@ -3,7 +3,8 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import islice
 
 import numpy as np
@@ -13,11 +14,13 @@ from tenset.learning.dataset.programs import Examples, Programs, Source, joined,
 from tenset.learning.features.featurize import featurize
 from tenset.learning.features.names import FEATURE_NAMES
 from tenset.learning.models.cost_model import CostModel
+from tenset.learning.models.table import shipped_model_path
 from tenset.measure.device import Device, Measurement
 from tenset.program.machine import Machine
 from tenset.program.operators.contraction import contraction_of
 from tenset.program.task import Program, Task
 from tenset.records.tuning_log import Trial
+from tenset.search.balance import Balance
 from tenset.search.candidate import Candidate
 from tenset.search.evolution import Evolution
 from tenset.search.narrowing import Narrowing
@@ -25,6 +28,7 @@ from tenset.search.space import Space
 
 _FINALISTS = 4
 _GIVE_UP_AFTER = 24  # failures of a task without any success
+_SHIPPED_CORES = 2  # the most that a shipped record was measured on
 _SAFE_TILE = (0.49, 0.76)  # of the registers
 
 
@@ -158,20 +162,41 @@ class TaskSearch(Search):
         ]
 
     def score(self, programs: Sequence[Program], is_cautious: bool = False) -> np.ndarray:
-        features = features_of(self.task, self.machine, programs)
+        machine = self._machine_for_model
+        features = features_of(self.task, machine, programs)
 
         def column(name: str) -> np.ndarray:
             return 2 ** features[:, FEATURE_NAMES.index(name)] - 1
 
-        scores = self.model.predict(with_sources(self.task, self.machine, programs, features))
+        scores = self.model.predict(with_sources(self.task, machine, programs, features))
         if is_cautious:
             tile, is_matmul = column("statement0.tile"), column("statement0.inner_stride_a") == 0
             product = contraction_of(self.task.graph.main_stage)
             tile *= 2 if product and product.dots[1:] else 1  # a block has integer sums as well
             scores -= 0.2 * (is_matmul & (tile < _SAFE_TILE[0])) + (tile > _SAFE_TILE[1])
             scores -= column("statement0.tile_pressure") > 1.01
+        scores = scores - abs(scores) * (1 - self._efficiencies(programs, features))
         stack_bytes = column("private_scratch") * self.machine.l1_bytes
         return np.where(stack_bytes < STACK_LIMIT_BYTES * 0.8, scores, np.nan)
+
+    @property
+    def _machine_for_model(self) -> Machine:
+        """The shipped model has met no more than a few cores, so it is asked about those."""
+        is_beyond = self.machine.cores > _SHIPPED_CORES and self.model.file == shipped_model_path()
+        return replace(self.machine, cores=_SHIPPED_CORES) if is_beyond else self.machine
+
+    @cached_property
+    def _balances(self) -> dict[str, Balance]:
+        return {name: Balance(graph, self.machine) for name, graph in self.task.variants.items()}
+
+    def _efficiencies(self, programs: Sequence[Program], features: np.ndarray) -> np.ndarray:
+        """What is left of each one's speed on the cores that the model is not asked about."""
+        efficiencies = np.ones(len(programs), np.float32)
+        if self._machine_for_model != self.machine:
+            for row in np.flatnonzero(~np.isnan(features[:, 0])):
+                variant, steps = programs[row]
+                efficiencies[row] = self._balances[variant].efficiency(steps)
+        return efficiencies
 
     def scored(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         scores = self.score([each.program for each in candidates]).tolist() if candidates else []
@@ -220,8 +245,14 @@ class TaskSearch(Search):
         """To the model, for its next update."""
         new, self._shown = self.trials[self._shown :], len(self.trials)
         if new:
+            programs, machine = [trial.program for trial in new], self._machine_for_model
+            features = features_of(self.task, machine, programs)
             latencies = np.array([trial.latency_seconds for trial in new])
-            self.model.observe(self.programs_of(new), latencies, [self.position] * len(new))
+            self.model.observe(
+                with_sources(self.task, machine, programs, features),
+                latencies * self._efficiencies(programs, features),  # or `score` would count twice
+                [self.position] * len(new),
+            )
 
     def programs_of(self, trials: Sequence[Trial]) -> Programs:
         programs = [trial.program for trial in trials]

@@ -1,0 +1,129 @@
+"""What a program loses when many cores share it, from its loops alone.
+
+A cost model learns how fast a program is on the few cores that were measured. This estimates the
+rest: cores that wait for the one with the most jobs, and operands that each core must fetch again.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from tenset.program.expression import variables
+from tenset.program.graph import ComputeGraph, Stage, count_flops
+from tenset.program.machine import Machine
+from tenset.program.operators.contraction import contraction_of
+from tenset.program.plan import Iterator, Plan, Split
+from tenset.program.replay import replay
+from tenset.program.sharing import job_loops, unfused
+from tenset.program.steps import Placement, Steps
+
+_LAUNCH_CYCLES = 2000  # to start the threads, and to wait for them
+_BYTES_PER_CYCLE = 32  # from the shared cache: about 10, but most arrive while the core computes
+
+
+class _Operand(NamedTuple):
+    nbytes: int
+    axes: frozenset[int]  # those of the product that it moves along
+    is_weight: bool
+
+
+class _Cost(NamedTuple):
+    """Of a stage, on one core."""
+
+    cycles: float
+    operands: tuple[_Operand, ...]  # if it is a product
+
+
+class Balance:
+    def __init__(self, graph: ComputeGraph, machine: Machine) -> None:
+        self._graph, self._cores = graph, machine.cores
+        self._costs = {x.name: _cost(graph, x, machine) for x in graph.stages if x.body}
+
+    def efficiency(self, steps: Steps) -> float:
+        """Up to 1: the time of one even launch on all cores, over the time of the slowest core."""
+        plans = replay(self._graph, steps)
+        hosts = {plan.attached_to for plan in plans}
+        whole = slowest = 0.0
+        for root, costs in self._by_root(plans).items():
+            cycles, extents = sum(cost.cycles for _, cost in costs), root.extents(root.stage.shape)
+            jobs = unfused(root, job_loops(root, extents, hosts))
+            count = math.prod(extents[loop] for loop in jobs)
+            taken = -(-count // self._cores)
+            whole += cycles
+            slowest += cycles * min(taken / _filled(root, jobs, extents), 1)
+            if count > 1:
+                spans = _spans(root, jobs, extents, taken)
+                again = sum(self._reread_bytes(root, *each, spans) for each in costs)
+                slowest += _LAUNCH_CYCLES + again / _BYTES_PER_CYCLE
+        return min((whole / self._cores + _LAUNCH_CYCLES) / max(slowest, 1), 1)
+
+    def _by_root(self, plans: Sequence[Plan]) -> dict[Plan, list[tuple[Stage, _Cost]]]:
+        """Each stage at the root, with the stages that are computed in its loops."""
+        owners = {loop: plan for plan in plans for loop in plan.loops}
+        roots: dict[Plan, list[tuple[Stage, _Cost]]] = {}
+        first = None  # a step adds a stage before an old one, and gives it the old one's work
+        for plan in plans:
+            first = first or plan
+            if (stage := self._graph.by_name.get(plan.stage.name)) is None:
+                continue
+            root, first = first, None
+            if stage.body and root.placement != Placement.INLINED:
+                while root.attached_to in owners:
+                    root = owners[root.attached_to]
+                roots.setdefault(root, []).append((stage, self._costs[stage.name]))
+        return roots
+
+    def _reread_bytes(self, root: Plan, stage: Stage, cost: _Cost, spans: Sequence[float]) -> float:
+        """What one core reads of a product's operands, beyond its even share of them."""
+        added = len(root.stage.shape) - len(stage.shape)  # the axis of a split reduction
+        is_tiled = added >= 0 and root.stage.shape[added:] == stage.shape
+        total = 0.0
+        for nbytes, axes, is_weight in cost.operands:
+            if is_tiled:
+                share = math.prod(spans[:added]) * math.prod(spans[added + axis] for axis in axes)
+                total += nbytes * max(share - 1 / self._cores, 0)
+            elif is_weight:  # each band reads all of them
+                total += nbytes * (1 - 1 / self._cores)
+        return total
+
+
+def _cost(graph: ComputeGraph, stage: Stage, machine: Machine) -> _Cost:
+    """A cycle does two multiply-adds of a product, and else one store or two operations."""
+    assert stage.body
+    vectors, product = stage.iterations / machine.lanes, contraction_of(stage)
+    if not product:
+        return _Cost(vectors * min(max(count_flops(stage.body) / 2, 1), 4), ())
+    operands = []
+    for load in (product.first, product.second):
+        tensor, used = graph.by_name[load.tensor], variables(load)
+        axes = frozenset(at for at, axis in enumerate(stage.axes) if axis in used)
+        operands.append(_Operand(tensor.size * load.dtype.itemsize, axes, tensor.is_weight))
+    reading = sum(operand.nbytes for operand in operands) / _BYTES_PER_CYCLE
+    return _Cost(max(vectors / (1 if product.is_depthwise else 2), reading), tuple(operands))
+
+
+def _filled(plan: Plan, jobs: Sequence[Iterator], extents: Mapping[Iterator, int]) -> float:
+    """The jobs that have work. 7 tiles in blocks of 4 are 8 jobs, and one of them is empty."""
+    count, whole = float(math.prod(extents[loop] for loop in jobs)), set(jobs)
+    for split in reversed(plan.relations):
+        if isinstance(split, Split) and split.outer in whole and split.inner in whole:
+            whole.add(split.whole)
+            count *= extents[split.whole] / (extents[split.outer] * extents[split.inner])
+    return count
+
+
+def _spans(
+    plan: Plan, jobs: Sequence[Iterator], extents: Mapping[Iterator, int], taken: float
+) -> list[float]:
+    """The share of each axis that a run of `taken` jobs covers.
+
+    Of 4 rows of 8 tiles, 16 jobs cover all the columns and half of the rows.
+    """
+    shares: dict[Iterator, float] = {}
+    for loop in reversed(jobs):
+        shares[loop] = min(max(taken, 1) / extents[loop], 1)
+        taken /= extents[loop]
+    for split in reversed(plan.relations):
+        if isinstance(split, Split):
+            shares[split.whole] = shares.get(split.outer, 1) * shares.get(split.inner, 1)
+    return [shares.get(axis, 1) for axis in plan.roots]
