@@ -94,8 +94,8 @@ class Writer:
         self.steps.append(("CHW", self._stages.index(stage), "local"))
         return self._insert_before(stage, ".local", len(self._loops[stage]), spatial_axes)
 
-    def rfactor(self, stage: str, loop: Loop, spatial_axes: int) -> str:
-        """The new stage, which has `loop` as its last axis; the old one reduces that axis."""
-        position = self._loops[stage].index(loop)
-        self.steps.append(("RF", self._stages.index(stage), position, spatial_axes))
+    def rfactor(self, stage: str, loop: Loop, spatial_axes: int, axis: int | None = None) -> str:
+        """The new stage, which has `loop` as this axis, or its last; the old one reduces that."""
+        position, axis = self._loops[stage].index(loop), spatial_axes if axis is None else axis
+        self.steps.append(("RF", self._stages.index(stage), position, axis))
         return self._insert_before(stage, ".rf", len(self._loops[stage]), spatial_axes + 1)

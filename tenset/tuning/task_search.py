@@ -193,7 +193,7 @@ class TaskSearch(Search):
         """What is left of each one's speed on the cores that the model is not asked about."""
         efficiencies = np.ones(len(programs), np.float32)
         if self._machine_for_model != self.machine:
-            for row in np.flatnonzero(~np.isnan(features[:, 0])):
+            for row in np.flatnonzero(~np.isnan(features[:, 0])).tolist():
                 variant, steps = programs[row]
                 efficiencies[row] = self._balances[variant].efficiency(steps)
         return efficiencies

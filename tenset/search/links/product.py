@@ -19,16 +19,19 @@ from tenset.program.steps import PREFETCH
 from tenset.search.bands import Band
 from tenset.search.chain import Link
 from tenset.search.sketch import Choose, block_sizes, lanes_for
+from tenset.search.stretches import stretches_of
 from tenset.search.writer import Loop, Writer
 
 MAX_UNROLLED = 320  # vector statements; more overflow the decoded-instruction cache
+LEAST_TERMS = 64  # in a stretch of a sum that is cut
 
 
 class ProductLoops:
     """Tiles the link's head, and puts the reduction inside each tile."""
 
     def __init__(self, graph: ComputeGraph, link: Link, machine: Machine) -> None:
-        reduction = link.stages[0]
+        self._reduction = reduction = link.stages[0]
+        self._cores = machine.cores
         self._head, self._shape = link.head.name, link.head.shape
         self._extents = tuple(axis.extent for axis in reduction.reduce_axes)
         self._lanes, self._registers = lanes_for(reduction, machine), machine.registers
@@ -69,18 +72,7 @@ class ProductLoops:
         jobs, (*leading, column) = loops[: -len(shape)], loops[-len(shape) :]
         row_axis = self._rows[-1] if self._rows else None
         height, width = 1 if row_axis is None else shape[row_axis], shape[-1]
-        rows, columns = choose(
-            f"{prefix}tile",
-            _tiles(
-                self._lanes,
-                self._registers,
-                height,
-                width,
-                self._group,
-                self._streams,
-                self._demand,
-            ),
-        )
+        rows, columns = self._choose_tile(choose, height, width)
         block = choose(f"{prefix}column_block", block_sizes(-(-width // columns)))
         column_blocks, column_tiles, column = writer.tile(head, column, width, block, columns)
         row_blocks, row_tiles, tile = [], [], []
@@ -106,12 +98,51 @@ class ProductLoops:
         writer.unroll(head, *tile)
         writer.vectorize(head, column)
         writer.compute_at(accumulators, head, tiles[-1])
-        self._write_reduction(writer, choose, accumulators, rows * -(-columns // self._lanes))
+        self._write_reduction(writer, choose, accumulators, (rows, columns), self._extents)
         return block_loop, tiles[0]
 
-    def _write_reduction(self, writer: Writer, choose: Choose, stage: str, vectors: int) -> None:
-        loops, count = writer.loops(stage), len(self._shape)
-        spatial, reducing, extents = loops[:count], loops[count:], self._extents
+    def write_stretches(self, writer: Writer, choose: Choose, totals: str) -> None:
+        """Tiles of partial sums, for the stage `totals` to add up; see stretches.py."""
+        shape, row_axis = self._shape, self._rows[-1] if self._rows else None
+        height, width = 1 if row_axis is None else shape[row_axis], shape[-1]
+        rows, columns = self._choose_tile(choose, height, width)
+        jobs = math.prod(shape[:-1]) // height * -(-height // rows) * -(-width // columns)
+        options = stretches_of(self._extents, min(jobs, 4 * self._cores), self._cores, LEAST_TERMS)
+        stretch = choose("stretch", options)
+        head = stretch.write(writer, totals, self._reduction, 0)
+        accumulators = writer.cache_write(head, len(shape) + 1)
+        (partials, *leading, column), tile = writer.loops(head), []
+        column_tiles, column = writer.tile(head, column, width, columns)
+        if row_axis is not None:
+            leading[row_axis], *tile = writer.tile(head, leading[row_axis], height, rows)
+        # A core reads its own weights, in the order that an uncut sum would, or else its own rows.
+        outer = [column_tiles, partials, *leading]
+        outer = outer if self._has_weights else [*leading, partials, column_tiles]
+        writer.reorder(head, [*outer, *tile, column])
+        writer.parallel(head, job := writer.fuse(head, outer))
+        writer.unroll(head, *tile)
+        writer.vectorize(head, column)
+        writer.compute_at(accumulators, head, job)
+        extents = stretch.inside(self._reduction)
+        self._write_reduction(writer, choose, accumulators, (rows, columns), extents)
+
+    def _choose_tile(self, choose: Choose, height: int, width: int) -> tuple[int, int]:
+        tiles = _tiles(
+            self._lanes, self._registers, height, width, self._group, self._streams, self._demand
+        )
+        return choose(f"{self._prefix}tile", tiles)
+
+    def _write_reduction(
+        self,
+        writer: Writer,
+        choose: Choose,
+        stage: str,
+        tile: tuple[int, int],
+        extents: tuple[int, ...],
+    ) -> None:
+        loops, vectors = writer.loops(stage), tile[0] * -(-tile[1] // self._lanes)
+        spatial, reducing = loops[: -len(extents)], loops[-len(extents) :]
+        rows = [spatial[axis - len(self._shape)] for axis in self._rows[-1:]]
         unrollings = _unrollings(extents, MAX_UNROLLED // (vectors * self._statements))
         if self._unpacks:  # its shifts are then constants, and each word is loaded once
             unrollings = tuple(each for each in unrollings if each[0]) or unrollings
@@ -122,7 +153,7 @@ class ProductLoops:
                 stage, reducing[rolled - 1], extents[rolled - 1], factor
             )
         writer.reorder(stage, reducing + spatial)
-        writer.unroll(stage, *reducing[rolled:], *(spatial[axis] for axis in self._rows[-1:]))
+        writer.unroll(stage, *reducing[rolled:], *rows)
         writer.vectorize(stage, spatial[-1])
         can_prefetch = self._has_weights and rolled and not self._streams
         if can_prefetch and choose(f"{self._prefix}prefetch", (False, True)):
