@@ -55,12 +55,15 @@ def machine_named(arguments: argparse.Namespace) -> "tuple[Target, int]":
 def device_named(arguments: argparse.Namespace, build_timeout: float) -> "Iterator[Device]":
     from tenset.measure.device import DeviceOptions
     from tenset.measure.devices import open_device
+    from tenset.records.task_file import simulation_note
 
     where = arguments.rpc_tracker, arguments.rpc_key, arguments.ray
     timeouts = build_timeout, RUN_TIMEOUT_SECONDS
     options = DeviceOptions(arguments.target, arguments.threads, *timeouts, *where)
     with open_device(options, note) as device:
         device.require_timing("measure on one")
+        if device.is_simulated:
+            note(simulation_note(device.threads))
         yield device
 
 

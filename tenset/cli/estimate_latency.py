@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from tenset.records.network_records import shares_of
     from tenset.records.scan import Scan
     from tenset.records.tally import tally_tasks
-    from tenset.records.task_file import task_file_of
+    from tenset.records.task_file import simulation_note, task_file_of
     from tenset.records.tuning_log import read_tuning_log
 
     scan, named = Scan(find_logs(arguments.log_file)), find_task_files(arguments.tasks)
@@ -45,9 +45,10 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     tallies = _of_one_machine(tally_tasks(scan, catalog), arguments)
     source, network = _network(arguments, scan.logs, named, tallies)
     shares = shares_of(network.tasks, tallies, catalog)
-    if [source] == [task_file_of(log) for log in scan.logs]:
+    is_own = [source] == [task_file_of(log) for log in scan.logs]
+    if logged := read_tuning_log(scan.logs[0]) if is_own else None:
         # tune times the finalists again, and its own estimate uses what it found then.
-        for task, winner in read_tuning_log(scan.logs[0]).best.items():
+        for task, winner in logged.best.items():
             matched_by, seconds = shares[task].matched_by or "key", winner.latency_seconds
             shares[task] = shares[task]._replace(latency_seconds=seconds, matched_by=matched_by)
     shares = [share for share in shares if share.calls]  # the rest are an earlier release's tasks
@@ -70,6 +71,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     missing = len(shares) - len(found)
     caveat = f", without {missing} of {counted(len(shares), 'task')}, for lack of records"
     print(f"Estimated total latency: {total_ms:.3f} ms" + caveat * bool(missing))
+    if logged and logged.task_file.is_simulated:
+        print(simulation_note(logged.task_file.cores))
     rows = [
         {
             "name": share.name,

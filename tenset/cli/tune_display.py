@@ -1,6 +1,5 @@
 """How `tune` shows its progress: a table that updates in place, or plain lines in a pipe."""
 
-from collections.abc import Sequence
 from typing import Self
 
 from rich import box
@@ -9,15 +8,16 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from tenset.tuning.progress import Event, TaskRow, milliseconds
+from tenset.tuning.progress import Event, milliseconds
 
 
-def _table(rows: Sequence[TaskRow], shown: range) -> Table:
+def _table(event: Event, shown: range) -> Table:
+    latency = "Simulated (ms)" if event._is_simulated else "Latency (ms)"
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for title in ("ID", "Task", "Calls", "Latency (ms)", "GFLOPS", "Trials"):
+    for title in ("ID", "Task", "Calls", latency, "GFLOPS", "Trials"):
         table.add_column(title, justify="left" if title == "Task" else "right", overflow="fold")
     for position in shown:
-        row = rows[position]
+        row = event._rows[position]
         gflops = row.flops / row.latency_seconds / 1e9
         table.add_row(
             str(position),
@@ -55,14 +55,14 @@ class Display:
         if rows and not is_status:
             self._live.stop()
             if self._verbosity > 0:
-                self._console.print(_table(rows, range(len(rows))))
+                self._console.print(_table(event, range(len(rows))))
         if event.level > self._verbosity:
             return
         if is_status and self._console.is_interactive:
             room = min(max(self._console.height - 5, 1), len(rows))
             first = min(max(event._current - room // 2, 0), len(rows) - room)
             line = Text(event.text, no_wrap=True, overflow="ellipsis")
-            self._live.update(Group(_table(rows, range(first, first + room)), line))
+            self._live.update(Group(_table(event, range(first, first + room)), line))
             self._live.start()
             self._live.refresh()
         else:

@@ -74,6 +74,7 @@ class Device:
     compiler = "tenset.backend.kernel"  # the module with `compile_kernel`
     needs_library = False  # to run a whole network
     threads: int
+    is_simulated = False  # whether fewer can run at once, so that trials time each share alone
     timers: Fleet[Any]  # of machines that are alike; each is a Timer, unless `run` is replaced
 
     def __init__(self, options: DeviceOptions, note: Note = silent) -> None:

@@ -6,6 +6,8 @@
 
 static _Thread_local Team team;
 static _Thread_local int threads = 1;
+static _Thread_local Simulation *simulation;
+static _Thread_local int simulated_threads;
 static pthread_key_t on_exit_of_thread;
 
 static void dismiss(void *own) { tenset_team_dismiss(own); }
@@ -24,6 +26,14 @@ void use_threads(int count) {
   pthread_setspecific(on_exit_of_thread, &team);
 }
 
+/* Until it is called with NULL. */
+void simulate_threads(Simulation *notes, int count) {
+  simulation = notes;
+  simulated_threads = count;
+}
+
 int launch(LoopBody body, void *closure, int task_count) {
+  if (simulation)
+    return tenset_time_shares(simulation, 0, tenset_cut(simulated_threads).threads, body, closure);
   return tenset_team_launch(&team, tenset_cut(threads), body, closure);
 }

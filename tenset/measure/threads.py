@@ -14,6 +14,7 @@ from pathlib import Path
 from tenset.backend.linker import DRIVER, linked
 from tenset.errors import TensetError
 from tenset.runtime.cores import default_threads, runnable_threads
+from tenset.runtime.library import MOST_THREADS
 
 POOL_SOURCES = (
     Path(__file__).with_name("launcher.c"),
@@ -67,6 +68,23 @@ def configure_threads(threads: int) -> None:
             pool = _our_pool()
             (pool.use_threads if pool else _configure_tvm)(runnable_threads(threads))
         _this_thread.threads = threads
+
+
+def must_simulate(threads: int) -> bool:
+    """Whether a trial on so many threads is timed share by share. TVM's pool cannot do that."""
+    return threads > runnable_threads(threads) and bool(pool_function("simulate_threads"))
+
+
+@contextmanager
+def simulating(simulation: int, threads: int) -> Iterator[None]:
+    """This thread does the shares of all the threads, and notes them at that address."""
+    pool = _our_pool()
+    assert pool
+    try:
+        pool.simulate_threads(ctypes.c_void_p(simulation), min(threads, MOST_THREADS))
+        yield
+    finally:
+        pool.simulate_threads(None, 0)
 
 
 def ensure_threads_configured() -> int:

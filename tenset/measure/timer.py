@@ -3,12 +3,15 @@
 There its inputs were just written, so they are warm. Its weights were last read a whole run ago. So
 each run here takes its weights from the next stretch of a pool as large as the network's weights.
 
+On more threads than can run at once, each one's share is timed alone; shares.py adds them up.
+
 remote/agent_timer.py is its twin for machines without Python; tests/measure/test_rpc.py holds them
 to the same verdicts.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +20,8 @@ from tenset.backend.compiled import CompiledKernel
 from tenset.backend.storage import aligned
 from tenset.measure.example import Examples, Inputs, placed
 from tenset.measure.jit import load_kernel
-from tenset.measure.threads import configure_threads
+from tenset.measure.shares import Simulation, trial_seconds
+from tenset.measure.threads import configure_threads, must_simulate, simulating
 from tenset.program.graph import ComputeGraph, Stage
 from tenset.system.memory import allocate
 
@@ -37,6 +41,7 @@ _examples = Examples()
 _loaded: dict[str, _Loaded] = {}
 _memory = {"pool": np.zeros(0, np.uint8), "scratch": np.zeros(0, np.uint8)}
 _cursor = 0
+_simulation, _simulated_threads = Simulation(), 0
 
 
 def is_pooled(stage: Stage) -> bool:
@@ -47,7 +52,9 @@ def is_pooled(stage: Stage) -> bool:
 def begin_batch(
     graph: ComputeGraph, threads: int, scratch_bytes: int, inputs: Inputs = None
 ) -> bool:
+    global _simulated_threads
     configure_threads(threads)
+    _simulated_threads = threads if must_simulate(threads) else 0
     _loaded.clear()
     if len(_memory["scratch"]) <= scratch_bytes:
         _memory["scratch"] = allocate(scratch_bytes + 1)
@@ -81,7 +88,8 @@ def check(graph: ComputeGraph, compiled: CompiledKernel) -> float:
 
 
 def time_runs(symbol: str, seconds: float, network_weight_bytes: int) -> list[float]:
-    """The seconds of each run of a checked kernel, for about `seconds`."""
+    """The seconds of each run of a checked kernel, for about `seconds`. Simulated runs give one
+    figure between them."""
     global _cursor
     function, addresses, weight_bytes, _ = _loaded[symbol]
     needed = sum(weight_bytes.values())
@@ -91,16 +99,37 @@ def time_runs(symbol: str, seconds: float, network_weight_bytes: int) -> list[fl
         _memory["pool"] = allocate(cycle + needed + 1)
         _memory["pool"].fill(POOL_BYTE)
     samples: list[float] = []
+    shares: list[np.ndarray] = []
     spent = 0.0
     while len(samples) < 2 or (spent < seconds and len(samples) <= MAX_RUNS):
         _cursor *= _cursor < cycle
         for position, nbytes in weight_bytes.items():
             addresses[position] = _memory["pool"].ctypes.data + _cursor
             _cursor += nbytes
-        start = time.perf_counter()
-        function(*addresses)
-        samples.append(time.perf_counter() - start)
-        spent += samples[-1]
+        if _simulated_threads:
+            whole, own = _simulation.shares_of(partial(_time_shares, function, addresses))
+            shares.append(own)
+        else:
+            whole = _time(function, addresses)
+        samples.append(whole)
+        spent += whole
         if spent > 10 * seconds and len(samples) == 1:
-            return samples  # so slow that a warm-up changes nothing
-    return samples[1:]  # the first run woke the threads and warmed the inputs
+            break  # so slow that a warm-up changes nothing
+    return counted(samples, shares)
+
+
+def counted(samples: list[float], shares: Sequence[np.ndarray] = ()) -> list[float]:
+    """The first of several runs woke the threads and warmed the inputs."""
+    first = len(samples) > 1
+    return [trial_seconds(samples[first:], shares[first:])] if shares else samples[first:]
+
+
+def _time(function: Callable[..., int], addresses: list[int]) -> float:
+    start = time.perf_counter()
+    function(*addresses)
+    return time.perf_counter() - start
+
+
+def _time_shares(function: Callable[..., int], addresses: list[int], simulation: int) -> float:
+    with simulating(simulation, _simulated_threads):
+        return _time(function, addresses)

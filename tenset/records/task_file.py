@@ -48,6 +48,14 @@ class TaskFile:
     quantization: Quantization | None = None  # if tune quantized the network
     arithmetic: Arithmetic | None = None  # if anyone did
     joins: bool = False  # whether the importer let several float products share a task
+    is_simulated: bool = False  # whether some trials were timed on fewer cores, share by share
+
+
+def simulation_note(threads: int) -> str:
+    return (
+        f"Trials' times are simulated for {threads} threads, which could not all run at once: "
+        "each one's share is timed alone, which leaves out memory"
+    )
 
 
 def workload_key(task: Task, variant: str) -> str:
@@ -89,6 +97,7 @@ def write_task_file(log: Path, task_file: TaskFile) -> None:
         **({"quantization": asdict(task_file.quantization)} if task_file.quantization else {}),
         **({"arithmetic": asdict(task_file.arithmetic)} if task_file.arithmetic else {}),
         **({"joins": True} if task_file.joins else {}),
+        **({"simulated": True} if task_file.is_simulated else {}),
         "tasks": tasks,
     }
     with replacing(_plain_task_file_of(log)) as draft:
@@ -142,6 +151,7 @@ def read_task_file(path: Path) -> TaskFile:
                 quantization_from_json(cost) if (cost := document.get("quantization")) else None,
                 arithmetic_from_json(share) if (share := document.get("arithmetic")) else None,
                 typed(document.get("joins", False), bool),
+                typed(document.get("simulated", False), bool),
             )
         except (*DAMAGE, AttributeError, *DECOMPRESSION_ERRORS) as error:
             raise TensetError(

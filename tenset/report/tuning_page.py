@@ -6,6 +6,7 @@ from xml.etree.ElementTree import Element
 from tenset.errors import ProgramError
 from tenset.program.nest import loop_nest
 from tenset.records.record import ERROR_NAMES
+from tenset.records.task_file import simulation_note
 from tenset.records.tuning_log import Trial, TuningLog
 from tenset.report.charts import Plot, bar, linear_axis, positive_axis, score_plot
 from tenset.report.markup import Content, document, note, section, table, tag
@@ -56,6 +57,8 @@ def _sizes(sizes: tuple[str, ...]) -> list[Element]:
 
 
 def _sum_name(log: TuningLog) -> str:
+    if log.task_file.is_simulated:
+        return "Simulated sum of tasks" if log.task_file.sizes else "Simulated latency"
     return "Sum of tasks" if log.task_file.sizes else "Estimated latency"
 
 
@@ -94,7 +97,7 @@ def _causes(trials: list[Trial]) -> str:
 
 
 def _warnings(log: TuningLog, summaries: list[TaskSummary]) -> list[Element]:
-    sentences = []
+    sentences = [f"{simulation_note(log.task_file.cores)}."] * log.task_file.is_simulated
     if missing := sum(not each.winner for each in summaries):
         sentences.append(f"The estimate leaves out {counted(missing, 'task')} with no success.")
     if failed := sum(not succeeded(trial) for trial in log.trials):

@@ -34,6 +34,9 @@ def best_mix(
         executable = searched.imported.executable([each.kernel for each in mix], device.target)
         return partial(run_in_process(executable), searched.imported.inputs)
 
+    if device.is_simulated:  # the whole network would choose for the cores that are here
+        progress.note(f"Mixes of finalists are not timed, as {device.threads} threads cannot run")
+        return [own[0] for own in finalists]
     configure_threads(device.threads)
     winners, generator = [own[0] for own in finalists], random.Random(seed)
     champion, has_choice, tried, won = runner(winners), max(map(len, finalists)) > 1, 0, 0

@@ -33,6 +33,7 @@ class Event:
     # For the command's table, after each batch and at the end; and the row of the last batch.
     _rows: Sequence[TaskRow] = field(default=(), repr=False)
     _current: int = field(default=0, repr=False)
+    _is_simulated: bool = field(default=False, repr=False)  # the rows' latencies
 
     def __str__(self) -> str:
         return self.text
@@ -51,10 +52,13 @@ class Progress:
     def detail(self, text: str) -> None:
         self.send(Event(text, DETAIL))
 
-    def status(self, rows: Sequence[TaskRow], current: int, trials: int, left: float) -> None:
+    def status(
+        self, rows: Sequence[TaskRow], current: int, trials: int, left: float, is_simulated: bool
+    ) -> None:
         minutes, seconds = divmod(round(left), 60)
         summary, row = f"trial {trials}, {minutes}:{seconds:02} left", rows[current]
         if math.isfinite(estimate := estimated_seconds(rows)):
             summary += f", estimated {milliseconds(estimate)} ms"
         text = f"[{summary}] {row.name}: {milliseconds(row.latency_seconds)} ms"
-        self.send(Event(text, NOTE, trials, left, rows, current))
+        text += " (simulated)" * is_simulated
+        self.send(Event(text, NOTE, trials, left, rows, current, is_simulated))

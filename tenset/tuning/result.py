@@ -12,6 +12,7 @@ from pathlib import Path
 from tenset.errors import TensetError
 from tenset.records.quantization import Quantization
 from tenset.records.record import first_line
+from tenset.records.task_file import simulation_note
 from tenset.system.files import check_writable, writing
 from tenset.tuning.checked import Checked
 from tenset.tuning.options import Options
@@ -53,11 +54,12 @@ class Result:
     quantization: Quantization | None = None
     integer_share: float | None = None
     float_nodes: list[str] = field(default_factory=list)
+    simulated: bool = False  # the trials' times, and so the estimate
 
 
 def reported(checked: Checked, strategy: Strategy, threads: int) -> Result:
     chosen, run, options = checked.chosen, checked.run, strategy.options
-    searched, log = chosen.searched, strategy.log.path
+    searched, log, logged = chosen.searched, strategy.log.path, strategy.log.task_file
     rows = [
         row._replace(latency_seconds=seconds)
         for row, seconds in zip(rows_of(searched.searches), chosen.task_seconds, strict=True)
@@ -87,6 +89,7 @@ def reported(checked: Checked, strategy: Strategy, threads: int) -> Result:
         tuned_sizes=searched.imported.tuned_sizes,
         checked_sizes=[*checked.sizes],
         quantization=searched.quantization,
+        simulated=logged.is_simulated,
     )
     if searched.arithmetic:
         result = replace(result, **asdict(searched.arithmetic))
@@ -97,7 +100,9 @@ def reported(checked: Checked, strategy: Strategy, threads: int) -> Result:
         f"Tasks tuned: {result.tuned_tasks} of {result.tasks}, trials: {result.trials}, "
         f"search: {result.search_seconds:.0f} s"
     )
-    strategy.progress.send(Event(summary, RESULT, _rows=rows))
+    strategy.progress.send(Event(summary, RESULT, _rows=rows, _is_simulated=result.simulated))
+    if result.simulated:
+        strategy.progress.say(simulation_note(logged.cores))
     _tell(result, checked, options, strategy.progress)
     return result
 
@@ -113,7 +118,10 @@ def _tell(result: Result, checked: Checked, options: Options, progress: Progress
             + "; --time-budget left no time to measure them" * is_limited
         )
     if result.estimated_latency_ms is not None:
-        say(f"Estimated latency: {result.estimated_latency_ms:.3f} ms")
+        say(
+            f"Estimated latency: {result.estimated_latency_ms:.3f} ms"
+            + ", simulated" * result.simulated
+        )
     ours, theirs = result.latency_ms, result.onnxruntime_latency_ms
     at = f" at {result.tuned_sizes[0]}" if result.tuned_sizes else ""
     if not run.place:

@@ -15,7 +15,7 @@ from tenset.measure.device import Device
 from tenset.measure.peak import Peak
 from tenset.program.task import Task
 from tenset.records.compression import OPENERS
-from tenset.records.task_file import TaskFile, write_task_file
+from tenset.records.task_file import TaskFile, simulation_note, write_task_file
 from tenset.records.tuning_log import Trial, append_trials
 from tenset.system.files import check_writable
 from tenset.tuning.history import History, read_history
@@ -55,6 +55,9 @@ class RunLog(ExitStack):
             self.path = start_log(self._base, self.task_file)
             self.enter_context(_locked(self.path))
         self._progress.note(f"Logging trials to {self.path}")
+        if device.is_simulated:
+            self._progress.note(simulation_note(device.threads))
+            self.task_file, self._is_stale = replace(self.task_file, is_simulated=True), True
         self._peak = Peak(device)
 
     def append(self, trials: Sequence[Trial], tasks: Sequence[Task]) -> None:

@@ -128,6 +128,6 @@ class SearchLoop:
         seconds_left = min(
             (planned - self._done) * self._trial_seconds, self._budget.deadline - time.monotonic()
         )
-        rows = rows_of(self._shown)
-        self._progress.status(rows, search.position, self._done, max(seconds_left, 0))
+        rows, left = rows_of(self._shown), max(seconds_left, 0)
+        self._progress.status(rows, search.position, self._done, left, self._device.is_simulated)
         return search.best_seconds

@@ -9,11 +9,12 @@ import onnx
 import pytest
 
 from benchmarks.loopback import HOST, KEY, Tracker, free_port, stop
+from tenset.backend.compiled import CompiledKernel
 from tenset.backend.executable import Kernel
 from tenset.backend.export import export
 from tenset.backend.targets import host_target
 from tenset.cli import main
-from tenset.measure.device import DeviceOptions
+from tenset.measure.device import DeviceOptions, Measurement
 from tenset.measure.devices import open_device
 from tenset.measure.devices.cpu import Cpu
 from tenset.measure.example import PERIOD
@@ -146,6 +147,32 @@ def test_a_server_may_work_in_any_folder_and_starts_only_threads_that_can_run(tm
         with servers_of(tracker, 1024) as device:
             device.run_network(job)
     assert seen[1] == runnable_threads(1024)
+
+
+def test_a_server_and_a_worker_both_take_the_longest_share_on_too_few_cores(tracker, tmp_path):
+    """Sleeps never end early. With real threads, the kernel would fail."""
+    tracker.serve(max(len(tracker.servers), 1))
+    source = """
+    #include <unistd.h>
+    __attribute__((weak)) int (*__TVMBackendParallelLaunch)(void *, void *, int);
+    static int share(int task, int *group, int *count) {
+      *count = group[2];
+      return task == 999 ? usleep(5000) : 0;
+    }
+    int slow(float *x, float *y) {
+      static int calls, count;
+      for (int i = 0; i < 64; i++) y[i] = 2 * x[i];
+      return __TVMBackendParallelLaunch(share, &count, 0) || (calls++ && count != 1000);
+    }"""
+    command = ["cc", "-xc", "-c", "-fPIC", "-o", tmp_path / "k.o", "-"]
+    subprocess.run(command, input=source.encode(), check=True)
+    kernel, x = Kernel("slow", (tmp_path / "k.o").read_bytes(), 0), placeholder("x", (64,))
+    graph = ComputeGraph.of([x, compute("y", (64,), lambda i: x(i) * 2.0)], ["x", "y"])
+    built = [Measurement(CompiledKernel(kernel, graph, (None,)))]
+    for opened in (lambda: servers_of(tracker, 1000), lambda: Cpu(DeviceOptions(threads=1000))):
+        with opened() as device:
+            (result,) = device.run(graph, built, 0)
+            assert device.is_simulated and not result.error and result.latency_seconds > 0.005
 
 
 def product_of(name):

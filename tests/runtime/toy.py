@@ -21,7 +21,9 @@ IDS = np.array([3, 0, 9, 3])
 X = np.linspace(-1, 1, 32, dtype="float32").reshape(4, 8)
 
 _PRELUDE = """
+#define _GNU_SOURCE
 #include <math.h>
+#include <sched.h>
 #include <stdint.h>
 typedef struct { void *barrier; int32_t tasks; } Group;
 __attribute__((weak)) int (*__TVMBackendParallelLaunch)(int (*)(int, Group *, void *), void *, int);
@@ -60,6 +62,18 @@ _SOURCES = {
     int count(int32_t *total, void *scratch) {
       *total = 0;
       return __TVMBackendParallelLaunch(share, total, 0);
+    }""",
+    # Neither of two shares ends before both have begun, so they are two threads'.
+    "places": """
+    typedef struct { cpu_set_t *places; _Atomic int begun; } Meeting;
+    static int share(int task, Group *group, void *closure) {
+      Meeting *meeting = closure;
+      for (meeting->begun++; meeting->begun < group->tasks;) sched_yield();
+      return sched_getaffinity(0, sizeof(cpu_set_t), meeting->places + task);
+    }
+    int places(cpu_set_t *two, void *scratch) {
+      two[1] = (cpu_set_t){0};
+      return __TVMBackendParallelLaunch(share, &(Meeting){two}, 0);
     }""",
 }
 

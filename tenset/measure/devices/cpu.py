@@ -9,7 +9,7 @@ from tenset.measure.device import Device, DeviceOptions, Note, silent
 from tenset.measure.fleet import Fleet
 from tenset.measure.jit import LoadedNetwork, run_in_process
 from tenset.measure.network import NetworkJob, NetworkRun, Runner
-from tenset.measure.threads import configure_threads
+from tenset.measure.threads import configure_threads, must_simulate
 from tenset.measure.timing import PROFILED_RUNS, NoiseWatch, seconds_to_spend, time_in_turns
 from tenset.program.target import Target
 from tenset.runtime.cores import default_threads, runnable_threads
@@ -31,6 +31,7 @@ class Cpu(Device):
         super().__init__(options, note)
         self.threads, self._timer = options.threads or default_threads(), Worker(self.timer)
         self.timers = Fleet("this machine", 1, note, self._timer)
+        self.is_simulated = self.timer == Cpu.timer and must_simulate(self.threads)  # not on a GPU
 
     @cached_property
     def target(self) -> Target:

@@ -14,7 +14,8 @@ from tenset.program.target import Target
 from tenset.system.cluster import ray_cluster, working_nodes
 from tenset.system.imports import claim_process, import_quickly
 
-_Kind = tuple[Target, int] | None  # with the threads; None if it cannot run the target
+# With the threads, and whether they are simulated; None if it cannot run the target.
+_Kind = tuple[Target, int, bool] | None
 
 
 class RayNodes(Device):
@@ -26,6 +27,7 @@ class RayNodes(Device):
             ray = joined.enter_context(ray_cluster(str(options.ray)))
             self.timers = joined.enter_context(_Nodes(ray, options, note))
             self._joined, self.threads = joined.pop_all(), self.timers.threads
+        self.is_simulated = self.timers.is_simulated
 
     @property
     def target(self) -> Target:
@@ -47,7 +49,9 @@ class _Actor:
         import_quickly("tvm")
         target = resolve_target(options.target_text)
         self._cpu = Cpu(replace(options, target=target))
-        return None if missing_features(target) else (target, self._cpu.threads)
+        if missing_features(target):
+            return None
+        return target, self._cpu.threads, self._cpu.is_simulated
 
     def call(self, method: str, *arguments: Any, **named: Any) -> Any:
         return getattr(self._cpu, method)(*arguments, **named)
@@ -97,13 +101,14 @@ class _Nodes(Fleet[_Node]):
                 "--ray: no node can measure; start one that has CPUs and tenset, "
                 "and that can run --target"
             )
-        (self.target, self.threads), count = counts.most_common(1)[0]
+        self._kind, count = counts.most_common(1)[0]
+        self.target, self.threads, self.is_simulated = self._kind
         if count < len(asked):
             note(
                 f'Nodes left out, as they are not "{self.target}" '
                 f"with {self.threads} threads: {len(asked) - count}"
             )
-        ready = [node for node, kind in kinds.items() if kind == (self.target, self.threads)]
+        ready = [node for node, kind in kinds.items() if kind == self._kind]
         self._left_out = {node.name for node in kinds if node not in ready}
         for node in asked:
             if node not in ready:
@@ -122,7 +127,7 @@ class _Nodes(Fleet[_Node]):
             node = self._nodes[name] = _Node(self._ray, name, nodes[name])
         with suppress(MachineLost, self._ray.exceptions.RayError):
             kind = self._owned(node).result(node.actor.kind.remote(self._options))
-            if kind == (self.target, self.threads):
+            if kind == self._kind:
                 return node
             self._left_out.add(name)
         node.close()

@@ -48,6 +48,7 @@ class RpcServers(Device):
             worker.close()
             raise
         self.threads = options.threads or self.timers.cores
+        self.is_simulated = self.threads > self.timers.most_threads
 
     @property
     def target(self) -> Target:
@@ -73,9 +74,10 @@ class RpcServers(Device):
 
         job.before(Runner(lambda inputs: run(inputs).outputs, name))
         outputs, samples, profiles = run(job.inputs, job.seconds)
+        running = f", {self.timers.most_threads} at a time" * self.is_simulated
         return NetworkRun(
             job.judge(outputs, name, None),
-            f"{self.threads} threads of the RPC server, {self.target.option('model')}",
+            f"{self.threads} threads of the RPC server, {self.target.option('model')}{running}",
             samples,
             noise=NoiseWatch().complaint([samples], is_here=False),
             profiles=profiles,
@@ -102,7 +104,8 @@ class _Server:
 
 
 class _Servers(Fleet[_Server]):
-    """`architecture`, `target` and `cores` are the first server's. The others must match."""
+    """`architecture`, `target`, `cores` and `most_threads` are the first server's. The others must
+    match."""
 
     def __init__(
         self, address: str, port: int, key: str, target: str | None, note: Note, worker: Worker
@@ -159,7 +162,7 @@ class _Servers(Fleet[_Server]):
             )
         self._programs = build_programs(self.architecture, "measuring over RPC")
         self._hardware = self._install(worker, cpu)
-        self.cores = self._hardware.cores
+        self.cores, self.most_threads = self._hardware.cores, self._hardware.most_threads
         target = named or target_for(f"{self.architecture}-linux-gnu", cpu, self._hardware.features)
         if missing := sorted(set(required_features(target)) - self._hardware.features):
             raise TensetError(

@@ -13,9 +13,10 @@
 #include <unistd.h>
 
 enum {
-  STORE, FETCH, OPEN, TIME_KERNEL, TIME_NETWORK, READ_FILE, HAS_FEATURE, GATHER, COMPARE, FIND_SHAPES
+  STORE, FETCH, OPEN, TIME_KERNEL, TIME_NETWORK, READ_FILE, HAS_FEATURE, GATHER, COMPARE,
+  FIND_SHAPES, TIME_SHARES
 };
-enum { SLOTS = 4096, MOST_ARGUMENTS = 128, POOL = 0 };
+enum { SLOTS = 4096, MOST_ARGUMENTS = 128, POOL = 0, MOST_SHARES = 1 << 22 };
 
 typedef struct {
   int64_t kind, words, bytes; /* a reply's kind is 1 if its bytes are a complaint */
@@ -29,7 +30,7 @@ static struct Slot {
 } slots[SLOTS];
 
 /* launcher.c */
-void use_threads(int count), dismiss_threads(void);
+void use_threads(int count), dismiss_threads(void), simulate_threads(Simulation *notes, int count);
 int launch(LoopBody body, void *closure, int task_count);
 
 static void reply(int64_t has_failed, const void *data, size_t bytes) {
@@ -167,14 +168,14 @@ static void open_library(int64_t number, size_t name_bytes, size_t sent) {
 #define SIXTEEN(a, i) FOUR(a, i), FOUR(a, i + 4), FOUR(a, i + 8), FOUR(a, i + 12)
 #define SIXTY_FOUR(a, i) SIXTEEN(a, i), SIXTEEN(a, i + 16), SIXTEEN(a, i + 32), SIXTEEN(a, i + 48)
 
-/* As timer.py does it. Each argument is a slot, or minus the bytes that it takes from the pool. */
-static void time_kernel(const int64_t *words, int count) {
+/* As timer.py does it. Each argument is a slot, or minus the bytes that it takes from the pool.
+ * Returns the number of runs. */
+static int64_t run_kernel(const int64_t *words, int count, double *seconds) {
   static size_t cursor;
   int (*kernel)(void *, ...) = (void *)slots[words[0]].data;
   int64_t most_runs = words[2], cycle = words[4], runs = 0;
-  double budget = words[3] * 1e-6, spent = 0, seconds[most_runs];
+  double budget = words[3] * 1e-6, spent = 0;
   void *a[MOST_ARGUMENTS] = {0};
-  use_threads(words[1]);
   if (count - 5 > MOST_ARGUMENTS) complain("the kernel has too many arguments");
   while (runs < most_runs && (spent < budget || !runs || (runs == 1 && spent < 10 * budget))) {
     cursor *= cursor < cycle;
@@ -186,7 +187,33 @@ static void time_kernel(const int64_t *words, int count) {
     if (kernel(SIXTY_FOUR(a, 0), SIXTY_FOUR(a, 64))) complain("the kernel reported a failure");
     spent += seconds[runs++] = tenset_clock_seconds() - start;
   }
-  reply(0, seconds, runs * sizeof(double));
+  return runs;
+}
+
+static void time_kernel(const int64_t *words, int count) {
+  double seconds[words[2]];
+  use_threads(words[1]);
+  reply(0, seconds, run_kernel(words, count, seconds) * sizeof(double));
+}
+
+/* The same, share by share. The reply has a place for the seconds of each run that there might have
+ * been, with -1 for those that were not, and then all runs' shares. */
+static void time_shares(const int64_t *words, int count) {
+  static Simulation *notes;
+  if (!notes && !(notes = malloc(sizeof(Simulation) + MOST_SHARES * sizeof(Share))))
+    complain("there is too little memory");
+  *notes = (Simulation){MOST_SHARES};
+  double seconds[words[2]];
+  for (int run = 0; run < words[2]; run++) seconds[run] = -1;
+  simulate_threads(notes, words[1]);
+  run_kernel(words, count, seconds);
+  simulate_threads(NULL, 0);
+  if (notes->count > notes->room) complain("the kernel launches too many parallel loops");
+  size_t bytes = notes->count * sizeof(Share);
+  fwrite(&(Header){0, 0, sizeof seconds + bytes}, sizeof(Header), 1, stdout);
+  fwrite(seconds, 1, sizeof seconds, stdout);
+  fwrite(notes->shares, 1, bytes, stdout);
+  fflush(stdout);
 }
 
 /* The words are the library, threads, runs, the calls to profile, and the ports. A row of the
@@ -246,6 +273,7 @@ int main(void) {
       case FETCH: reply(0, slots[words[0]].data, words[1]); break;
       case OPEN: open_library(words[0], words[1], header.bytes); break;
       case TIME_KERNEL: time_kernel(words, header.words); break;
+      case TIME_SHARES: time_shares(words, header.words); break;
       case TIME_NETWORK: time_network(words, header.words); break;
       case FIND_SHAPES: find_shapes(words, header.words); break;
       case READ_FILE: read_file(header.bytes); break;

@@ -39,6 +39,7 @@ class Request(IntEnum):
     GATHER = 7
     COMPARE = 8
     FIND_SHAPES = 9
+    TIME_SHARES = 10
 
 
 _THREADED = Request.TIME_KERNEL, Request.TIME_NETWORK, Request.FIND_SHAPES  # by their second word
@@ -58,6 +59,7 @@ class Hardware(NamedTuple):
     model: str
     cores: int
     features: frozenset[str]
+    most_threads: int  # that can run at once
 
 
 def build_agent(architecture: str, purpose: str) -> bytes:

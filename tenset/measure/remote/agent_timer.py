@@ -15,7 +15,8 @@ from tenset.backend.linker import kernel_library
 from tenset.backend.storage import Packing, aligned
 from tenset.measure.example import Examples, Inputs, tolerance_of
 from tenset.measure.remote.agent import POOL, Agent, Request, periodic_rows
-from tenset.measure.timer import MAX_RUNS, POOL_BYTE, is_pooled
+from tenset.measure.shares import SHARE
+from tenset.measure.timer import MAX_RUNS, POOL_BYTE, counted, is_pooled
 from tenset.program.evaluate import tabulate
 from tenset.program.graph import ComputeGraph, Stage
 from tenset.program.operators.blocked import Layout, layout_of
@@ -152,7 +153,10 @@ class AgentTimer:
             self.agent.fill(POOL, cycle + needed, POOL_BYTE)
             self._pool_bytes = cycle + needed
         words = [kernel, self._threads, MAX_RUNS + 1, int(seconds * 1e6), cycle, *arguments]
-        samples = np.frombuffer(
-            self.agent.ask(Request.TIME_KERNEL, words, seconds=self.timeout)
-        ).tolist()
-        return samples[1:] or samples  # the first run woke the threads and warmed the inputs
+        if self._threads <= self.agent.most_threads:
+            reply = self.agent.ask(Request.TIME_KERNEL, words, seconds=self.timeout)
+            return counted(np.frombuffer(reply).tolist())
+        reply = self.agent.ask(Request.TIME_SHARES, words, seconds=self.timeout)
+        places = np.frombuffer(reply, count=MAX_RUNS + 1)
+        samples, shares = places[places >= 0].tolist(), np.frombuffer(reply[places.nbytes :], SHARE)
+        return counted(samples, np.split(shares, len(samples)))

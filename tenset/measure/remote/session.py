@@ -60,6 +60,7 @@ def install(programs: Programs, architecture: str, fallback_name: str) -> Hardwa
         model_name(agent.read("/proc/cpuinfo"), fallback_name),
         usable_cores(cpus, read=read),
         frozenset(name for name, flag in INSTRUCTION_SETS[architecture].items() if agent.has(flag)),
+        agent.most_threads,
     )
 
 
