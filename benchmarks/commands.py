@@ -49,6 +49,15 @@ def run_tenset(folder: Path, *words: object, watch: Callable[[], object] = lambd
     return Run(json.loads(text), seconds, cpu_seconds, memory_bytes)
 
 
+def tuned_library(folder: Path, name: str, network: object, *flags: object) -> Path:
+    """FOLDER/NAME.so, which is built unless it is there. So NAME must say all that the flags do."""
+    if not (path := folder / f"{name}.so").exists():
+        print(f"building {path.name}", file=sys.stderr, flush=True)
+        files = "--output", path, "--log-file", f"{name}.log.json"
+        run_tenset(folder, "tune", "--network", network, *flags, *files)
+    return path
+
+
 class Results:
     """Each is appended to FOLDER/results.jsonl as it comes, so a second run does only the rest."""
 

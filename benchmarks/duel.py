@@ -16,10 +16,10 @@ from tenset.measure.timing import time_in_turns
 from tenset.runtime.library import load, manifest_of
 
 
-def duel(model: Path, libraries: Sequence[Path], seconds: float) -> dict:
+def duel(model: Path, libraries: Sequence[Path], seconds: float, has_openvino: bool = True) -> dict:
     """In a process of its own, so that no peer's threads outlive it. `seconds` is for each."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_duel, model, libraries, seconds).result()
+        return pool.submit(_duel, model, libraries, seconds, has_openvino).result()
 
 
 def relative_latencies(libraries: Sequence[Path], turns: int) -> list[float]:
@@ -40,14 +40,14 @@ def relative_latencies(libraries: Sequence[Path], turns: int) -> list[float]:
     return np.exp(typical - typical.mean()).tolist()
 
 
-def _duel(model: Path, paths: Sequence[Path], seconds: float) -> dict:
+def _duel(model: Path, paths: Sequence[Path], seconds: float, has_openvino: bool) -> dict:
     loaded = [(load(path), manifest_of(path)) for path in paths]
     first, manifest = loaded[0]
     inputs = example_inputs(first.inputs, None, 0, manifest.index_limits)
     named = {port.name: array for port, array in zip(first.inputs, inputs, strict=True)}
     rivals = [
         partial(open_reference(model, first.threads, str(model)), inputs),
-        _openvino(model, named, first.threads),
+        *([_openvino(model, named, first.threads)] if has_openvino else []),
         *(partial(library, *inputs) for library, _ in loaded),
     ]
     expected, *outputs = (rival() for rival in rivals)
@@ -58,11 +58,9 @@ def _duel(model: Path, paths: Sequence[Path], seconds: float) -> dict:
     medians = [statistics.median(samples) * 1e3 for samples in time_in_turns(rivals, seconds)]
     return {
         "onnxruntime_ms": medians[0],
-        "openvino_ms": medians[1],
-        "tenset_ms": medians[2:],
-        "openvino_error": errors[0],
-        "tenset_error": max(errors[1:]),
-    }
+        "tenset_ms": medians[-len(paths) :],
+        "tenset_error": max(errors[-len(paths) :]),
+    } | ({"openvino_ms": medians[1], "openvino_error": errors[0]} if has_openvino else {})
 
 
 def _openvino(path: Path, inputs: Mapping[str, np.ndarray], threads: int) -> Callable[[], object]:

@@ -15,7 +15,7 @@ from public_records import add_arguments, peer_logs, run_ansor, unpack
 def measure_ours(folder: Path) -> float:
     """Prints the figures, and returns the CPU seconds for a record."""
     make = "make-dataset", "--min-sample-size", 1
-    run_tenset(folder, *make, "--sample-in-files", 1)  # Numba compiles once after an install
+    run_tenset(folder, *make, "--sample-in-files", 1)  # the featurizer compiles once
     (folder / "dataset.pkl").unlink()
     run = run_tenset(folder, *make)
     records = run.result["records"]

@@ -88,7 +88,7 @@ def main() -> None:
     try:
         logs = build(arguments.shared, folder, arguments.records)
         make = "make-dataset", "--min-sample-size", "1"
-        measure(folder, *make, "--sample-in-files", "1")  # Numba compiles once after an install
+        measure(folder, *make, "--sample-in-files", "1")  # the featurizer compiles once
         (folder / "dataset.pkl").unlink()
         report("make-dataset", *make)
         for log in logs[:GROWN_LOGS]:
