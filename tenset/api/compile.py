@@ -2,8 +2,9 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,9 @@ from tenset.api.extents import parse_extent, parse_shape
 from tenset.api.seam import strategy_for
 from tenset.errors import TensetError
 from tenset.frontend import zoo
+from tenset.runtime.cores import default_threads
 from tenset.system.imports import import_quickly
+from tenset.system.pool import started_early
 from tenset.tuning.options import Options, Shapes
 from tenset.tuning.progress import Event, Progress
 
@@ -83,12 +86,21 @@ def compile(
             checked[name] = None if is_left_out else check(name, value)
     with file_errors():
         options = Options(*_network(network), **checked)
-        import_quickly("tvm")
-        from tenset.tuning.run_log import log_for
-        from tenset.tuning.tune import tune
+        with _imported(options):
+            from tenset.tuning.run_log import log_for
+            from tenset.tuning.tune import tune
 
-        told = Progress(progress) if progress else Progress()
-        return tune(strategy_for(options)(options, log_for(options, told), told))
+            told = Progress(progress) if progress else Progress()
+            return tune(strategy_for(options)(options, log_for(options, told), told))
+
+
+@contextmanager
+def _imported(options: Options) -> Iterator[None]:
+    """The first time, that takes a second, in which two builders can start on other cores."""
+    is_slow = "tvm" not in sys.modules and not options.quantize
+    with started_early("tenset.backend.kernel", min(default_threads(), 2) * is_slow):
+        import_quickly("tvm", "tenset.tuning.tune", only_compiler=True)
+        yield
 
 
 def _network(network: Any) -> "tuple[str, onnx.ModelProto | None]":

@@ -10,7 +10,7 @@ import tvm_ffi
 
 from tenset.backend.executable import Executable
 from tenset.backend.export_source import WEIGHTS_SECTION, network_source
-from tenset.backend.linker import DRIVER, find_compiler, run_compiler
+from tenset.backend.linker import DRIVER, compiled_once, find_compiler, run_compiler
 from tenset.backend.storage import aligned
 from tenset.backend.targets import architecture_of, required_features
 from tenset.backend.weights_segment import append_weights
@@ -30,9 +30,12 @@ LINK_OPTIONS = (  # these follow the files
 )  # fmt: skip
 
 
-def check_exportable(path: Path, target: Target) -> None:
+def check_exportable(path: Path, target: Target, links: bool = True) -> None:
     """Fail before tuning if `export` would fail after it, by linking a network of nothing."""
     _check_path(path)
+    if not links:
+        find_compiler(architecture_of(target), f"{path}: writing it")
+        return
     with _linked(Executable(target, (), (), (), (), 0, 0), path):
         pass
 
@@ -97,23 +100,19 @@ def _linked(executable: Executable, path: Path) -> Iterator[Path]:
     architecture = architecture_of(executable.target)
     compiler = find_compiler(architecture, f"{path}: writing it")
     parts = library_parts(executable)
-    sources = sorted(DRIVER.glob("*.c"))
     natives = executable.script.natives if executable.script else ()
-    if executable.script:
-        sources += sorted(DRIVER.glob("open/*.c"))
     with temporary_folder(path) as folder:
+        shutil.copy(DRIVER / "exports.map", folder)
+        driver: list[tuple[Path, tuple]] = [(x, ()) for x in sorted(DRIVER.glob("*.c"))]
+        driver += [(x, ()) for x in sorted(DRIVER.glob("open/*.c")) if executable.script]
+        driver += [(DRIVER / "natives" / f"{name}.c", _NATIVE_OPTIONS) for name in natives]
+        objects, problem = compiled_once(compiler, driver, folder)
+        parts |= {f"driver{number}.o": code for number, code in enumerate(objects)}
         for part, content in parts.items():
             (folder / part).write_bytes(content)
-        shutil.copy(DRIVER / "exports.map", folder)
-        command = [
-            *compiler, "-o", "library.so",
-            *parts, *(f"{name}.o" for name in natives), *map(str, sources), *LINK_OPTIONS,
-        ]  # fmt: skip
-        optimized = [*compiler, *_NATIVE_OPTIONS, "-c"]
-        optimized += (f"{DRIVER}/natives/{name}.c" for name in natives)
         problem = (
-            (natives and run_compiler(optimized, folder))
-            or run_compiler(command, folder)
+            problem
+            or run_compiler([*compiler, "-o", "library.so", *parts, *LINK_OPTIONS], folder)
             or _check_layout(folder / "library.so", architecture)
         )
         if problem:

@@ -19,6 +19,7 @@ from tenset.system.imports import import_quickly
 
 DRIVER = Path(tenset.runtime.__file__).parent / "driver"
 C_OPTIONS = ("-std=gnu11", "-O1", "-fPIC", "-pthread")
+_objects: dict[tuple[str, ...], bytes] = {}  # by the command that made them
 
 
 def find_compiler(architecture: str, purpose: str) -> list[str]:
@@ -77,6 +78,23 @@ def run_compiler(command: Sequence[str | Path], folder: Path) -> str:
     lines = complaints.splitlines() or [f"exit status {process.returncode}"]
     telling = (line for line in lines if "error" in line or "undefined" in line)
     return next(telling, lines[0]).strip()
+
+
+def compiled_once(
+    compiler: Sequence[str], sources: Sequence[tuple[Path, Sequence[str]]], folder: Path
+) -> tuple[list[bytes], str]:
+    """The object code of our own sources, each with its options, or else the first complaint. A
+    run links twice, the first time to see that it can, so the code is kept."""
+    commands = [(*compiler, *options, "-c", str(source)) for source, options in sources]
+    for command in commands:
+        if command not in _objects:
+            if problem := run_compiler([*command, "-o", "source.o"], folder):
+                return [], problem
+            try:
+                _objects[command] = (folder / "source.o").read_bytes()
+            except FileNotFoundError:
+                return [], "it wrote no ELF library"
+    return [_objects[command] for command in commands], ""
 
 
 def linked(architecture: str, purpose: str, arguments: Sequence[str | Path]) -> bytes:

@@ -22,6 +22,7 @@ from tenset.program.dtype import DType
 from tenset.system.memory import forget_file_pages
 
 LARGE_BYTES = 256 << 20  # of a model's weights
+_SMALL_BYTES = 16 << 20  # of a file that is simply read
 _MAPPED_BYTES = 64 << 10  # of one tensor
 _PACKED = ("int4", "uint4", "int2", "uint2")  # several in a byte of a file, and one in an array's
 _SIZED = 2  # protobuf's wire type of bytes and messages
@@ -90,13 +91,28 @@ def mapped_files(model: onnx.ModelProto) -> set[Path]:
     return {_path(name) for name in names if name}
 
 
+def parse_nodes(path: Path) -> onnx.ModelProto:
+    """Quickly, as its weights may be missing. Raises DecodeError for a damaged file."""
+    if path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
+        raise DecodeError
+    return _without_weights(path, {}) if path.stat().st_size > _SMALL_BYTES else _whole(path)
+
+
+def _whole(path: Path) -> onnx.ModelProto:
+    model = onnx.ModelProto()
+    with path.open("rb") as file:
+        if path.stat().st_size <= _SMALL_BYTES:
+            model.ParseFromString(file.read())
+        else:  # a copy of its bytes would take as long as the parse
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                model.ParseFromString(memoryview(data))
+    return model
+
+
 def parse_model(path: Path) -> onnx.ModelProto:
     """With its external data. Raises DecodeError for a damaged file, ValueError for such data."""
     inside: dict[int, tuple[int, int]] = {}
-    if path.stat().st_size <= LARGE_BYTES:
-        model = onnx.load_model_from_string(path.read_bytes())
-    else:
-        model = _without_weights(path, inside)
+    model = _whole(path) if path.stat().st_size <= LARGE_BYTES else _without_weights(path, inside)
     spans = [
         (tensor, *_locate(tensor, path))
         for tensor in _tensors_in(model)

@@ -19,13 +19,15 @@ from tenset.program.steps import Steps
 from tenset.program.target import Target
 from tenset.records.record import MeasureErrorNo
 from tenset.runtime.cores import default_threads
+from tenset.system.memory import available_bytes
 from tenset.system.pool import Pool
 from tenset.system.worker import CallFailed, CallTimedOut
 
 SETUP_SECONDS = 600
 PATIENT_BUILD_SECONDS = 120  # a kernel that the network cannot do without gets more time
 _PATIENT_SECONDS = 60  # and so does its check
-_MAX_BUILDERS = 8  # each holds a compiler, and batches are small
+_BUILDER_BYTES = 400 << 20  # a compiler and a cost model; all of them may take half of the memory
+_EARLY_BUILDERS = 16  # the others start when there is work for them
 _ROUNDS, _ROUND_SECONDS = 4, 0.004
 _LOST = (2.0, 1.3)  # this much slower than the best after one round, or more, it gets no other
 
@@ -72,6 +74,7 @@ class Timer(Protocol):
 
 class Device:
     compiler = "tenset.backend.kernel"  # the module with `compile_kernel`
+    builds_here = True  # in `builders`
     needs_library = False  # to run a whole network
     threads: int
     is_simulated = False  # whether fewer can run at once, so that trials time each share alone
@@ -80,7 +83,8 @@ class Device:
     def __init__(self, options: DeviceOptions, note: Note = silent) -> None:
         self._options, self._note = options, note
         self._build_timeout, self._run_timeout = options.build_timeout, options.run_timeout
-        self.builders = Pool(self.compiler, min(default_threads(), _MAX_BUILDERS))
+        self.builders = Pool(self.compiler, _builder_count())
+        self._built_ahead: dict[tuple[str, str], Measurement] = {}
         # What a task reads in its network, for those that random inputs do not suit.
         self.activations: Callable[[ComputeGraph], Inputs] = lambda graph: None
         self._given: dict[str, Inputs] = {}  # by digest
@@ -100,7 +104,7 @@ class Device:
 
     def start(self) -> None:
         """Its workers take a while to, so this lets them do it beside other work."""
-        self.builders.start()
+        self.builders.start(_EARLY_BUILDERS)
 
     def rest(self) -> None:
         """Gives back its workers' memory. They start again when they are needed."""
@@ -140,6 +144,10 @@ class Device:
             for kernel, failure, seconds in (future.result() for future in futures)
         ]
 
+    def build_ahead(self, programs: Programs) -> None:
+        """For later calls of `measure`, whose batches alone would leave cores idle."""
+        self._built_ahead.update(zip(map(_key, programs), self.build(programs), strict=True))
+
     def measure(
         self,
         graph: ComputeGraph,
@@ -150,7 +158,9 @@ class Device:
         """`baseline` is an earlier result for the task. It is timed again along with the programs,
         and their latencies are scaled by its drift, so that all of a task's trials compare. Several
         machines each take a share."""
-        built = self.build(programs)
+        ahead = [self._built_ahead.pop(_key(program), None) for program in programs]
+        new = iter(self.build([x for x, known in zip(programs, ahead, strict=True) if not known]))
+        built = [known or next(new) for known in ahead]
         ways = max(min(self.timers.size, len(built)), 1)
 
         def share(first: int) -> list[Measurement]:
@@ -250,6 +260,14 @@ class Device:
                 if result.error:
                     del kernels[number]
         return results
+
+
+def _builder_count() -> int:
+    return max(min(default_threads(), available_bytes() // (2 * _BUILDER_BYTES)), 1)
+
+
+def _key(program: tuple[ComputeGraph, Steps]) -> tuple[str, str]:
+    return program[0].digest, repr(program[1])
 
 
 def _typical(samples: list[float]) -> float:

@@ -264,7 +264,8 @@ def linear_sum(parts: Iterable[tuple[Index, int]]) -> Index:
         for atom, factor in index.terms:
             factors[atom] = factors.get(atom, 0) + factor * multiple
     terms = [term for term in factors.items() if term[1]]
-    terms.sort(key=lambda term: (-magnitude(term[1]), _text_of(term[0])))
+    if len(terms) > 1:
+        terms.sort(key=lambda term: (-magnitude(term[1]), _text_of(term[0])))
     return Index(constant, tuple(terms))
 
 
@@ -310,9 +311,11 @@ def _divide(index: Index, divisor: int) -> tuple[Index, Index]:
 
 def flatten(indices: Iterable[Index], shape: Iterable[int]) -> Index:
     """The row-major offset, with `i // n * n + i % n` put back together as `i`."""
-    offset = Index()
-    for index, size in zip(indices, shape, strict=True):
-        offset = offset * size + index
+    parts, stride = [], 1
+    for index, size in reversed([*zip(indices, shape, strict=True)]):
+        parts.append((Index.of(index), stride))
+        stride = stride * as_size(size)
+    offset = linear_sum(reversed(parts))
     while True:
         for atom, factor in reversed(offset.terms):
             if isinstance(atom, Nonlinear) and atom.kind == "%":

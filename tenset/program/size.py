@@ -171,11 +171,17 @@ class Size(_Keyed, _Int):
         return "".join(map(operator.add, signs, parts)).removeprefix(" + ").strip()
 
     def __add__(self, other: Any) -> int:
+        if type(other) is int and not other:
+            return self
         if not isinstance(other, Size | Integral):
             return NotImplemented
         return _sum([*self.terms, *terms_of(other)])
 
     def __mul__(self, other: Any) -> int:
+        if type(other) is int:  # the usual case, in which the terms keep their order
+            if other in (0, 1):
+                return self if other else 0
+            return Size(tuple((atoms, factor * other) for atoms, factor in self.terms))
         if not isinstance(other, Size | Integral):
             return NotImplemented
         return _sum((_times(a, b), f * g) for a, f in self.terms for b, g in terms_of(other))
@@ -280,7 +286,8 @@ def _sum(terms: Iterable[tuple[Monomial, int]]) -> int:
     for atoms, factor in terms:
         factors[atoms] = factors.get(atoms, 0) + factor
     kept = [term for term in factors.items() if term[1]]
-    kept.sort(key=lambda term: (-len(term[0]), [atom.key for atom in term[0]]))
+    if len(kept) > 1:
+        kept.sort(key=lambda term: (-len(term[0]), [atom.key for atom in term[0]]))
     return Size(tuple(kept)) if kept and kept[0][0] else factors.get((), 0)
 
 

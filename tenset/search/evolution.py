@@ -1,5 +1,6 @@
 """Choose the programs worth measuring: evolve candidates under a score, then pick varied ones."""
 
+import heapq
 import math
 import random
 from collections import Counter
@@ -35,29 +36,46 @@ class Evolution:
         self._pool: dict[Program, Candidate] = {}
         self._results: list[tuple[float, Candidate]] = []
         self._picks: Counter[Hashable] = Counter()
+        self._is_evolved = False  # for the next proposal
 
     def exclude(self, programs: Iterable[Program]) -> None:
-        """Call it before the first `propose`."""
         self._taken.update(programs)
+        self._pool = {key: each for key, each in self._pool.items() if key not in self._taken}
 
     def forget(self) -> None:
         """Its space has changed, so what it has scored may no longer be in it."""
-        self._pool = {}
+        self._pool, self._is_evolved = {}, False
+
+    @property
+    def population(self) -> list[Candidate]:
+        return [*self._pool.values()]
+
+    def adopt(self, population: Iterable[Candidate]) -> None:
+        """One that has evolved elsewhere, so that the next proposal only picks."""
+        self._pool = {each.program: each for each in population if each.program not in self._taken}
+        self._is_evolved = True
 
     def observe(self, candidate: Candidate, latency_seconds: float) -> None:
         if math.isfinite(latency_seconds) and candidate.choices:  # or it cannot breed
             self._results.append((latency_seconds, candidate))
             self._results.sort(key=lambda result: result[0])
 
-    def propose(self, count: int, rescore: bool = False, effort: float = 1) -> list[Candidate]:
-        """Fewer than `count` only when the space runs out. `rescore` says that scores changed."""
+    def evolve(self, count: int, rescore: bool = False, effort: float = 1) -> None:
+        """For a proposal of `count`. `rescore` says that scores changed."""
         if rescore:
             known, self._pool = self._pool, {}
             self._add(known.values())
+        parents = max(round(_PARENTS * min(effort, 1)), 1)
         effort *= max(count / 16, 0.25 if self._pool else 1)
         self._add(self._space.sample() for _ in range(int(_SAMPLES * effort) + count))
         for _ in range(_GENERATIONS):
-            self._breed(self._varied(_PARENTS, Counter()), int(_CHILDREN * effort))
+            self._breed(self._varied(parents, Counter()), int(_CHILDREN * effort))
+
+    def propose(self, count: int, rescore: bool = False, effort: float = 1) -> list[Candidate]:
+        """Fewer than `count` only when the space runs out."""
+        if not self._is_evolved:
+            self.evolve(count, rescore, effort)
+        self._is_evolved = False
         # Half of the picks stay near what ran fastest, wherever the model would rather go.
         fastest = [candidate for _, candidate in self._results[:2]]
         near = self._breed(fastest, 32 * count)
@@ -93,13 +111,17 @@ class Evolution:
             discount = _SAME_TILE ** picks[tile] * _SAME_SKETCH ** picks[_sketch(best)]
             return best.score - abs(best.score) * (1 - discount)
 
+        # A worth only falls, so one that is still the best when it is worked out again is so.
+        queue = [(-worth(tile), order, tile) for order, tile in enumerate(families)]
+        heapq.heapify(queue)
         chosen: list[Candidate] = []
-        while families and len(chosen) < count:
-            tile = max(families, key=worth)
-            chosen.append(families[tile].pop())
-            picks.update((tile, _sketch(chosen[-1])))
-            if not families[tile]:
-                del families[tile]
+        while queue and len(chosen) < count:
+            known, order, tile = heapq.heappop(queue)
+            if known == -worth(tile):
+                chosen.append(families[tile].pop())
+                picks.update((tile, _sketch(chosen[-1])))
+            if families[tile]:
+                heapq.heappush(queue, (-worth(tile), order, tile))
         return chosen
 
     def _take(self, candidates: list[Candidate]) -> list[Candidate]:

@@ -3,6 +3,9 @@
 import contextlib
 import ctypes
 import mmap
+import os
+import sys
+from pathlib import Path
 
 import numpy as np
 
@@ -37,6 +40,23 @@ def forget_file_pages(*arrays: np.ndarray) -> None:
         view = owner.base
         if isinstance(view, memoryview) and view.readonly and isinstance(view.obj, mmap.mmap):
             view.obj.madvise(mmap.MADV_DONTNEED)
+
+
+def available_bytes(root: Path = Path("/")) -> int:
+    """What the machine can give without swapping, or the limit of a container if that is less."""
+    limits = [sys.maxsize]
+    with contextlib.suppress(OSError, IndexError, ValueError):
+        text = (root / "proc/meminfo").read_text()
+        limits.append(int(text.split("MemAvailable:")[1].split()[0]) << 10)
+    groups = [""]
+    with contextlib.suppress(OSError):
+        lines = os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines()
+        groups += [line.split(":", 2)[-1].lstrip("/") for line in lines]
+    for folder in {each for group in map(Path, groups) for each in (group, *group.parents)}:
+        for file in (folder / "memory.max", "memory" / folder / "memory.limit_in_bytes"):
+            with contextlib.suppress(OSError, ValueError):  # no limit is "max"
+                limits.append(int((root / "sys/fs/cgroup" / file).read_text()))
+    return min(limits)
 
 
 def trim_heap() -> None:

@@ -1,15 +1,17 @@
-"""The one pool of worker processes: it builds kernels, and it featurizes logs."""
+"""The one pool of worker processes: it searches, builds kernels, and featurizes logs."""
 
 import math
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from tenset.system.worker import CallFailed, Worker
+
+_early = threading.local()  # a worker dies with the thread that started it
 
 
 class Done(NamedTuple):
@@ -23,28 +25,39 @@ class Pool:
     executor's threads, for which Ctrl-C would have to wait."""
 
     def __init__(self, subject: object, size: int) -> None:
-        """`subject` is each worker's. They start with `start`, or the first job."""
+        """`subject` is each worker's. They start with `start`, or as jobs wait for them."""
         self._subject, self.size = subject, size
         self._workers: list[Worker] = []
+        self._unfinished: list[Future[Done]] = []
+        self._lock = threading.Lock()
 
-    def start(self) -> None:
-        if not self._workers:
-            self._jobs: queue.SimpleQueue = queue.SimpleQueue()
-            self._workers = [Worker(self._subject) for _ in range(self.size)]
-            for worker in self._workers:  # all before any thread, which a fork would not survive
+    def start(self, count: int = 0) -> None:
+        """So many, by default all. Forks all start at once, as they would not survive a thread."""
+        is_spawned = isinstance(self._subject, str)
+        count = min(count, self.size) if count and is_spawned else self.size
+        with self._lock:
+            if not self._workers:
+                self._jobs: queue.SimpleQueue = queue.SimpleQueue()
+            new = [_new_worker(self._subject) for _ in range(len(self._workers), count)]
+            self._workers += new
+            for worker in new:
                 worker.start()
-            for worker in self._workers:
+            for worker in new:
                 threading.Thread(target=_drive, args=(worker, self._jobs), daemon=True).start()
 
     def wait_until_ready(self) -> None:
+        """Until none is starting. It waits for no job."""
         for worker in self._workers:
-            worker.wait_until_ready()
+            if not worker.is_ready:
+                worker.wait_until_ready()
 
     def submit(
         self, function: Callable[..., Any] | str, *arguments: Any, seconds: float = math.inf
     ) -> Future[Done]:
-        self.start()
-        self._jobs.put((future := Future[Done](), (seconds, function, *arguments)))
+        future = Future[Done]()
+        self._unfinished = [*(each for each in self._unfinished if not each.done()), future]
+        self.start(len(self._unfinished))
+        self._jobs.put((future, (seconds, function, *arguments)))
         return future
 
     def stop(self) -> None:
@@ -52,6 +65,25 @@ class Pool:
         while self._workers:
             self._workers.pop().close()
             self._jobs.put(None)
+
+
+@contextmanager
+def started_early(module: str, count: int) -> Iterator[None]:
+    """Workers import it while this process imports its own. The block's first pool takes them."""
+    workers = [Worker(module) for _ in range(count)]
+    _early.workers = {module: workers}
+    try:
+        for worker in workers:
+            worker.start()
+        yield
+    finally:
+        while workers:
+            workers.pop().close()
+
+
+def _new_worker(subject: object) -> Worker:
+    early = isinstance(subject, str) and getattr(_early, "workers", {}).get(subject)
+    return early.pop() if early else Worker(subject)
 
 
 def _drive(worker: Worker, jobs: queue.SimpleQueue) -> None:

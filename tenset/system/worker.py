@@ -22,6 +22,7 @@ from tenset.system.imports import claim_process, import_quickly
 
 _PR_SET_PDEATHSIG = 1
 _START_SECONDS = 300
+_YOUNG_OBJECTS = 50_000  # between collections; a search makes many small tuples, and no cycles
 # Idle threads of either library would spin, on the cores where others build or time.
 _QUIET_POOLS = {"OPENBLAS_NUM_THREADS": "1", "TVM_THREAD_POOL_SPIN_COUNT": "10000"}
 # Not `python -m`, which would let files in the user's folder stand in for modules.
@@ -45,7 +46,7 @@ class Worker:
     def __init__(self, subject: object) -> None:
         """A string names a module, which a new interpreter imports. Any other subject is inherited
         by a fork, so it is never pickled. The process starts with `start`, or the first call."""
-        self._subject, self._is_closed, self._is_ready = subject, False, False
+        self._subject, self._is_closed, self.is_ready = subject, False, False
         self._pid, self._folder = 0, Path()
         self._changing, self._calling = threading.RLock(), threading.RLock()
 
@@ -87,10 +88,10 @@ class Worker:
     def wait_until_ready(self) -> None:
         """So that no call's time limit pays for the start."""
         with self._calling:
-            if self._is_ready and self._connection.poll():  # it was killed while it was idle
+            if self.is_ready and self._connection.poll():  # it was killed while it was idle
                 self.stop()
             self.start()
-            if not self._is_ready:
+            if not self.is_ready:
                 try:
                     self._receive(_START_SECONDS)
                 except CallFailed as error:
@@ -98,7 +99,7 @@ class Worker:
                         f"a worker process cannot start ({error}); "
                         "check free memory, or install tenset again"
                     ) from error
-                self._is_ready = True
+                self.is_ready = True
 
     def call(self, seconds: float, function: Callable[..., Any] | str, *arguments: Any) -> Any:
         """A string names a function of the subject, so that this process need not import it."""
@@ -128,7 +129,7 @@ class Worker:
     def stop(self, patience_seconds: float = 0) -> int:
         """Returns its exit status, or minus its signal. The next call starts another."""
         with self._changing:
-            pid, self._pid, self._is_ready = self._pid, 0, False
+            pid, self._pid, self.is_ready = self._pid, 0, False
             if not pid:
                 return 0
             status, end = 0, time.monotonic() + patience_seconds
@@ -156,7 +157,8 @@ class Worker:
 def serve_module(parent: int, module: str) -> NoReturn:
     def load() -> object:
         claim_process()
-        import_quickly("tvm_ffi", module)
+        import_quickly("tvm_ffi", module, only_compiler=module.startswith("tenset.backend."))
+        gc.set_threshold(_YOUNG_OBJECTS)
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # LLVM would exit as if a program were wrong
         return sys.modules[module]
 

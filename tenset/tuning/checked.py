@@ -16,6 +16,7 @@ from tenset.tuning.build import Built
 from tenset.tuning.choose import Chosen
 
 _TIMING_SECONDS = 1.5
+_UNSEARCHED_SHARE = 0.2  # of that, since a build without a search takes only seconds
 _SWEEP_SHARE, _LEAST_SWEEP_SECONDS = 0.1, 5  # of the run so far, for sizes that were not tuned
 
 
@@ -30,7 +31,8 @@ class Checked:
 
 def check_phase(built: Built, device: Device, started: float) -> Checked:
     """`started` is when the run did, by time.monotonic."""
-    imported, seconds = built.chosen.imported, (_TIMING_SECONDS, _TIMING_SECONDS)
+    share = 1 if built.chosen.searched.new_trials else _UNSEARCHED_SHARE
+    imported, seconds = built.chosen.imported, (_TIMING_SECONDS * share,) * 2
     check, network, sampler = imported.check, imported.network, imported.sampler
     if sampler and not imported.samples:
         nothing = Comparison(None, ONNX_RUNTIME, [port.name for port in network.outputs], 0)

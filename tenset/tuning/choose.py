@@ -1,7 +1,7 @@
 """Phase 3. From each task's trials to one checked kernel for it."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tenset.errors import TensetError
@@ -12,12 +12,13 @@ from tenset.search.candidate import Candidate
 from tenset.tuning.imported import Imported
 from tenset.tuning.open_search import OpenSearch
 from tenset.tuning.search import Searched
+from tenset.tuning.spread import Favourites
 from tenset.tuning.strategy import Strategy
 from tenset.tuning.task_search import TaskSearch
 
 _CLOSE = 1.2  # a finalist within this of the best may win when they are timed again
 _RETIMING_ROUNDS = 8
-_FAVOURITES = (0, 1, 4, 16)  # of the cost model, in each attempt to find a kernel that works
+_FAVOURITES = (4, 16)  # of the cost model, in each further attempt to find a kernel that works
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ def choose_phase(searched: Searched, strategy: Strategy, device: Device) -> Chos
         winners = strategy.winners(searched, finalists, device)
         append_winners(log.path, log.task_file, [each.trial for each in winners if each.trial])
     else:
-        winners = [each[0] for each in built_finalists(searches, device, searched.history.best)]
+        working = built_finalists(searches, device, searched.history.best, strategy.head_start)
+        winners = [each[0] for each in working]
     seconds = [each.latency_seconds for each in winners]
     return strategy.arranged(Chosen(searched, imported, winners, seconds), device)
 
@@ -50,7 +52,7 @@ def choose_phase(searched: Searched, strategy: Strategy, device: Device) -> Chos
 def _chosen_points(
     searched: Searched, search: OpenSearch, strategy: Strategy, device: Device
 ) -> Chosen:
-    """Only the measured ones are chosen here. The rest are, as their kernels are being built."""
+    """If a winner does not compile for all sizes, the next is chosen as the kernels are built."""
     imported, log = searched.imported, strategy.log
     if searched.new_trials and log.path:
         strategy.progress.note("Timing the finalists again, and building the network")
@@ -65,11 +67,28 @@ def _chosen_points(
         search.winners[own].latency_seconds if own in search.winners else own.best_seconds
         for own in searched.searches
     ]
+    _choose_unmeasured(search, device)
     return Chosen(searched, imported, [], seconds)
 
 
+def _choose_unmeasured(search: OpenSearch, device: Device) -> None:
+    """The leaders first, since their followers keep to their panels."""
+    points, leaders = search.tasks.points, search.tasks.leaders
+    every = [*dict.fromkeys(search.of(point) for own in points.values() for point in own)]
+    first = {search.of(point) for point in leaders.values()}
+    favourites = Favourites([each.task for each in every], device, builds=False)
+    for wave in ([x for x in every if x in first], [x for x in every if x not in first]):
+        for own in wave:
+            search.settle(own)
+        favourites.begin(wave := [x for x in wave if not (x.finalists or x in search.winners)])
+        search.winners.update({own: favourites.of(own) for own in wave})
+
+
 def built_finalists(
-    searches: Sequence[TaskSearch], device: Device, logged: Mapping[int, Trial] | None = None
+    searches: Sequence[TaskSearch],
+    device: Device,
+    logged: Mapping[int, Trial] | None = None,
+    favourites: Favourites | None = None,
 ) -> list[list[Candidate]]:
     """For each task, its close finalists, or only its `logged` winner; each built and checked here.
 
@@ -77,22 +96,37 @@ def built_finalists(
     """
     wanted = [_wanted(search, logged) for search in searches]
     working = [[each for each in own if each.compiled] for own in wanted]
-    pending = [(at, each) for at, own in enumerate(wanted) for each in own if not each.compiled]
     causes: dict[int, str] = defaultdict(str)
-    for count in _FAVOURITES:
-        for at, search in enumerate(searches):
-            if count and not working[at]:
-                if count == _FAVOURITES[-1]:  # the fault may be with the random inputs
-                    device.use_activations(search.task.graph)
-                pending += [(at, Candidate(program)) for program in search.favourites(count)]
+
+    def check(at: int, candidate: Candidate, built: Measurement) -> None:
+        (result,) = device.run(searches[at].task.graph, [built], 0, rounds=0)
+        causes[at] = result.message
+        if result.compiled:
+            working[at].append(candidate._replace(compiled=result.compiled))
+
+    def build_and_check(candidates: Iterable[tuple[int, Candidate]]) -> None:
+        pending = []
+        for at, candidate in candidates:
+            if candidate.compiled:  # nothing is timed, so the workers go on meanwhile
+                check(at, candidate, Measurement(candidate.compiled))
+            else:
+                pending.append((at, candidate))
         programs = [searches[at].task.paired(each.program) for at, each in pending]
         built = device.build(programs, timeout=PATIENT_BUILD_SECONDS)
         for (at, candidate), result in zip(pending, built, strict=True):
-            (result,) = device.run(searches[at].task.graph, [result], 0, rounds=0)
-            causes[at] = result.message
-            if result.compiled:
-                working[at].append(candidate._replace(compiled=result.compiled))
-        pending = []
+            check(at, candidate, result)
+
+    def lacking() -> list[tuple[int, TaskSearch]]:
+        return [(at, search) for at, search in enumerate(searches) if not working[at]]
+
+    build_and_check((at, x) for at, own in enumerate(wanted) for x in own if not x.compiled)
+    favourites = favourites or Favourites([each.task for each in searches], device, builds=True)
+    favourites.begin([search for _, search in lacking()])
+    build_and_check((at, favourites.of(search)) for at, search in lacking())
+    for count in _FAVOURITES:
+        for _, search in lacking() if count == _FAVOURITES[-1] else ():
+            device.use_activations(search.task.graph)  # the fault may be with the random inputs
+        build_and_check((at, Candidate(x)) for at, own in lacking() for x in own.favourites(count))
     for at, search in enumerate(searches):
         if not working[at]:
             raise TensetError(

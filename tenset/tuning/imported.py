@@ -1,7 +1,7 @@
 """Phase 1. The network to tune: imported, cut into tasks, and held to a reference's answers."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 
 from tenset.backend.compiled import CompiledKernel
 from tenset.backend.executable import Executable
@@ -23,8 +24,8 @@ from tenset.frontend.importer import import_network
 from tenset.frontend.interpret import Interpreter
 from tenset.frontend.network import Network
 from tenset.frontend.nodes import has_quantized_nodes
-from tenset.frontend.onnx_file import read_model
 from tenset.frontend.source import ModelSource, built_source, given_source
+from tenset.frontend.stored_tensors import parse_nodes
 from tenset.measure.check import Check, Comparison, worst_of
 from tenset.measure.device import Device
 from tenset.measure.mismatch import check_import
@@ -116,16 +117,23 @@ def built_in_tasks(name: str, shape: tuple[int, ...] | None = None) -> tuple[Tas
 
 @contextmanager
 def import_phase(
-    options: Options, device: Device, progress: Progress, log: Path | None = None
+    options: Options,
+    device: Device,
+    progress: Progress,
+    log: Path | None = None,
+    begin: Callable[[Network, Sequence[Task], Device], None] | None = None,
 ) -> Iterator[Imported]:
     """Yields the network once NumPy has run it, and given the reference's outputs. `log` is the
-    one that the run will read."""
+    one that the run will read. `begin` may give the workers a fixed network's tasks before that."""
     with model_source(options) as source:
         is_shaped = options.model is None and not options.is_file  # it was built in that shape
         shapes = ({}, None) if is_shaped else (options.input_shape, options.batch_size)
         unrolls = _needs_fixed(options, device) or bool(log and is_unrolled(log))
+        model = source.load()
+        if source.is_large:  # its workers and the check at once would take too much memory
+            device.rest()
         network = import_network(
-            model := source.load(),
+            model,
             source.name,
             *shapes,
             options.input_value,
@@ -139,9 +147,15 @@ def import_phase(
         if not network.is_fixed:
             _check_open(options, network, device)
         check = Check(source, device.threads, progress.note, network.input_values)
-        if not source.is_large:  # or both at once would take too much memory
+        if not source.is_large:
             device.start()
-        imported = (_fixed if network.is_fixed else _open)(network, check, options, progress)
+        if network.is_fixed:
+            tasks = tasks_of(network)
+            if begin and not source.is_large:
+                begin(network, tasks, device)
+            imported = _fixed(network, tasks, check, options)
+        else:
+            imported = _open(network, check, options, progress)
         device.activations = imported.activations
         found, count = _checked_import(imported), len(imported.tasks)
         within = f"; the import is {found.closeness}" if found and found.error is not None else ""
@@ -149,12 +163,12 @@ def import_phase(
         yield imported
 
 
-def _fixed(network: Network, check: Check, options: Options, progress: Progress) -> Imported:
+def _fixed(network: Network, tasks: tuple[Task, ...], check: Check, options: Options) -> Imported:
     given = options.example_input
     examples = [given_inputs(network.inputs, each, network.input_values) for each in given[1:]]
     first = given[0] if given else None
     check.use_example(network.inputs, first, options.seed, network.index_limits)
-    return Imported(network, tasks_of(network), check, examples=examples)
+    return Imported(network, tasks, check, examples=examples)
 
 
 def _open(network: Network, check: Check, options: Options, progress: Progress) -> Imported:
@@ -247,8 +261,8 @@ def require_fixed(network: Network, name: str, what: str) -> None:
 
 def is_quantized(options: Options) -> bool:
     """Its device must know before the import, which says what is wrong with a file."""
-    with suppress(TensetError):
-        model = read_model(Path(options.network)) if options.is_file else options.model
+    with suppress(OSError, DecodeError):
+        model = parse_nodes(Path(options.network)) if options.is_file else options.model
         return model is not None and has_quantized_nodes(model)
     return False
 

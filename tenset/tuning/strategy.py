@@ -3,19 +3,23 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from tenset.frontend.network import Network
 from tenset.measure.device import Device
 from tenset.program.graph import ComputeGraph
+from tenset.program.task import Task
 from tenset.records.folders import find_logs
 from tenset.records.scan import OtherFormat
 from tenset.records.tuning_log import Trial
 from tenset.search.candidate import Candidate
 from tenset.tuning.history import History
+from tenset.tuning.imported import usable_tasks
 from tenset.tuning.loaded import LoadedLogs
 from tenset.tuning.mixes import best_mix
 from tenset.tuning.options import Options
 from tenset.tuning.progress import Progress
 from tenset.tuning.run_log import RunLog
 from tenset.tuning.scorer import model_for
+from tenset.tuning.spread import Favourites
 from tenset.tuning.task_search import TaskSearch
 
 if TYPE_CHECKING:
@@ -36,6 +40,14 @@ class Strategy:
         self.options, self.log, self.progress = options, log, progress
         self.model = model_for(options, progress)
         self.loaded = LoadedLogs(find_logs(options.load_log), other) if options.load_log else None
+        self.head_start: Favourites | None = None
+
+    def begin(self, network: Network, tasks: Sequence[Task], device: Device) -> None:
+        """Where no trial will have a say, the workers need not wait for the import's check."""
+        options = self.options
+        if not (options.trials or options.continue_tuning or options.eval_only):
+            self.head_start = Favourites(tasks, device, builds=True)
+            self.head_start.begin_fresh(usable_tasks(network, tasks), self.model, options.seed)
 
     def variant_of(self, graph: ComputeGraph, name: str) -> ComputeGraph | None:
         """One that its searches may have added to a task."""

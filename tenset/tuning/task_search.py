@@ -222,7 +222,7 @@ class TaskSearch(Search):
     def _new_candidates(self, count: int, rescore: bool) -> list[Candidate]:
         return self.evolution.propose(count, rescore)
 
-    def favourites(self, count: int) -> list[Program]:
+    def favourites(self, count: int, effort: float = 1) -> list[Program]:
         """Programs to use unmeasured, perhaps on a machine unlike the one that the model knows. So
         their accumulators must be many enough to hide latency, and few enough not to spill."""
         tried = [trial.program.frozen() for trial in self.trials]
@@ -230,7 +230,7 @@ class TaskSearch(Search):
         if count == 1 and presumed:
             return presumed[:1]
         evolution = Evolution(self.space, partial(self.score, is_cautious=True), count, tried)
-        programs = [each.program for each in evolution.propose(count)]
+        programs = [each.program for each in evolution.propose(count, effort=effort)]
         return programs or [self.space.sample().program]  # the features may not fit its indices
 
     def sample(self, count: int) -> list[Candidate]:

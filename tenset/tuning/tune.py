@@ -26,11 +26,16 @@ from tenset.tuning.strategy import Strategy
 def tune(strategy: Strategy) -> Result:
     options, progress = strategy.options, strategy.progress
     with strategy.log, _device_for(options, progress) as device:
+        if not options.quantize:  # which takes long, and much memory
+            device.start()
         _check_before_work(options, strategy.log, device)
         log, quantization = strategy.log.path, None
         if options.quantize:
             options, quantization = quantize_phase(options, device.threads, progress, log)
-        with import_phase(_with_few_examples(options, progress), device, progress, log) as imported:
+        options = _with_few_examples(options, progress)
+        with import_phase(options, device, progress, log, strategy.begin) as imported:
+            if options.output and _is_brief(options):  # by now the workers have work meanwhile
+                check_exportable(options.output, device.target)
             searched = search_phase(imported, strategy, device, quantization)
             chosen = choose_phase(searched, strategy, device)
             with build_phase(chosen, device, options.output) as built:
@@ -66,4 +71,8 @@ def _check_before_work(options: Options, log: RunLog, device: Device) -> None:
         device.require_timing("add --n-trials 0 to compile without measuring")
         log.reserve()
     if options.output:
-        check_exportable(options.output, device.target)
+        check_exportable(options.output, device.target, links=not _is_brief(options))
+
+
+def _is_brief(options: Options) -> bool:
+    return not (options.trials or options.quantize)

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tenset.errors import TensetError
-from tenset.system.pool import Pool
+from tenset.system.pool import Pool, started_early
 from tenset.system.worker import CallFailed, CallTimedOut, Worker
 
 SUBJECTS = pytest.mark.parametrize("subject", ["os", os], ids=["spawned", "forked"])
@@ -59,3 +59,25 @@ def test_stopping_fails_what_is_left_and_leaves_no_process_or_thread(subject):
         thread.join(10)
         assert not thread.is_alive()
     assert set(psutil.Process().children()) <= children
+
+
+def test_workers_start_as_jobs_wait_for_them_and_early_ones_are_taken_or_ended():
+    def children():
+        return {each.pid for each in psutil.Process().children()} - others
+
+    others = set()
+    others = children()
+    pool = Pool("os", 2)
+    try:
+        with started_early("os", 1):
+            pass
+        assert not children()
+        with started_early("os", 1):
+            (early,) = children()
+            assert [pool.submit("getpid").result().value for _ in range(2)] == [early] * 2
+        assert children() == {early}
+        for _ in range(3):
+            pool.submit(time.sleep, 60)
+        assert len(children()) == 2
+    finally:
+        pool.stop()

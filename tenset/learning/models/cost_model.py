@@ -120,8 +120,12 @@ class CostModel(ABC):
     def restore(self, content: dict[str, Any]) -> None:
         """The inverse of `save`."""
         if name := content.get("feature_list", LOOP_NEST.name):
-            self._restore([zlib.decompress(part) for part in content["parts"]])
-            self._begin(FEATURE_LISTS[name], content.get("records", 0))
+            parts = [zlib.decompress(part) for part in content["parts"]]
+            self.restore_parts(parts, name, content.get("records", 0))
+
+    def restore_parts(self, parts: Sequence[bytes], feature_list: str, records: int = 0) -> None:
+        self._restore(parts)
+        self._begin(FEATURE_LISTS[feature_list], records)
 
     def _begin(self, feature_list: FeatureList, records: int) -> None:
         self.feature_list, self.base_records = feature_list, records

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 from tenset.errors import TensetError
 from tenset.learning.dataset import plain_pickle
@@ -63,6 +64,33 @@ def load_model_of(path: Path, kind: Kind | None) -> CostModel:
     model = load_model(path, [kind] if kind else [])
     if kind and model.name != (name := name_of(kind)):
         raise TensetError(f"{path}: holds {model.name}, not {name}; name that, or another file")
+    return model
+
+
+class Portable(NamedTuple):
+    """What another process needs to score as a model does."""
+
+    name: str
+    module: str
+    seed: int
+    settings: Settings
+    feature_list: str
+    parts: tuple[bytes, ...]
+    file: Path | None
+
+
+def portable(model: CostModel) -> Portable | None:
+    """None for a user's class, which may hold anything, and for random scores, which are drawn."""
+    if model.name not in MODELS or not model.feature_list or not (parts := tuple(model.parts())):
+        return None
+    module, features = type(model).__module__, model.feature_list.name
+    return Portable(model.name, module, model.seed, model.settings, features, parts, model.file)
+
+
+def from_portable(portable: Portable) -> CostModel:
+    model = new_model(portable.name, portable.seed, portable.settings)
+    model.restore_parts(portable.parts, portable.feature_list)
+    model.file = portable.file
     return model
 
 

@@ -19,6 +19,7 @@ _Kind = tuple[Target, int, bool] | None
 
 
 class RayNodes(Device):
+    builds_here = False
     timers: "_Nodes"
 
     def __init__(self, options: DeviceOptions, note: Note = silent) -> None:
