@@ -1,6 +1,7 @@
 """Products of one input with several weights, such as Q, K and V, as one product with all their
 columns. Its readers then read their own columns of the wider result."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, groupby
@@ -95,8 +96,13 @@ def _runs(layers: Sequence[_Layer | None]) -> Iterator[list[_Layer]]:
 
 
 def _row_and_column(load: Load, layer: _Layer) -> tuple[Index, Index]:
-    offset = flatten(exact_indices(load) or (), Window.of(load).shape)
-    return offset // layer.product.stage.shape[1], offset % layer.product.stage.shape[1]
+    """By the window's own axes if it can be: an index under an `if` may seem to leave its row."""
+    indices, shape = exact_indices(load) or [], Window.of(load).shape
+    columns = layer.product.stage.shape[1]
+    for at in range(len(shape)):
+        if math.prod(shape[at:]) == columns:
+            return flatten(indices[:at], shape[:at]), flatten(indices[at:], shape[at:])
+    return flatten(indices, shape) // columns, flatten(indices, shape) % columns
 
 
 def _can_read(reader: Draft, layer: _Layer) -> bool:

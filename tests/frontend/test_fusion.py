@@ -73,9 +73,7 @@ def test_attention_needs_no_copy(parse_onnx, import_checked, batch):
     )
     assert kernels(network) == [
         ["dense"],
-        ["batch_matmul"],
-        ["max", "sum"],
-        ["batch_matmul"],
+        ["batch_matmul", "max", "sum", "batch_matmul#2"],
         ["dense"],
     ]
     assert "//" not in "".join(str(node.graph) for node in network.nodes)
@@ -113,7 +111,7 @@ def test_a_transposed_convolution_multiplies_no_zeros(parse_onnx, import_checked
 
 
 @pytest.mark.parametrize(
-    ("name", "tasks"), [("resnet_18", 21), ("mobilenet_v3", 52), ("dcgan", 6), ("bert_tiny", 11)]
+    ("name", "tasks"), [("resnet_18", 21), ("mobilenet_v3", 52), ("dcgan", 6), ("bert_tiny", 9)]
 )
 def test_the_zoo_has_the_form_that_sketches_expect(import_checked, name, tasks):
     network = import_checked(zoo.build(name))
