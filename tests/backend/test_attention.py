@@ -145,6 +145,17 @@ def test_any_program_of_a_fixed_attention_is_right(seed):
     assert_same(run_in_process(linked(network, WIDEST, seed)), MASKED, feed)
 
 
+@pytest.mark.parametrize("queries", [1, 3])
+def test_a_few_queries_read_the_keys_where_they_lie(queries):
+    inputs, body = (x.replace("20", "32").replace("19", "48") for x in FORMS["safe softmax"])
+    model = model_of(inputs, body, c=CONSTANTS["c"], zero=CONSTANTS["zero"])
+    run = running(import_network(model, "test"), feed_of(model, {"b": 1, "n": queries, "m": 40}))
+    for n, m in (1, 1), (queries, 16), (7, 401):
+        feed = feed_of(model, {"b": 2, "n": n, "m": m})
+        feed["mask"][1] = -np.inf
+        assert_same(run, model, feed)
+
+
 def test_a_causal_mask_is_never_stored():
     model = form("causal by positions")
     network = import_network(model, "test")

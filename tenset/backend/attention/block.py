@@ -28,15 +28,22 @@ class Memory(NamedTuple):
     results: Array  # [..., channel], to be divided by the total
     peaks: Array  # [..., lane], all equal
     totals: Array  # [..., lane], to be added up
+    scores: Array  # [row, key]
+
+
+class Copies(NamedTuple):
+    """Of a block."""
+
     keys: Array  # [vector, depth, lane]
     values: Array  # [key, channel]
-    scores: Array  # [row, key]
-    bound: Array  # of the size of any product in the block; not finite if nothing may be skipped
+    bounds: Array | None  # the most and the least of any product; not finite if none may be skipped
 
 
 class Block(NamedTuple):
     first: Index  # key
     count: Any  # of its keys
+    most: int  # of any block's
+    copies: Copies | None  # a few queries read the keys and values where they lie
 
 
 class Meeting:
@@ -54,28 +61,31 @@ class Meeting:
         self._code, self._attention, self._memory, self._block = code, attention, memory, block
         self._tile, self._place_of, self._vectors = tile, place_of, vectors
         self._places = [place_of(row) for row in range(memory.scores.shape[0])]
-        self._rows, self._most_vectors = range(len(self._places)), memory.keys.shape[0]
+        self._rows, self._most_vectors = range(len(self._places)), block.most // code.lanes
         self._lanes = integer(code.lanes)
 
-    def write(self, may_skip: bool) -> None:
-        code, count = self._code, self._block.count
+    def write(self) -> None:
+        code, count, copies = self._code, self._block.count, self._block.copies
         vectors = code.register(tirx.Div(count + self._lanes - 1, self._lanes))
-        if may_skip:
-            self._drop_hidden(vectors)
+        if copies and copies.bounds:
+            self._drop_hidden(vectors, copies.bounds)
         count = code.register(tirx.Min(count, vectors() * self._lanes))()
         with code.when(count > 0):
-            self._products(vectors())
+            if copies:
+                self._products(vectors(), copies.keys)
+            else:
+                self._dot_products(vectors())
             self._values(count, self._softmax(self._scores(count), vectors()))
 
     def _score(self, place: Place, key: Index, product: Expression) -> Expression:
         score = rewrite(self._attention.score, {**place, self._attention.key_axis: key})
         return replaced(score, _without_division(score, product) | {PRODUCT: product})
 
-    def _drop_hidden(self, vectors: Callable[..., Any]) -> None:
+    def _drop_hidden(self, vectors: Callable[..., Any], bounds: Array) -> None:
         """From the end of the block, the vectors of keys whose powers are 0 whatever their products
         are. So causal and padding masks cost no work, however they were made."""
         code, memory, keys = self._code, self._memory, self._attention.key_axis.extent
-        ends = memory.bound(0), memory.bound(1)
+        ends = bounds(0), bounds(1)
         is_going = code.scalar(ends[0]) < math.inf
         is_going = tirx.And(is_going, code.values.size(keys) >= self._lanes)
         going = code.register(tirx.Cast("int32", is_going))
@@ -121,28 +131,43 @@ class Meeting:
                         total(total() + factor * column)
         return [[total() for total in own] for own in sums]
 
-    def _products(self, vectors: Any) -> None:
+    def _products(self, vectors: Any, keys: Array) -> None:
         code, width = self._code, min(self._vectors, self._most_vectors)
         with code.loop(self._most_vectors // width, tirx.Div(vectors, integer(width))) as panel:
-            self._panel(panel * width, width)
+            self._panel(keys, panel * width, width)
         if width > 1:
             left = tirx.Mod(vectors, integer(width))
             with code.loop(width, left) as extra:
                 vector = vectors - left + code.values.index(extra)
-                self._panel(code.named(vector, self._most_vectors), 1)
+                self._panel(keys, code.named(vector, self._most_vectors), 1)
 
-    def _panel(self, first: Index, width: int) -> None:
+    def _panel(self, keys: Array, first: Index, width: int) -> None:
         code, memory = self._code, self._memory
         sums = self._summed(
             width,
             self._attention.depth_axis.extent,
             None,
             lambda row, term: memory.queries(self._tile, row, term),
-            lambda term, at: memory.keys(first + at, term, code.lane),
+            lambda term, at: keys(first + at, term, code.lane),
         )
         for row, own in enumerate(sums):
             for at, total in enumerate(own):
                 code.put(memory.scores, (row, (first + at) * code.lanes + code.lane), total)
+
+    def _dot_products(self, vectors: Any) -> None:
+        code, memory, attention = self._code, self._memory, self._attention
+        with code.loop(self._most_vectors, vectors) as vector:
+            first = self._block.first + vector * code.lanes
+            keys = [key_at(code, attention, first + each) for each in range(code.lanes)]
+            with code.loop(len(self._rows)) as row:
+                sums = [code.register(code.constant(0)) for _ in keys]
+                for key, total in zip(keys, sums, strict=True):
+                    for start in range(0, attention.depth_axis.extent, code.lanes):
+                        at = code.lane + start
+                        term = code.vector(rewrite(key, {attention.depth_axis: at}))
+                        total(total() + code.vector(memory.queries(self._tile, row, at)) * term)
+                products = code.sums_of([total() for total in sums])
+                code.put(memory.scores, (row, vector * code.lanes + code.lane), products)
 
     def _scores(self, count: Any) -> list[Any]:
         """In place of the products. Returns each row's greatest in each lane."""
@@ -206,16 +231,23 @@ class Meeting:
 
     def _values(self, count: Any, shrinks: Sequence[Any]) -> None:
         code, memory = self._code, self._memory
-        vectors = memory.values.shape[1] // code.lanes
+        vectors = memory.results.shape[-1] // code.lanes
         width = ceil_divide(vectors, ceil_divide(vectors, self._vectors))
+
+        def value(key: Index, vector: Index) -> Expression:
+            attention, column = self._attention, vector * code.lanes + code.lane
+            if self._block.copies:
+                return self._block.copies.values(key, column)
+            place = {attention.key_axis: self._block.first + key, attention.axes[-1]: column}
+            return rewrite(attention.value, place)
 
         def add(first: Index, width: int) -> None:
             sums = self._summed(
                 width,
-                memory.values.shape[0],
+                self._block.most,
                 count,
                 memory.scores,
-                lambda key, at: memory.values(key, (first + at) * code.lanes + code.lane),
+                lambda key, at: value(key, first + at),
             )
             for row, (own, shrink) in enumerate(zip(sums, shrinks, strict=True)):
                 for at, total in enumerate(own):
@@ -228,6 +260,13 @@ class Meeting:
             add(panel * width, width)
         if vectors % width:
             add(Index(vectors // width * width), vectors % width)
+
+
+def key_at(code: Code, attention: Attention, number: Index) -> Expression:
+    """Those of a last vector that are past the end repeat the last key."""
+    length = attention.key_axis.extent
+    inside = tirx.Min(code.values.index(number), code.values.size(length) - 1)
+    return rewrite(attention.key, {attention.key_axis: code.named(inside, length)})
 
 
 def _without_division(score: Expression, product: Expression) -> dict[Expression, Expression]:

@@ -105,7 +105,15 @@ class Code:
         return self.values.value(flat_value(expression, self._buffers))
 
     def vector(self, expression: Expression) -> Any:
-        value = self.values.value(flat_value(expression, self._buffers), self._lane)
+        self.add()
+        try:
+            value = self.values.value(flat_value(expression, self._buffers), self._lane)
+        except NeedsScalars:
+            self.values.take_declarations()
+            self.store(
+                lanes := self.array(f"lanes {self._names}", self.lanes), (self.lane,), expression
+            )
+            value = self.values.keep(self.vector(lanes(self.lane)))
         return value if value.ty.dtype.lanes > 1 else tirx.Broadcast(value, self.lanes)
 
     def put(self, array: Array, at: Sequence[Index | int], value: Any) -> None:
@@ -157,13 +165,22 @@ class Code:
     def first_lane(self, vector: Any) -> Any:
         return tirx.Shuffle([vector], [0])
 
+    def _swapped(self, first: Any, second: Any, bit: int) -> list[Any]:
+        """That bit of the lane's number changes places with the vector's."""
+        pair = [*map(self.values.keep, (first, second))]
+        low = [x + self.lanes - bit if x & bit else x for x in range(self.lanes)]
+        return [tirx.Shuffle(pair, low), tirx.Shuffle(pair, [x + bit for x in low])]
+
     def transposed(self, rows: Sequence[Any]) -> list[Any]:
-        """A square of vectors. Each round swaps a bit of the row's number with the lane's."""
-        rows, lanes, step = [*map(self.values.keep, rows)], self.lanes, self.lanes
-        while step := step // 2:
-            low = [x + lanes - step if x & step else x for x in range(lanes)]
-            for row in (each for each in range(lanes) if not each & step):
-                pair = [rows[row], rows[row + step]]
-                rows[row] = self.values.keep(tirx.Shuffle(pair, low))
-                rows[row + step] = self.values.keep(tirx.Shuffle(pair, [x + step for x in low]))
+        """A square of vectors."""
+        rows, bit = list(rows), self.lanes
+        while bit := bit // 2:
+            for row in (each for each in range(self.lanes) if not each & bit):
+                rows[row], rows[row + bit] = self._swapped(rows[row], rows[row + bit], bit)
         return rows
+
+    def sums_of(self, rows: Sequence[Any]) -> Any:
+        """Of a square of vectors: lane i has the sum of row i."""
+        while bit := len(rows) // 2:
+            rows = [tirx.Add(*self._swapped(rows[x], rows[x + bit], bit)) for x in range(bit)]
+        return rows[0]

@@ -18,14 +18,14 @@ from typing import Any
 
 from tvm import tirx
 
-from tenset.backend.attention.block import LOWEST, Block, Meeting, Memory, Place
+from tenset.backend.attention.block import LOWEST, Block, Copies, Meeting, Memory, Place, key_at
 from tenset.backend.attention.code import Array, Code
 from tenset.backend.flow import Flow
 from tenset.backend.storage import Buffer
 from tenset.backend.values import integer
 from tenset.backend.vector_math import reinterpret
 from tenset.errors import ProgramError
-from tenset.program.expression import Constant, Expression, apply, rewrite, variables
+from tenset.program.expression import Expression, apply, rewrite, variables
 from tenset.program.graph import ComputeGraph, uses
 from tenset.program.index import Index, Variable, unflatten
 from tenset.program.machine import Machine
@@ -45,6 +45,7 @@ from tenset.program.steps import JOBS, QUERY_TILE, RUNNING_SOFTMAX
 _JOB_BYTES = 192 << 10  # of queries and their sums, which each block of keys passes over
 _MOST_BLOCK_BYTES = 1 << 20
 _MOST_VECTORS = 4  # across a register tile
+_FEW_ROWS = 3  # for which copying the keys and values costs more than it saves
 _ROUNDING = 1.01  # by which a computed product may pass its bound
 
 
@@ -86,8 +87,13 @@ class _Kernel:
         self._tiles = ceil_divide(self._queries, rows)
         row_bytes = 4 * (self._depth + self._channels + 2 * lanes)
         self._most_tiles = max(_JOB_BYTES // row_bytes // rows, 1)
+        is_whole = (self._depth, self._channels) == (
+            attention.depth_axis.extent,
+            attention.axes[-1].extent,
+        )
+        self._copies = rows > _FEW_ROWS or not is_whole
         is_masked = attention.key_axis in variables(attention.score)
-        self._may_skip = is_masked and is_monotonic(attention.score)
+        self._may_skip = self._copies and is_masked and is_monotonic(attention.score)
         self._may_skip &= is_open(length) or length > lanes
 
     def shares(self, jobs: int) -> int:
@@ -107,13 +113,8 @@ class _Kernel:
             code.array("results", tiles, rows, self._channels),
             code.array("peaks", tiles, rows, lanes),
             code.array("totals", tiles, rows, lanes),
-            code.array("keys", self._keys // lanes, self._depth, lanes),
-            code.array("values", self._keys, self._channels),
             code.array("scores", rows, self._keys + lanes),
-            code.array("bounds", 2),
         )
-        # A weight of 0 times the values, for a row whose weights are replaced by 0.
-        zeros = code.array("zeros", self._channels) if uses(attention.weight, "select") else None
         size, own, shares = code.values.size, code.values.index(Index.of(share)), share.extent
         count = code.register(tirx.Div(size(self._tiles) - own + size(shares) - 1, size(shares)))()
 
@@ -136,25 +137,24 @@ class _Kernel:
             self._clear(memory.results, tile, row)
             self._clear(memory.totals, tile, row)
             code.put(memory.peaks, (tile, row, code.lane), code.constant(-math.inf))
-        if zeros:
-            self._clear(zeros)
         length = attention.key_axis.extent
         with code.loop(ceil_divide(length, self._keys)) as number:
             first = number * self._keys
             keys = tirx.Min(size(length) - code.values.index(first), integer(self._keys))
-            block = Block(first, code.register(keys)())
-            self._copy_block(memory, block, zeros, largest_query())
+            block = Block(first, code.register(keys)(), self._keys, None)
+            if self._copies:
+                block = block._replace(copies=self._copied(block, largest_query()))
             with code.loop(tiles, count) as tile:
                 places = partial(place_of, tile)
-                self._prefetch(block, tile, count, places, output)
-                meeting = Meeting(code, attention, memory, block, tile, places, self._vectors)
-                meeting.write(self._may_skip)
+                if self._copies:
+                    self._prefetch(block, tile, count, places, output)
+                Meeting(code, attention, memory, block, tile, places, self._vectors).write()
         with (
             code.loop(tiles, count) as tile,
             code.loop(rows) as row,
             code.when(number_of(tile, row) < size(self._queries)),
         ):
-            self._finish(memory, (tile, row), place_of(tile, row), zeros, output)
+            self._finish(memory, (tile, row), place_of(tile, row), output)
         code.add()
         return code.body
 
@@ -229,32 +229,27 @@ class _Kernel:
 
         self._along(axis.extent, write)
 
-    def _copy_block(
-        self, memory: Memory, block: Block, zeros: Array | None, largest_query: Any
-    ) -> None:
+    def _copied(self, block: Block, largest_query: Any) -> Copies:
         code, attention, lanes = self._code, self._attention, self._code.lanes
         key_axis, square = attention.key_axis, code.array("rows of keys", lanes, self._depth)
+        keys = code.array("keys", self._keys // lanes, self._depth, lanes)
+        values = code.array("values", self._keys, self._channels)
         largest_key, largest_value = (code.register(code.constant(0, "int32")) for _ in range(2))
         vectors = tirx.Div(block.count + lanes - 1, integer(lanes))
         with code.loop(self._keys // lanes, vectors) as vector:
             with code.loop(lanes) as row:
-                number = code.values.index(block.first + vector * lanes + row)
-                number = tirx.Min(number, code.values.size(key_axis.extent) - 1)
-                key = rewrite(attention.key, {key_axis: code.named(number, key_axis.extent)})
+                key = key_at(code, attention, block.first + vector * lanes + row)
                 self._copy(square, (row,), key, attention.depth_axis, largest_key)
             with code.loop(self._depth // lanes) as part:
                 rows = [code.vector(square(at, part * lanes + code.lane)) for at in range(lanes)]
                 for at, column in enumerate(code.transposed(rows)):
-                    code.put(memory.keys, (vector, part * lanes + at, code.lane), column)
+                    code.put(keys, (vector, part * lanes + at, code.lane), column)
         with code.loop(self._keys, block.count) as row:
             at_key = code.named(code.values.index(block.first + row), key_axis.extent)
             value = rewrite(attention.value, {key_axis: at_key})
-            self._copy(memory.values, (row,), value, attention.axes[-1], largest_value)
-            for first in range(0, self._channels, lanes) if zeros else ():
-                assert zeros
-                column = code.lane + first
-                code.store(zeros, (column,), zeros(column) + memory.values(row, column) * 0)
-        if self._may_skip:
+            self._copy(values, (row,), value, attention.axes[-1], largest_value)
+        bounds = code.array("bounds", 2) if self._may_skip else None
+        if bounds:
             query, key, value = (
                 reinterpret(code.first_lane(code.across(tirx.Max, each)), "float32")
                 for each in (largest_query, largest_key(), largest_value())
@@ -262,15 +257,15 @@ class _Kernel:
             # A value that is not finite must meet its weight, even if that is 0.
             bound = query * key * (_ROUNDING * attention.depth_axis.extent)
             bound = code.values.keep(tirx.Select(value < math.inf, bound, value))
-            code.put(memory.bound, (0,), bound)
-            code.put(memory.bound, (1,), bound * -1)
+            code.put(bounds, (0,), bound)
+            code.put(bounds, (1,), bound * -1)
+        return Copies(keys, values, bounds)
 
     def _finish(
         self,
         memory: Memory,
         at: tuple[Index, Index],
         place: Place,
-        zeros: Array | None,
         output: Array,
     ) -> None:
         """The sums were shifted by the row's peak. The graph's own shift may differ from that."""
@@ -289,10 +284,19 @@ class _Kernel:
             scale = apply("select", apply("lt", 0, length), scale, 0)
         code.put(memory.scores, (0, 2), code.scalar(scale))
 
+        def add_nothing(key: Index, column: Index, *edges: tuple[Index, int]) -> None:
+            value = rewrite(attention.value, {attention.key_axis: key, channel: column})
+            total = memory.results(*at, column) + apply("mul", value, 0)
+            code.store(memory.results, (*at, column), total, *edges)
+
+        if uses(attention.weight, "select"):  # the row's weights may have been replaced by 0
+            with code.when(tirx.EQ(code.scalar(weight), 0.0)):
+                self._clear(memory.results, *at)
+                with code.loop(length) as key:
+                    self._along(channel.extent, partial(add_nothing, key))
+
         def write(column: Index, *edges: tuple[Index, int]) -> None:
             result = memory.results(*at, column) * weight
-            if zeros:
-                result = apply("select", apply("eq", weight, Constant(0)), zeros(column), result)
             here = {**place, channel: column}
             value = replaced(rewrite(attention.output, here), {RESULT: result})
             code.store(output, [here.get(x, Index.of(x)) for x in attention.axes], value, *edges)
