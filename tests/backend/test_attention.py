@@ -9,9 +9,10 @@ from tenset.frontend.importer import import_network
 from tenset.frontend.interpret import interpret
 from tenset.frontend.node_by_node import NodeByNode
 from tenset.measure.jit import run_in_process
+from tenset.program.expression import Load, apply
 from tenset.program.graph import ComputeGraph, compute, placeholder
 from tenset.program.machine import machine_of
-from tenset.program.operators.attention import attention_of
+from tenset.program.operators.attention import PRODUCT, attention_of, is_rising
 from tenset.search.space import Space
 from tenset.tuning.open_tasks import OpenTasks
 from tests.compiling import TARGETS, linked
@@ -237,3 +238,11 @@ def test_the_pragma_is_refused_on_any_other_graph():
     graph = ComputeGraph.of([x, compute("y", (4, 4), lambda i, j: x(i, j) + 1)], ["x", "y"])
     with pytest.raises(ProgramError, match="attention alone"):
         compile_kernel(graph, [("PR", 1, 0, "running_softmax$64")], WIDEST)
+
+
+def test_keys_are_skipped_only_where_a_bound_of_the_product_bounds_the_score():
+    mask = Load("mask", ())
+    rising = [PRODUCT * 2 + mask, apply("tanh", PRODUCT / 3) - mask, mask + PRODUCT + PRODUCT]
+    others = [PRODUCT * -2, PRODUCT * mask, mask - PRODUCT, 1 / PRODUCT, apply("abs", PRODUCT)]
+    others.append(apply("select", apply("lt", PRODUCT, 0), mask, PRODUCT))
+    assert all(map(is_rising, rising)) and not any(map(is_rising, others))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 from tvm import tirx
@@ -85,28 +86,33 @@ class Meeting:
         """From the end of the block, the vectors of keys whose powers are 0 whatever their products
         are. So causal and padding masks cost no work, however they were made."""
         code, memory, keys = self._code, self._memory, self._attention.key_axis.extent
-        ends = bounds(0), bounds(1)
-        is_going = code.scalar(ends[0]) < math.inf
-        is_going = tirx.And(is_going, code.values.size(keys) >= self._lanes)
+        most, least = bounds(0), bounds(1)
+        is_going = tirx.And(code.scalar(most) < math.inf, code.values.size(keys) >= self._lanes)
         going = code.register(tirx.Cast("int32", is_going))
         floors = []  # under each row's final peak
         for row, place in enumerate(self._places):
-            own = (code.vector(self._score(place, self._block.first, end)) for end in ends)
             peak = tirx.Max(
                 code.vector(memory.peaks(self._tile, row, code.lane)), code.constant(LOWEST)
             )
-            floors.append(code.register(tirx.Max(tirx.Min(*own), peak))())
+            first = code.vector(self._score(place, self._block.first, least))
+            floors.append(code.register(tirx.Max(first, peak))())
         with code.inside(lambda body: tirx.While(going() > 0, body)):
             start = code.values.index(self._block.first) + (vectors() - 1) * self._lanes
             start = tirx.Min(start, code.values.size(keys) - self._lanes)  # a last one shifts back
-            key, seen = code.named(start, keys) + code.lane, code.constant(0)
-            for place, floor in zip(self._places, floors, strict=True):
-                for end in ends:
-                    code.store(memory.scores, (0, code.lane), self._score(place, key, end))
-                    gap = code.vector(memory.scores(0, code.lane)) - floor
-                    is_zero = tirx.LT(gap, code.constant(EXP_IS_FLUSHED))
-                    seen = code.register(tirx.Select(is_zero, seen, code.constant(1)))()
-            going(tirx.Cast("int32", code.first_lane(code.across(tirx.Max, seen)) < 1))
+            key = code.named(start, keys) + code.lane
+            are_zero = [
+                tirx.LT(
+                    code.vector(self._score(place, key, most)) - floor,
+                    code.constant(EXP_IS_FLUSHED),
+                )
+                for place, floor in zip(self._places, floors, strict=True)
+            ]
+            is_zero = reduce(tirx.And, are_zero)
+            going(
+                tirx.Cast(
+                    "int32", tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.and", is_zero)
+                )
+            )
             vectors(vectors() - tirx.Cast("int64", going()))
             going(tirx.Select(vectors() > 0, going(), 0))
 

@@ -36,7 +36,7 @@ from tenset.program.operators.attention import (
     TOTAL,
     Attention,
     attention_of,
-    is_monotonic,
+    is_rising,
     replaced,
 )
 from tenset.program.size import ceil_divide, greatest, is_open, least
@@ -93,7 +93,7 @@ class _Kernel:
         )
         self._copies = rows > _FEW_ROWS or not is_whole
         is_masked = attention.key_axis in variables(attention.score)
-        self._may_skip = self._copies and is_masked and is_monotonic(attention.score)
+        self._may_skip = self._copies and is_masked and is_rising(attention.score)
         self._may_skip &= is_open(length) or length > lanes
 
     def shares(self, jobs: int) -> int:

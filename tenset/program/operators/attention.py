@@ -9,6 +9,7 @@ If g is proportional to the power, then the result can be summed before the peak
 scaled afterwards. So no more than a block of scores need exist at a time.
 """
 
+import math
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
@@ -176,16 +177,15 @@ def _is_proportional(weight: Expression) -> bool:
     return weight == POWER
 
 
-def is_monotonic(score: Expression) -> bool:
-    """Whether it never turns as the product grows, so that its extremes are at the product's."""
+def is_rising(score: Expression) -> bool:
+    """Whether it never falls as the product grows."""
     if not isinstance(score, Operation) or not _has(score, PRODUCT):
         return True
-    moving = [_has(each, PRODUCT) for each in score.operands]
-    if score.name in ("select", "if"):
-        is_kept = not moving[0]
-    else:
-        is_kept = sum(moving) == 1 and (
-            score.name in ("add", "sub", "mul", "min", "max", "tanh")
-            or (score.name == "div" and moving[0])
-        )
-    return is_kept and all(map(is_monotonic, score.operands))
+    match score.name, score.operands:
+        case ("mul" | "div", (_, Constant(factor))) | ("mul", (Constant(factor), _)):
+            is_kept = 0 < factor < math.inf
+        case ("select" | "if", (other, *_)) | ("sub", (_, other)):
+            is_kept = not _has(other, PRODUCT)
+        case name, _:
+            is_kept = name in ("add", "min", "max", "tanh")
+    return is_kept and all(map(is_rising, score.operands))
