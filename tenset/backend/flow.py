@@ -60,15 +60,14 @@ class Flow:
             return body()
         part, share = parts[0], self._share
         counter = tirx.Var(part.name, "int64")
-        start, extent = integer(0), self.values.size(part.extent)
-        if share and part in share.parts:
-            start, end = share.bounds(part)
-            extent = end - start
+        extent = self.values.size(part.extent)
         self.values.bind(part, counter)
         inside = sequence(self.serial(parts[1:], body))
-        if share and part == share.parts[-1]:
+        if not (share and part in share.parts):
+            return [tirx.For(counter, integer(0), extent, tirx.ForKind.SERIAL, inside)]
+        if part == share.parts[-1]:
             self._job_stores = stores_in(inside, self.values)
-        return [tirx.For(counter, start, extent, tirx.ForKind.SERIAL, inside)]
+        return [share.loop(part, counter, inside)]
 
     def parallel(self, parts: Sequence[Variable], body: Callable[[], list[Any]]) -> list[Any]:
         return self.shared(parts, lambda: self.serial(parts, body))

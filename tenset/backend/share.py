@@ -12,7 +12,9 @@ from tvm import tirx
 
 from tenset.backend.values import Values, integer
 from tenset.program.index import Index, Variable, flatten
-from tenset.program.size import greatest
+from tenset.program.size import greatest, is_at_most
+
+_SHORT_LOOP = 16
 
 
 class Share:
@@ -31,13 +33,15 @@ class Share:
             statements.append(tirx.Bind(last, tirx.Div(end + jobs - integer(1), jobs)))
         return statements
 
-    def bounds(self, part: Variable) -> tuple[Any, Any]:
-        """The start and the end of its loop, which depend on the loops around it."""
-        depth = self.parts.index(part)
+    def loop(self, part: Variable, counter: Any, body: Any) -> Any:
+        """Its bounds depend on the counters of the loops around it."""
+        depth, extent = self.parts.index(part), self._values.size(part.extent)
         outer = self.parts[:depth]
         passed = flatten(map(Index.of, outer), (each.extent for each in outer)) * part.extent
-        (first, last), before = self._ends[depth], self._values.index(passed)
-        return (
-            tirx.Max(first - before, integer(0)),
-            tirx.Min(last - before, self._values.size(part.extent)),
-        )
+        start, end = (each - self._values.index(passed) for each in self._ends[depth])
+        if part == self.parts[-1] and is_at_most(part.extent, _SHORT_LOOP):
+            # From a start that varies, LLVM may step each of a tile's pointers on its own.
+            test = tirx.IfThenElse(tirx.all(start <= counter, counter < end), body, None)
+            return tirx.For(counter, integer(0), extent, tirx.ForKind.SERIAL, test)
+        start = tirx.Max(start, integer(0))
+        return tirx.For(counter, start, tirx.Min(end, extent) - start, tirx.ForKind.SERIAL, body)
