@@ -91,6 +91,7 @@ AUTO_UNROLL = "auto_unroll_max_step"
 SHIFT_TAIL = "shift_tail"
 # Ours. On a reduction's loop: each iteration prefetches a share of the weights that come next.
 PREFETCH = "prefetch"
+PREFETCH_WITHIN = 2  # as its number: and of those that are in use
 # Ours. On the parallel loop of an attention: it takes this many keys at a time, and stores no more
 # scores than that. Its register tiles have QUERY_TILE rows, and it makes about JOBS jobs.
 RUNNING_SOFTMAX, QUERY_TILE, JOBS = "running_softmax", "query_tile", "jobs"

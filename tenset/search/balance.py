@@ -1,7 +1,8 @@
 """What a program loses when many cores share it, from its loops alone.
 
 A cost model learns how fast a program is on the few cores that were measured. This estimates the
-rest: cores that wait for the one with the most jobs, and operands that each core must fetch again.
+rest: cores that wait for the one with the most jobs, operands that each core must fetch again, and
+the weights of each core's first job, which nothing has prefetched.
 """
 
 import math
@@ -19,6 +20,7 @@ from tenset.program.steps import Placement, Steps
 
 _LAUNCH_CYCLES = 2000  # to start the threads, and to wait for them
 _BYTES_PER_CYCLE = 32  # from the shared cache: about 10, but most arrive while the core computes
+_COLD_BYTES_PER_CYCLE = 10  # from memory
 
 
 class _Operand(NamedTuple):
@@ -52,9 +54,10 @@ class Balance:
             whole += cycles
             slowest += cycles * min(taken / _filled(root, jobs, extents), 1)
             if count > 1:
-                spans = _spans(root, jobs, extents, taken)
-                again = sum(self._reread_bytes(root, *each, spans) for each in costs)
-                slowest += _LAUNCH_CYCLES + again / _BYTES_PER_CYCLE
+                run, job = (_spans(root, jobs, extents, each) for each in (taken, 1))
+                slowest += _LAUNCH_CYCLES
+                for stage, cost in costs:
+                    slowest += self._waiting(root, stage, cost, run, job)
         return min((whole / self._cores + _LAUNCH_CYCLES) / max(slowest, 1), 1)
 
     def _by_root(self, plans: Sequence[Plan]) -> dict[Plan, list[tuple[Stage, _Cost]]]:
@@ -73,18 +76,26 @@ class Balance:
                 roots.setdefault(root, []).append((stage, self._costs[stage.name]))
         return roots
 
-    def _reread_bytes(self, root: Plan, stage: Stage, cost: _Cost, spans: Sequence[float]) -> float:
-        """What one core reads of a product's operands, beyond its even share of them."""
-        added = len(root.stage.shape) - len(stage.shape)  # the axis of a split reduction
+    def _waiting(
+        self, root: Plan, stage: Stage, cost: _Cost, run: Sequence[float], job: Sequence[float]
+    ) -> float:
+        """One core's cycles for a product's operands. The spans are of its jobs, and of one."""
+        added = len(root.stage.shape) - len(stage.shape)  # the stretches of a sum that is cut
         is_tiled = added >= 0 and root.stage.shape[added:] == stage.shape
-        total = 0.0
+        cycles = 0.0
         for nbytes, axes, is_weight in cost.operands:
             if is_tiled:
-                share = math.prod(spans[:added]) * math.prod(spans[added + axis] for axis in axes)
-                total += nbytes * max(share - 1 / self._cores, 0)
+                moved = [*range(added), *(added + axis for axis in axes)]
+                shares = [math.prod(spans[at] for at in moved) for spans in (run, job)]
+                cycles += nbytes * max(shares[0] - 1 / self._cores, 0) / _BYTES_PER_CYCLE
+                late = (
+                    nbytes * share / _COLD_BYTES_PER_CYCLE - cost.cycles * math.prod(spans)
+                    for share, spans in zip(shares, (run, job), strict=True)
+                )
+                cycles += max(0, *late) if is_weight else 0
             elif is_weight:  # each band reads all of them
-                total += nbytes * (1 - 1 / self._cores)
-        return total
+                cycles += nbytes * (1 - 1 / self._cores) / _BYTES_PER_CYCLE
+        return cycles
 
 
 def _cost(graph: ComputeGraph, stage: Stage, machine: Machine) -> _Cost:

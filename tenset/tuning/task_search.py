@@ -30,6 +30,7 @@ _FINALISTS = 4
 _GIVE_UP_AFTER = 24  # failures of a task without any success
 _SHIPPED_CORES = 2  # the most that a shipped record was measured on
 _SAFE_TILE = (0.49, 0.76)  # of the registers
+_LEAST_SUMS = 9.5  # that hide the latency of two multiply-adds a cycle
 
 
 def features_of(task: Task, machine: Machine, programs: Sequence[Program]) -> np.ndarray:
@@ -173,7 +174,15 @@ class TaskSearch(Search):
             tile, is_matmul = column("statement0.tile"), column("statement0.inner_stride_a") == 0
             product = contraction_of(self.task.graph.main_stage)
             tile *= 2 if product and product.dots[1:] else 1  # a block has integer sums as well
-            scores -= 0.2 * (is_matmul & (tile < _SAFE_TILE[0])) + (tile > _SAFE_TILE[1])
+            least, most = _SAFE_TILE
+            if machine != self.machine:
+                # Small or narrow tiles give even jobs. The model underrates what narrow ones cost.
+                least = min(least, _LEAST_SUMS / machine.registers)
+                scores -= 0.15 * (is_matmul & (column("statement0.tile_loads") > 1))
+            scores -= 0.2 * (is_matmul & (tile < least)) + (tile > most)
+            # LLVM may spill a large tile whose vectors differ in width, if its loop is unrolled.
+            is_unrolled = column("statement0.unrolled") > 1.5 * tile * machine.registers
+            scores -= 0.03 * (is_unrolled & (tile > 0.6) & (column("statement0.vector_use") < 0.99))
             scores -= column("statement0.tile_pressure") > 1.01
         scores = scores - abs(scores) * (1 - self._efficiencies(programs, features))
         stack_bytes = column("private_scratch") * self.machine.l1_bytes

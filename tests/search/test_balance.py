@@ -4,6 +4,8 @@ import math
 
 import pytest
 
+from tenset.backend.prefetch import prefetches
+from tenset.backend.storage import plan_buffers
 from tenset.learning.models.table import load_model, shipped_model_path
 from tenset.program.machine import machine_of
 from tenset.program.nest import loop_nest
@@ -12,6 +14,7 @@ from tenset.search.balance import Balance
 from tenset.search.sketch import busy_share
 from tenset.search.space import Space
 from tenset.tuning.task_search import TaskSearch
+from tests.backend.running import error_of
 from tests.models_for_tests import main_task
 
 TARGET = parse_target("llvm -mcpu=skylake-avx512")
@@ -27,7 +30,7 @@ def efficiency(task, cores, **choices):
 
 
 def test_one_job_too_many_halves_the_speed():
-    task = main_task("float[114,1024] x", "y = MatMul(x, w)", w=(1024, 64))  # 19 tiles
+    task = main_task("float[114,1024] x, float[1024,64] z", "y = MatMul(x, z)")  # 19 tiles
     ratio = efficiency(task, 18, tile=(6, 64)) / efficiency(task, 19, tile=(6, 64))
     assert 0.5 < ratio < 0.7
 
@@ -39,6 +42,25 @@ def test_cores_share_out_the_larger_operand(rows, columns):
         efficiency(task, 18, tile=(6, 64), columns_first=each) for each in (False, True)
     )
     assert (by_columns > by_rows) == (columns > rows)
+
+
+def test_a_tall_tile_hides_the_wait_for_its_first_weights():
+    task = main_task("float[54,2048] x", "y = MatMul(x, w)", w=(2048, 1152))  # both are even
+    wide, tall = (efficiency(task, 18, tile=x, columns_first=True) for x in ((6, 64), (9, 32)))
+    assert tall > 1.03 * wide
+
+
+def test_on_many_cores_a_product_also_prefetches_the_panel_in_use():
+    task = main_task("float[12,256] x", "y = MatMul(x, w)", w=(256, 128))
+    given = {"sketch": ("direct", "chain"), "tile": (6, 32), "unroll": (0, 1), "prefetch": True}
+    given |= {"row_block": 2, "column_block": 1, "columns_first": True, "by_columns": True}
+    counts = []
+    for cores in (2, 18):
+        program = Space(task, machine_of(TARGET, cores), 0).sample(given).program
+        nest = loop_nest(*task.paired(program))
+        (sums,) = (each for each in nest.statements if each.stage.reduce_axes)
+        counts.append(len(prefetches(sums, sums.loops[0], plan_buffers(nest), int)))
+    assert counts == [1, 3] and error_of(task, program) < 1e-5
 
 
 @pytest.mark.parametrize("cores", [18, 64])

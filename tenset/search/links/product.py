@@ -15,7 +15,7 @@ from tenset.program.graph import ComputeGraph
 from tenset.program.index import Index, Nonlinear
 from tenset.program.machine import Machine
 from tenset.program.operators.contraction import contraction_of
-from tenset.program.steps import PREFETCH
+from tenset.program.steps import PREFETCH, PREFETCH_WITHIN
 from tenset.search.bands import Band
 from tenset.search.chain import Link
 from tenset.search.sketch import Choose, block_sizes, lanes_for
@@ -23,6 +23,7 @@ from tenset.search.stretches import stretches_of
 from tenset.search.writer import Loop, Writer
 
 MAX_UNROLLED = 320  # vector statements; more overflow the decoded-instruction cache
+_MANY_CORES = 8  # among which each has few panels of weights
 LEAST_TERMS = 64  # in a stretch of a sum that is cut
 
 
@@ -157,7 +158,8 @@ class ProductLoops:
         writer.vectorize(stage, spatial[-1])
         can_prefetch = self._has_weights and rolled and not self._streams
         if can_prefetch and choose(f"{self._prefix}prefetch", (False, True)):
-            writer.pragma(stage, reducing[rolled - 1], PREFETCH)
+            text = f"{PREFETCH}${PREFETCH_WITHIN}" if self._cores >= _MANY_CORES else PREFETCH
+            writer.pragma(stage, reducing[rolled - 1], text)
 
 
 def _either_way(choose: Choose, name: str, rows: list[Loop], column: Loop) -> list[Loop]:
