@@ -4,6 +4,7 @@ drafts into kernels, and put each guard as early as it can run."""
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from tenset.frontend import softmax_groups
 from tenset.frontend.assembly import assemble
 from tenset.frontend.attention_drafts import with_attention
 from tenset.frontend.builder import Builder
@@ -20,7 +21,7 @@ Item = Draft | Action
 # From all groups and the buffers that must be stored, to each kernel's groups, producers first.
 Join = Callable[[Sequence[Group], Collection[str]], list[list[Group]]]
 
-_JOINS: tuple[Join, ...] = ()
+_JOINS: tuple[Join, ...] = (softmax_groups.joined,)
 
 
 def closed(

@@ -73,6 +73,12 @@ class Narrowing:
         self._row_axes = None  # of the last of several products
         if is_open and len(products) > 1:
             self._row_axes = [*map(products[-1].stage.axes.index, products[-1].row_axes)]
+        elif (
+            is_open
+            and product
+            and [x.reducer for x in task.graph.stages if x.reducer][1:] == ["max", "sum"]
+        ):
+            self._row_axes = [len(task.graph.output.axes) - 2]
         self._runs_softmax = is_open and attention_of(task.graph) is not None
         self._kept: dict[Hashable, Sequence[Any]] = {}
 
