@@ -25,6 +25,7 @@ enum {
   WAKES = 4,         /* thread t wakes 4t + 1 to 4t + 4 */
 };
 static const double AWAKE_SECONDS = 0.005; /* bridges serial kernels, and back-to-back runs */
+static const double TURN_SECONDS = 0.0005; /* less than the system lets a thread run at a stretch */
 
 /* A notice and a range are one word each: the launch's number, and these 16 bits below it. */
 enum { NEXT_LAUNCH = 1 << 16 };
@@ -130,19 +131,22 @@ static void *work(void *argument) {
   Crew *crew = self->crew;
   int thread = self - crew->members, turns = 0;
   uint64_t last = 0;
-  for (double idle_since = 0; !crew->is_dismissed;) {
+  for (double idle_since = tenset_clock_seconds(), yielded = idle_since; !crew->is_dismissed;) {
     uint64_t notice = crew->notice;
     if (notice != last && thread < cut_of(notice).threads) {
       if (self->is_asleep) self->is_asleep = 0;
       help(crew, last = notice, thread);
-      idle_since = turns = 0;
+      turns = 0;
+      /* On a shared core it gives way here, where it holds no piece, before it is made to. */
+      if ((idle_since = tenset_clock_seconds()) - yielded > TURN_SECONDS) {
+        sched_yield();
+        yielded = idle_since = tenset_clock_seconds();
+      }
     } else if (self->is_asleep) { /* it said so before that look, so no notice is missed */
       syscall(SYS_futex, &self->is_asleep, FUTEX_WAIT_PRIVATE, 1, NULL, NULL, 0);
-      idle_since = turns = 0;
-    } else if (spin(&turns)) {
-      double now = tenset_clock_seconds();
-      if (!idle_since) idle_since = now;
-      if (now - idle_since > AWAKE_SECONDS) self->is_asleep = 1;
+      yielded = idle_since = tenset_clock_seconds();
+    } else if (spin(&turns) && (yielded = tenset_clock_seconds()) - idle_since > AWAKE_SECONDS) {
+      self->is_asleep = 1;
     }
   }
   return NULL;
