@@ -104,8 +104,9 @@ static unsigned drain(Crew *crew, uint64_t notice, int owner, int end) {
   Cut cut = cut_of(notice);
   LoopGroup group = {NULL, cut.threads * cut.pieces};
   int count = 0, first = owner - owner % GROUP_THREADS;
+  int share = cut.threads - 1 - owner; /* the caller starts first, and no share exceeds the last */
   for (int piece; count < cut.pieces && (piece = take(crew, notice, owner, end)) >= 0; count++) {
-    int status = crew->body(owner * cut.pieces + piece, &group, crew->closure);
+    int status = crew->body(share * cut.pieces + piece, &group, crew->closure);
     if (status) crew->status |= status;
   }
   if (!count || !first) return count;
