@@ -1,9 +1,9 @@
 /* The threads of `tenset.load`. TVM's pool cannot grow, is dead after a fork, and then hangs the
  * child's exit. This one shares its interface with the kernels.
  *
- * A launch is cut into one range of pieces for each thread; the caller is thread 0. Each does its own
- * from the front, and then takes from the back of a few others'. A launch ends when its pieces are
- * done, whoever did them, so a thread that has no core is waited for only while it holds one.
+ * A launch is cut into one range of pieces for each thread; the caller is thread 0. Each does its
+ * own from the front, and then takes from the back of a few others'. A launch ends when its pieces
+ * are done, whoever did them, so a thread that has no core is waited for only while it holds one.
  *
  * The caller writes one cache line, the notice, however many threads there are. A range counts what
  * was taken in the launch whose number it bears, so an older number means that it is whole. A
@@ -28,10 +28,12 @@ static const double AWAKE_SECONDS = 0.005; /* bridges serial kernels, and back-t
 static const double TURN_SECONDS = 0.0005; /* less than the system lets a thread run at a stretch */
 
 /* A notice and a range are one word each: the launch's number, and these 16 bits below it. */
-enum { NEXT_LAUNCH = 1 << 16 };
-enum { ONE_THREAD = MOST_PIECES };      /* a notice has threads - 1, and pieces - 1 */
-enum { FROM_FRONT = 256, FROM_BACK = 1 }; /* a range counts the pieces taken from each end */
-_Static_assert(MOST_THREADS * ONE_THREAD <= NEXT_LAUNCH && MOST_PIECES < FROM_FRONT, "16 bits");
+enum {
+  NEXT_LAUNCH = 1 << 16,
+  ONE_THREAD = MOST_PIECES,        /* a notice has threads - 1, and pieces - 1 */
+  FROM_FRONT = 256, FROM_BACK = 1, /* a range counts the pieces taken from each end */
+};
+_Static_assert(MOST_THREADS * ONE_THREAD <= NEXT_LAUNCH && ONE_THREAD < FROM_FRONT, "16 bits");
 
 typedef struct {
   _Alignas(LINE_BYTES) _Atomic uint64_t range;
@@ -87,7 +89,8 @@ static void wake(Member *member) {
 static int take(Crew *crew, uint64_t notice, int owner, int end) {
   Cut cut = cut_of(notice);
   _Atomic uint64_t *range = &crew->members[owner].range;
-  uint64_t seen = *range, taken;
+  uint64_t seen = *range;
+  int taken;
   do {
     int64_t age = number_of(notice) - number_of(seen);
     taken = age ? 0 : seen % NEXT_LAUNCH;
@@ -116,7 +119,7 @@ static unsigned drain(Crew *crew, uint64_t notice, int owner, int end) {
   return 1;
 }
 
-/* A worker looks 1, 2, 4 ... ranges further on, so a slow thread has several helpers, near and far. */
+/* A worker looks 1, 2, 4 ... ranges further on, so a slow thread has helpers near and far. */
 static void help(Crew *crew, uint64_t notice, int thread) {
   int threads = cut_of(notice).threads;
   for (int step = 0; step < threads && crew->notice == notice; step += step ? step : 1) {
