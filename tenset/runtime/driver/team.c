@@ -67,15 +67,14 @@ static int group_size(Cut cut, int first) {
 
 /* Waiting */
 
-/* One turn of a busy wait. Now and then it lets other threads on this core run, and says so. */
-static int spin(int *turns) {
-  if (++*turns % SPINS_BEFORE_YIELD == 0) return sched_yield(), 1;
+/* One turn of a busy wait. It says when the time has come to let other threads on this core run. */
+static int spin(unsigned *turns) {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #else
   __asm__ volatile("yield");
 #endif
-  return 0;
+  return ++*turns % SPINS_BEFORE_YIELD == 0;
 }
 
 static void wake(Member *member) {
@@ -133,7 +132,8 @@ static void help(Crew *crew, uint64_t notice, int thread) {
 static void *work(void *argument) {
   Member *self = argument;
   Crew *crew = self->crew;
-  int thread = self - crew->members, turns = 0;
+  int thread = self - crew->members;
+  unsigned turns = 0;
   uint64_t last = 0;
   for (double idle_since = tenset_clock_seconds(), yielded = idle_since; !crew->is_dismissed;) {
     uint64_t notice = crew->notice;
@@ -149,8 +149,9 @@ static void *work(void *argument) {
     } else if (self->is_asleep) { /* it said so before that look, so no notice is missed */
       syscall(SYS_futex, &self->is_asleep, FUTEX_WAIT_PRIVATE, 1, NULL, NULL, 0);
       yielded = idle_since = tenset_clock_seconds();
-    } else if (spin(&turns) && (yielded = tenset_clock_seconds()) - idle_since > AWAKE_SECONDS) {
-      self->is_asleep = 1;
+    } else if (spin(&turns)) {
+      sched_yield();
+      if ((yielded = tenset_clock_seconds()) - idle_since > AWAKE_SECONDS) self->is_asleep = 1;
     }
   }
   return NULL;
@@ -202,6 +203,18 @@ static int grow(Team *team, int threads) {
 
 /* The caller */
 
+/* A piece is short, and to yield to another program costs milliseconds. So the caller does that
+ * only once it seems that a worker has lost its core, perhaps to the caller itself. */
+static void wait_for_pieces(const Crew *crew) {
+  double since = 0;
+  for (unsigned turns = 0; crew->done != crew->due;) {
+    if (!spin(&turns)) continue;
+    double now = tenset_clock_seconds();
+    if (!since) since = now;
+    if (now - since > TURN_SECONDS) sched_yield();
+  }
+}
+
 int tenset_team_launch(Team *team, Cut cut, LoopBody body, void *closure) {
   if (cut.threads > 1) cut.threads = grow(team, cut.threads);
   if (cut.threads == 1) return body(0, &(LoopGroup){NULL, 1}, closure);
@@ -216,7 +229,7 @@ int tenset_team_launch(Team *team, Cut cut, LoopBody body, void *closure) {
   /* It looks at all ranges, since no worker need have a core; but only while it would be idle. */
   for (int owner = 1; owner < cut.threads && crew->done != crew->due; owner++)
     crew->due -= drain(crew, notice, owner, FROM_BACK);
-  for (int turns = 0; crew->done != crew->due;) spin(&turns);
+  wait_for_pieces(crew);
   return crew->status ? atomic_exchange(&crew->status, 0) : 0;
 }
 
