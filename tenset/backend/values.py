@@ -10,6 +10,7 @@ from tvm import tirx
 from tenset.backend.halves import conversions
 from tenset.backend.operations import EMITTERS, NeedsScalars, Use, held_as, is_hidden, is_vector
 from tenset.backend.parameters import Parameters, integer
+from tenset.backend.shuffles import pattern_of, shuffled
 from tenset.backend.storage import Buffer, fill_name
 from tenset.backend.vector_math import convert, like
 from tenset.program.dtype import BOOL, INT64
@@ -186,12 +187,12 @@ class Values:
         `if(0 <= h - 1, x[h - 1, c], 0)` on rows of 16 is `x[16*h - 16, c, 0 <= h - 1, 0]`. Its row
         starts at `x + 16*h - 16` if the test holds, and else at 16 zeros; `c` indexes either.
         """
-        tensor = self.tensors[load.tensor]
+        tensor, buffer = self.tensors[load.tensor], self.buffers[load.tensor]
         match load.indices:
             case (_, _, Constant(0), fill):
                 return self.value(fill)
             case (row, column, Constant(), _):
-                return self._read(tensor, self._offset(unchecked("add", row, column), lane))
+                return self._read(tensor, buffer.size, unchecked("add", row, column), lane)
             case (row, column, inside, Constant() as fill):
                 if lane and lane in variables(row) | variables(inside):
                     raise NeedsScalars
@@ -204,13 +205,13 @@ class Values:
                     self._rows[key] = view(
                         "row",
                         load.dtype,
-                        self.buffers[load.tensor].shape[-1],
+                        buffer.shape[-1],
                         tirx.Select(self.value(inside), start, filled),
                         self.declarations,
                     )
-                return self._read(self._rows[key], self._offset(column, lane))
+                return self._read(self._rows[key], buffer.shape[-1], column, lane)
         offset = load.indices[0]
-        loaded = self._read(tensor, self._offset(offset, lane), self.holds(load.tensor, offset))
+        loaded = self._read(tensor, buffer.size, offset, lane, self.holds(load.tensor, offset))
         return convert(loaded, "bool") if load.dtype == BOOL else loaded
 
     def holds(self, name: str, offset: Expression) -> bool:
@@ -220,9 +221,21 @@ class Values:
             buffer.is_fixed and isinstance(offset, Index) and is_within(offset, buffer.size)
         )
 
-    def _read(self, tensor: Any, offset: Any, is_safe: bool = False) -> Any:
+    def _read(
+        self, tensor: Any, size: int, at: Expression, lane: Variable | None, is_safe: bool = False
+    ) -> Any:
         """Lanes outside the mask get 0, or else the tensor's first element."""
-        if self._mask is None or not is_vector(offset) or is_safe:
+
+        def stretch(first: Index, count: int) -> Any:
+            start = self.index(first)
+            ramp = tirx.Ramp(start, integer(1), count) if count > 1 else start
+            return tirx.BufferLoad(tensor, [ramp])
+
+        is_whole = self._mask is None or is_safe
+        if is_whole and lane and (pattern := pattern_of(at, lane)):
+            return shuffled(pattern, size, stretch)
+        offset = self._offset(at, lane)
+        if is_whole or not is_vector(offset):
             return tirx.BufferLoad(tensor, [offset])
         if not _is_contiguous(offset):
             return tirx.BufferLoad(tensor, [tirx.Select(self._mask, offset, like(offset, 0))])
