@@ -105,7 +105,12 @@ class Emitter:
             is_parallel = any(loop.annotation == Annotation.PARALLEL for loop in work.loops)
             return [routine(stage, source, self._values, is_parallel)]
         is_partial = any(map(is_open_guard, self._needed(work.guards)))
-        return allocated(work.tensor, self._values, is_partial) + self._loops(work, 0, fixed)
+        memory = allocated(work.tensor, self._values, is_partial)
+        loops = self._loops(work, 0, fixed)
+        if work.statement.parent and self.buffers[work.tensor].is_padded:
+            # As in `function`: or LLVM could read its padded rows before they are written.
+            loops = [tirx.AttrStmt(0, "compute_scope", "band", sequence(loops))]
+        return memory + loops
 
     def _loops(self, work: Work, depth: int, fixed: Fixed) -> list[Any]:
         """Everything from the loop at `depth` inwards, under the guards known by then."""

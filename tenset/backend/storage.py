@@ -66,6 +66,7 @@ class Buffer:
     packing: Packing | None = None
     fill: Constant | None = None  # what a row that stands in for padding holds
     scratch_offset: int = 0
+    is_padded: bool = False  # read through pointers to its rows; see `flat_value`
 
     @property
     def size(self) -> int:
@@ -173,7 +174,7 @@ def flat_value(expression: Expression, buffers: dict[str, Buffer]) -> Expression
         ) if dtype != BOOL:
             source = buffers[tensor]
             if (
-                source.home in ("argument", "scratch")
+                (source.home in ("argument", "scratch") or _is_band(source))
                 and not source.packing
                 and not loads(inside)
                 and column.terms
@@ -184,6 +185,7 @@ def flat_value(expression: Expression, buffers: dict[str, Buffer]) -> Expression
                 known = buffers.get(fill_name(fill))
                 width = max(source.shape[-1], known.size if known else 0)
                 buffers[fill_name(fill)] = Buffer("scratch", dtype, (width,), (Index(),), fill=fill)
+                buffers[tensor] = replace(source, is_padded=True)
                 row = _offset(Load(tensor, (*rows, Index())), buffers)
                 return Load(tensor, (row, column, inside, fill), dtype)
     if isinstance(expression, Operation):
@@ -191,6 +193,11 @@ def flat_value(expression: Expression, buffers: dict[str, Buffer]) -> Expression
             expression, operands=tuple(flat_value(part, buffers) for part in expression.operands)
         )
     return expression
+
+
+def _is_band(buffer: Buffer) -> bool:
+    """Of whole rows, and too large for registers."""
+    return buffer.origin[-1:] == (Index(),) and (not buffer.is_fixed or buffer.nbytes > 4096)
 
 
 def _offset(load: Load, buffers: dict[str, Buffer]) -> Expression:

@@ -4,7 +4,7 @@ drafts into kernels, and put each guard as early as it can run."""
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from tenset.frontend import softmax_groups
+from tenset.frontend import convolution_groups, softmax_groups
 from tenset.frontend.assembly import assemble
 from tenset.frontend.attention_drafts import with_attention
 from tenset.frontend.builder import Builder
@@ -18,10 +18,10 @@ from tenset.program.expression import Expression, Load
 from tenset.program.size import size_of, symbols_of
 
 Item = Draft | Action
-# From all groups and the buffers that must be stored, to each kernel's groups, producers first.
-Join = Callable[[Sequence[Group], Collection[str]], list[list[Group]]]
+# From all groups, the buffers that must be stored and the constants, to each kernel's groups.
+Join = Callable[[Sequence[Group], Collection[str], Collection[str]], list[list[Group]]]
 
-_JOINS: tuple[Join, ...] = (softmax_groups.joined,)
+_JOINS: tuple[Join, ...] = (softmax_groups.joined, convolution_groups.joined)
 
 
 def closed(
@@ -64,7 +64,7 @@ def _joined_kernels(
     if (merged := with_siblings_merged(builder, drafts, groups, stored)) != drafts:
         groups = partition(merged, stored)
     kernel_of: dict[Group, list[Group]] = {}
-    for kernel in (each for join in _JOINS for each in join(groups, stored) if each[1:]):
+    for kernel in (each for join in _JOINS for each in join(groups, stored, builder.constants)):
         if kernel_of.keys().isdisjoint(kernel):
             kernel_of |= dict.fromkeys(kernel, kernel)
     return [own for group in groups if (own := kernel_of.get(group, [group]))[-1] is group]

@@ -10,7 +10,9 @@ from tenset.program.size import magnitude
 _LEAST_SCORES = 1 << 18  # fewer stay in the cache between two kernels
 
 
-def joined(groups: Sequence[Group], stored: Collection[str]) -> list[list[Group]]:
+def joined(
+    groups: Sequence[Group], stored: Collection[str], _: Collection[str]
+) -> list[list[Group]]:
     readers: dict[str, list[Group]] = {}
     for group in groups:
         for buffer in {buffer for draft in group.members for buffer, _ in draft.reads}:

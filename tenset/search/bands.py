@@ -16,20 +16,28 @@ _MAX_REPEATS = 1.5  # of a link's work, where bands overlap
 _Reads = Mapping[str, set[tuple[str, int, Expression]]]  # by reader: (stage, its axis, index)
 
 
+class Cut(NamedTuple):
+    """Which bands. A wide image may be cut into strips as well, along the axis after `axis`."""
+
+    axis: int
+    strip: int = 0  # the width of one; 0 for none
+
+
 class Band(NamedTuple):
     """A job has one element of each of the output's axes before `axis`, `size` units of that
     axis, and all of the later ones. But if no link needs it, as with heads, a later axis other than
-    the last gives only one element too."""
+    the last gives only one element too, and an image's may give a strip."""
 
     axis: int
     size: int
     shapes: Mapping[str, tuple[int, ...]]  # what a job computes of each head that is in the band
 
 
+Bands = Mapping[Cut, Mapping[int, Band]]  # and then by size
 NO_BAND = Band(0, 0, {})  # link after link, each over everything
 
 
-def bands_of(chain: Chain, axis: int, unit: int) -> dict[int, Band]:
+def bands_of(chain: Chain, axis: int, unit: int, strip: int = 0) -> dict[int, Band]:
     """By size: those that fit, and that take an earlier product with them."""
     graph, bands = chain.graph, {}
     stages = {stage.name: stage for link in chain.links for stage in link.stages}
@@ -44,9 +52,13 @@ def bands_of(chain: Chain, axis: int, unit: int) -> dict[int, Band]:
     }
     units = -(-graph.output.shape[axis] // unit)
     for size in block_sizes(units):
-        shapes = _shapes(chain, reads, axis, unit, size)
-        if unit == 1 and math.prod(graph.output.shape[axis + 1 : -1]) > 1:
-            narrow = _shapes(chain, reads, axis, unit, size, is_narrow=True)
+        shapes = _shapes(chain, reads, axis, unit, size, strip)
+        if (
+            unit == 1
+            and math.prod(graph.output.shape[axis + 1 : -1]) > 1
+            and not chain.is_separable
+        ):
+            narrow = _shapes(chain, reads, axis, unit, size, strip=1)
             shapes = narrow if narrow.keys() == shapes.keys() else shapes
         inside = [link for link in chain.links[:-1] if link.head.name in shapes]
         nbytes = sum(math.prod(shapes[e.head.name]) * e.head.dtype.itemsize for e in inside)
@@ -56,7 +68,7 @@ def bands_of(chain: Chain, axis: int, unit: int) -> dict[int, Band]:
 
 
 def _shapes(
-    chain: Chain, reads: _Reads, axis: int, unit: int, size: int, is_narrow: bool = False
+    chain: Chain, reads: _Reads, axis: int, unit: int, size: int, strip: int
 ) -> dict[str, tuple[int, ...]]:
     """Follows one job's rows back from the output, as the loop nest will.
 
@@ -65,12 +77,14 @@ def _shapes(
     """
     output = chain.graph.output
     units = -(-output.shape[axis] // unit)
-    later = output.shape[axis + 1 : -1] * is_narrow
-    extents = (*output.shape[:axis], -(-units // size), *later)
+    later = output.shape[axis + 1 : -1] if strip else ()
+    extents = (*output.shape[:axis], -(-units // size), *(-(-each // strip) for each in later))
     jobs = [Variable(f"job {number}", extent) for number, extent in enumerate(extents)]
     first = (Index.of(jobs[axis]) * size).at_most(units - size) * unit
     region = [(Index.of(job), 1) for job in jobs]
     region[axis] = first, size * unit
+    for number, extent in enumerate(later, axis + 1):
+        region[number] = (Index.of(jobs[number]) * strip).at_most(extent - strip), strip
     region += [(Index(), extent) for extent in output.shape[len(jobs) :]]
     shapes = {output.name: tuple(extent for _, extent in region)}
     wanted: dict[tuple[str, int], list[Expression]] = {}  # by stage and axis, where a job reads

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from tenset.program.expression import Load, variables
+from tenset.program.expression import Constant, Load, Operation, variables
 from tenset.program.graph import ComputeGraph, Stage, count_flops, uses
 from tenset.program.index import Index
 from tenset.program.machine import Machine
-from tenset.program.operators.contraction import contraction_of, epilogue_of
+from tenset.program.operators.contraction import contraction_of, epilogue_of, separable_products
 from tenset.search.sketch import (
     Choose,
     always_inlined,
@@ -57,6 +57,11 @@ class Chain:
     def vectorizes(self) -> bool:
         """Only a chain of one can fail to: its layout may be for a template to change."""
         return all(is_contiguous(self.graph, e.stages[0], self.inlined) for e in self.products)
+
+    @cached_property
+    def is_separable(self) -> bool:
+        """Whether it is a depthwise convolution with pointwise ones, and nothing else."""
+        return len(separable_products(self.graph)) == len(self.products) == len(self.links)
 
     def open(self, writer: Writer, places: Mapping[str, str]) -> dict[str, str]:
         """The first steps. Returns, by each product's head, the stage that accumulates its tile."""
@@ -118,9 +123,22 @@ def chain_of(graph: ComputeGraph) -> Chain | None:
             and not (stage.reduce_axes or stage.name in unrolled or stage is graph.output)
             and not is_gathered(graph, stage)
         }
+    inlined |= _inner_paddings(graph)
     links = _links(graph, inlined, unrolled)
     has_product = any(link.kind == "product" for link in links)
     return _with_feeders(graph, links, inlined) if has_product else None
+
+
+def _inner_paddings(graph: ComputeGraph) -> dict[str, Stage]:
+    """Those between a product and a depthwise one, which does too little to be worth a copy."""
+    paddings = {}
+    for product in filter(None, map(contraction_of, graph.stages)):
+        stage = graph.by_name[product.first.tensor]
+        match stage.body:
+            case Operation("if", (_, Load(source), Constant())) if product.is_depthwise:
+                if graph.by_name[source].body and stage.name not in graph.arguments:
+                    paddings[stage.name] = stage
+    return paddings
 
 
 def _reuses_operand(stage: Stage) -> bool:

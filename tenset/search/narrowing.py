@@ -71,7 +71,8 @@ class Narrowing:
             self._has_wide_weights = weight.is_weight and weight.size > 2 * data.size
         products = [*filter(None, map(contraction_of, task.graph.stages))]
         self._row_axes = None  # of the last of several products
-        if is_open and len(products) > 1:
+        has_weights = any(task.graph.by_name[each.second.tensor].is_weight for each in products)
+        if is_open and len(products) > 1 and not has_weights:
             self._row_axes = [*map(products[-1].stage.axes.index, products[-1].row_axes)]
         elif (
             is_open

@@ -220,13 +220,13 @@ class TaskSearch(Search):
     def propose(self, count: int, rescore: bool) -> list[Candidate]:
         """Programs to start from take half of a batch at most: the model's may well be faster."""
         half = math.ceil(count / 2)
-        if not self.trials:
-            presumed = [each.program for each in self.space.presumed()]
-            self._starters = [*dict.fromkeys(presumed + self._starters)]
+        presumed = {} if self.trials else {each.program: each for each in self.space.presumed()}
+        if presumed:
+            self._starters = [*dict.fromkeys([*presumed, *self._starters])]
             self.evolution.exclude(presumed)
         taken, self._starters = self._starters[:half], self._starters[half:]
         new = self._new_candidates(count - len(taken), rescore) if count > len(taken) else []
-        return self.scored([*map(Candidate, taken)]) + new
+        return self.scored([presumed.get(each, Candidate(each)) for each in taken]) + new
 
     def _new_candidates(self, count: int, rescore: bool) -> list[Candidate]:
         return self.evolution.propose(count, rescore)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tenset.frontend import zoo
 from tenset.program.expression import Operation
 from tenset.program.index import Index
+from tenset.program.operators.contraction import separable_products
 
 
 def kernels(network):
@@ -111,7 +112,7 @@ def test_a_transposed_convolution_multiplies_no_zeros(parse_onnx, import_checked
 
 
 @pytest.mark.parametrize(
-    ("name", "tasks"), [("resnet_18", 21), ("mobilenet_v3", 52), ("dcgan", 6), ("bert_tiny", 9)]
+    ("name", "tasks"), [("resnet_18", 21), ("mobilenet_v3", 46), ("dcgan", 6), ("bert_tiny", 9)]
 )
 def test_the_zoo_has_the_form_that_sketches_expect(import_checked, name, tasks):
     network = import_checked(zoo.build(name))
@@ -121,7 +122,7 @@ def test_the_zoo_has_the_form_that_sketches_expect(import_checked, name, tasks):
         main = node.graph.main_stage
         if main.name in ("conv", "conv_transpose", "dense", "batch_matmul"):
             assert isinstance(main.body, Operation) and main.body.operands == tuple(main.loads)
-            assert node.graph.output.shape == main.shape
+            assert node.graph.output.shape == main.shape or separable_products(node.graph)
             for reader in node.graph.consumers(main.name):
                 assert main(*map(Index.of, reader.axes)) in reader.loads
 

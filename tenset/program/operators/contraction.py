@@ -14,7 +14,7 @@ from tenset.program.expression import (
     walk,
 )
 from tenset.program.graph import ComputeGraph, Stage
-from tenset.program.index import Index, Variable
+from tenset.program.index import Index, Nonlinear, Variable
 
 
 class Contraction(NamedTuple):
@@ -65,6 +65,28 @@ class Contraction(NamedTuple):
         last = self.stage.axes[-1]
         return any(isinstance(index, Index) and index.stride(last) for index in self.first.indices)
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each pixel's filters read all of its channels, and no other pixel's."""
+        *pixel, _ = map(Index.of, self.stage.axes)
+        return self.first.indices == (*pixel, Index.of(self.stage.reduce_axes[-1]))
+
+    @property
+    def group(self) -> int:
+        """The filters that read the same channels: 12 for `f // 12 * 8 + c`. 0 without groups."""
+        channels = (index for index in self.first.indices[-1:] if isinstance(index, Index))
+        for atom, _ in (term for channel in channels for term in channel.terms):
+            if isinstance(atom, Nonlinear) and atom[:2] == ("//", Index.of(self.stage.axes[-1])):
+                return atom.constant
+        return 0
+
+    def taps_along(self, axis: Variable) -> Variable | None:
+        """The window's axis that slides along one of the output's."""
+        for index in self.first.indices[:-1]:
+            if isinstance(index, Index) and index.stride(axis):
+                return next((x for x in self.stage.reduce_axes if index.stride(x)), None)
+        return None
+
 
 def term_of(stage: Stage) -> Expression | None:
     """A reduction's body, less any test of its indices that skips some terms."""
@@ -81,6 +103,15 @@ def contraction_of(stage: Stage) -> Contraction | None:
         ):
             return Contraction(stage, first, second)
     return None
+
+
+def separable_products(graph: ComputeGraph) -> list[Contraction]:
+    """All its reductions, if they are depthwise and pointwise convolutions of floats; else none."""
+    reductions = [stage for stage in graph.stages if stage.reduce_axes]
+    products = [x for x in map(contraction_of, reductions) if x and x.stage.dtype.is_float]
+    kinds = {(x.is_depthwise, x.is_pointwise, x.is_quantized) for x in products}
+    is_mixed = kinds == {(True, False, False), (False, True, False)}
+    return products if is_mixed and len(products) == len(reductions) else []
 
 
 def _dots_in(stage: Stage) -> list[Operation]:

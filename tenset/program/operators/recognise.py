@@ -17,7 +17,8 @@ from tenset.program.expression import (
 )
 from tenset.program.graph import ComputeGraph, Stage, count_flops, uses
 from tenset.program.index import Index, Variable
-from tenset.program.operators.contraction import contraction_of, term_of
+from tenset.program.operators.attention import attention_of
+from tenset.program.operators.contraction import contraction_of, separable_products, term_of
 from tenset.program.routines import RANKINGS
 
 _ACTIVATIONS = {
@@ -57,7 +58,8 @@ def _core(graph: ComputeGraph) -> _Core:
         return _Core(
             f"{_movement(graph)} {_sizes(stage.shape)}", ("elementwise", stage.size), stage
         )
-    return _winograd(graph) or _contraction(graph, stage) or _reduction(graph, stage)
+    core = _winograd(graph) or _contraction(graph, stage) or _reduction(graph, stage)
+    return _attention(graph) or _separable(graph, core) or core
 
 
 def _movement(graph: ComputeGraph) -> str:
@@ -174,6 +176,33 @@ def _product_of(
     return _Core(text, _contraction_signature(rows, columns, depth, window, stride), stage)
 
 
+def _attention(graph: ComputeGraph) -> _Core | None:
+    if not (attention := attention_of(graph)):
+        return None
+    heads, queries = _product(attention.batch_axes), _product(attention.row_axes)
+    sizes = queries, attention.depth_axis.extent, attention.key_axis.extent
+    return _Core(
+        "attention " + f"{heads} of " * (heads > 1) + _sizes(sizes),
+        ("attention", heads, *sizes, attention.axes[-1].extent),
+        [stage for stage in graph.stages if stage.reduce_axes][-1],
+    )
+
+
+def _separable(graph: ComputeGraph, main: _Core) -> _Core | None:
+    """Such as "conv 1x1, depthwise 3x3/2, 1x1 112x112x16->96->24"."""
+    if not (products := separable_products(graph)):
+        return None
+    words, image = [], _image(_source(graph, products[0].first).shape)
+    for product in products:
+        stage, data, _ = product
+        if product.is_depthwise:
+            words.append(f"depthwise {_window_text(*_window(stage, data))}")
+        else:
+            words.append("conv " * (not words) + _sizes((1,) * (len(stage.axes) - 2)))
+            image += f"->{stage.shape[-1]}"
+    return _Core(f"{', '.join(words)} {image}", main.signature, products[-1].stage)
+
+
 def _transposed_channels(stage: Stage, data: Load) -> int:
     """The input channels of a transposed convolution, else 0. Its window either skips the gaps
     between input pixels, `(h + k) // 2`, or moves with the output's phase, `h + phase + k`."""
@@ -249,6 +278,11 @@ def _epilogue(graph: ComputeGraph, last: Stage) -> list[str]:
         if stage.body and derived.intersection(stage.producers):
             words += [_word(graph, node, derived, last.size) for node in walk(stage.body)]
             derived.add(stage.name)
+    later = [x for x in graph.stages if x.name in derived and x is not last]
+    if {"max", "sum"} <= {x.reducer for x in later} and any(
+        x.body and uses(x.body, "exp") for x in later
+    ):
+        words.append("softmax")
     if "clip" in words:  # which is a maximum as well as a minimum
         words = [word for word in words if word != "relu"]
     return [word for word in dict.fromkeys(words) if word]

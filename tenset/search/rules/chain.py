@@ -6,27 +6,51 @@ band of rows through all of them while it is in cache, which reads the weights o
 parallel bands of the output:
   the rows of the first link that the band needs, then those of the second, and so on
   the band of the last link
+
+A depthwise convolution with pointwise neighbours may also cut a wide image into strips.
 """
+
+from collections.abc import Mapping
 
 from tenset.program.graph import ComputeGraph, Stage
 from tenset.program.machine import Machine
-from tenset.search.bands import NO_BAND, Band, bands_of
+from tenset.search.bands import NO_BAND, Band, Bands, Cut, bands_of
 from tenset.search.chain import Chain, Link, chain_of
+from tenset.search.convolutions import presumed_choices
+from tenset.search.links.convolution import convolution_loops
 from tenset.search.links.product import ProductLoops
 from tenset.search.links.rows import RowLoops
 from tenset.search.links.transform import TransformLoops
-from tenset.search.sketch import Choose, Sketch, parallel_options
+from tenset.search.presumed import Presuming
+from tenset.search.sketch import Choose, Sketch, block_sizes, parallel_options
 from tenset.search.writer import Writer
 
 Loops = ProductLoops | TransformLoops | RowLoops
+
+_STRIP_PIXELS = range(14, 65)
 
 
 def chain_rule(graph: ComputeGraph, machine: Machine) -> Sketch | None:
     if not (chain := chain_of(graph)):
         return None
-    output = graph.output.name
+    if chain.is_separable:
+        return presuming(chain, machine)
     links = {link.head.name: _loops_of(chain, link, machine) for link in reversed(chain.links)}
-    bands = _bands(chain, links[output])
+    return _sketch(chain, links, _bands(chain, links[graph.output.name]), machine)
+
+
+def presuming(chain: Chain, machine: Machine) -> Presuming:
+    """For pointwise, depthwise and grouped convolutions."""
+    links = {x.head.name: convolution_loops(chain.graph, x, machine) for x in reversed(chain.links)}
+    bands = _bands(chain, links[chain.graph.output.name])
+    choices = presumed_choices(chain, links, bands, machine)
+    return Presuming(_sketch(chain, links, bands, machine), choices)
+
+
+def _sketch(chain: Chain, links: Mapping[str, Loops], bands: Bands, machine: Machine) -> Sketch:
+    """`links` are by head, from the output back."""
+    graph, output = chain.graph, chain.graph.output.name
+    axes = tuple(dict.fromkeys(cut.axis for cut in bands))
     # A transform cuts its own bands, and always takes threads.
     is_transformed = isinstance(links[output], TransformLoops)
     work = sum(link.stages[0].iterations for link in chain.products)
@@ -36,8 +60,10 @@ def chain_rule(graph: ComputeGraph, machine: Machine) -> Sketch | None:
         places = {name: choose(f"{name}.place", each) for name, each in chain.places.items()}
         accumulators = chain.open(writer, places)
         is_parallel, band, blocks = choose("parallel", threads), NO_BAND, {}
-        if bands and choose("banded", (False, True)):
-            sizes = bands[choose("band_axis", tuple(bands))]
+        if choose("banded", (False, True) if bands else (False,)):
+            axis = choose("band_axis", axes)
+            strips = tuple(cut.strip for cut in bands if cut.axis == axis)
+            sizes = bands[Cut(axis, choose("strip", strips))]
             band = sizes[choose("band", tuple(sizes))]
         if band.size and not is_transformed:
             _cut(writer, graph.output, band, is_parallel)
@@ -64,16 +90,24 @@ def _loops_of(chain: Chain, link: Link, machine: Machine) -> Loops:
     return RowLoops(chain.graph, link.head, chain.inlined, machine)
 
 
-def _bands(chain: Chain, last: Loops) -> dict[int, dict[int, Band]]:
-    """By axis and size. A transform's bands are whole rows of its tiles."""
+def _bands(chain: Chain, last: Loops) -> Bands:
+    """A transform's bands are whole rows of its tiles."""
     output = chain.graph.output
     if len(chain.links) == 1 or (output.reduce_axes and isinstance(last, RowLoops)):
         return {}  # a last band shifts back over the one before, and would add to its sums twice
     units = {axis: 1 for axis, extent in enumerate(output.shape[:-1]) if extent > 1}
     if isinstance(last, TransformLoops):
         units = dict([min(last.points.items())])
-    bands = {axis: bands_of(chain, axis, unit) for axis, unit in units.items()}
-    return {axis: {0: NO_BAND} | sizes for axis, sizes in bands.items() if sizes}
+    cuts = [Cut(axis) for axis in units]
+    if chain.is_separable and (down := len(output.shape) - 3) in units:
+        cuts += [Cut(down, strip) for strip in _strips(output.shape[-2])]
+    bands = {cut: bands_of(chain, cut.axis, units[cut.axis], cut.strip) for cut in cuts}
+    return {cut: {0: NO_BAND} | sizes for cut, sizes in bands.items() if sizes}
+
+
+def _strips(width: int) -> list[int]:
+    """The widest few that leave room for many rows in a cache."""
+    return [each for each in block_sizes(width)[:-1] if each in _STRIP_PIXELS][-3:]
 
 
 def _cut(writer: Writer, output: Stage, band: Band, is_parallel: bool) -> None:

@@ -6,6 +6,7 @@ from tenset.program.expression import apply
 from tenset.program.graph import ComputeGraph, compute, placeholder
 from tenset.program.operators.recognise import describe, signature
 from tenset.records.tenset_tasks import read_tenset_tasks
+from tests.models_for_tests import main_task
 
 
 def graph_of(*stages):
@@ -58,6 +59,18 @@ def test_a_pointwise_convolution_is_a_matmul():
 def test_imported_tasks_match_tensets(public_cpu, network, name):
     (path,) = (public_cpu / "network_info").glob(f"(({network},*")
     theirs = [task.graph for task in read_tenset_tasks(path)]
-    ours = [node.graph for node in import_network(zoo.build(network), network).nodes]
+    ours = [node.graph for node in import_network(zoo.build(network), network, joins=False).nodes]
     assert set(map(signature, theirs)) <= set(map(signature, ours))
     assert name in set(map(describe, theirs)) & set(map(describe, ours))
+
+
+@pytest.mark.parametrize(
+    ("last", "name"),
+    [
+        ("y = MatMul(p, v)", "attention 3 of 400x16x300"),
+        ("y = Identity(p)", "matmul 3 of 400x16x300 +softmax"),
+    ],
+)
+def test_a_softmax_of_a_product_is_named(last, name):
+    inputs = "float[3,400,16] q, float[3,16,300] k, float[3,300,16] v"
+    assert main_task(inputs, f"s = MatMul(q, k) p = Softmax(s) {last}").name == name
