@@ -115,9 +115,10 @@ class WindowLoops(ConvolutionLoops):
             stage.reduce_axes.index(taps) if taps and taps.extent <= _MOST_TAPS else None
         )
         self._taps = 1 if self._sliding is None else self._extents[self._sliding]
-        # Two groups in a vector are two broadcasts and a blend. More are one shuffle, but only
-        # where the loop over channels is unrolled.
-        self._shuffles = 0 < 2 * self._product.group < self._lanes
+        # Two wide groups in a vector are two broadcasts and a blend. Narrow ones are one shuffle,
+        # but only where the loop over channels is unrolled.
+        group = self._product.group
+        self._shuffles = 0 < group < self._lanes and (group <= 4 or 2 * group < self._lanes)
 
     def _choose_tile(self, choose: Choose, height: int, width: int) -> Tile:
         tiles = _tiles(self._lanes, self._registers, height, width, self._product.group or 1)
@@ -126,7 +127,7 @@ class WindowLoops(ConvolutionLoops):
     def _operands(self, rows: int, vectors: int) -> tuple[float, int]:
         pixels = (rows + self._taps - 1) / self._taps
         # Shuffles take what was loaded for the first channel, so that stays in registers.
-        spare = 2 * self._taps + self._shuffles * (rows + self._taps)
+        spare = max(2 * self._taps, self._shuffles * self._registers // 2)
         return (pixels + 1) * vectors + pixels, spare
 
     def _presumed_reduction(self, tile: Tile) -> dict[str, Hashable]:
