@@ -51,7 +51,7 @@ def is_joined(log: Path) -> bool:
     """Whether products may share a task. A log keeps the cut that it began with, so that all of its
     trials stay in use."""
     path = task_file_of(log)
-    return not (log.stat().st_size and path.exists()) or read_task_file(path).joins
+    return not log.stat().st_size or (path.exists() and read_task_file(path).joins)
 
 
 def _is_quantized(tasks: Sequence[Task]) -> bool:
