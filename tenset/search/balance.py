@@ -16,7 +16,8 @@ from tenset.program.operators.contraction import contraction_of
 from tenset.program.plan import Iterator, Plan, Split
 from tenset.program.replay import replay
 from tenset.program.sharing import job_loops, unfused
-from tenset.program.steps import Placement, Steps
+from tenset.program.steps import Placement
+from tenset.program.task import Program, Task
 
 _LAUNCH_CYCLES = 2000  # to start the threads, and to wait for them
 _BYTES_PER_CYCLE = 32  # from the shared cache: about 10, but most arrive while the core computes
@@ -37,17 +38,29 @@ class _Cost(NamedTuple):
 
 
 class Balance:
-    def __init__(self, graph: ComputeGraph, machine: Machine) -> None:
-        self._graph, self._cores = graph, machine.cores
-        self._costs = {x.name: _cost(graph, x, machine) for x in graph.stages if x.body}
+    def __init__(self, task: Task, machine: Machine) -> None:
+        self._variants, self._cores = task.variants, machine.cores
+        self._costs = {
+            variant: {x.name: _cost(graph, x, machine) for x in graph.stages if x.body}
+            for variant, graph in task.variants.items()
+        }
+        self._cycles = {
+            variant: sum(cost.cycles for cost in costs.values()) or 1
+            for variant, costs in self._costs.items()
+        }
 
-    def efficiency(self, steps: Steps) -> float:
-        """Up to 1: the time of one even launch on all cores, over the time of the slowest core."""
-        plans = replay(self._graph, steps)
+    def efficiency(self, program: Program) -> float:
+        """Up to 1: the time of one even launch on all cores, over the time of the slowest core.
+
+        Each variant counts as doing the least work of any. Or else more work would hide its waits.
+        """
+        plans = replay(self._variants[program.variant], program.steps)
         hosts = {plan.attached_to for plan in plans}
+        scale = min(self._cycles.values()) / self._cycles[program.variant]
         whole = slowest = 0.0
-        for root, costs in self._by_root(plans).items():
-            cycles, extents = sum(cost.cycles for _, cost in costs), root.extents(root.stage.shape)
+        for root, costs in self._by_root(program.variant, plans).items():
+            cycles = scale * sum(cost.cycles for _, cost in costs)
+            extents = root.extents(root.stage.shape)
             jobs = unfused(root, job_loops(root, extents, hosts))
             count = math.prod(extents[loop] for loop in jobs)
             taken = -(-count // self._cores)
@@ -60,20 +73,22 @@ class Balance:
                     slowest += self._waiting(root, stage, cost, run, job)
         return min((whole / self._cores + _LAUNCH_CYCLES) / max(slowest, 1), 1)
 
-    def _by_root(self, plans: Sequence[Plan]) -> dict[Plan, list[tuple[Stage, _Cost]]]:
+    def _by_root(
+        self, variant: str, plans: Sequence[Plan]
+    ) -> dict[Plan, list[tuple[Stage, _Cost]]]:
         """Each stage at the root, with the stages that are computed in its loops."""
         owners = {loop: plan for plan in plans for loop in plan.loops}
         roots: dict[Plan, list[tuple[Stage, _Cost]]] = {}
         first = None  # a step adds a stage before an old one, and gives it the old one's work
         for plan in plans:
             first = first or plan
-            if (stage := self._graph.by_name.get(plan.stage.name)) is None:
+            if (stage := self._variants[variant].by_name.get(plan.stage.name)) is None:
                 continue
             root, first = first, None
             if stage.body and root.placement != Placement.INLINED:
                 while root.attached_to in owners:
                     root = owners[root.attached_to]
-                roots.setdefault(root, []).append((stage, self._costs[stage.name]))
+                roots.setdefault(root, []).append((stage, self._costs[variant][stage.name]))
         return roots
 
     def _waiting(

@@ -195,16 +195,15 @@ class TaskSearch(Search):
         return replace(self.machine, cores=_SHIPPED_CORES) if is_beyond else self.machine
 
     @cached_property
-    def _balances(self) -> dict[str, Balance]:
-        return {name: Balance(graph, self.machine) for name, graph in self.task.variants.items()}
+    def _balance(self) -> Balance:
+        return Balance(self.task, self.machine)
 
     def _efficiencies(self, programs: Sequence[Program], features: np.ndarray) -> np.ndarray:
         """What is left of each one's speed on the cores that the model is not asked about."""
         efficiencies = np.ones(len(programs), np.float32)
         if self._machine_for_model != self.machine:
             for row in np.flatnonzero(~np.isnan(features[:, 0])).tolist():
-                variant, steps = programs[row]
-                efficiencies[row] = self._balances[variant].efficiency(steps)
+                efficiencies[row] = self._balance.efficiency(programs[row])
         return efficiencies
 
     def scored(self, candidates: Sequence[Candidate]) -> list[Candidate]:

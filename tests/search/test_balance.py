@@ -26,7 +26,7 @@ def efficiency(task, cores, **choices):
     given |= {"columns_first": False, "by_columns": False, **choices}
     candidate = Space(task, machine, 0).sample(given)
     assert all(candidate.choices[name] == choices[name] for name in choices)
-    return Balance(task.graph, machine).efficiency(candidate.program.steps)
+    return Balance(task, machine).efficiency(candidate.program)
 
 
 def test_one_job_too_many_halves_the_speed():
