@@ -107,6 +107,7 @@ typedef struct {
   double seconds;      /* of a network's whole run */
   Share shares[];
 } Simulation;
+void tenset_fetch_code(LoopBody body); /* each thread does, before its own share */
 int tenset_time_shares(Simulation *simulation, int call, int threads, LoopBody body, void *closure);
 
 /* team.c: threads that help one caller at a time. All zeros is an empty team. */

@@ -5,6 +5,7 @@
 enum {
   THREAD_STORES = 512, /* with fewer for each, one more thread only lengthens the barrier */
   PIECE_STORES = 4096, /* with these, taking a piece costs at most 2% of doing it */
+  CODE_BYTES = 8192,   /* nearly every body is shorter */
 };
 
 static _Thread_local struct {
@@ -35,11 +36,17 @@ Cut tenset_cut(int threads) {
   return (Cut){threads, between(1, announced.stores / (threads * PIECE_STORES), most_jobs)};
 }
 
+/* A kernel's code was last run a whole network ago, and a core would miss its lines one by one. */
+void tenset_fetch_code(LoopBody body) {
+  for (int at = 0; at < CODE_BYTES; at += 64) __builtin_prefetch((const char *)body + at, 0, 2);
+}
+
 int tenset_time_shares(Simulation *simulation, int call, int threads, LoopBody body,
                        void *closure) {
   int status = 0;
   double start = tenset_clock_seconds();
   for (int thread = 0; thread < threads; thread++) {
+    tenset_fetch_code(body);
     status |= body(thread, &(LoopGroup){NULL, threads}, closure);
     double end = tenset_clock_seconds();
     if (simulation->count++ < simulation->room)

@@ -108,6 +108,7 @@ static unsigned drain(Crew *crew, uint64_t notice, int owner, int end) {
   int count = 0, first = owner - owner % GROUP_THREADS;
   int share = cut.threads - 1 - owner; /* the caller starts first, and no share exceeds the last */
   for (int piece; count < cut.pieces && (piece = take(crew, notice, owner, end)) >= 0; count++) {
+    if (!count && end == FROM_FRONT) tenset_fetch_code(crew->body);
     int status = crew->body(share * cut.pieces + piece, &group, crew->closure);
     if (status) crew->status |= status;
   }
@@ -217,7 +218,10 @@ static void wait_for_pieces(const Crew *crew) {
 
 int tenset_team_launch(Team *team, Cut cut, LoopBody body, void *closure) {
   if (cut.threads > 1) cut.threads = grow(team, cut.threads);
-  if (cut.threads == 1) return body(0, &(LoopGroup){NULL, 1}, closure);
+  if (cut.threads == 1) {
+    tenset_fetch_code(body);
+    return body(0, &(LoopGroup){NULL, 1}, closure);
+  }
   Crew *crew = team->crew;
   uint64_t notice =
       number_of(crew->notice) + NEXT_LAUNCH + (cut.threads - 1) * ONE_THREAD + cut.pieces - 1;
