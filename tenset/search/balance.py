@@ -21,7 +21,7 @@ from tenset.program.task import Program, Task
 
 _LAUNCH_CYCLES = 2000  # to start the threads, and to wait for them
 _BYTES_PER_CYCLE = 32  # from the shared cache: about 10, but most arrive while the core computes
-_COLD_BYTES_PER_CYCLE = 10  # from memory
+_COLD_BYTES_PER_CYCLE = 6  # from memory, for one core
 
 
 class _Operand(NamedTuple):
