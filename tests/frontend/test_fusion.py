@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tenset.frontend import zoo
 from tenset.program.expression import Operation
 from tenset.program.index import Index
+from tenset.program.operators.attention import attention_of
 from tenset.program.operators.contraction import separable_products
 
 
@@ -120,7 +121,9 @@ def test_the_zoo_has_the_form_that_sketches_expect(import_checked, name, tasks):
     assert len({node.graph.digest for node in network.nodes}) == tasks
     for node in network.nodes:
         main = node.graph.main_stage
-        if main.name in ("conv", "conv_transpose", "dense", "batch_matmul"):
+        if main.name == "batch_matmul":
+            assert attention_of(node.graph)
+        elif main.name in ("conv", "conv_transpose", "dense"):
             assert isinstance(main.body, Operation) and main.body.operands == tuple(main.loads)
             assert node.graph.output.shape == main.shape or separable_products(node.graph)
             for reader in node.graph.consumers(main.name):

@@ -102,7 +102,7 @@ def test_a_log_gives_schedules_and_never_its_old_arithmetic(tune, tmp_path):
 
 
 def test_every_trial_goes_to_an_heir_but_those_of_a_kernel_that_is_gone():
-    tasks = tasks_of(import_network(NETWORKS["mixed"](), "mixed"))
+    tasks = tasks_of(import_network(NETWORKS["mixed"](), "mixed", joins=False))
     history, old = (
         read_history(SAMPLES / "mixed.json", None, tasks),
         read_tuning_log(SAMPLES / "mixed.json"),
