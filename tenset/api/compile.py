@@ -96,9 +96,10 @@ def compile(
 
 @contextmanager
 def _imported(options: Options) -> Iterator[None]:
-    """The first time, that takes a second, in which two builders can start on other cores."""
+    """The first time, that takes a second, in which the first workers start on other cores."""
     is_slow = "tvm" not in sys.modules and not options.quantize
-    with started_early("tenset.backend.kernel", min(default_threads(), 2) * is_slow):
+    builders = ["tenset.backend.kernel"] * min(default_threads(), 2)
+    with started_early([*builders, "tenset.measure.timer"] * is_slow):
         import_quickly("tvm", "tenset.tuning.tune", only_compiler=True)
         yield
 

@@ -1,16 +1,26 @@
 """Write an executable as one shared library: its kernels, its weights and a driver in C."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import tvm_ffi
 
-from tenset.backend.executable import Executable
+from tenset.backend.executable import Executable, Script
 from tenset.backend.export_source import WEIGHTS_SECTION, network_source
-from tenset.backend.linker import DRIVER, compiled_once, find_compiler, run_compiler
+from tenset.backend.linker import (
+    DRIVER,
+    Sources,
+    compiled_once,
+    find_compiler,
+    kept_objects,
+    objects_of,
+    run_compiler,
+)
 from tenset.backend.storage import aligned
 from tenset.backend.targets import architecture_of, required_features
 from tenset.backend.weights_segment import append_weights
@@ -19,8 +29,10 @@ from tenset.program.target import Target
 from tenset.runtime.elf import read_elf
 from tenset.runtime.manifest import Manifest
 from tenset.system.files import check_writable, replacing, temporary_folder
+from tenset.system.pool import Pool
 
 _WEIGHTS_ADDRESS = 1 << 30  # above all code and data, and within reach of 32-bit offsets
+_PACKED_AHEAD, _PACKED_AHEAD_BYTES = 4, 256 << 20  # weights; and the most that all may take
 # gcc 12 vectorizes loops of unknown length only at -O3. Fused products would round unlike NumPy's.
 _NATIVE_OPTIONS = ("-O3", "-ffp-contract=off")
 LINK_OPTIONS = (  # these follow the files
@@ -30,14 +42,24 @@ LINK_OPTIONS = (  # these follow the files
 )  # fmt: skip
 
 
-def check_exportable(path: Path, target: Target, links: bool = True) -> None:
+def check_exportable(path: Path, target: Target) -> None:
     """Fail before tuning if `export` would fail after it, by linking a network of nothing."""
     _check_path(path)
-    if not links:
-        find_compiler(architecture_of(target), f"{path}: writing it")
-        return
     with _linked(Executable(target, (), (), (), (), 0, 0), path):
         pass
+
+
+def begin_check(path: Path, target: Target, pool: Pool) -> Callable[[], None]:
+    """`check_exportable` in two halves, between which a worker compiles the driver."""
+    _check_path(path)
+    compiler = find_compiler(architecture_of(target), f"{path}: writing it")
+    future = pool.submit(objects_of, compiler, _driver())
+
+    def finish() -> None:
+        kept_objects.update(future.result().value or {})
+        check_exportable(path, target)
+
+    return finish
 
 
 def export(executable: Executable, path: Path) -> None:
@@ -48,7 +70,7 @@ def export(executable: Executable, path: Path) -> None:
                 shutil.copy(library, draft)
                 with draft.open("r+b") as file:
                     size_bytes = aligned(executable.weights_bytes)
-                    append_weights(file, WEIGHTS_SECTION, executable.weights, size_bytes)
+                    append_weights(file, WEIGHTS_SECTION, _packed_ahead(executable), size_bytes)
         except OSError as error:
             raise TensetError(
                 f"{path}: cannot be written ({error.strerror}); free space or use another disk"
@@ -94,19 +116,34 @@ def library_parts(executable: Executable) -> dict[str, bytes]:
     return parts | {"network.c": network_source(executable, _manifest_of(executable)).encode()}
 
 
+def _driver(script: Script | None = None) -> Sources:
+    plain = [*sorted(DRIVER.glob("*.c")), *(sorted(DRIVER.glob("open/*.c")) if script else ())]
+    natives = (DRIVER / "natives" / f"{name}.c" for name in (script.natives if script else ()))
+    return [*((each, ()) for each in plain), *((each, _NATIVE_OPTIONS) for each in natives)]
+
+
+def _packed_ahead(executable: Executable) -> Iterator[tuple[int, np.ndarray]]:
+    """The next weight is packed while one is written, if memory is no concern."""
+    weights = iter(executable.weights)
+    if executable.weights_bytes > _PACKED_AHEAD_BYTES:
+        yield from weights
+        return
+    with ThreadPoolExecutor(1) as thread:
+        coming = [thread.submit(next, weights, None) for _ in range(_PACKED_AHEAD)]
+        while weight := coming.pop(0).result():
+            coming.append(thread.submit(next, weights, None))
+            yield weight
+
+
 @contextmanager
 def _linked(executable: Executable, path: Path) -> Iterator[Path]:
     """A temporary library that lacks only its weights. `path` is for messages."""
     architecture = architecture_of(executable.target)
     compiler = find_compiler(architecture, f"{path}: writing it")
     parts = library_parts(executable)
-    natives = executable.script.natives if executable.script else ()
     with temporary_folder(path) as folder:
         shutil.copy(DRIVER / "exports.map", folder)
-        driver: list[tuple[Path, tuple]] = [(x, ()) for x in sorted(DRIVER.glob("*.c"))]
-        driver += [(x, ()) for x in sorted(DRIVER.glob("open/*.c")) if executable.script]
-        driver += [(DRIVER / "natives" / f"{name}.c", _NATIVE_OPTIONS) for name in natives]
-        objects, problem = compiled_once(compiler, driver, folder)
+        objects, problem = compiled_once(compiler, _driver(executable.script), folder)
         parts |= {f"driver{number}.o": code for number, code in enumerate(objects)}
         for part, content in parts.items():
             (folder / part).write_bytes(content)

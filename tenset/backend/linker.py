@@ -19,7 +19,9 @@ from tenset.system.imports import import_quickly
 
 DRIVER = Path(tenset.runtime.__file__).parent / "driver"
 C_OPTIONS = ("-std=gnu11", "-O1", "-fPIC", "-pthread")
-_objects: dict[tuple[str, ...], bytes] = {}  # by the command that made them
+kept_objects: dict[tuple[str, ...], bytes] = {}  # by the command that made them
+
+Sources = Sequence[tuple[Path, Sequence[str]]]  # each with its own options
 
 
 def find_compiler(architecture: str, purpose: str) -> list[str]:
@@ -81,20 +83,27 @@ def run_compiler(command: Sequence[str | Path], folder: Path) -> str:
 
 
 def compiled_once(
-    compiler: Sequence[str], sources: Sequence[tuple[Path, Sequence[str]]], folder: Path
+    compiler: Sequence[str], sources: Sources, folder: Path
 ) -> tuple[list[bytes], str]:
-    """The object code of our own sources, each with its options, or else the first complaint. A
-    run links twice, the first time to see that it can, so the code is kept."""
+    """The object code of our own sources, or else the first complaint. A run links
+    twice, the first time to see that it can, so the code is kept."""
     commands = [(*compiler, *options, "-c", str(source)) for source, options in sources]
     for command in commands:
-        if command not in _objects:
+        if command not in kept_objects:
             if problem := run_compiler([*command, "-o", "source.o"], folder):
                 return [], problem
             try:
-                _objects[command] = (folder / "source.o").read_bytes()
+                kept_objects[command] = (folder / "source.o").read_bytes()
             except FileNotFoundError:
                 return [], "it wrote no ELF library"
-    return [_objects[command] for command in commands], ""
+    return [kept_objects[command] for command in commands], ""
+
+
+def objects_of(compiler: Sequence[str], sources: Sources) -> dict[tuple[str, ...], bytes]:
+    """For another process's `kept_objects`. That one will meet any complaint itself."""
+    with temporary_folder() as folder:
+        compiled_once(compiler, sources, folder)
+    return kept_objects
 
 
 def linked(architecture: str, purpose: str, arguments: Sequence[str | Path]) -> bytes:

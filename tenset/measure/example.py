@@ -148,6 +148,9 @@ class Examples:
     def __init__(self) -> None:
         self._kept: dict[str, Example] = {}
 
+    def drop_others(self, graph: ComputeGraph) -> None:
+        self._kept = {digest: x for digest, x in self._kept.items() if digest == graph.digest}
+
     def of(self, graph: ComputeGraph, given: Inputs = None) -> Example:
         """Inputs that are given once stay, for as long as their example is kept."""
         kept, example = self._kept, self._kept.pop(graph.digest, None)

@@ -56,6 +56,8 @@ def begin_batch(
     configure_threads(threads)
     _simulated_threads = threads if must_simulate(threads) else 0
     _loaded.clear()
+    if not len(_memory["pool"]):  # nothing has been timed, so no task is likely to come again
+        _examples.drop_others(graph)
     if len(_memory["scratch"]) <= scratch_bytes:
         _memory["scratch"] = allocate(scratch_bytes + 1)
     return _examples.of(graph, inputs).is_finite

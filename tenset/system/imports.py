@@ -19,6 +19,9 @@ def claim_process() -> None:
     _is_ours = True
     # After each product NumPy's threads would spin for 2**26 cycles, on the cores of our workers.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
+    # While this thread computes, those that hand jobs to workers would wait 5 ms at each step.
+    sys.setswitchinterval(0.0003)
+    gc.set_threshold(50_000)  # a search makes many small tuples, and no cycles
 
 
 def import_quickly(*modules: str, only_compiler: bool = False) -> None:

@@ -4,7 +4,7 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
@@ -38,7 +38,7 @@ class Pool:
         with self._lock:
             if not self._workers:
                 self._jobs: queue.SimpleQueue = queue.SimpleQueue()
-            new = [_new_worker(self._subject) for _ in range(len(self._workers), count)]
+            new = [new_worker(self._subject) for _ in range(len(self._workers), count)]
             self._workers += new
             for worker in new:
                 worker.start()
@@ -68,22 +68,23 @@ class Pool:
 
 
 @contextmanager
-def started_early(module: str, count: int) -> Iterator[None]:
-    """Workers import it while this process imports its own. The block's first pool takes them."""
-    workers = [Worker(module) for _ in range(count)]
-    _early.workers = {module: workers}
+def started_early(modules: Sequence[str]) -> Iterator[None]:
+    """A worker imports each while this process imports its own. `new_worker` hands them out."""
+    _early.workers = workers = [(module, Worker(module)) for module in modules]
     try:
-        for worker in workers:
+        for _, worker in workers:
             worker.start()
         yield
     finally:
         while workers:
-            workers.pop().close()
+            workers.pop()[1].close()
 
 
-def _new_worker(subject: object) -> Worker:
-    early = isinstance(subject, str) and getattr(_early, "workers", {}).get(subject)
-    return early.pop() if early else Worker(subject)
+def new_worker(subject: object) -> Worker:
+    for at, (module, _) in enumerate(getattr(_early, "workers", ())):
+        if module == subject:
+            return _early.workers.pop(at)[1]
+    return Worker(subject)
 
 
 def _drive(worker: Worker, jobs: queue.SimpleQueue) -> None:

@@ -22,9 +22,10 @@ from tenset.system.imports import claim_process, import_quickly
 
 _PR_SET_PDEATHSIG = 1
 _START_SECONDS = 300
-_YOUNG_OBJECTS = 50_000  # between collections; a search makes many small tuples, and no cycles
 # Idle threads of either library would spin, on the cores where others build or time.
 _QUIET_POOLS = {"OPENBLAS_NUM_THREADS": "1", "TVM_THREAD_POOL_SPIN_COUNT": "10000"}
+# Or glibc gives a call's memory back to the kernel, and the next call faults it in again.
+_KEPT_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 # Not `python -m`, which would let files in the user's folder stand in for modules.
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[3:]; from tenset.system.worker import serve_module; "
@@ -67,7 +68,7 @@ class Worker:
         return os.posix_spawn(
             sys.executable,
             [sys.executable, "-P", "-c", *words],
-            os.environ | _QUIET_POOLS | {"TMPDIR": str(self._folder)},
+            os.environ | _QUIET_POOLS | _KEPT_HEAP | {"TMPDIR": str(self._folder)},
             file_actions=[
                 (os.POSIX_SPAWN_DUP2, connection.fileno(), 0),
                 *((os.POSIX_SPAWN_OPEN, each, os.devnull, os.O_WRONLY, 0) for each in (1, 2)),
@@ -158,7 +159,6 @@ def serve_module(parent: int, module: str) -> NoReturn:
     def load() -> object:
         claim_process()
         import_quickly("tvm_ffi", module, only_compiler=module.startswith("tenset.backend."))
-        gc.set_threshold(_YOUNG_OBJECTS)
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # LLVM would exit as if a program were wrong
         return sys.modules[module]
 

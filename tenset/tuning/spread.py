@@ -24,7 +24,11 @@ from tenset.system.pool import Done
 from tenset.tuning.task_search import Search, TaskSearch
 
 _LEAST_TASKS = 5  # fewer take less time than a worker does to load the model
-_FULL_EFFORT_SHARE, _LEAST_EFFORT = 1 / 3, 0.25
+_FEW_BUILDERS = 3
+# Of their builds, which wait for the checks of kernels. Sooner they would only take a core from
+# this process, and then leave one idle.
+_HELD_SHARE = 1 / 3
+_FULL_EFFORT_SHARE, _LEAST_EFFORT = 1 / 2, 0.25
 
 
 class _Copy(NamedTuple):
@@ -90,10 +94,11 @@ class Favourites:
     """The cost model's first choice for each of a network's tasks."""
 
     def __init__(self, tasks: Sequence[Task], device: Device, builds: bool) -> None:
-        """With `builds`, one that a worker has chosen comes compiled, but unchecked."""
+        """With `builds` each comes compiled, unless that failed, but unchecked."""
         self._work = sum(task.calls * task.graph.flops for task in tasks)
         self._device, self._builds = device, builds
-        self._jobs: dict[str, _Job] = {}  # by digest
+        self._jobs: dict[str, Callable[[], Candidate]] = {}  # by digest
+        self._held: list[tuple[Task, Candidate]] = []
 
     def begin(self, searches: Sequence[TaskSearch]) -> None:
         if searches:
@@ -106,16 +111,30 @@ class Favourites:
 
     def _begin(self, copies: Sequence[_Copy], model: CostModel) -> None:
         device, new = self._device, [x for x in copies if x.task.graph.digest not in self._jobs]
-        sent = device.builds_here and len(new) >= _LEAST_TASKS and portable(model)
-        compiling = (device.compiler, device.kernel_target) if self._builds else None
-        for copy in new:
+        builds = self._builds and device.builds_here
+        # Few builders are kept busy by what this process evolves, and need not load the model.
+        is_worth = len(new) >= _LEAST_TASKS and (not builds or device.builders.size > _FEW_BUILDERS)
+        sent = device.builds_here and is_worth and portable(model)
+        for number, copy in enumerate(new):
             job = _Job(copy, model, _favourite, self._effort(copy.task))
-            self._jobs[copy.task.graph.digest] = job
+            self._jobs[copy.task.graph.digest] = job.result
             if sent:
+                compiling = (device.compiler, device.kernel_target) if builds else None
                 job.send(device, sent, compiling, seconds=PATIENT_BUILD_SECONDS)
+            elif builds and number < len(new) * (1 - _HELD_SHARE):
+                self._build(copy.task, job.result())
+            elif builds:
+                self._held.append((copy.task, job.result()))
+
+    def _build(self, task: Task, candidate: Candidate) -> None:
+        job = "compile_kernel", *task.paired(candidate.program), self._device.kernel_target
+        future = self._device.builders.submit(*job, seconds=PATIENT_BUILD_SECONDS)
+        self._jobs[task.graph.digest] = lambda: candidate._replace(compiled=future.result().value)
 
     def of(self, search: TaskSearch) -> Candidate:
-        return self._jobs[search.task.graph.digest].result()
+        while self._held:
+            self._build(*self._held.pop(0))
+        return self._jobs[search.task.graph.digest]()
 
     def _effort(self, task: Task) -> float:
         """A quarter of the effort loses about 1% of the score, which a light task can afford."""

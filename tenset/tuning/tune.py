@@ -2,9 +2,10 @@
 that they are handed: where kernels run, in `device`; where programs come from, in `strategy`; and
 what is read and written, in its `log`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
-from tenset.backend.export import check_exportable
+from tenset.backend.export import begin_check, check_exportable
 from tenset.backend.targets import architecture_of, resolve_target
 from tenset.errors import TensetError
 from tenset.measure.device import Device, DeviceOptions
@@ -28,14 +29,13 @@ def tune(strategy: Strategy) -> Result:
     with strategy.log, _device_for(options, progress) as device:
         if not options.quantize:  # which takes long, and much memory
             device.start()
-        _check_before_work(options, strategy.log, device)
+        finish_checks = _check_before_work(options, strategy.log, device)
         log, quantization = strategy.log.path, None
         if options.quantize:
             options, quantization = quantize_phase(options, device.threads, progress, log)
         options = _with_few_examples(options, progress)
         with import_phase(options, device, progress, log, strategy.begin) as imported:
-            if options.output and _is_brief(options):  # by now the workers have work meanwhile
-                check_exportable(options.output, device.target)
+            finish_checks()
             searched = search_phase(imported, strategy, device, quantization)
             chosen = choose_phase(searched, strategy, device)
             with build_phase(chosen, device, options.output) as built:
@@ -59,8 +59,9 @@ def _device_for(options: Options, progress: Progress) -> Device:
     return open_device(wanted, progress.note)
 
 
-def _check_before_work(options: Options, log: RunLog, device: Device) -> None:
-    """So that minutes of search do not end at what could have been known at the start."""
+def _check_before_work(options: Options, log: RunLog, device: Device) -> Callable[[], None]:
+    """So that minutes of search do not end at what could have been known at the start. It returns
+    what is left to check, once the workers are busy."""
     if options.target_host and (
         architecture_of(resolve_target(options.target_host)) != architecture_of(device.target)
     ):
@@ -70,9 +71,8 @@ def _check_before_work(options: Options, log: RunLog, device: Device) -> None:
     if options.trials:
         device.require_timing("add --n-trials 0 to compile without measuring")
         log.reserve()
+    if options.output and not (options.trials or options.quantize):  # the work is brief
+        return begin_check(options.output, device.target, device.builders)
     if options.output:
-        check_exportable(options.output, device.target, links=not _is_brief(options))
-
-
-def _is_brief(options: Options) -> bool:
-    return not (options.trials or options.quantize)
+        check_exportable(options.output, device.target)
+    return lambda: None

@@ -69,10 +69,10 @@ def test_workers_start_as_jobs_wait_for_them_and_early_ones_are_taken_or_ended()
     others = children()
     pool = Pool("os", 2)
     try:
-        with started_early("os", 1):
+        with started_early(["os"]):
             pass
         assert not children()
-        with started_early("os", 1):
+        with started_early(["os"]):
             (early,) = children()
             assert [pool.submit("getpid").result().value for _ in range(2)] == [early] * 2
         assert children() == {early}

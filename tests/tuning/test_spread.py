@@ -68,8 +68,9 @@ def favourites_on(device, model):
     return [*map(favourites.of, searches)]
 
 
-def test_workers_choose_and_build_what_this_process_does_when_they_fail(model, lasting_builder):
-    there, here = (favourites_on(Paper(builders=x), model) for x in (lasting_builder, None))
+def test_workers_choose_what_this_process_does_when_they_fail(model, lasting_builder):
+    many = SimpleNamespace(size=8, submit=lasting_builder.submit)
+    there, here = favourites_on(Paper(builders=many), model), favourites_on(Paper(8), model)
     assert [each.program for each in there] == [each.program for each in here]
     assert all(each.compiled for each in there) and not any(each.compiled for each in here)
 
@@ -99,9 +100,10 @@ class Own:
 def test_a_users_model_stays_in_this_process(model, brief):
     own = new_model(Own)
     own.feature_list = model.feature_list
-    device = Paper(8)
-    device.builders.submit = None
+    device, jobs = Paper(8), []
+    device.builders.submit = lambda job, *_, **__: jobs.append(job) or device.fail()
     assert len(favourites_on(device, own)) == len(TASKS) and Own.processes == {os.getpid()}
+    assert jobs == ["compile_kernel"] * len(TASKS)
 
 
 @pytest.mark.parametrize("trials", [4, 9, 75])

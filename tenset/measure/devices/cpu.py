@@ -16,7 +16,7 @@ from tenset.runtime.cores import default_threads, runnable_threads
 from tenset.runtime.cpus import listed
 from tenset.runtime.library import Library, load
 from tenset.system.imports import import_quickly
-from tenset.system.worker import Worker
+from tenset.system.pool import new_worker
 
 if TYPE_CHECKING:
     from tenset.measure.check import Comparison
@@ -29,7 +29,7 @@ class Cpu(Device):
 
     def __init__(self, options: DeviceOptions, note: Note = silent) -> None:
         super().__init__(options, note)
-        self.threads, self._timer = options.threads or default_threads(), Worker(self.timer)
+        self.threads, self._timer = options.threads or default_threads(), new_worker(self.timer)
         self.timers = Fleet("this machine", 1, note, self._timer)
         self.is_simulated = self.timer == Cpu.timer and must_simulate(self.threads)  # not on a GPU
 
