@@ -12,8 +12,7 @@ from tenset.errors import TensetError
 from tenset.measure.shares import Simulation, launches_of, typical
 from tenset.runtime.library import MOST_THREADS, Library
 
-_LEAST_TURNS, _MOST_TURNS = 3, 25
-_TURN_RUNS = 3  # after one that brings the library's weights back into the cache
+_LEAST_TURNS, _MOST_TURNS = 9, 75
 
 
 @dataclass(frozen=True)
@@ -50,9 +49,10 @@ def critical_path(
     inputs: Sequence[np.ndarray],
     cores: int,
     baseline: Library | None = None,
-    seconds: float = 3,
+    seconds: float = 6,
 ) -> CriticalPath:
-    """The runs on one thread and the simulated ones take turns, so both meet the same noise."""
+    """The runs on one thread and the simulated ones take turns, and are compared turn by turn.
+    Each follows one that brings its library's weights back into the cache."""
     if cores > MOST_THREADS:
         raise TensetError(f"cannot simulate {cores} cores; ask for 1 to {MOST_THREADS}")
     simulation, libraries = Simulation(), [library, baseline] if baseline else [library]
@@ -62,18 +62,20 @@ def critical_path(
         return _Run(simulation.seconds - calls.sum(), calls, shares)
 
     simulated: list[_Run] = []
-    alone: list[list[np.ndarray]] = [[] for _ in libraries]
+    alone: list[list[float]] = [[] for _ in libraries]
     end = time.monotonic() + seconds
     for turn in range(_MOST_TURNS):
         if turn >= _LEAST_TURNS and time.monotonic() > end:
             break
-        simulated += [simulated_run() for _ in range(1 + _TURN_RUNS)][1:]
+        simulated += [simulated_run() for _ in range(2)][1:]
         for each, runs in zip(libraries, alone, strict=True):
-            runs += [each._call_seconds(inputs, 1) for _ in range(1 + _TURN_RUNS)][1:]
+            runs += [each._call_seconds(inputs, 1).sum() for _ in range(2)][1:]
     between = float(typical([run.between_seconds for run in simulated]))
-    # Call by call, as the path is: a whole run meets more interruptions than a share does.
-    latencies = [float(typical(runs).sum()) + between for runs in alone]
     kernels = _kernels(library._manifest.calls, simulated)
+    # At the speed that the machine had in the typical simulated run.
+    total = sum(each.total_seconds for each in kernels)
+    speeds = np.array([total / (run.call_seconds.sum() or 1) for run in simulated])
+    latencies = [float(np.median(speeds * runs)) + between for runs in alone]
     return CriticalPath(kernels, between, latencies, len(simulated))
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 SHARE = np.dtype([("call", "<i4"), ("thread", "<i4"), ("seconds", "<f8")])  # see driver.h
 DOUBLING_SECONDS = 0.5e-6  # what a trial assumes that a launch costs, each time its threads double
+_TICK_SECONDS = 1e-15  # so that a launch too short for the clock is divided evenly
 
 Result = TypeVar("Result")
 
@@ -49,16 +50,16 @@ class Launches(NamedTuple):
 
 
 def launches_of(runs: Sequence[np.ndarray]) -> Launches:
-    """From runs that all have the same shares. A share's time is its lower median, so an interrupt
-    in one run does not make it the longest."""
-    shares = runs[0]
-    seconds = typical([each["seconds"] for each in runs])
+    """From runs that all have the same shares. A launch's typical time is divided as its shares
+    typically divide it. A machine's speed drifts, so of the shares' own typical times the longest
+    would be whichever had met the most slow runs."""
+    shares, seconds = runs[0], np.array([each["seconds"] for each in runs])
     firsts = np.flatnonzero(shares["thread"] == 0)
+    threads, totals = np.diff(firsts, append=len(shares)), np.add.reduceat(seconds, firsts, axis=1)
+    parts = typical([*(seconds + _TICK_SECONDS) / (totals.repeat(threads, 1) + _TICK_SECONDS)])
+    longest = np.maximum.reduceat(parts, firsts) / np.add.reduceat(parts, firsts)
     return Launches(
-        shares["call"][firsts],
-        np.diff(firsts, append=len(shares)),
-        np.maximum.reduceat(seconds, firsts),
-        np.add.reduceat(seconds, firsts),
+        shares["call"][firsts], threads, longest * typical([*totals]), typical([*totals])
     )
 
 

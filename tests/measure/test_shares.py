@@ -6,7 +6,7 @@ import pytest
 
 from tenset.measure import timer
 from tenset.measure.critical_path import _kernels, _Run
-from tenset.measure.shares import DOUBLING_SECONDS, SHARE, trial_seconds
+from tenset.measure.shares import DOUBLING_SECONDS, SHARE, launches_of, trial_seconds
 from tenset.runtime.cores import runnable_threads
 from tests.models_for_tests import model_of
 
@@ -33,7 +33,7 @@ def test_a_kernels_path_adds_up_its_calls_and_a_loops_turns():
     run = _Run(0, np.array([10, 4, 0, 13.0]), shares((0, 3, 6), (3, 1, 2, 3), (3, 4, 1, 1)))
     found = _kernels(["conv", "pool", "not taken", "conv"], [run])
     assert [(*vars(each).values(),) for each in found] == [
-        ("conv", 2, 3, (1 + 6) + (1 + 3 + 4), 23),
+        ("conv", 2, 3, pytest.approx((1 + 6) + (1 + 3 + 4)), 23),
         ("pool", 1, 1, 4, 4),
     ]
 
@@ -50,3 +50,10 @@ def test_tuning_for_more_cores_never_shows_its_times_as_measured(call_tenset, tm
     assert "Simulated latency" in (tmp_path / json.loads(page)["output"]).read_text()
     estimate = "estimate-latency", "--network", "m.onnx", "--log-file", report["log_file"]
     assert "are simulated" in call_tenset(*estimate, cwd=tmp_path).stdout
+
+
+def test_drift_between_runs_is_not_taken_for_imbalance():
+    runs = [shares((0, 1, 1, 1, 1)), shares((0, 1.5, 1.5, 1.5, 1.5)), shares((0, 1, 1, 1, 1.5))]
+    runs += [shares((0, 1, 1, 1, 1)), shares((0, 1.5, 1.5, 1.5, 1.5))]
+    found = launches_of(runs)
+    assert found.longest_seconds == pytest.approx(found.total_seconds / 4)
