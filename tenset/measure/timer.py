@@ -26,6 +26,7 @@ from tenset.program.graph import ComputeGraph, Stage
 from tenset.system.memory import allocate
 
 MAX_RUNS = 30
+SIMULATED_RUNS = 4  # at least. In a single one, any interrupt would make its share the longest
 POOL_BYTE = 0x3C  # repeated, it is an ordinary number in every floating type: 0.01 in float32
 UNWRITTEN_BYTE = 0xFF  # a NaN in each of them
 
@@ -103,7 +104,8 @@ def time_runs(symbol: str, seconds: float, network_weight_bytes: int) -> list[fl
     samples: list[float] = []
     shares: list[np.ndarray] = []
     spent = 0.0
-    while len(samples) < 2 or (spent < seconds and len(samples) <= MAX_RUNS):
+    least = SIMULATED_RUNS if _simulated_threads else 2
+    while len(samples) < least or (spent < seconds and len(samples) <= MAX_RUNS):
         _cursor *= _cursor < cycle
         for position, nbytes in weight_bytes.items():
             addresses[position] = _memory["pool"].ctypes.data + _cursor

@@ -52,26 +52,26 @@ class Balance:
     def efficiency(self, program: Program) -> float:
         """Up to 1: the time of one even launch on all cores, over the time of the slowest core.
 
-        Each variant counts as doing the least work of any. Or else more work would hide its waits.
+        That launch has the least work of any variant. A model's scores show only about half of
+        what a variant with more loses, by their logarithms, so the other half counts here.
         """
         plans = replay(self._variants[program.variant], program.steps)
         hosts = {plan.attached_to for plan in plans}
-        scale = min(self._cycles.values()) / self._cycles[program.variant]
-        whole = slowest = 0.0
+        least = min(self._cycles.values())
+        scale, slowest = math.sqrt(least / self._cycles[program.variant]), 0.0
         for root, costs in self._by_root(program.variant, plans).items():
             cycles = scale * sum(cost.cycles for _, cost in costs)
             extents = root.extents(root.stage.shape)
             jobs = unfused(root, job_loops(root, extents, hosts))
             count = math.prod(extents[loop] for loop in jobs)
             taken = -(-count // self._cores)
-            whole += cycles
             slowest += cycles * min(taken / _filled(root, jobs, extents), 1)
             if count > 1:
                 run, job = (_spans(root, jobs, extents, each) for each in (taken, 1))
                 slowest += _LAUNCH_CYCLES
                 for stage, cost in costs:
                     slowest += self._waiting(root, stage, cost, run, job)
-        return min((whole / self._cores + _LAUNCH_CYCLES) / max(slowest, 1), 1)
+        return min((least / self._cores + _LAUNCH_CYCLES) / max(slowest, 1), 1)
 
     def _by_root(
         self, variant: str, plans: Sequence[Plan]
