@@ -170,14 +170,14 @@ static void open_library(int64_t number, size_t name_bytes, size_t sent) {
 
 /* As timer.py does it. Each argument is a slot, or minus the bytes that it takes from the pool.
  * Returns the number of runs. */
-static int64_t run_kernel(const int64_t *words, int count, double *seconds) {
+static int64_t run_kernel(const int64_t *words, int count, int least_runs, double *seconds) {
   static size_t cursor;
   int (*kernel)(void *, ...) = (void *)slots[words[0]].data;
   int64_t most_runs = words[2], cycle = words[4], runs = 0;
   double budget = words[3] * 1e-6, spent = 0;
   void *a[MOST_ARGUMENTS] = {0};
   if (count - 5 > MOST_ARGUMENTS) complain("the kernel has too many arguments");
-  while (runs < most_runs && (spent < budget || !runs || (runs == 1 && spent < 10 * budget))) {
+  while (runs < most_runs && (runs == 1 ? spent < 10 * budget : spent < budget || runs < least_runs)) {
     cursor *= cursor < cycle;
     for (int i = 5; i < count; i++) {
       a[i - 5] = words[i] < 0 ? slots[POOL].data + cursor : slots[words[i]].data;
@@ -193,7 +193,7 @@ static int64_t run_kernel(const int64_t *words, int count, double *seconds) {
 static void time_kernel(const int64_t *words, int count) {
   double seconds[words[2]];
   use_threads(words[1]);
-  reply(0, seconds, run_kernel(words, count, seconds) * sizeof(double));
+  reply(0, seconds, run_kernel(words, count, 2, seconds) * sizeof(double));
 }
 
 /* The same, share by share. The reply has a place for the seconds of each run that there might have
@@ -206,7 +206,7 @@ static void time_shares(const int64_t *words, int count) {
   double seconds[words[2]];
   for (int run = 0; run < words[2]; run++) seconds[run] = -1;
   simulate_threads(notes, words[1]);
-  run_kernel(words, count, seconds);
+  run_kernel(words, count, 4, seconds); /* SIMULATED_RUNS in timer.py */
   simulate_threads(NULL, 0);
   if (notes->count > notes->room) complain("the kernel launches too many parallel loops");
   size_t bytes = notes->count * sizeof(Share);

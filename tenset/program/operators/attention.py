@@ -67,6 +67,7 @@ def _cached(graph: ComputeGraph, names: tuple[str, ...]) -> Attention | None:
             and peak.reduce_axes[0].extent == total.reduce_axes[0].extent
             and peak.reduce_axes[0].extent == last.reduce_axes[0].extent
             and last.axes
+            and len(graph.inputs) + 1 == len(graph.arguments)
             and epilogue_of(graph, last) is not None
             and graph.output.shape == last.shape
             and all(_is_plain(graph, load) for stage in graph.stages for load in stage.loads)
