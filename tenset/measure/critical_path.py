@@ -12,7 +12,8 @@ from tenset.errors import TensetError
 from tenset.measure.shares import Simulation, launches_of, typical
 from tenset.runtime.library import MOST_THREADS, Library
 
-_LEAST_TURNS, _MOST_TURNS = 9, 75
+_LEAST_TURNS, _MOST_TURNS = 3, 25
+_TURN_RUNS = 4  # simulated ones. With under some 50 in all, noise would pass for imbalance
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,13 @@ def critical_path(
     inputs: Sequence[np.ndarray],
     cores: int,
     baseline: Library | None = None,
-    seconds: float = 6,
+    seconds: float = 20,
 ) -> CriticalPath:
     """The runs on one thread and the simulated ones take turns, and are compared turn by turn.
     Each follows one that brings its library's weights back into the cache."""
     if cores > MOST_THREADS:
         raise TensetError(f"cannot simulate {cores} cores; ask for 1 to {MOST_THREADS}")
-    simulation, libraries = Simulation(), [library, baseline] if baseline else [library]
+    simulation, libraries = Simulation(), [baseline, library] if baseline else [library]
 
     def simulated_run() -> _Run:
         calls, shares = simulation.shares_of(partial(library._call_seconds, inputs, cores))
@@ -67,15 +68,16 @@ def critical_path(
     for turn in range(_MOST_TURNS):
         if turn >= _LEAST_TURNS and time.monotonic() > end:
             break
-        simulated += [simulated_run() for _ in range(2)][1:]
+        simulated += [simulated_run() for _ in range(1 + _TURN_RUNS)][1:]
         for each, runs in zip(libraries, alone, strict=True):
             runs += [each._call_seconds(inputs, 1).sum() for _ in range(2)][1:]
     between = float(typical([run.between_seconds for run in simulated]))
     kernels = _kernels(library._manifest.calls, simulated)
     # At the speed that the machine had in the typical simulated run.
     total = sum(each.total_seconds for each in kernels)
-    speeds = np.array([total / (run.call_seconds.sum() or 1) for run in simulated])
-    latencies = [float(np.median(speeds * runs)) + between for runs in alone]
+    lasts = simulated[_TURN_RUNS - 1 :: _TURN_RUNS]
+    speeds = np.array([total / (run.call_seconds.sum() or 1) for run in lasts])
+    latencies = [float(np.median(speeds * runs)) + between for runs in alone[::-1]]
     return CriticalPath(kernels, between, latencies, len(simulated))
 
 
