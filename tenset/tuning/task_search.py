@@ -177,6 +177,7 @@ class TaskSearch(Search):
             least, most = _SAFE_TILE
             if machine != self.machine:
                 # Small or narrow tiles give even jobs. The model underrates what narrow ones cost.
+                scores -= 0.4 * is_matmul * np.maximum(least - tile, 0)
                 least = min(least, _LEAST_SUMS / machine.registers)
                 scores -= 0.15 * (is_matmul & (column("statement0.tile_loads") > 1))
             scores -= 0.2 * (is_matmul & (tile < least)) + (tile > most)
