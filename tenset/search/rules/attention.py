@@ -12,7 +12,7 @@ from tenset.search.presumed import Presuming
 from tenset.search.sketch import Choose, Sketch
 from tenset.search.writer import Writer
 
-_TILES = {32: (6, 8, 12, 4), 16: (6, 4)}  # rows, by the number of registers
+_TILE_ROWS = 6, 8, 12, 4
 _BLOCK_BYTES = 64 << 10  # of keys and values
 _COPY_ROWS = 5  # copying a head's keys and values takes as long as this many queries
 _ROUNDS = (1, 2, 3, 4, 8)  # jobs for each core
@@ -24,7 +24,8 @@ def attention_rule(graph: ComputeGraph, machine: Machine) -> Sketch | None:
         return None
     queries = math.prod(axis.extent for axis in attention.row_axes)
     heads = math.prod(axis.extent for axis in attention.batch_axes)
-    tiles = tuple(dict.fromkeys(min(rows, queries) for rows in _TILES[machine.registers]))
+    fitting = (rows for rows in _TILE_ROWS if 2 * (rows + 1) < machine.registers)  # two vectors
+    tiles = tuple(dict.fromkeys(min(rows, queries) for rows in fitting))
     key_bytes = 4 * (attention.depth_axis.extent + attention.axes[-1].extent)
     keys = max(_BLOCK_BYTES // key_bytes // 64 * 64, 64)
     output = graph.output.name
