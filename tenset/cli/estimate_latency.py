@@ -71,6 +71,11 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     missing = len(shares) - len(found)
     caveat = f", without {missing} of {counted(len(shares), 'task')}, for lack of records"
     print(f"Estimated total latency: {total_ms:.3f} ms" + caveat * bool(missing))
+    if logged and logged.task_file.sizes:
+        print(
+            "The network has open sizes or control flow, so that adds up all its sample runs; "
+            "for the latency of one, use tenset bench"
+        )
     if logged and logged.task_file.is_simulated:
         print(simulation_note(logged.task_file.cores))
     rows = [

@@ -76,6 +76,9 @@ def report(arguments: argparse.Namespace, path: "CriticalPath") -> dict[str, Any
     efficiency = best_seconds / (cores * path.seconds)
     print(f"Simulated critical path: {path_ms:.3f} ms")
     print(f"On one thread: {best_seconds * 1e3:.3f} ms, measured with {best}")
+    if arguments.baseline and best != arguments.baseline:
+        baseline_ms = path.one_thread_seconds[1] * 1e3
+        print(f"The baseline {arguments.baseline} was slower: {baseline_ms:.3f} ms")
     print(f"Simulated efficiency on {cores} cores: {efficiency:.2f}")
     if not arguments.baseline:
         print("A library tuned with --threads 1 may be faster there; name one with --baseline")

@@ -22,7 +22,7 @@ def checked_cpus(cpus: Any) -> tuple[int, ...]:
     if not named or not all(
         isinstance(cpu, numbers.Integral) and not isinstance(cpu, bool) for cpu in named
     ):
-        raise TensetError(f"{cpus!r} names no CPUs; pass their numbers, such as range(4) or [0, 2]")
+        raise TensetError(f"{cpus!r} names no CPUs; pass numbers, such as range(4) or [0, 2]")
     allowed = {cpu for cpu in os.sched_getaffinity(0) if cpu < CPU_LIMIT}
     for cpu in sorted(set(named) - allowed):
         if cpu >= CPU_LIMIT and cpu in os.sched_getaffinity(0):

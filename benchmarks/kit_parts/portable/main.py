@@ -7,6 +7,7 @@ a part fails.
 import argparse
 import json
 import math
+import os
 import sys
 import time
 from pathlib import Path
@@ -77,7 +78,8 @@ def _run(given: argparse.Namespace, scratch: Path) -> int:
     for peer in sorted({*given.peers} - {*peers}):
         report.skip(f"{peer}: it is not installed")
     if parts != ["cuda"] and not machine.c_compiler():
-        report.skip("the networks and the launches: there is no C compiler; name one in CC")
+        named = f" called {name!r}" if (name := os.environ.get("CC")) else ""
+        report.skip(f"the networks and the launches: there is no C compiler{named}; name one in CC")
         parts = [each for each in parts if each == "cuda"]
     job = Job(
         _KIT, contents, report, scratch, counts, peers, given.target, given.seconds, given.timeout
