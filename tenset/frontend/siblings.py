@@ -85,7 +85,6 @@ def _layer(group: Group, builder: Builder) -> _Layer | None:
 
 
 def _runs(layers: Sequence[_Layer | None]) -> Iterator[list[_Layer]]:
-
     def shared(layer: _Layer | None) -> object:
         return layer and (layer.product.reads[0], layer.product.stage.shape[0], layer.weight.dtype)
 
