@@ -20,6 +20,7 @@ from pathlib import Path
 from commands import Results, run_tenset, tuned_library
 
 from tenset.frontend import zoo
+from tenset.measure.threads import confined
 
 _SPIN = "import os, sys\nwhile os.getppid() == int(sys.argv[1]): sum(range(100_000))"
 
@@ -48,19 +49,8 @@ def simulate(libraries: Libraries, cores: int) -> dict:
 
 
 @contextmanager
-def on_cpus(cpus: Sequence[int]) -> Iterator[None]:
-    """For the processes that the block starts."""
-    before = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, cpus)
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, before)
-
-
-@contextmanager
 def kept_busy(cpu: int) -> Iterator[None]:
-    with on_cpus([cpu]):
+    with confined([cpu]):
         process = subprocess.Popen([sys.executable, "-c", _SPIN, str(os.getpid())])
     try:
         yield
@@ -71,7 +61,7 @@ def kept_busy(cpu: int) -> Iterator[None]:
 
 def two_threads(libraries: Libraries, cpus: Sequence[int], is_busy: bool) -> dict:
     library, flags = libraries.for_threads(2), ("--threads", 2, "--against", libraries.network)
-    with on_cpus(cpus), kept_busy(cpus[-1]) if is_busy else nullcontext():
+    with confined(cpus), kept_busy(cpus[-1]) if is_busy else nullcontext():
         return run_tenset(libraries.folder, "bench", library, *flags).result
 
 

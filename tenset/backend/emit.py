@@ -33,8 +33,6 @@ from tenset.program.size import LARGEST, at_most, ceil_divide, is_at_most, is_op
 from tenset.program.steps import PREFETCH, RUNNING_SOFTMAX, Annotation
 from tenset.program.target import Target
 
-_READ_INTO_L2 = (0, 2, 1)  # LLVM's arguments: for reading, of middling locality, data
-
 
 class Emitter:
     def __init__(
@@ -225,6 +223,4 @@ class Emitter:
         for tensor, offset in prefetches(
             work.statement, loop, self.buffers, self._typical or magnitude
         ):
-            position = self._values.index(offset.substitute(fixed))
-            address = tirx.address_of(tirx.BufferLoad(self._values.tensors[tensor], [position]))
-            yield tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, *_READ_INTO_L2))
+            yield self._values.prefetch(tensor, offset.substitute(fixed))

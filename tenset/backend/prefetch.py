@@ -9,7 +9,7 @@ from tenset.program.nest import Loop, Statement
 from tenset.program.size import ceil_divide
 from tenset.program.steps import PREFETCH, PREFETCH_WITHIN
 
-_LINE_BYTES = 64
+LINE_BYTES = 64
 _LINES_AHEAD = 64  # in a weight that is read only once
 _LINES_AHEAD_IN_BLOCK = 96
 _MAX_LINES = 8
@@ -33,7 +33,7 @@ def prefetches(
     for tensor, buffer in buffers.items():
         if not buffer.packing or not around or around[-1] not in buffer.packing.axes:
             continue
-        axes, line = buffer.packing.axes, _LINE_BYTES // buffer.dtype.itemsize
+        axes, line = buffer.packing.axes, LINE_BYTES // buffer.dtype.itemsize
         start = buffer.packing.offset.substitute({a: Index() for a in axes if a not in around})
         consumed = start.stride(around[-1]) or 0
         reusing = [number for number, part in enumerate(around) if part not in axes]

@@ -27,6 +27,8 @@ from tenset.program.expression import (
 from tenset.program.index import Atom, Index, Variable, is_within
 from tenset.program.size import LARGEST, greatest, is_at_most, is_open
 
+_READ_INTO_L2 = (0, 2, 1)  # LLVM's arguments: for reading, of middling locality, data
+
 
 def sequence(statements: list[Any]) -> Any:
     if len(statements) == 1:
@@ -298,6 +300,10 @@ class Values:
         branches = ([*block, result(value)] for block, value in zip(blocks, values, strict=True))
         outer.append(tirx.IfThenElse(condition, *map(sequence, branches)))
         return result()
+
+    def prefetch(self, tensor: str, offset: Index) -> Any:
+        address = tirx.address_of(tirx.BufferLoad(self.tensors[tensor], [self.index(offset)]))
+        return tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, *_READ_INTO_L2))
 
     def store(self, tensor: str, offset: Index, value: Expression, lane: Variable | None) -> Any:
         stored = self.value(value, lane)

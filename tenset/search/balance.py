@@ -19,7 +19,7 @@ from tenset.program.sharing import job_loops, unfused
 from tenset.program.steps import Placement
 from tenset.program.task import Program, Task
 
-_LAUNCH_CYCLES = 2000  # to start the threads, and to wait for them
+LAUNCH_CYCLES = 2000  # to start the threads, and to wait for them
 _BYTES_PER_CYCLE = 32  # from the shared cache: about 10, but most arrive while the core computes
 _COLD_BYTES_PER_CYCLE = 6  # from memory, for one core
 
@@ -68,10 +68,10 @@ class Balance:
             slowest += cycles * min(taken / _filled(root, jobs, extents), 1)
             if count > 1:
                 run, job = (_spans(root, jobs, extents, each) for each in (taken, 1))
-                slowest += _LAUNCH_CYCLES
+                slowest += LAUNCH_CYCLES
                 for stage, cost in costs:
                     slowest += self._waiting(root, stage, cost, run, job)
-        return min((least / self._cores + _LAUNCH_CYCLES) / max(slowest, 1), 1)
+        return min((least / self._cores + LAUNCH_CYCLES) / max(slowest, 1), 1)
 
     def _by_root(
         self, variant: str, plans: Sequence[Plan]

@@ -11,6 +11,7 @@ from collections.abc import Hashable, Mapping
 from tenset.program.graph import count_flops
 from tenset.program.machine import Machine
 from tenset.program.operators.contraction import contraction_of
+from tenset.search.balance import LAUNCH_CYCLES
 from tenset.search.bands import NO_BAND, Band, Bands
 from tenset.search.chain import Chain
 from tenset.search.links.convolution import ConvolutionLoops
@@ -18,7 +19,6 @@ from tenset.search.sketch import is_contiguous
 
 _CYCLES_PER_BYTE = 0.02, 0.06, 0.2  # to write it and read it back: in L2, in L3 and in memory
 _SHARED_CYCLES_PER_BYTE = 0.1  # at least, between launches: another core may have written it
-_LAUNCH_CYCLES = 2000  # to start the threads, and to wait for them
 _LATE_SHARE = 0.1  # of a band, by which some core is late: small ones even that out
 _JOB_CYCLES = 40  # for each link of a band
 
@@ -60,13 +60,13 @@ def _cycles(
     weight_bytes = sum(links[head].weight_bytes for head in band.shapes)
     job = band_bytes * _cycles_per_byte(band_bytes, machine)
     job += weight_bytes * _cycles_per_byte(weight_bytes + band_bytes, machine) / 2
-    total = _LAUNCH_CYCLES if band.size else 0.0
+    total = LAUNCH_CYCLES if band.size else 0.0
     for head, loops in links.items():
         stage = graph.by_name[head]
         if head in band.shapes:
             job += loops.cycles(band.shapes[head]) + _JOB_CYCLES
             continue
-        total += loops.cycles(stage.shape) / cores + _LAUNCH_CYCLES
+        total += loops.cycles(stage.shape) / cores + LAUNCH_CYCLES
         if stage is not graph.output:
             rate = _cycles_per_byte(stage.nbytes // cores, machine)
             total += stage.nbytes / cores * max(rate, _SHARED_CYCLES_PER_BYTE * (cores > 1))

@@ -11,6 +11,7 @@ from tvm import tirx
 from tenset.backend.allocation import allocated
 from tenset.backend.flow import Flow
 from tenset.backend.operations import NeedsScalars
+from tenset.backend.prefetch import LINE_BYTES
 from tenset.backend.storage import Buffer, flat_value
 from tenset.backend.values import flat_buffer, integer, sequence
 from tenset.backend.work import Guard
@@ -19,7 +20,6 @@ from tenset.program.expression import Expression, Load, loads
 from tenset.program.index import Index, Variable, flatten
 
 _ALIGNED_SIZE = 1025  # allocation.py aligns only what is over 4 KiB
-_LINE_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -145,14 +145,9 @@ class Code:
         for load in loads(flat_value(value, self._buffers)):
             match load.indices:
                 case (Index() as offset,) if offset.stride(axis) == 1:
-                    for first in range(0, axis.extent, _LINE_BYTES // load.dtype.itemsize):
-                        at = self.values.index(offset.substitute({axis: Index(first)}))
-                        line = tirx.address_of(
-                            tirx.BufferLoad(self.values.tensors[load.tensor], [at])
-                        )
-                        self.add(
-                            tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", line, 0, 2, 1))
-                        )
+                    for first in range(0, axis.extent, LINE_BYTES // load.dtype.itemsize):
+                        line = offset.substitute({axis: Index(first)})
+                        self.add(self.values.prefetch(load.tensor, line))
 
     def across(self, combine: Callable[[Any, Any], Any], vector: Any) -> Any:
         """Each lane gets all of them combined."""
