@@ -170,12 +170,13 @@ class TaskSearch(Search):
             return 2 ** features[:, FEATURE_NAMES.index(name)] - 1
 
         scores = self.model.predict(with_sources(self.task, machine, programs, features))
-        if is_cautious:
+        is_beyond = machine != self.machine
+        if is_cautious or is_beyond:  # or narrow tiles would take most of a search's trials
             tile, is_matmul = column("statement0.tile"), column("statement0.inner_stride_a") == 0
             product = contraction_of(self.task.graph.main_stage)
             tile *= 2 if product and product.dots[1:] else 1  # a block has integer sums as well
             least, most = _SAFE_TILE
-            if machine != self.machine:
+            if is_beyond:
                 # Small or narrow tiles give even jobs. The model underrates what narrow ones cost.
                 scores -= 0.4 * is_matmul * np.maximum(least - tile, 0)
                 least = min(least, _LEAST_SUMS / machine.registers)

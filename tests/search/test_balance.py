@@ -70,3 +70,12 @@ def test_the_favourite_for_a_small_image_keeps_many_cores_busy(cores):
     roots = loop_nest(*task.paired(search.favourites(1)[0])).inside(None)
     jobs = max(math.prod(x.extent for x in root.loops if x.is_shared) for root in roots)
     assert busy_share(jobs, cores) > 0.85
+
+
+@pytest.mark.parametrize("cores", [18, 64])
+def test_a_search_for_many_cores_does_not_spend_its_trials_on_narrow_tiles(cores):
+    """They give the most even jobs, but load once for each multiply-add."""
+    task = main_task("float[196,1024] x", "y = MatMul(x, w)", w=(1024, 512))
+    search = TaskSearch(0, task, machine_of(TARGET, cores), load_model(shipped_model_path()), 0)
+    tiles = [each.choices["tile"] for each in search.propose(6, rescore=False)]
+    assert len(tiles) == 6 and all(columns > 16 for _, columns in tiles), tiles
