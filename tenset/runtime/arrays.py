@@ -3,7 +3,7 @@ first tried at once, and only looked at one by one if that fails."""
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import add, attrgetter, le
 from typing import Any
 
@@ -11,12 +11,15 @@ import numpy as np
 
 from .errors import TensetError
 from .ports import Port, conform, describe, fits
+from .spare import Spare
 
 # A third of the time of `array.ctypes.data`. It takes only what is contiguous and writable.
 _view: Any = (ctypes.c_char * 0).from_buffer
 _address_of = ctypes.addressof
 _dtype_of, _bytes_of, shape_of = map(attrgetter, ("dtype", "nbytes", "shape"))
 _LARGEST_ELEMENT_BYTES = 8
+
+Makers = Sequence[Callable[[], np.ndarray]]  # one for each output
 
 
 def _quick_addresses(values: Sequence[Any], dtypes: list[np.dtype]) -> list[int] | None:
@@ -37,6 +40,7 @@ class Arrays:
         self.inputs, self.outputs = inputs, outputs
         self._input_types = [port.storage for port in inputs]
         self._output_types = [port.storage for port in outputs]
+        self._spares = [*map(Spare, self._output_types)]
 
     def located(self, values: Sequence[Any]) -> tuple[Sequence[np.ndarray], list[int]]:
         """The inputs and their addresses."""
@@ -49,12 +53,13 @@ class Arrays:
             addresses += address or [arrays[at].ctypes.data]
         return arrays, addresses
 
-    def new_outputs(
-        self, shapes: Sequence[tuple[int, ...]], addresses: list[int]
-    ) -> list[np.ndarray]:
+    def makers(self, shapes: Sequence[tuple[int, ...]]) -> Makers:
+        return [*map(Spare.maker, self._spares, shapes)]
+
+    def new_outputs(self, makers: Makers, addresses: list[int]) -> list[np.ndarray]:
         """Adds their addresses."""
         try:
-            outputs = [*map(np.empty, shapes, self._output_types)]
+            outputs = [make() for make in makers]
         except (MemoryError, ValueError) as error:
             raise TensetError(
                 "there is no memory for the network's outputs; use smaller inputs, or free some"

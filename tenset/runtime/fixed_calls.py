@@ -18,6 +18,7 @@ class FixedCalls:
         self._path, self._arrays = path, Arrays(manifest.inputs, manifest.outputs)
         self._input_shapes = [port.shape for port in manifest.inputs]
         self._output_shapes = [port.shape for port in manifest.outputs]
+        self._makers = self._arrays.makers(self._output_shapes)
         self._pack = struct.Struct(f"{len(manifest.inputs) + len(manifest.outputs)}Q").pack
         self._run = functions.tenset_run
         self._run.argtypes = (ctypes.c_char_p, ctypes.c_int, ctypes.c_void_p)
@@ -29,7 +30,7 @@ class FixedCalls:
         """`seconds` is 0, or the address for each call's time."""
         inputs, addresses = self._located(values)
         if out is None:
-            outputs = self._arrays.new_outputs(self._output_shapes, addresses)
+            outputs = self._arrays.new_outputs(self._makers, addresses)
         else:
             outputs = self._arrays.given_outputs(out, inputs, addresses)
             if [*map(shape_of, outputs)] != self._output_shapes:

@@ -20,7 +20,7 @@ def copy_to_heap(array: np.ndarray) -> int:
     return address
 
 
-class _Borrowed:
+class Borrowed:
     def __init__(self, address: int, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self.address = address
         self.__array_interface__ = {
@@ -31,7 +31,7 @@ class _Borrowed:
         }
 
 
-class _Owned(_Borrowed):
+class _Owned(Borrowed):
     _free = free  # as the module's names may be gone at exit
 
     def __del__(self) -> None:
@@ -39,7 +39,7 @@ class _Owned(_Borrowed):
 
 
 def view_of(address: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    return np.asarray(_Borrowed(address, shape, dtype))
+    return np.asarray(Borrowed(address, shape, dtype))
 
 
 def adopted(address: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -6,6 +6,7 @@ wrong, the driver corrects the record, and gives memory of its own for an output
 """
 
 import ctypes
+import math
 import struct
 from collections.abc import Callable, Collection, Sequence
 from itertools import accumulate, chain
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .arrays import Arrays, shape_of
+from .arrays import Arrays, Makers, shape_of
 from .errors import driver_error
 from .heap import adopted
 from .keys import Random
@@ -31,6 +32,15 @@ Shapes = Sequence[tuple[int, ...]]
 class _Guess(NamedTuple):
     output_shapes: Shapes
     sizes: bytes  # the record's dimensions
+    makers: Makers
+
+
+def _shrunk(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Its first elements, in no more memory than they need."""
+    if not array.flags.owndata:
+        return array.reshape(-1)[: math.prod(shape)].reshape(shape).copy()
+    array.resize(shape, refcheck=False)
+    return array
 
 
 class OpenCalls:
@@ -78,7 +88,7 @@ class OpenCalls:
             return outputs
         if (guess := self._guesses.get(shapes := tuple(map(shape_of, inputs)))) is None:
             guess = self._remember(shapes, self._ask(_KNOWN_SHAPES, 1, inputs, addresses))
-        outputs = self._arrays.new_outputs(guess.output_shapes, addresses)
+        outputs = self._arrays.new_outputs(guess.makers, addresses)
         if answer := self._send(_RUN, threads, seconds, addresses, guess.sizes):
             true_shapes = self._remember(shapes, self._guess_in(answer)).output_shapes
             places = self._head.unpack_from(answer)[_OPTION_WORDS:]
@@ -86,7 +96,7 @@ class OpenCalls:
                 if (address := places[len(inputs) + at]) != addresses[len(inputs) + at]:
                     outputs[at] = adopted(address, shape, outputs[at].dtype)
                 elif shape != outputs[at].shape:
-                    outputs[at].resize(shape, refcheck=False)
+                    outputs[at] = _shrunk(outputs[at], shape)
         return outputs
 
     def output_shapes(self, values: Sequence[Any], threads: int) -> list[tuple[int, ...]]:
@@ -141,11 +151,14 @@ class OpenCalls:
         """A dimension that is not known yet is 0."""
         sizes = self._packed(inputs, (), zeros := self._unknown)
         answer = self._send(purpose, threads, 0, [*addresses, *[0] * len(zeros)], sizes)
-        return self._guess_in(answer) if answer else _Guess(zeros, sizes)
+        return (
+            self._guess_in(answer) if answer else _Guess(zeros, sizes, self._arrays.makers(zeros))
+        )
 
     def _guess_in(self, record: bytes) -> _Guess:
         numbers = self._sizes.unpack(sizes := record[self._head.size :])
-        return _Guess([numbers[part] for part in self._output_parts], sizes)
+        shapes = [numbers[part] for part in self._output_parts]
+        return _Guess(shapes, sizes, self._arrays.makers(shapes))
 
     def _remember(self, shapes: Shapes, guess: _Guess) -> _Guess:
         if len(self._guesses) >= _MOST_GUESSES:
