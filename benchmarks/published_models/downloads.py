@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 from tokenizers import CompiledTokenizer, Tokenizer
 
-_OPTIMUM = "optimum-onnx==0.1.0"
+_OPTIMUM = "optimum-onnx[onnxruntime]==0.1.0"  # its export runs the model to find the open axes
 
 
 def fetched(folder: Path, network: str, write: Callable[[Path], None]) -> Path:
