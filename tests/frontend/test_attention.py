@@ -2,8 +2,13 @@
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
+from tenset.frontend.importer import import_network
+from tenset.frontend.interpret import interpret
 from tenset.frontend.network import Append, all_actions
+from tenset.program.operators.attention import attention_of
+from tenset.program.size import is_open
 from tests.one_node import assert_agrees, model_of
 
 SIZES = [{"b": 1, "s": 1, "p": 0, "t": 1}, {"b": 3, "s": 1, "p": 4, "t": 5}]
@@ -32,6 +37,48 @@ def test_masks_broadcast(mask):
 def test_a_query_that_sees_no_key_gives_zeros():
     model = model_of(f"{HEADS}, bool[s,t] m", "y = Attention(q, k, v, m)")
     assert_agrees(model, {"b": 1, "s": 2, "t": 3, "m": [[0, 0, 0], [0, 1, 1]]})
+    network = import_network(model, "test")
+    for queries, keys in (2, 0), (0, 3):
+        shapes = (1, 4, queries, 4), (1, 2, keys, 4), (1, 2, keys, 3)
+        inputs = [*(np.ones(each, "float32") for each in shapes), np.ones((queries, keys), bool)]
+        np.testing.assert_array_equal(*interpret(network, inputs), np.zeros((1, 4, queries, 3)))
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("poisoned", ["q", "k"])
+@pytest.mark.parametrize(
+    ("node", "more"),
+    [
+        ("(q, k, v, m)", {"m": np.array([[0, 0, 0], [1, 1, 0], [1, 1, 1]], bool)}),
+        ("(q, k, v, m)", {"m": np.array([[-np.inf], [0], [1]], "float32").repeat(3, 1)}),
+        ("<is_causal=1>(q, k, v)", {}),
+        ("<is_causal=1>(q, k, v, m)", {"m": np.array([[[[0, 1, 1]]]], bool)}),
+        ('<is_causal=1>(q, k, v, "", "", "", counts)', {"counts": np.array([2])}),
+        ('(q, k, v, m, "", "", counts)', {"m": np.eye(3, 2, -1, bool), "counts": np.array([2])}),
+    ],
+)
+def test_a_nan_comes_through_a_mask_unless_the_query_sees_no_key(node, more, poisoned, poison):
+    """The first query or the last key has it. In most cases that query sees no key."""
+    feed = {"q": np.ones((1, 4, 3, 4), "float32"), "k": np.ones((1, 2, 3, 4), "float32")}
+    feed |= {"v": np.arange(18, dtype="float32").reshape(1, 2, 3, 3), **more}
+    feed[poisoned][:, :, 0 if poisoned == "q" else -1, 0] = poison
+    types = {"b": "bool", "f": "float", "i": "int64"}
+    others = "".join(f", {types[x.dtype.kind]}{list(x.shape)} {name}" for name, x in more.items())
+    model = model_of(HEADS + others, f"y = Attention{node}", opset=25)
+    # The reference would count the queries by the mask's rows.
+    whole = {"m": more["m"] | np.zeros((3, 1), bool)} if "causal" in node and "m" in more else {}
+    with np.errstate(invalid="ignore"):
+        (expected,) = ReferenceEvaluator(model).run(None, feed | whole)
+    (ours,) = interpret(import_network(model, "test"), [*feed.values()])
+    np.testing.assert_allclose(ours, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("mask", ["bool[b,1,s,t]", "float[b,1,s,t]", "float[b,1,1,t]"])
+def test_nothing_is_stored_for_each_pair_of_query_and_key(mask):
+    model = model_of(f"{HEADS}, {mask} m", "y = Attention<is_causal=1>(q, k, v, m)")
+    graphs = [node.graph for node in import_network(model, "test").nodes]
+    open_axes = [sum(map(is_open, graph.output.shape)) for graph in graphs]
+    assert max(open_axes) == 2 and any(map(attention_of, graphs))  # the batch, and the queries
 
 
 @pytest.mark.parametrize(

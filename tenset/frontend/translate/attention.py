@@ -74,6 +74,22 @@ def _visible(site: Site, length: int) -> Visible | None:
     return visible if counts or max(before, after) >= 0 else None
 
 
+def _blind_queries(site: Site, visible: Visible | None, length: int, key_count: int) -> Tensor:
+    """Those whose every key is hidden. It reads the mask itself, or `_bias` would be stored."""
+    mask, counts = site.optional(3), site.optional(6)
+    batch, heads, rows, keys = (1, 1, 1, *(mask.shape if mask else [key_count]))[-4:]
+    shape = counts.shape[0] if counts else batch, heads, length if visible else rows, keys
+    spread, zero = mask and mask.broadcast(shape), Constant(0, site[0].dtype)
+
+    def bias(b: Index, n: Index, i: Index, j: Index) -> Expression:
+        value = spread(b, n, i, j) if spread else zero
+        value = select(value, zero, -math.inf) if value.dtype == BOOL else cast(value, zero.dtype)
+        return select(visible(b, i, j), value, -math.inf) if visible else value
+
+    most = site.builder.reduce("max", site.builder.compute("bias", shape, bias), [3], "max")
+    return site.builder.map("blind", lambda x: apply("eq", x, -math.inf), most)
+
+
 def _attention(site: Site) -> list[Tensor]:
     queries, keys, values = site[0], site[1], site[2]
     require(queries.rank == keys.rank == values.rank in (3, 4), "its inputs need 3 axes, or 4")
@@ -86,13 +102,17 @@ def _attention(site: Site) -> list[Tensor]:
         require_shape(counts, "nonpad_kv_seqlen", queries.shape[0])
     keys = extended(site, site.optional(4), keys, "past_key")
     values = extended(site, site.optional(5), values, "past_value")
-    mask = site.optional(3)
+    mask, length, key_count = site.optional(3), queries.shape[2], keys.shape[2]
+    visible = _visible(site, length)
+    may_hide_all = mask or counts or site.attribute("left_window_size", -1) >= 0
     scoring = Scoring(
         site.attribute("scale", 0.0),
         site.attribute("softcap", 0.0),
-        [_bias(site, mask, keys.shape[2], queries.dtype)] if mask else [],
-        _visible(site, queries.shape[2]),
+        [_bias(site, mask, key_count, queries.dtype)] if mask else [],
+        visible,
         allows_no_key=True,
+        adds_hidden=True,
+        is_blind=_blind_queries(site, visible, length, key_count) if may_hide_all else None,
     )
     result, *scores = attend(site.builder, queries, keys, values, scoring)
     result = joined_heads(result) if site[0].rank == 3 else result

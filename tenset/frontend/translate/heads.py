@@ -10,7 +10,7 @@ from tenset.frontend.tensor import Shape, Tensor, of_size, put
 from tenset.frontend.translate.elementwise import add, div, exp, less, maximum, mul, select, sub
 from tenset.frontend.translate.matmul import matmul
 from tenset.frontend.translate.movement import concatenate
-from tenset.program.expression import Expression, Operand, apply
+from tenset.program.expression import Constant, Expression, Operand, apply
 from tenset.program.index import Index
 from tenset.program.size import at_most, equal, is_open
 
@@ -79,6 +79,8 @@ class Scoring(NamedTuple):
     hidden_score: float = -math.inf  # of a key that is not visible
     sinks: Tensor | None = None  # by head, the score of one more key, whose value is 0
     allows_no_key: bool = False  # a query whose scores are all minus infinity gives 0, not NaN
+    adds_hidden: bool = False  # `hidden_score`, so that a NaN comes through
+    is_blind: Tensor | None = None  # by query, broadcast: its weights are 0, whatever its scores
 
 
 class Attended(NamedTuple):
@@ -125,6 +127,9 @@ def attend(
         capped = builder.map("capped", lambda x: mul(apply("tanh", div(x, cap)), cap), scaled)
     masked = _masked(builder, capped, biases, scoring)
     weights = _softmax(builder, masked, sinks, scoring.allows_no_key)
+    if scoring.is_blind:
+        is_blind = grouped(scoring.is_blind, put(flat, 3, 1))
+        weights = builder.map("seen", lambda blind, x: select(blind, 0, x), is_blind, weights)
     # Stored by position, so that joining the heads is free.
     result = matmul(builder, weights, shared(values), (0, 3, 1, 2, 4))
     return Attended(
@@ -142,7 +147,10 @@ def _masked(builder: Builder, scores: Tensor, biases: Sequence[Tensor], scoring:
             score = add(score, bias(*at))
         if not scoring.visible:
             return score
-        return select(scoring.visible(at[0], *at[3:]), score, scoring.hidden_score)
+        is_visible = scoring.visible(at[0], *at[3:])
+        if scoring.adds_hidden:
+            return add(score, select(is_visible, Constant(0, score.dtype), scoring.hidden_score))
+        return select(is_visible, score, scoring.hidden_score)
 
     return builder.compute("masked", scores.shape, element) if biases or scoring.visible else scores
 
