@@ -11,7 +11,7 @@ import numpy as np
 
 from .errors import TensetError
 from .ports import Port, conform, describe, fits
-from .spare import Spare
+from .spare import Spares, maker
 
 # A third of the time of `array.ctypes.data`. It takes only what is contiguous and writable.
 _view: Any = (ctypes.c_char * 0).from_buffer
@@ -40,7 +40,7 @@ class Arrays:
         self.inputs, self.outputs = inputs, outputs
         self._input_types = [port.storage for port in inputs]
         self._output_types = [port.storage for port in outputs]
-        self._spares = [*map(Spare, self._output_types)]
+        self._spares: Spares = {}
 
     def located(self, values: Sequence[Any]) -> tuple[Sequence[np.ndarray], list[int]]:
         """The inputs and their addresses."""
@@ -54,7 +54,7 @@ class Arrays:
         return arrays, addresses
 
     def makers(self, shapes: Sequence[tuple[int, ...]]) -> Makers:
-        return [*map(Spare.maker, self._spares, shapes)]
+        return [maker(self._spares, at, x, self._output_types[at]) for at, x in enumerate(shapes)]
 
     def new_outputs(self, makers: Makers, addresses: list[int]) -> list[np.ndarray]:
         """Adds their addresses."""
@@ -64,6 +64,7 @@ class Arrays:
             raise TensetError(
                 "there is no memory for the network's outputs; use smaller inputs, or free some"
             ) from error
+        self._spares.clear()  # or one large call would keep its memory through all small ones
         addresses += map(_address_of, map(_view, outputs))
         return outputs
 

@@ -1,10 +1,9 @@
-"""The memory of a large output, taken back for a later call once the caller has dropped it.
+"""The memory of large outputs, taken back for the next call once the caller has dropped them.
 
-The C library gives such memory to the system, which would clear every page again in the next call.
+The C library gives such memory to the system, which would clear every page again in that call.
 """
 
 import math
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 
@@ -14,37 +13,32 @@ from .heap import Borrowed
 
 LEAST_BYTES = 32 << 20  # glibc keeps smaller blocks itself
 
+Spares = dict[int, np.ndarray]  # a block for each output at most. One operation on it needs no lock
+
 
 class _Lent(Borrowed):
     def __init__(
-        self, block: np.ndarray, shape: tuple[int, ...], dtype: np.dtype, home: deque[np.ndarray]
+        self, spares: Spares, at: int, block: np.ndarray, shape: tuple[int, ...], dtype: np.dtype
     ) -> None:
         super().__init__(block.ctypes.data, shape, dtype)
-        self._block, self._home = block, home
+        self._give_back = partial(spares.__setitem__, at, block)
 
     def __del__(self) -> None:
-        self._home.append(self._block)
+        self._give_back()
 
 
-class Spare:
-    """Of one output. It holds one block at most, and needs no lock."""
+def maker(
+    spares: Spares, at: int, shape: tuple[int, ...], dtype: np.dtype
+) -> Callable[[], np.ndarray]:
+    """Of arrays for the output of that number, whose contents are undefined."""
+    if (nbytes := math.prod(shape) * dtype.itemsize) < LEAST_BYTES:
+        return partial(np.empty, shape, dtype)
 
-    def __init__(self, dtype: np.dtype) -> None:
-        self._dtype, self._blocks = dtype, deque[np.ndarray](maxlen=1)
-
-    def maker(self, shape: tuple[int, ...]) -> Callable[[], np.ndarray]:
-        """Of arrays whose contents are undefined."""
-        if (nbytes := math.prod(shape) * self._dtype.itemsize) < LEAST_BYTES:
-            return partial(np.empty, shape, self._dtype)
-        return partial(self._lend, shape, nbytes)
-
-    def _lend(self, shape: tuple[int, ...], nbytes: int) -> np.ndarray:
-        try:
-            block = self._blocks.pop()
-        except IndexError:
-            block = None
+    def lend() -> np.ndarray:
+        block = spares.pop(at, None)
         # A result that the caller keeps must not hold on to much more than it needs.
         if block is None or not nbytes <= block.nbytes <= 2 * nbytes:
-            del block  # or both would be held for a moment
             block = np.empty(nbytes, np.uint8)
-        return np.asarray(_Lent(block, shape, self._dtype, self._blocks))
+        return np.asarray(_Lent(spares, at, block, shape, dtype))
+
+    return lend

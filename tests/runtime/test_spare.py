@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tenset
-from tenset.runtime.spare import LEAST_BYTES, Spare
+from tenset.runtime.spare import LEAST_BYTES
 from tests.runtime.open_networks import exported, network_of
 
 FILLED = """
@@ -57,14 +57,15 @@ def test_callers_that_overlap_get_memory_of_their_own(filled):
         assert all(pool.map(lambda number: (filled(number) == number).all(), range(24)))
 
 
-def test_one_block_is_kept_and_only_lent_to_an_output_of_about_its_size():
-    spare = Spare(np.dtype("float32"))
+@pytest.mark.parametrize("count", [LARGE, 0])
+def test_one_block_is_kept_and_only_until_a_call_that_does_not_need_it(filled, count):
     tracemalloc.start()
-    arrays = [spare.maker((3, LARGE))() for _ in range(3)]
-    del arrays
+    outputs = [filled(1, 3 * LARGE) for _ in range(4)]
+    del outputs
     kept, _ = tracemalloc.get_traced_memory()
-    smaller = spare.maker((LARGE,))()
+    filled(1, count)  # the shape follows from a value, so only the next call knows it
+    smaller = filled(2, count)
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert (round(kept / LEAST_BYTES), round(held / LEAST_BYTES)) == (3, 1)
-    assert smaller.shape == (LARGE,)
+    assert (round(kept / LEAST_BYTES), round(held / LEAST_BYTES)) == (3, count // LARGE)
+    assert smaller.shape == (count,)
