@@ -15,6 +15,7 @@ from tenset.api.seam import strategy_for
 from tenset.errors import TensetError
 from tenset.frontend import zoo
 from tenset.runtime.cores import default_threads
+from tenset.runtime.library import MOST_THREADS
 from tenset.system.imports import import_quickly
 from tenset.system.pool import started_early
 from tenset.tuning.options import Options, Shapes
@@ -182,9 +183,9 @@ def _example(what: str, value: Any) -> Any:
     return {"arr_0": value} if hasattr(value, "__array__") else path_of(value)  # as in a .npz
 
 
-def _count(what: str, value: Any, least: int = 1) -> int:
+def _count(what: str, value: Any, least: int = 1, most: int = 10**18) -> int:
     """Up to what the command line takes. True would pass for 1."""
-    return whole_number(what, str(value) if isinstance(value, bool) else value, least, 10**18)
+    return whole_number(what, str(value) if isinstance(value, bool) else value, least, most)
 
 
 def _truth(what: str, value: Any) -> bool:
@@ -221,7 +222,8 @@ CHOICES = {
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "output load_model log_file result_file": lambda _, value: path_of(value),
     "batch_size": _extent,
-    "threads trials_per_task num_measure_per_iter n_lines": _count,
+    "threads": partial(_count, most=MOST_THREADS),
+    "trials_per_task num_measure_per_iter n_lines": _count,
     "n_trials seed": partial(_count, least=0),
     "early_stopping": partial(_count, least=-1),
     "time_budget build_timeout run_timeout": duration,

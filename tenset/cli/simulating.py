@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tenset.errors import TensetError
+from tenset.report.wording import counted
 
 if TYPE_CHECKING:
     import numpy as np
@@ -59,8 +60,8 @@ def report(arguments: argparse.Namespace, path: "CriticalPath") -> dict[str, Any
         for each in path.kernels
     ]
     print(
-        f"\nSimulated on {cores} cores, by timing each thread's share alone. This leaves out "
-        "memory and barriers,\nso a real machine will be slower."
+        f"\nSimulated on {counted(cores, 'core')}, by timing each thread's share alone. "
+        "This leaves out memory and barriers,\nso a real machine will be slower."
     )
     print("   path ms   share  total ms  balance  threads  calls  kernel")
     for each in kernels:
@@ -79,7 +80,7 @@ def report(arguments: argparse.Namespace, path: "CriticalPath") -> dict[str, Any
     if arguments.baseline and best != arguments.baseline:
         baseline_ms = path.one_thread_seconds[1] * 1e3
         print(f"The baseline {arguments.baseline} was slower: {baseline_ms:.3f} ms")
-    print(f"Simulated efficiency on {cores} cores: {efficiency:.2f}")
+    print(f"Simulated efficiency on {counted(cores, 'core')}: {efficiency:.2f}")
     if not arguments.baseline:
         print("A library tuned with --threads 1 may be faster there; name one with --baseline")
     return {

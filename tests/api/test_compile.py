@@ -93,6 +93,7 @@ def without_its_weights():
         (MODEL, {"n_trials": True}, "n_trials must be a whole number"),
         (MODEL, {"eval_only": "no"}, "eval_only must be True or False"),
         (MODEL, {"example_input": [[1.0, 2.0]]}, "one array, or a dict of arrays"),
+        (MODEL, {"threads": 1025}, "threads must be a whole number from 1 to 1024"),
         (MODEL, {"seed": None}, "seed must be a whole number"),
         (MODEL, {"time_budget": "2m"}, "time_budget must be a positive number of seconds"),
         (MODEL, {"run_timeout": float("nan")}, "run_timeout must be a positive"),

@@ -66,7 +66,8 @@ class Cpu(Device):
                 job.check.close_peer()
             samples[0] += time_in_turns([ours := self._loaded(job)], seconds / 2)[0]
         noise, running = watch.complaint(samples), runnable_threads(self.threads)
-        place = f"{self.threads} threads" + f", {running} at a time" * (running < self.threads)
+        place = f"{self.threads} thread{'s' * (self.threads > 1)}"
+        place += f", {running} at a time" * (running < self.threads)
         if job.cpus:
             place += f", on CPU{'s' * (len(job.cpus) > 1)} {listed(job.cpus)}"
         profiles = []

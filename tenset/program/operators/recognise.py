@@ -265,7 +265,7 @@ def _reduction(graph: ComputeGraph, stage: Stage) -> _Core:
         kind, text = "check", f"index check {_sizes(shape)}"  # at open sizes it counts the faults
     elif window:
         kind, text = stage.reducer, f"{pool} {_window_text(window, stride)} {_image(shape)}"
-    elif len(shape) > len(stage.reduce_axes) > 1:
+    elif len(shape) > len(stage.reduce_axes) > 1 and stage.size > 1:
         kind, text = stage.reducer, f"global {pool} {_image(shape)}"
     else:
         kind, text = stage.reducer, f"{stage.reducer} of {sizes[1]} in {_sizes(shape)}"
