@@ -14,8 +14,7 @@ from tenset.api.extents import parse_extent, parse_shape
 from tenset.api.seam import strategy_for
 from tenset.errors import TensetError
 from tenset.frontend import zoo
-from tenset.runtime.cores import default_threads
-from tenset.runtime.library import MOST_THREADS
+from tenset.runtime.cores import MOST_THREADS, default_threads
 from tenset.system.imports import import_quickly
 from tenset.system.pool import started_early
 from tenset.tuning.options import Options, Shapes

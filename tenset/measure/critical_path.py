@@ -10,7 +10,8 @@ import numpy as np
 
 from tenset.errors import TensetError
 from tenset.measure.shares import Simulation, launches_of, typical
-from tenset.runtime.library import MOST_THREADS, Library
+from tenset.runtime.cores import MOST_THREADS
+from tenset.runtime.library import Library
 
 _LEAST_TURNS, _MOST_TURNS = 3, 25
 _TURN_RUNS = 4  # simulated ones. With under some 50 in all, noise would pass for imbalance

@@ -13,8 +13,7 @@ from pathlib import Path
 
 from tenset.backend.linker import DRIVER, linked
 from tenset.errors import TensetError
-from tenset.runtime.cores import default_threads, runnable_threads
-from tenset.runtime.library import MOST_THREADS
+from tenset.runtime.cores import MOST_THREADS, default_threads, runnable_threads
 
 POOL_SOURCES = (
     Path(__file__).with_name("launcher.c"),

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+MOST_THREADS = 1024  # of a library's pool
 _ROOT = Path("/")
 
 Read = Callable[[Path], str]

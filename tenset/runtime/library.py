@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from .arguments import Signature
-from .cores import default_threads, runnable_threads, usable_cores
+from .cores import MOST_THREADS, default_threads, runnable_threads, usable_cores
 from .cpus import Placement, checked_cpus, newer_function
 from .elf import read_elf, read_section
 from .errors import TensetError
@@ -26,7 +26,6 @@ from .paths import path_named
 from .ports import describe
 from .state import State
 
-MOST_THREADS = 1024
 _load_numbers = itertools.count()
 
 Cpus = tuple[int, ...] | None
