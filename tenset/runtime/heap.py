@@ -1,6 +1,7 @@
 """Memory from the C library's heap, which passes between Python and a library's driver."""
 
 import ctypes
+from collections.abc import Callable
 
 import numpy as np
 
@@ -20,7 +21,7 @@ def copy_to_heap(array: np.ndarray) -> int:
     return address
 
 
-class Borrowed:
+class _Borrowed:
     def __init__(self, address: int, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self.address = address
         self.__array_interface__ = {
@@ -31,17 +32,21 @@ class Borrowed:
         }
 
 
-class _Owned(Borrowed):
-    _free = free  # as the module's names may be gone at exit
+class _Owned(_Borrowed):
+    release: Callable[[int], None]  # its own, as the module's names may be gone at exit
 
     def __del__(self) -> None:
-        self._free(self.address)
+        self.release(self.address)
 
 
 def view_of(address: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    return np.asarray(Borrowed(address, shape, dtype))
+    return np.asarray(_Borrowed(address, shape, dtype))
 
 
-def adopted(address: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """An array that frees the memory when it and its views are gone."""
-    return np.asarray(_Owned(address, shape, dtype))
+def adopted(
+    address: int, shape: tuple[int, ...], dtype: np.dtype, release: Callable[[int], None] = free
+) -> np.ndarray:
+    """An array that releases the address when it and its views are gone."""
+    owner = _Owned(address, shape, dtype)
+    owner.release = release
+    return np.asarray(owner)

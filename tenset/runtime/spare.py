@@ -9,22 +9,11 @@ from functools import partial
 
 import numpy as np
 
-from .heap import Borrowed
+from .heap import adopted
 
 LEAST_BYTES = 32 << 20  # glibc keeps smaller blocks itself
 
 Spares = dict[int, np.ndarray]  # a block for each output at most. One operation on it needs no lock
-
-
-class _Lent(Borrowed):
-    def __init__(
-        self, spares: Spares, at: int, block: np.ndarray, shape: tuple[int, ...], dtype: np.dtype
-    ) -> None:
-        super().__init__(block.ctypes.data, shape, dtype)
-        self._give_back = partial(spares.__setitem__, at, block)
-
-    def __del__(self) -> None:
-        self._give_back()
 
 
 def maker(
@@ -39,6 +28,6 @@ def maker(
         # A result that the caller keeps must not hold on to much more than it needs.
         if block is None or not nbytes <= block.nbytes <= 2 * nbytes:
             block = np.empty(nbytes, np.uint8)
-        return np.asarray(_Lent(spares, at, block, shape, dtype))
+        return adopted(block.ctypes.data, shape, dtype, lambda _: spares.update({at: block}))
 
     return lend

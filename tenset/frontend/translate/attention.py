@@ -35,6 +35,13 @@ def extended(site: Site, past: Tensor | None, new: Tensor, name: str) -> Tensor:
     return standard(site, "Concat", past, new, axis=-2)
 
 
+def _as_bias(entry: Expression, dtype: DType) -> Expression:
+    """Of a mask."""
+    if entry.dtype == BOOL:
+        return select(entry, 0, Constant(-math.inf, dtype))
+    return cast(entry, dtype)
+
+
 def _bias(site: Site, mask: Tensor, key_count: int, dtype: DType) -> Tensor:
     """A mask that is too short hides the keys after its end."""
     why = f"its mask of {list(mask.shape)} does not fit {key_count} keys"
@@ -46,8 +53,7 @@ def _bias(site: Site, mask: Tensor, key_count: int, dtype: DType) -> Tensor:
     hidden = Constant(-math.inf, dtype)
 
     def element(*at: Index) -> Expression:
-        value = select(mask(*at), 0, hidden) if mask.dtype == BOOL else cast(mask(*at), dtype)
-        return apply("if", less(at[-1], mask.shape[-1]), value, hidden)
+        return apply("if", less(at[-1], mask.shape[-1]), _as_bias(mask(*at), dtype), hidden)
 
     if not mask.size:
         return site.builder.constant(-math.inf, dtype)
@@ -79,11 +85,10 @@ def _blind_queries(site: Site, visible: Visible | None, length: int, key_count: 
     mask, counts = site.optional(3), site.optional(6)
     batch, heads, rows, keys = (1, 1, 1, *(mask.shape if mask else [key_count]))[-4:]
     shape = counts.shape[0] if counts else batch, heads, length if visible else rows, keys
-    spread, zero = mask and mask.broadcast(shape), Constant(0, site[0].dtype)
+    spread, dtype = mask and mask.broadcast(shape), site[0].dtype
 
     def bias(b: Index, n: Index, i: Index, j: Index) -> Expression:
-        value = spread(b, n, i, j) if spread else zero
-        value = select(value, zero, -math.inf) if value.dtype == BOOL else cast(value, zero.dtype)
+        value = _as_bias(spread(b, n, i, j), dtype) if spread else Constant(0, dtype)
         return select(visible(b, i, j), value, -math.inf) if visible else value
 
     most = site.builder.reduce("max", site.builder.compute("bias", shape, bias), [3], "max")
