@@ -1,153 +1,132 @@
 #!/usr/bin/env python3
-"""Measure one machine's share of the records that ship in the package. It resumes LOG if stopped.
+"""Measure one machine's share of the records that ship in the package. It resumes if stopped.
 
-The tasks come from built-in networks at unusual sizes. None is a task of the networks by which
-the cost model is judged, and none has the kind and sizes of one. docs/collecting.md says how the
-records and their model then go into tenset/shipped/.
+For LOG `avx2.json` it writes `avx2-1.json` and `avx2-2.json`, with the same programs on one thread
+and on two. docs/dataset-card.md says how they then go into tenset/shipped/.
 """
 
 import argparse
 import itertools
 import random
-import re
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-import quantized_networks
+from interleaved_times import interleaved_seconds
+from training_tasks import float_tasks, quantized_tasks, training_tasks
 
-from tenset.backend.targets import dots_of, host_target, resolve_target, with_dot_products
-from tenset.frontend.importer import import_network
-from tenset.learning.models.table import new_model
-from tenset.measure.device import DeviceOptions
+from tenset.backend.compiled import CompiledKernel
+from tenset.backend.targets import resolve_target, with_dot_products
+from tenset.learning.models.cost_model import CostModel
+from tenset.learning.models.table import load_model, new_model, shipped_model_path
+from tenset.measure.device import DeviceOptions, Measurement, Timer
 from tenset.measure.devices.cpu import Cpu
-from tenset.program.machine import machine_of
-from tenset.program.operators.contraction import contraction_of
-from tenset.program.operators.recognise import signature
-from tenset.program.target import Target
-from tenset.program.task import Task
-from tenset.records.task_file import TaskFile
-from tenset.records.tuning_log import append_trials, read_tuning_log
-from tenset.runtime.cores import default_threads
-from tenset.tuning.imported import built_in_tasks, tasks_of
+from tenset.program.machine import Machine, machine_of
+from tenset.program.task import Program, Task
+from tenset.records.task_file import TaskFile, read_task_file
+from tenset.records.tuning_log import Trial, append_trials, read_tuning_log
 from tenset.tuning.run_log import start_log
-from tenset.tuning.task_search import TaskSearch, examples_of
+from tenset.tuning.task_search import TaskSearch
 
-_SOURCES = (
-    ("resnet_18", (1, 3, 192, 192)),
-    ("resnet_18", (2, 3, 104, 136)),
-    ("wide_resnet_50", (1, 3, 144, 144)),
-    ("resnext_50", (1, 3, 200, 200)),
-    ("resnext_50", (1, 3, 160, 160)),
-    ("mobilenet_v3", (1, 3, 192, 192)),
-    ("mobilenet_v3", (1, 3, 288, 288)),
-    ("inception_v3", (1, 3, 267, 267)),
-    ("densenet_121", (1, 3, 208, 208)),
-    ("vgg_16", (1, 3, 88, 88)),
-    ("resnet3d_18", (1, 3, 28, 28, 8)),
-    ("dcgan", (1, 3, 48, 48)),
-    ("bert_tiny", (1, 96)),
-    ("bert_tiny", (1, 181)),
-    ("bert_tiny", (2, 23)),
-    ("bert_medium", (1, 72)),
-)
-_HELD_OUT = (
-    *(("resnet_50", (1, 3, size, size)) for size in (224, 240, 256)),
-    ("mobilenet_v2", (1, 3, 224, 224)),
-    ("bert_base", (1, 128)),
-)
-_GROWTH = 16  # pixels or tokens for each step of the seed, so that machines differ in their tasks
-_MAX_FLOPS, _MAX_ELEMENTS = 7e8, 6e6  # of one task; larger ones take long and teach the same
-_RECORDS_OF_A_TASK, _RANDOM_RECORDS = 48, 16
+_THREADS = (2, 1)
+_LEARNT, _ANALYTICAL, _PROGRAMS = 28, 12, 60  # of a task; the rest are random
+_REPEATS, _LEAST_RECORDS = 8, 48  # make-dataset drops a task with fewer
+_TURN_SECONDS, _TIMEOUT = 0.0003, 20
 _NETWORK_WEIGHT_BYTES = 100 << 20  # more than a cache holds
 
 
-def grown(shape: tuple[int, ...], seed: int) -> tuple[int, ...]:
-    sizes = (1,) if len(shape) == 2 else (2, 3)
-    return tuple(size + _GROWTH * seed * (axis in sizes) for axis, size in enumerate(shape))
-
-
-def float_tasks(seed: int) -> Iterator[Sequence[Task]]:
-    return (built_in_tasks(name, grown(shape, seed)) for name, shape in _SOURCES)
-
-
-def quantized_tasks(seed: int, target: Target) -> Iterator[Sequence[Task]]:
-    """Their products, attention too. A single token stays one, whatever the seed."""
-    for name, shape, mode in quantized_networks.SOURCES:
-        model = quantized_networks.quantized(name, grown(shape, seed * (shape[1] > 1)), mode)
-        tasks = tasks_of(import_network(model, name, dots=dots_of(target), joins=False))
-        yield [task for task in tasks if contraction_of(task.graph.main_stage)]
-
-
-def training_tasks(
-    sources: Iterable[Sequence[Task]], seed: int, tasks_of_a_network: int
-) -> tuple[Task, ...]:
-    """From each source, one task of each kind in turn, so that rare kinds are not crowded out."""
-    generator = random.Random(seed)
-    held_out = {signature(task.graph) for source in _HELD_OUT for task in built_in_tasks(*source)}
-    chosen: dict[str, Task] = {}
-    for tasks in sources:
-        kinds: dict[str, list[Task]] = {}
-        for task in sorted(tasks, key=lambda _: generator.random()):
-            if (
-                held_out.isdisjoint([own := signature(task.graph), own[:-1]])  # in any type
-                and task.graph.flops <= _MAX_FLOPS
-                and max(stage.size for stage in task.graph.stages) <= _MAX_ELEMENTS
-            ):
-                kinds.setdefault(re.sub(r" \S+( \+.*)?$", "", task.name), []).append(task)
-        in_turn = filter(None, itertools.chain(*itertools.zip_longest(*kinds.values())))
-        chosen |= {
-            task.graph.digest: task for task in itertools.islice(in_turn, tasks_of_a_network)
-        }
-    return tuple(generator.sample(list(chosen.values()), len(chosen)))
-
-
-def collect(log: Path, seed: int, tasks_of_a_network: int, quantized_for: str | None) -> None:
-    """Resumes `log`. A task's programs are timed in one batch, so that drift moves them together.
-
-    A third are random. The rest are the favourites of a model of the tasks before. A task with
-    fewer programs than records has some measured again.
-    """
-    target, threads = host_target(), default_threads()
-    if quantized_for:
-        target = with_dot_products(resolve_target(quantized_for))
-    if not log.exists():
-        sources = quantized_tasks(seed, target) if quantized_for else float_tasks(seed)
-        tasks = training_tasks(sources, seed, tasks_of_a_network)
-        start_log(log, TaskFile("training tasks", target, threads, tasks))
-    history, model = read_tuning_log(log), new_model("xgb", seed)
-    searches = [
-        TaskSearch(
-            position,
-            task,
-            machine_of(target, threads),
-            model,
-            seed,
-            [trial for trial in history.trials if trial.task == position],
-        )
-        for position, task in enumerate(history.task_file.tasks)
+def programs_of(task: Task, machine: Machine, model: CostModel, seed: int) -> list[Program]:
+    learnt, analytical = (
+        TaskSearch(0, task, machine, x, seed) for x in (model, new_model("analytical"))
+    )
+    candidates = [
+        *learnt.space.presumed(),
+        *learnt.evolution.propose(_LEARNT, effort=0.4),
+        *analytical.evolution.propose(_ANALYTICAL, effort=0.6),
+        *analytical.sample(2 * _PROGRAMS),
     ]
-    learnt = 4
-    with Cpu(DeviceOptions(target, threads, build_timeout=20, run_timeout=10)) as device:
-        for done, search in enumerate(searches):
-            if not search.trials:
-                if done > 1.25 * learnt:
-                    model.fit(examples_of(searches[:done]))
-                    learnt = done
-                candidates = search.evolution.propose(
-                    _RECORDS_OF_A_TASK - _RANDOM_RECORDS, effort=0.5
-                )
-                candidates += search.sample(2 * _RECORDS_OF_A_TASK)
-                results = search.measure(
-                    candidates[:_RECORDS_OF_A_TASK], device, _NETWORK_WEIGHT_BYTES
-                )
-                append_trials(log, history.task_file, [trial for trial, _ in results])
-            print(f"{done + 1} of {len(searches)} tasks", flush=True)
+    return [*dict.fromkeys(each.program for each in candidates)][:_PROGRAMS]
+
+
+def checked(task: Task, programs: Sequence[Program], device: Cpu) -> list[Measurement]:
+    """Those without an error are then loaded. A crash unloads all, so the rest go round again."""
+    results = device.build([task.paired(each) for each in programs])
+    while True:
+        before, results = results, device.run(task.graph, results, 0, rounds=0)
+        if [each.error for each in before] == [each.error for each in results]:
+            return results
+
+
+def timed(kernels: Sequence[CompiledKernel], threads: int, seed: int, timer: Timer) -> list[float]:
+    def turn(number: int) -> list[float]:
+        symbol = kernels[number].kernel.symbol
+        return timer.call(_TIMEOUT, "time_runs", symbol, _TURN_SECONDS, _NETWORK_WEIGHT_BYTES)
+
+    timer.call(_TIMEOUT, "configure_threads", threads)
+    return interleaved_seconds(len(kernels), turn, seed) if kernels else []
+
+
+def measure(
+    position: int, programs: Sequence[Program], logs: dict[Path, TaskFile], device: Cpu
+) -> None:
+    """In one batch for each log. Some programs are in it twice, which shows the noise."""
+    task = next(iter(logs.values())).tasks[position]
+    batch = [*zip(programs, checked(task, programs, device), strict=True)]
+    again = itertools.cycle(random.Random(position).sample(batch, len(batch)))
+    batch += itertools.islice(again, max(_REPEATS, _LEAST_RECORDS - len(batch)))
+    kernels = [result.compiled for _, result in batch if result.compiled]
+    for log, task_file in logs.items():
+        seconds = iter(device.timers.use(partial(timed, kernels, task_file.cores, position)))
+        trials = [
+            Trial(
+                position,
+                program,
+                (float(f"{next(seconds):.4g}"),) if result.compiled else (),
+                int(result.error),
+                round(result.seconds, 2),
+                round(time.time()),
+            )
+            for program, result in batch
+        ]
+        append_trials(log, task_file, trials)
+
+
+def collect(arguments: argparse.Namespace) -> None:
+    seed, target = arguments.seed, resolve_target(arguments.quantized_for or arguments.target)
+    target = with_dot_products(target) if arguments.quantized_for else target
+    paths = {x: arguments.log.with_stem(f"{arguments.log.stem}-{x}") for x in _THREADS}
+    if not all(path.exists() for path in paths.values()):
+        sources = quantized_tasks(seed, target) if arguments.quantized_for else float_tasks(seed)
+        tuned = (read_task_file(path).tasks for path in arguments.task_files)
+        tasks = training_tasks(itertools.chain(sources, tuned), seed, arguments.tasks_of_a_network)
+        task_file = TaskFile("training tasks", target, 1, tasks, joins=True)
+        for threads, path in paths.items():
+            if not path.exists():
+                start_log(path, replace(task_file, cores=threads))
+    histories = {path: read_tuning_log(path) for path in paths.values()}
+    done = {path: {trial.task for trial in each.trials} for path, each in histories.items()}
+    tasks, model = histories[paths[1]].task_file.tasks, load_model(arguments.model)
+    with Cpu(DeviceOptions(target, max(_THREADS), _TIMEOUT, _TIMEOUT)) as device:
+        for position, task in enumerate(tasks):
+            if logs := {x: histories[x].task_file for x in done if position not in done[x]}:
+                start = time.monotonic()
+                programs = programs_of(task, machine_of(target, max(_THREADS)), model, seed)
+                if programs:
+                    measure(position, programs, logs, device)
+                seconds = time.monotonic() - start
+                print(f"{position + 1} of {len(tasks)}, {seconds:.1f} s: {task.name}", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("log", type=Path)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--tasks-of-a-network", type=int, default=22, help="at most")
-    parser.add_argument("--quantized-for", metavar="TARGET", help="quantized products instead")
-    collect(**vars(parser.parse_args()))
+    add = parser.add_argument
+    add("log", type=Path)
+    add("--seed", type=int, default=0, help="also chooses the networks' sizes")
+    add("--tasks-of-a-network", type=int, default=10, help="at most")
+    add("--target", help="default: this CPU")
+    add("--quantized-for", metavar="TARGET", help="quantized networks instead")
+    add("--task-files", type=Path, nargs="+", default=[], help="of other models that were tuned")
+    add("--model", type=Path, default=shipped_model_path(), help="that picks half of the programs")
+    collect(parser.parse_args())

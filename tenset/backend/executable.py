@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from tenset.program.target import Target
-from tenset.runtime.manifest import Ranges
+from tenset.runtime.manifest import Bounds, Ranges
 from tenset.runtime.ports import Port
 
 ALIGNMENT = 64  # of every offset, and of the weights and the arena themselves
@@ -80,6 +80,7 @@ class Executable:
     input_values: Mapping[str, np.ndarray] = field(default_factory=dict)  # likewise
     script: Script | None = None  # unless the network is fixed; it has no `calls` or arena then
     constants_digest: str = ""  # as the Network has it
+    bounds: Bounds | None = None
 
     @property
     def kernels(self) -> dict[Kernel, int]:

@@ -95,6 +95,7 @@ def _manifest_of(executable: Executable) -> Manifest:
         tvm_ffi.__version__,
         {name: value.item() for name, value in executable.input_values.items()},
         constants_digest=executable.constants_digest,
+        bounds=executable.bounds,
     )
     if not script:
         return manifest

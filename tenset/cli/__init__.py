@@ -36,7 +36,7 @@ COMMANDS = {
     "records": "count, pick from, merge or migrate logs",
     "print-tasks": "show tasks and their computations",
     "print-programs": "show the loop nests of a log's records",
-    "estimate-latency": "add up a network's latency from a log",
+    "estimate-latency": "estimate a network's latency on any CPU, or add it up from a log",
     "network2measure-records": "gather a network's records into one log",
 }
 TENSET_SCRIPT_NAMES = {

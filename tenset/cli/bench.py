@@ -2,20 +2,19 @@
 
 import argparse
 import re
-import statistics
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tenset.cli import simulating
+from tenset.cli import profiling, simulating
 from tenset.cli.flags import add_file, add_list, add_number, add_rpc, add_seed, add_threads
 from tenset.cli.printing import note
 from tenset.cli.values import named_shape
 from tenset.errors import TensetError
 from tenset.frontend import zoo
+from tenset.runtime.cores import runnable_threads
 
 if TYPE_CHECKING:
     import numpy as np
@@ -43,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     help = "for a library with open sizes (default: those that it was tuned for)"
     add_list(parser, "--input-shape", "NAME=SHAPE", help, type=partial(named_shape, least=0))
     add_number(parser, "--batch-size", "likewise")
-    add("--profile", action="store_true", help="show the time of each kernel")
+    add("--profile", action="store_true", help="show each kernel's time, and what bounds it")
     help = "also time each of N threads' shares alone, and show the critical path by kernel"
     add_number(parser, "--simulate-cores", help)
     help = "for its efficiency: the same network, tuned with --threads 1"
@@ -130,7 +129,8 @@ def _bench(arguments: argparse.Namespace, cpus: Sequence[int] | None) -> dict[st
             "unchecked_outputs": comparison.unchecked,
         }
     if arguments.profile:
-        result["kernels"] = _report_profile(manifest.calls, timed.profiles)
+        cores = device.threads if arguments.rpc_tracker else runnable_threads(device.threads)
+        result["kernels"] = profiling.report(manifest, inputs, timed.profiles, cores)
     if cpus:
         result["cpus"] = list(cpus)
     if path:
@@ -253,19 +253,3 @@ def _report_latency(name: str, seconds: Sequence[float]) -> dict[str, Any]:
     median, p90, p99 = (np.percentile(seconds, [50, 90, 99]) * 1e3).tolist()
     print(f"{name:<14}{median:>11.3f}{p90:>11.3f}{p99:>11.3f}{len(seconds):>9}")
     return {"median_ms": median, "p90_ms": p90, "p99_ms": p99, "runs": len(seconds)}
-
-
-def _report_profile(
-    names: Sequence[str], profiles: Sequence[Sequence[float]]
-) -> list[dict[str, Any]]:
-    """Each kernel's calls added up, the slowest first. A call's time is its median."""
-    times_ms = defaultdict(list)
-    for name, *seconds in zip(names, *profiles, strict=True):
-        if any(seconds):  # or else it is on another path
-            times_ms[name].append(statistics.median(seconds) * 1e3)
-    rows = sorted(((sum(ms), len(ms), name) for name, ms in times_ms.items()), reverse=True)
-    whole_ms = sum(total_ms for total_ms, _, _ in rows) or 1
-    print(f"\n{'total ms':>10}{'share':>8}{'calls':>7}  kernel")
-    for total_ms, calls, name in rows:
-        print(f"{total_ms:>10.3f}{total_ms / whole_ms:>8.1%}{calls:>7}  {name}")
-    return [{"name": name, "calls": calls, "total_ms": total_ms} for total_ms, calls, name in rows]

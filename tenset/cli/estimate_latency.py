@@ -1,4 +1,4 @@
-"""tenset estimate-latency: add up a network's latency from a log."""
+"""tenset estimate-latency: a network's latency, from a log or from nothing."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tenset.cli.flags import LOGS_HELP, add_list, add_number, add_tasks
+from tenset.cli import forecasting
+from tenset.cli.flags import LOGS_HELP, add_file, add_list, add_number, add_tasks, add_threads
 from tenset.cli.printing import cell, escaped, milliseconds, print_passed_over, print_skipped
+from tenset.cli.values import named_shape
 from tenset.errors import TensetError
 from tenset.report.wording import counted
 
@@ -21,16 +23,27 @@ _NOTES = {"key": "", "shape": "  (by shape)", None: "  (no successful record)"}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--network", required=True, metavar="NAME", help="such as resnet_50, or the tuned ONNX file"
-    )
-    add_list(parser, "--log-file", "LOG", LOGS_HELP, required=True)
+    add("--network", required=True, metavar="NAME", help="such as resnet_50, or an ONNX file")
+    add_list(parser, "--log-file", "LOG", f"{LOGS_HELP} (default: estimate without records)")
     add_number(parser, "--batch-size", "default: 1, or a tuning log's own")
-    add("--target", help='take only its kind and its -model, as in "llvm -model=platinum-8272"')
+    help = 'such as "llvm -mcpu=skylake-avx512" (default: this CPU); of a log, only -model counts'
+    add("--target", help=help)
     add_tasks(parser)
+    group = parser.add_argument_group("without a log")
+    add_threads(group)
+    help = "of open inputs, such as ids=1,128"
+    add_list(group, "--input-shape", "NAME=SHAPE", help, type=named_shape)
+    add_file(group, "--example-input", ".npz or .npy, whose sizes and path it is for")
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    if not arguments.log_file:
+        return forecasting.run(arguments)
+    if arguments.threads or arguments.input_shape or arguments.example_input:
+        raise TensetError(
+            "a log has its own threads and sizes; leave out --log-file, "
+            "or --threads, --input-shape and --example-input"
+        )
     from tenset.records.catalog import catalog_for
     from tenset.records.folders import find_logs, find_task_files
     from tenset.records.network_records import shares_of

@@ -1,7 +1,7 @@
 """tenset eval-model: score a cost model on whole networks."""
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,11 @@ from tenset.errors import TensetError
 from tenset.system.files import check_replaceable, replacing
 
 if TYPE_CHECKING:
-    from tenset.learning.models.network_scores import NetworkScore
+    from tenset.learning.models.metrics import ScoredTask
+    from tenset.learning.models.network_scores import Evaluation, NetworkScore
+    from tenset.records.catalog import NetworkTasks
+
+_ANALYTICAL = "analytical"  # which needs no file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,20 +43,22 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from tenset.learning.dataset.selection import Selection, TaskSet, zoo_name
     from tenset.learning.features.lists import LOOP_NEST
     from tenset.learning.models.network_scores import (
+        calls_of,
         metrics_of_tasks,
         score_network,
         score_tasks,
         usual_shapes,
     )
-    from tenset.learning.models.table import file_of, load_model
+    from tenset.learning.models.table import file_of, load_model, new_model
     from tenset.records.catalog import catalog_for
     from tenset.records.databases import databases_among
     from tenset.records.folders import find_logs
 
-    usual = list(map(file_of, arguments.cost_model or ["xgb"]))
-    models = {
-        str(path): load_model(path, arguments.cost_model) for path in arguments.model_file or usual
-    }
+    kinds = arguments.cost_model or ["xgb"]
+    paths = arguments.model_file or [file_of(kind) for kind in kinds if kind != _ANALYTICAL]
+    models = {str(path): load_model(path, arguments.cost_model) for path in paths}
+    if _ANALYTICAL in set(kinds) - {model.name for model in models.values()}:
+        models[_ANALYTICAL] = new_model(_ANALYTICAL)
     for model in models.values():
         model.require(LOOP_NEST)
     if absent_kinds := set(arguments.cost_model) - {model.name for model in models.values()}:
@@ -107,34 +113,78 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     results: dict[str, dict[str, Any]] = {}
     for file, table, scored in zip(models, tables, evaluation.scored, strict=True):
         print(f"\n{file}: {models[file].description}")
-        _print_scores(table)
-        results[file] = {
-            "networks": {
-                name: {"top1": score.top1, "top5": score.top5, "top10": score.top10}
-                for name, score in table.items()
-            }
-        }
+        calls = {x.name: calls_of(x, scored) for x in chosen if x.name in table}
+        results[file] = _report_scores(table, calls, scored)
         if arguments.combine:
             metrics = metrics_of_tasks(scored.values())
             print_metrics({models[file].name: metrics})
             results[file]["combined"] = metrics._asdict()
+    ceiling = _report_ceiling(chosen, evaluation)
     if page:
         from tenset.report.models_page import models_page
 
         with replacing(page) as draft:
             draft.write_bytes(models_page(models, chosen, evaluation))
         print(f"Wrote {page}")
-    return next(iter(results.values())) | {"models": results, "report": page and str(page)}
+    return next(iter(results.values())) | {
+        "models": results,
+        "noise_ceiling": ceiling,
+        "report": page and str(page),
+    }
 
 
-def _print_scores(scores: Mapping[str, "NetworkScore"]) -> None:
+def _report_scores(
+    scores: Mapping[str, "NetworkScore"],
+    calls: Mapping[str, Mapping[str, int]],
+    scored: Mapping[str, "ScoredTask"],
+) -> dict[str, Any]:
+    from tenset.learning.models.network_scores import TOPS
+    from tenset.learning.models.uncertainty import interval
+
+    def reported(title: str, names: Sequence[str], remark: str) -> dict[str, Any]:
+        values = {f"top{k}": fmean(scores[x][at] for x in names) for at, k in enumerate(TOPS)}
+        ends = {f"top{k}": interval([calls[x] for x in names], scored, k) for k in TOPS}
+        cells = "".join(f"  {value:.4f}" for value in values.values())
+        spans = "".join(f"  {low:.3f}-{high:.3f}" for low, high in ends.values())
+        print(f"{title:<{width}}{cells}   {remark:<18}{spans}")
+        return values | {"intervals": {key: list(each) for key, each in ends.items()}}
+
     width = max(map(len, [*scores, "network"]))
-    print(f"{'network':<{width}}   top-1   top-5  top-10   tasks with records")
-    for name, (top1, top5, top10, measured, tasks) in scores.items():
-        print(f"{name:<{width}}  {top1:.4f}  {top5:.4f}  {top10:.4f}   {measured} of {tasks}")
-    if len(scores) > 1:
-        top1, top5, top10, *_ = map(fmean, zip(*scores.values(), strict=True))
-        print(f"{'mean':<{width}}  {top1:.4f}  {top5:.4f}  {top10:.4f}")
+    print(f"{'network':<{width}}   top-1   top-5  top-10   tasks with records  95% intervals")
+    networks = {
+        x: reported(x, [x], f"{own.measured_tasks} of {own.tasks}") for x, own in scores.items()
+    }
+    mean = reported("mean", [*scores], "") if len(scores) > 1 else next(iter(networks.values()))
+    return {"networks": networks, "mean": mean}
+
+
+def _report_ceiling(
+    networks: Sequence["NetworkTasks"], evaluation: "Evaluation"
+) -> dict[str, Any] | None:
+    import numpy as np
+
+    from tenset.learning.models.network_scores import TOPS, metrics_of_tasks, score_network
+    from tenset.learning.models.uncertainty import noise_of, perfectly_scored
+
+    if not len(noise := noise_of(evaluation.repeats)):
+        print("\nToo few programs were measured twice to tell the noise, so there is no ceiling.")
+        return None
+    draws = perfectly_scored(evaluation.scored[0], noise)
+    scores = [own[:3] for draw in draws for x in networks if (own := score_network(x, draw))]
+    tops = dict(zip((f"top{k}" for k in TOPS), np.mean(scores, axis=0).tolist(), strict=True))
+    pairs = metrics_of_tasks(draws[0].values()).pairwise_accuracy
+    difference = float(np.expm1(np.median(np.abs(noise)) * np.sqrt(2)))
+    print(
+        f"\n{len(noise):,} programs were measured twice, and typically differ by {difference:.1%}."
+        "\nNoise ceiling, the mean score of a perfect model: "
+        + ", ".join(f"top-{k} {value:.4f}" for k, value in zip(TOPS, tops.values(), strict=True))
+        + (f", pairwise accuracy {pairs:.4f}" if pairs else "")
+    )
+    return tops | {
+        "pairwise_accuracy": pairs,
+        "programs": len(noise),
+        "median_difference": difference,
+    }
 
 
 def _machine_folder(text: str) -> Path:

@@ -17,7 +17,7 @@ from tenset.cli.flags import (
 from tenset.cli.values import at_least, extent, named_extents, named_number, seconds
 from tenset.errors import TensetError
 from tenset.frontend import zoo
-from tenset.learning.models.kinds import MODELS
+from tenset.learning.models.kinds import MODELS, UNTAUGHT
 from tenset.tuning.options import DEFAULT_TRIALS
 
 _OWN_FLAGS = ("command", "json", "network", "verbose")  # the rest are `compile`'s arguments
@@ -59,12 +59,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     help = "the most for any one task; with it, --n-trials has no default"
     add_number(group, "--trials-per-task", help)
     add("--time-budget", type=seconds, metavar="TIME", help="for the whole command, such as 2m")
-    learners = ", ".join(name for name in MODELS if name != "random")
+    learners = ", ".join(name for name in MODELS if name not in UNTAUGHT)
     add(
         "--cost-model",
         metavar="NAME",
         help=f"{learners} or module:Class, which learn as they go; NAME-no-update, which does "
-        "not; or random (default: xgb-no-update, or the kind in --load-model, without updates)",
+        "not; analytical; or random "
+        "(default: xgb-no-update, or the kind in --load-model, without updates)",
     )
     help = "for NAME-no-update the default is ./NAME.pkl, and for xgb else the shipped model"
     add_file(group, "--load-model", help)

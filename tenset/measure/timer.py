@@ -23,6 +23,7 @@ from tenset.measure.jit import load_kernel
 from tenset.measure.shares import Simulation, trial_seconds
 from tenset.measure.threads import configure_threads, must_simulate, simulating
 from tenset.program.graph import ComputeGraph, Stage
+from tenset.program.operators.contraction import contraction_of
 from tenset.system.memory import allocate
 
 MAX_RUNS = 30
@@ -45,9 +46,10 @@ _cursor = 0
 _simulation, _simulated_threads = Simulation(), 0
 
 
-def is_pooled(stage: Stage) -> bool:
-    """Integers may be indices, which must keep their values."""
-    return stage.is_weight and stage.dtype.is_float
+def is_pooled(graph: ComputeGraph, stage: Stage) -> bool:
+    """Integers that are not multiplied may be indices, which must keep their values."""
+    factors = (x.second.tensor for x in map(contraction_of, graph.stages) if x)
+    return stage.is_weight and (stage.dtype.is_float or stage.name in factors)
 
 
 def begin_batch(
@@ -83,7 +85,7 @@ def check(graph: ComputeGraph, compiled: CompiledKernel) -> float:
     pooled = {
         position: aligned(inputs[position].nbytes)
         for position, stage in enumerate(graph.inputs)
-        if is_pooled(stage)
+        if is_pooled(graph, stage)
     }
     kept = [array for position, array in enumerate(inputs) if position not in pooled]
     _loaded[compiled.kernel.symbol] = _Loaded(function, addresses, pooled, kept)

@@ -1,18 +1,29 @@
 """What a target says about its machine, from tables, so that no compiler is needed to ask."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import NamedTuple
 
 from tenset.program.dtype import DType
+from tenset.program.processors import KIB, MIB, PROCESSORS, Processor, processor_for
 from tenset.program.target import Target
 
-KIB, MIB = 1 << 10, 1 << 20
+
+class Backend(IntEnum):
+    """What compiles a program and shares it out, which a record's time depends on."""
+
+    TENSET = 0
+    EVEN_SHARES = 1  # tenset's first: TVM's pool gave each thread one part of the outer loop
+    TVM = 2
 
 
 @dataclass(frozen=True)
 class Machine:
     """A GPU's lanes are a warp's threads, its cores are multiprocessors, its L1 is shared memory,
-    its L2 is one multiprocessor's share of the device's cache, and its L3 is all of that cache."""
+    its L2 is one multiprocessor's share of the device's cache, and its L3 is all of that cache.
+
+    A CPU's caches here are those of its broad family, to which released features are relative.
+    `processor` has its own."""
 
     lanes: int  # float32 values in a vector register
     registers: int  # vector registers
@@ -20,6 +31,14 @@ class Machine:
     l1_bytes: int  # of one core
     l2_bytes: int  # of one core
     l3_bytes: int  # shared
+    cpu: str = ""  # LLVM's name of the one that runs the code, if it is known
+    backend: int = Backend.TENSET
+
+    @property
+    def processor(self) -> Processor:
+        return PROCESSORS.get(self.cpu) or processor_for(
+            self.lanes, self.registers > 16 > self.lanes
+        )
 
     def lanes_of(self, dtype: DType) -> int:
         """Values in a vector register while they are computed with: halves are widened first."""
@@ -59,6 +78,12 @@ _TENSET_MACHINES = {  # cores, L1, L2, L3
     "epyc-7452": (4, 32 * KIB, 512 * KIB, 16 * MIB),
     "graviton2": (16, 64 * KIB, MIB, 32 * MIB),
 }
+_TENSET_CPUS = {
+    "platinum-8272": "cascadelake",
+    "e5-2673": "broadwell",
+    "epyc-7452": "znver2",
+    "graviton2": "neoverse-n1",
+}
 
 # A target names no more than an architecture, so each stands for a common card of its kind.
 _GPUS = {  # multiprocessors, shared memory of each, the device's cache
@@ -97,4 +122,12 @@ def machine_of(target: Target, cores: int) -> Machine:
     is_arm = target.option("mtriple").startswith(("aarch64", "arm64"))
     sizes = (max(cores, 1), family.l1_bytes, family.l2_bytes, family.l3_bytes)
     sizes = _TENSET_MACHINES.get(target.option("model"), sizes)
-    return Machine(lanes, 32 if is_arm or lanes == 16 else 16, *sizes)
+    cpu = _TENSET_CPUS.get(target.option("model"), target.option("mcpu"))
+    return Machine(lanes, 32 if is_arm or lanes == 16 else 16, *sizes, cpu)
+
+
+def measuring_machine(target: Target, cores: int, backend: Backend) -> Machine:
+    """That of a record. Code for one CPU may have run on another, which -model then ends with."""
+    machine, generation = machine_of(target, cores), target.option("model").rpartition("-")[2]
+    cpu = generation if generation in PROCESSORS else machine.cpu
+    return replace(machine, cpu=cpu, backend=int(backend))

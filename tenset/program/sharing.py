@@ -12,8 +12,8 @@ from tenset.program.size import ceil_divide, is_below, is_open, least
 from tenset.program.steps import PREFETCH, Annotation
 
 _LEAST_ROWS = 128  # in a block, over which reading a weight again costs little
-_PLENTY_OF_JOBS = 4096
-_LEAST_ITERATIONS = 256  # of a loop and those inside it, beside which its bounds cost little
+PLENTY_OF_JOBS = 4096
+LEAST_ITERATIONS = 256  # of a loop and those inside it, beside which its bounds cost little
 
 
 class Usage(NamedTuple):
@@ -36,14 +36,14 @@ def job_loops(
     if (first := next((at for at in shared if not loops[at].reduces), None)) is None:
         return []
     end, jobs = first + 1, extents[loops[first]]
-    while end < len(loops) and (is_open(jobs) or jobs < _PLENTY_OF_JOBS):
+    while end < len(loops) and (is_open(jobs) or jobs < PLENTY_OF_JOBS):
         outer, loop, *inner = loops[end - 1 :]
         is_plain = not loop.reduces and loop.annotation in (Annotation.NONE, Annotation.PARALLEL)
         if not is_plain or outer in hosts or PREFETCH in outer.pragmas:
             break
         if not any(each in hosts for each in loops[end:]):
             inside = math.prod(extents[each] for each in inner)
-            if inside == 1 or is_below(inside * extents[loop], _LEAST_ITERATIONS):
+            if inside == 1 or is_below(inside * extents[loop], LEAST_ITERATIONS):
                 break  # LLVM may unroll or vectorize it
         end, jobs = end + 1, jobs * extents[loop]
     return loops[first:end]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tenset.errors import TensetError
 from tenset.program.graph import ComputeGraph
+from tenset.program.machine import Backend
 from tenset.program.target import Target
 from tenset.program.task import Task
 from tenset.records.folders import task_files_near
@@ -22,6 +23,7 @@ class Workload(NamedTuple):
     task: Task | PickledTask
     variant: str = ""  # of one of our own tasks
     is_inferred: bool = False  # from the log, because no task file has its key
+    backend: Backend = Backend.TVM  # that ran its records
 
     @property
     def graph(self) -> ComputeGraph:
@@ -52,13 +54,17 @@ class NetworkTasks:
     name: str
     shape: tuple[int, ...]  # of the first input; a tuning log's task file gives only the batch
     tasks: Sequence[Task | PickledTask]
+    backend: Backend = Backend.TENSET  # of our own tasks
 
     def workloads(self) -> dict[str, Workload]:
         """By their keys, as records spell them."""
         found: dict[str, Workload] = {}
         for task in self.tasks:
             if isinstance(task, Task):
-                found |= {workload_key(task, name): Workload(task, name) for name in task.variants}
+                found |= {
+                    workload_key(task, name): Workload(task, name, backend=self.backend)
+                    for name in task.variants
+                }
             else:
                 found[task.key] = Workload(task)
         return found
@@ -70,7 +76,7 @@ def read_network(path: Path) -> NetworkTasks:
     if path.suffix == ".pkl":
         return NetworkTasks(name, shape, read_tenset_tasks(path))
     own = read_task_file(path)
-    return NetworkTasks(own.network, shape if name else (own.batch_size,), own.tasks)
+    return NetworkTasks(own.network, shape if name else (own.batch_size,), own.tasks, own.backend)
 
 
 def workloads_in(task_files: Iterable[Path]) -> dict[str, Workload]:

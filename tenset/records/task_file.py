@@ -9,6 +9,7 @@ from pathlib import Path
 import orjson
 
 from tenset.errors import TensetError
+from tenset.program.machine import Backend
 from tenset.program.target import Target, parse_target
 from tenset.program.task import DIRECT, Task
 from tenset.records.compression import DECOMPRESSION_ERRORS, OPENERS, open_bytes, uncompressed_name
@@ -49,6 +50,7 @@ class TaskFile:
     arithmetic: Arithmetic | None = None  # if anyone did
     joins: bool = False  # whether the importer let several float products share a task
     is_simulated: bool = False  # whether some trials were timed on fewer cores, share by share
+    backend: Backend = Backend.TENSET  # of its first trials
 
 
 def simulation_note(threads: int) -> str:
@@ -98,6 +100,7 @@ def write_task_file(log: Path, task_file: TaskFile) -> None:
         **({"arithmetic": asdict(task_file.arithmetic)} if task_file.arithmetic else {}),
         **({"joins": True} if task_file.joins else {}),
         **({"simulated": True} if task_file.is_simulated else {}),
+        **({"takes_jobs": True} if task_file.backend == Backend.TENSET else {}),
         "tasks": tasks,
     }
     with replacing(_plain_task_file_of(log)) as draft:
@@ -152,6 +155,7 @@ def read_task_file(path: Path) -> TaskFile:
                 arithmetic_from_json(share) if (share := document.get("arithmetic")) else None,
                 typed(document.get("joins", False), bool),
                 typed(document.get("simulated", False), bool),
+                Backend.TENSET if document.get("takes_jobs") else Backend.EVEN_SHARES,
             )
         except (*DAMAGE, AttributeError, *DECOMPRESSION_ERRORS) as error:
             raise TensetError(

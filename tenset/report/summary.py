@@ -5,6 +5,8 @@ import itertools
 import math
 from dataclasses import dataclass, replace
 
+from tenset.learning.features.estimate.kernel import KernelEstimate, estimate_of
+from tenset.program.machine import measuring_machine
 from tenset.program.task import Task
 from tenset.records.tuning_log import Trial, TuningLog
 
@@ -19,6 +21,7 @@ class TaskSummary:
     task: Task
     trials: list[Trial]
     winner: Trial | None
+    estimate: KernelEstimate | None = None  # of the winner
 
     @property
     def network_seconds(self) -> float:
@@ -40,6 +43,22 @@ def summarize_tasks(log: TuningLog) -> list[TaskSummary]:
         summaries[trial.task].trials.append(trial)
     called = [each for each in summaries if each.task.graph.digest not in log.task_file.heirs]
     return sorted(called, key=lambda summary: -summary.network_seconds)
+
+
+def with_estimates(summaries: list[TaskSummary], log: TuningLog) -> list[TaskSummary]:
+    file = log.task_file
+    machine = measuring_machine(file.target, file.cores, file.backend)
+    weights = ((x, task.calls) for task in file.tasks for x in task.graph.inputs if x.is_weight)
+    weight_bytes = sum(stage.nbytes * calls for stage, calls in weights)
+    return [
+        replace(
+            each,
+            estimate=estimate_of(*each.task.paired(each.winner.program), machine, weight_bytes),
+        )
+        if each.winner
+        else each
+        for each in summaries
+    ]
 
 
 def _inherited(log: TuningLog) -> list[Trial]:

@@ -17,6 +17,7 @@ from tenset.report.summary import (
     ordered_pairs,
     succeeded,
     summarize_tasks,
+    with_estimates,
 )
 from tenset.report.wording import counted, duration, number
 
@@ -24,7 +25,7 @@ OPEN_NESTS = 3  # those of the slowest tasks; the others unfold on a click
 
 
 def tuning_page(log: TuningLog) -> bytes:
-    task_file, summaries = log.task_file, summarize_tasks(log)
+    task_file, summaries = log.task_file, with_estimates(summarize_tasks(log), log)
     peak_gflops = task_file.peak_gflops
     return document(
         f"{task_file.network}: tuning report",
@@ -178,15 +179,30 @@ def _task_table(summaries: list[TaskSummary], peak_gflops: float, log: TuningLog
                 bar(each.network_seconds / longest, "good"),
                 number(each.gflops),
                 bar(each.gflops / full_gflops, "speed", peak_gflops / full_gflops),
+                f"{x.peak_seconds / each.winner.latency_seconds:.0%}"
+                if (x := each.estimate)
+                else "",
+                x.bound if x else "",
             ]
         else:
             reason = f"all failed: {_causes(each.trials)}" if each.trials else "no trials"
-            row.append(tag("td", reason, colspan="5", class_="missing"))
+            row.append(tag("td", reason, colspan="7", class_="missing"))
         failed = sum(not succeeded(trial) for trial in each.trials)
         spent = duration(sum(trial.seconds for trial in each.trials))
         rows.append([*row, f"{len(each.trials):,}", f"{failed:,}" if failed else "", spent])
-    titles = ("Calls", "Latency", "Share", "", "GFLOPS", "", "Trials", "Failed", "Trial time")
+    titles: tuple[str, ...] = (
+        "Calls",
+        "Latency",
+        "Share",
+        "",
+        "GFLOPS",
+        "",
+        "Of roofline",
+        "Bound by",
+    )
+    titles += ("Trials", "Failed", "Trial time")
     text = f"Latency is of one call, and share is of the network's {_sum_name(log).lower()}. "
+    text += "The roofline and the bound are the analytical estimate's, from the CPU's table. "
     if peak_gflops:
         text += f"The line marks the machine's peak, {number(peak_gflops)} GFLOPS. "
     if 0 < peak_gflops < full_gflops:

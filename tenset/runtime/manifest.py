@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from .errors import TensetError
 from .ports import Port
@@ -12,6 +12,14 @@ FORMAT_VERSION = 2  # a fixed network's library has format 1, which older releas
 SECTION = ".tenset_manifest"
 
 Ranges = Mapping[str, tuple[tuple[int, int], ...]]  # by input, the least and most of each axis
+
+
+class Bounds(NamedTuple):
+    """What the analytical estimate says of the kernels, for `bench --profile`."""
+
+    cpu: str
+    input_shapes: tuple[tuple[int, ...], ...]  # that the times are for
+    kernels: Mapping[str, tuple[str, float]]  # what bounds it, and all its calls at one core's peak
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,7 @@ class Manifest:
     growing_axes: Mapping[str, int] = field(default_factory=dict)  # of inputs that are caches
     sample: Mapping[str, Any] = field(default_factory=dict)  # inputs that work, for `bench`
     constants_digest: str = ""  # of the quantized file that it was made from, for `bench`
+    bounds: Bounds | None = None
 
     @property
     def ranges(self) -> Ranges:
@@ -52,6 +61,8 @@ def format_manifest(manifest: Manifest) -> str:
         fields["input_values"] = manifest.input_values
     if manifest.constants_digest:
         fields["constants_digest"] = manifest.constants_digest
+    if manifest.bounds:
+        fields["bounds"] = manifest.bounds._asdict()
     if manifest.is_open:
         fields["ranges"] = manifest.ranges
         fields["growing_axes"] = manifest.growing_axes
@@ -77,6 +88,7 @@ def parse_manifest(text: bytes) -> Manifest:
             fields["tvm_ffi_version"],
             dict(fields.get("input_values", {})),
             constants_digest=fields.get("constants_digest", ""),
+            bounds=_bounds(fields["bounds"]) if "bounds" in fields else None,
         )
         if fields["format_version"] < 2:
             return manifest
@@ -90,6 +102,13 @@ def parse_manifest(text: bytes) -> Manifest:
         )
     except (ValueError, KeyError, TypeError) as error:
         raise TensetError("has a damaged manifest; copy or export it again") from error
+
+
+def _bounds(fields: dict[str, Any]) -> Bounds:
+    kernels = {
+        name: (str(x), float(seconds)) for name, (x, seconds) in dict(fields["kernels"]).items()
+    }
+    return Bounds(str(fields["cpu"]), tuple(map(tuple, fields["input_shapes"])), kernels)
 
 
 def _port(fields: dict[str, Any]) -> Port:

@@ -11,7 +11,6 @@ from collections.abc import Hashable, Mapping
 from tenset.program.graph import count_flops
 from tenset.program.machine import Machine
 from tenset.program.operators.contraction import contraction_of
-from tenset.search.balance import LAUNCH_CYCLES
 from tenset.search.bands import NO_BAND, Band, Bands
 from tenset.search.chain import Chain
 from tenset.search.links.convolution import ConvolutionLoops
@@ -20,6 +19,7 @@ from tenset.search.sketch import is_contiguous
 _CYCLES_PER_BYTE = 0.02, 0.06, 0.2  # to write it and read it back: in L2, in L3 and in memory
 _SHARED_CYCLES_PER_BYTE = 0.1  # at least, between launches: another core may have written it
 _LATE_SHARE = 0.1  # of a band, by which some core is late: small ones even that out
+LAUNCH_CYCLES = 2000
 _JOB_CYCLES = 40  # for each link of a band
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tenset.backend.executable import Executable
@@ -10,8 +10,10 @@ from tenset.backend.export import export
 from tenset.backend.link_open import link_open
 from tenset.errors import TensetError
 from tenset.measure.device import PATIENT_BUILD_SECONDS, Device
+from tenset.program.machine import machine_of
 from tenset.program.target import Target
 from tenset.system.files import replacing, temporary_folder
+from tenset.tuning.bounds import bounds_of
 from tenset.tuning.choose import Chosen
 from tenset.tuning.families import built_families
 
@@ -33,7 +35,9 @@ def build_phase(chosen: Chosen, device: Device, output: Path | None) -> Iterator
     with ExitStack() as drafts:
         library = None
         if output:
-            export(shipped, library := drafts.enter_context(replacing(output)))
+            bounds = bounds_of(chosen, machine_of(device.target, device.threads))
+            library = drafts.enter_context(replacing(output))
+            export(replace(shipped, bounds=bounds), library)
         elif device.needs_library or not chosen.imported.network.is_fixed:
             export(shipped, library := drafts.enter_context(temporary_folder()) / "network.so")
         yield Built(chosen, executable, library)

@@ -273,10 +273,12 @@ def model_source(options: Options) -> AbstractContextManager[ModelSource]:
         return given_source(name, options.model)
     if options.is_file:
         return nullcontext(ModelSource.of_file(Path(name), name))
-    return built_source(name, partial(_built_in, name, options.batch_size, options.input_shape))
+    return built_source(
+        name, partial(built_in_model, name, options.batch_size, options.input_shape)
+    )
 
 
-def _built_in(name: str, batch_size: int | range | None, shapes: Shapes) -> onnx.ModelProto:
+def built_in_model(name: str, batch_size: int | range | None, shapes: Shapes) -> onnx.ModelProto:
     shape: Any = next(iter(shapes.values()), None)
     if isinstance(batch_size, range) or range in map(type, shape or ()):
         raise TensetError(

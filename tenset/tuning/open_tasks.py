@@ -73,8 +73,11 @@ class OpenTasks:
         self._calls: dict[ComputeGraph, Counter[Sizes]] = defaultdict(Counter)
         self._shares: dict[tuple[ComputeGraph, Sizes], float] = defaultdict(float)
         self._values: dict[int, int] = {}  # by symbol, as the samples have left them
-        for sample in samples:
+        self.main_calls: dict[ComputeGraph, Counter[Sizes]] = defaultdict(Counter)  # the first's
+        for number, sample in enumerate(samples):
             self._follow(sample)
+            if not number:
+                self.main_calls |= {graph: each.copy() for graph, each in self._calls.items()}
         # By graph, the main point first. A graph has none where no fixed graph can stand for it.
         self.points = {graph: self._points_of(graph) for graph in self._nodes}
         tasks: dict[str, Task] = {}
@@ -109,11 +112,11 @@ class OpenTasks:
                 len(chosen) < _MOST_POINTS
                 and all(_distance(graph, sizes, other) >= _FAR for other in chosen)
                 and (not chosen or sum(self._shares[graph, x] for x in near) >= _LEAST_SHARE)
-                and _is_regular(graph, sizes)
+                and is_regular(graph, sizes)
             ):
                 chosen.append(sizes)
         if not chosen:
-            guesses = (each for each in self._guesses(graph, by_work) if _is_regular(graph, each))
+            guesses = (each for each in self._guesses(graph, by_work) if is_regular(graph, each))
             return [self._point(graph, sizes, 0) for sizes in [*guesses][:1]]
         served: Counter[Sizes] = Counter()
         for sizes, count in calls.items():
@@ -141,7 +144,7 @@ class OpenTasks:
         fixed = {
             name: own if name == DIRECT else replace(at_sizes(x, sizes), task_flops=own.flops)
             for name, x in variants.items()
-            if _is_regular(x, sizes)
+            if is_regular(x, sizes)
         }
         task = Task(describe(own), fixed | {DIRECT: own}, calls)
         return Point(graph, sizes, variants, condition, task, calls > 0)
@@ -207,7 +210,7 @@ def _costly_flags(graph: ComputeGraph) -> list[Symbol]:
     return sorted(flags, key=lambda each: each.number)
 
 
-def _is_regular(graph: ComputeGraph, sizes: Sizes) -> bool:
+def is_regular(graph: ComputeGraph, sizes: Sizes) -> bool:
     """Whether at those sizes nothing is empty, and each stage still reads what it did."""
     if any(_at(axis.extent, sizes) < 1 for x in graph.stages for axis in x.axes + x.reduce_axes):
         return False

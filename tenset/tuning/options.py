@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from tenset.errors import TensetError
 from tenset.frontend import zoo
+from tenset.learning.models.kinds import UNTAUGHT
 
 if TYPE_CHECKING:
     import numpy as np
@@ -108,7 +109,7 @@ class Options:
 
     @property
     def updates_model(self) -> bool:
-        return self.cost_model == self.model_kind not in (None, "random")
+        return self.cost_model == self.model_kind not in (None, *UNTAUGHT)
 
     def __post_init__(self) -> None:
         """Refuses what does not go together."""
@@ -143,9 +144,10 @@ class Options:
             raise TensetError(
                 "--search-type random times its mixes here; leave it out with --rpc-tracker"
             )
-        if self.model_kind == "random" and (self.load_model or self.transfer_tune):
+        if self.model_kind in UNTAUGHT and (self.load_model or self.transfer_tune):
             raise TensetError(
-                "--cost-model random uses no model; leave out --load-model and --transfer-tune"
+                f"--cost-model {self.model_kind} learns nothing; "
+                "leave out --load-model and --transfer-tune"
             )
         files = network, self.load_model, self.output, self.result_file
         logs = {self.log_file, *self.load_log}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from tenset.errors import TensetError
 from tenset.learning.features.lists import LOOP_NEST
 from tenset.learning.models.cost_model import CostModel
+from tenset.learning.models.kinds import UNTAUGHT
 from tenset.learning.models.table import file_of, load_model_of, new_model, shipped_model_path
 from tenset.tuning.options import Options
 from tenset.tuning.progress import Progress
@@ -17,8 +18,9 @@ _UPDATE_GROWTH, _TRANSFER_GROWTH = 1.05, 1.5
 def model_for(options: Options, progress: Progress) -> CostModel:
     kind, path, updates = options.model_kind, options.load_model, options.updates_model
     usual = file_of(kind or "xgb")
-    if kind and not path and (kind == "random" or (updates and not options.transfer_tune)):
-        model, origin = new_model(kind, options.seed), f"{kind}, from nothing"
+    if kind and not path and (kind in UNTAUGHT or (updates and not options.transfer_tune)):
+        model = new_model(kind, options.seed)
+        origin = model.description if kind == "analytical" else f"{kind}, from nothing"
     elif kind == "xgb" and not path and not usual.exists():
         model = load_model_of(shipped_model_path(), kind)
         origin = "the shipped model, trained on the shipped records"

@@ -11,6 +11,7 @@ from tenset.program.machine import machine_of
 from tenset.records.quantization import Arithmetic, Quantization
 from tenset.records.task_file import TaskFile
 from tenset.search.candidate import Candidate
+from tenset.tuning.doubts import distance_warning, ranking_warning
 from tenset.tuning.history import History
 from tenset.tuning.imported import Imported, usable_tasks
 from tenset.tuning.open_search import OpenSearch
@@ -52,6 +53,8 @@ def search_phase(
     searches = strategy.searches(_sketch_searches(imported, history, strategy, device), history)
     open_search = _open_search(imported, searches, history, strategy, device)
     loaded_tasks = _start_from_other_logs(searches, strategy)
+    if warning := distance_warning(strategy.model, searches, options):
+        progress.say(warning)
     start, deadline, new_trials = time.monotonic(), options.deadline, 0
     if options.trials and searches:
         log.begin(device)
@@ -83,6 +86,8 @@ def search_phase(
             new_trials += run(open_search.followers, budget)
         else:
             new_trials = run(searches, budget)
+    if new_trials and (warning := ranking_warning(strategy.model, searches, options)):
+        progress.say(warning)
     imported.check.source.check_unchanged()
     seconds = time.monotonic() - start
     searched = Searched(imported, searches, history, deadline, loaded_tasks, new_trials, seconds)

@@ -116,7 +116,7 @@ class Favourites:
         is_worth = len(new) >= _LEAST_TASKS and (not builds or device.builders.size > _FEW_BUILDERS)
         sent = device.builds_here and is_worth and portable(model)
         for number, copy in enumerate(new):
-            job = _Job(copy, model, _favourite, self._effort(copy.task))
+            job = _Job(copy, model, _favourite, effort_for(copy.task, self._work))
             self._jobs[copy.task.graph.digest] = job.result
             if sent:
                 compiling = (device.compiler, device.kernel_target) if builds else None
@@ -136,10 +136,11 @@ class Favourites:
             self._build(*self._held.pop(0))
         return self._jobs[search.task.graph.digest]()
 
-    def _effort(self, task: Task) -> float:
-        """A quarter of the effort loses about 1% of the score, which a light task can afford."""
-        share = task.calls * task.graph.flops / self._work if self._work else 1
-        return min(max(math.sqrt(share / _FULL_EFFORT_SHARE), _LEAST_EFFORT), 1)
+
+def effort_for(task: Task, network_flops: float) -> float:
+    """A quarter of the effort loses about 1% of the score, which a light task can afford."""
+    share = task.calls * task.graph.flops / network_flops if network_flops else 1
+    return min(max(math.sqrt(share / _FULL_EFFORT_SHARE), _LEAST_EFFORT), 1)
 
 
 def _evolved(

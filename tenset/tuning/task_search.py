@@ -3,24 +3,20 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import cached_property, partial
 from itertools import islice
 
 import numpy as np
 
 from tenset.backend.storage import STACK_LIMIT_BYTES
 from tenset.learning.dataset.programs import Examples, Programs, Source, joined, labels_of
+from tenset.learning.features.estimate.reading import column
 from tenset.learning.features.featurize import featurize
 from tenset.learning.features.names import FEATURE_NAMES
 from tenset.learning.models.cost_model import CostModel
-from tenset.learning.models.table import shipped_model_path
 from tenset.measure.device import Device, Measurement
 from tenset.program.machine import Machine
-from tenset.program.operators.contraction import contraction_of
 from tenset.program.task import Program, Task
 from tenset.records.tuning_log import Trial
-from tenset.search.balance import Balance
 from tenset.search.candidate import Candidate
 from tenset.search.evolution import Evolution
 from tenset.search.narrowing import Narrowing
@@ -28,9 +24,6 @@ from tenset.search.space import Space
 
 _FINALISTS = 4
 _GIVE_UP_AFTER = 24  # failures of a task without any success
-_SHIPPED_CORES = 2  # the most that a shipped record was measured on
-_SAFE_TILE = (0.49, 0.76)  # of the registers
-_LEAST_SUMS = 9.5  # that hide the latency of two multiply-adds a cycle
 
 
 def features_of(task: Task, machine: Machine, programs: Sequence[Program]) -> np.ndarray:
@@ -53,6 +46,10 @@ def with_sources(
         np.nan_to_num(features),
         lambda: [Source(steps, task.variants[variant], machine) for variant, steps in programs],
     )
+
+
+def programs_for(task: Task, machine: Machine, programs: Sequence[Program]) -> Programs:
+    return with_sources(task, machine, programs, features_of(task, machine, programs))
 
 
 def examples_of(searches: Sequence["TaskSearch"]) -> Examples:
@@ -162,51 +159,11 @@ class TaskSearch(Search):
             for trial in islice(allowed, _FINALISTS)
         ]
 
-    def score(self, programs: Sequence[Program], is_cautious: bool = False) -> np.ndarray:
-        machine = self._machine_for_model
-        features = features_of(self.task, machine, programs)
-
-        def column(name: str) -> np.ndarray:
-            return 2 ** features[:, FEATURE_NAMES.index(name)] - 1
-
-        scores = self.model.predict(with_sources(self.task, machine, programs, features))
-        is_beyond = machine != self.machine
-        if is_cautious or is_beyond:  # or narrow tiles would take most of a search's trials
-            tile, is_matmul = column("statement0.tile"), column("statement0.inner_stride_a") == 0
-            product = contraction_of(self.task.graph.main_stage)
-            tile *= 2 if product and product.dots[1:] else 1  # a block has integer sums as well
-            least, most = _SAFE_TILE
-            if is_beyond:
-                # Small or narrow tiles give even jobs. The model underrates what narrow ones cost.
-                scores -= 0.4 * is_matmul * np.maximum(least - tile, 0)
-                least = min(least, _LEAST_SUMS / machine.registers)
-                scores -= 0.15 * (is_matmul & (column("statement0.tile_loads") > 1))
-            scores -= 0.2 * (is_matmul & (tile < least)) + (tile > most)
-            # LLVM may spill a large tile whose vectors differ in width, if its loop is unrolled.
-            is_unrolled = column("statement0.unrolled") > 1.5 * tile * machine.registers
-            scores -= 0.03 * (is_unrolled & (tile > 0.6) & (column("statement0.vector_use") < 0.99))
-            scores -= column("statement0.tile_pressure") > 1.01
-        scores = scores - abs(scores) * (1 - self._efficiencies(programs, features))
-        stack_bytes = column("private_scratch") * self.machine.l1_bytes
+    def score(self, programs: Sequence[Program]) -> np.ndarray:
+        features = features_of(self.task, self.machine, programs)
+        scores = self.model.predict(with_sources(self.task, self.machine, programs, features))
+        stack_bytes = column(features, "private_scratch") * self.machine.l1_bytes
         return np.where(stack_bytes < STACK_LIMIT_BYTES * 0.8, scores, np.nan)
-
-    @property
-    def _machine_for_model(self) -> Machine:
-        """The shipped model has met no more than a few cores, so it is asked about those."""
-        is_beyond = self.machine.cores > _SHIPPED_CORES and self.model.file == shipped_model_path()
-        return replace(self.machine, cores=_SHIPPED_CORES) if is_beyond else self.machine
-
-    @cached_property
-    def _balance(self) -> Balance:
-        return Balance(self.task, self.machine)
-
-    def _efficiencies(self, programs: Sequence[Program], features: np.ndarray) -> np.ndarray:
-        """What is left of each one's speed on the cores that the model is not asked about."""
-        efficiencies = np.ones(len(programs), np.float32)
-        if self._machine_for_model != self.machine:
-            for row in np.flatnonzero(~np.isnan(features[:, 0])).tolist():
-                efficiencies[row] = self._balance.efficiency(programs[row])
-        return efficiencies
 
     def scored(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         scores = self.score([each.program for each in candidates]).tolist() if candidates else []
@@ -233,13 +190,12 @@ class TaskSearch(Search):
         return self.evolution.propose(count, rescore)
 
     def favourites(self, count: int, effort: float = 1) -> list[Program]:
-        """Programs to use unmeasured, perhaps on a machine unlike the one that the model knows. So
-        their accumulators must be many enough to hide latency, and few enough not to spill."""
+        """Programs to use unmeasured."""
         tried = [trial.program.frozen() for trial in self.trials]
         presumed = [each.program for each in self.space.presumed() if each.program not in tried]
         if count == 1 and presumed:
             return presumed[:1]
-        evolution = Evolution(self.space, partial(self.score, is_cautious=True), count, tried)
+        evolution = Evolution(self.space, self.score, count, tried)
         programs = [each.program for each in evolution.propose(count, effort=effort)]
         return programs or [self.space.sample().program]  # the features may not fit its indices
 
@@ -255,16 +211,8 @@ class TaskSearch(Search):
         """To the model, for its next update."""
         new, self._shown = self.trials[self._shown :], len(self.trials)
         if new:
-            programs, machine = [trial.program for trial in new], self._machine_for_model
-            features = features_of(self.task, machine, programs)
             latencies = np.array([trial.latency_seconds for trial in new])
-            self.model.observe(
-                with_sources(self.task, machine, programs, features),
-                latencies * self._efficiencies(programs, features),  # or `score` would count twice
-                [self.position] * len(new),
-            )
+            self.model.observe(self.programs_of(new), latencies, [self.position] * len(new))
 
     def programs_of(self, trials: Sequence[Trial]) -> Programs:
-        programs = [trial.program for trial in trials]
-        features = features_of(self.task, self.machine, programs)
-        return with_sources(self.task, self.machine, programs, features)
+        return programs_for(self.task, self.machine, [trial.program for trial in trials])

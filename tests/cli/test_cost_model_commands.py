@@ -18,10 +18,12 @@ from tenset.learning.dataset import batches, reuse
 from tenset.learning.dataset.store import load_datasets
 from tenset.learning.dataset.stored_features import StoredFeatures, state_of
 from tenset.learning.models import trees, xgb
+from tenset.records.folders import SHIPPED_RECORDS
 from tenset.records.record import canonical_key
 from tenset.records.tenset_tasks import read_tenset_tasks
 
 ROOT = Path(__file__).parents[2]
+
 SAMPLE = ROOT / "tests" / "records" / "samples" / "made-up-v1.json"
 RECORDS = [line for line in SAMPLE.read_bytes().splitlines() if not line.startswith(b"#")]
 
@@ -316,7 +318,7 @@ def test_external_memory_gives_the_same_model_and_leaves_no_cache(tenset, make, 
 
 
 def test_shares_of_the_records_grow_one_forest_in_turn(tenset, make, monkeypatch):
-    make("--n-task", 40)
+    make("--logs", SHIPPED_RECORDS / "int8-vnni.json.xz")
     monkeypatch.setattr(trees, "FIT", trees.FIT._replace(rounds=61))
     whole = tenset("train", "--train-ratio", 1)[0]
     monkeypatch.setattr(xgb, "_IN_MEMORY_ROWS", 10)
@@ -335,7 +337,7 @@ def test_shares_of_the_records_grow_one_forest_in_turn(tenset, make, monkeypatch
     shares = StoredFeatures({path: state_of(path)}, everything).dealt(3)
     monkeypatch.setattr(xgboost, "train", watched)
     dealt = tenset("train", "--train-ratio", 1)[0]
-    assert seen == list(zip(map(len, shares), (21, 20, 20), strict=True))
+    assert seen[:-1] == list(zip(map(len, shares), (21, 20, 20), strict=True))
     assert dealt["models"]["xgb"]["pairwise_accuracy"] > 0.7
 
 
@@ -355,7 +357,9 @@ def test_eval_model_takes_tensets_flags(tenset, make):
 
 def test_train_names_what_is_missing(tenset):
     assert "tenset make-dataset" in tenset("train")[1]
-    assert "choose from xgb, mlp, lgbm, random" in tenset("train", "--models", "xgb@other")[1]
+    assert (
+        "choose from xgb, mlp, tlp, lgbm, analytical" in tenset("train", "--models", "xgb@other")[1]
+    )
     assert "tenset train" in tenset("eval-model")[1]
 
 

@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 from dataclasses import replace
 from html.parser import HTMLParser
 from types import SimpleNamespace
@@ -76,7 +77,8 @@ def test_page_states_the_figures_failures_and_loops(tmp_path):
     page = page_of(tmp_path)
     text = "|".join(page.texts)
     assert "Estimated latency|8.00 ms|of the measured tasks only" in text
-    assert "large|1|6.00 ms|75.0%|5.00|1|500 ms|small|2|1.00 ms|25.0%|10.0|3|1.50 s" in text
+    assert re.search(r"large\|1\|6.00 ms\|75.0%\|5.00\|\d+%\|[a-zL23 -]+\|1\|500 ms\|small", text)
+    assert re.search(r"small\|2\|1.00 ms\|25.0%\|10.0\|\d+%\|[a-zL23 -]+\|3\|1.50 s", text)
     assert "unlucky|1|all failed: run timeout error (1)" in text
     assert "67% of 3 pairs" in text
     assert "parallel i in 3000:\n  for j in 50:" in text

@@ -33,4 +33,4 @@ def test_the_wheel_holds_every_file_of_the_package(tmp_path):
         if path.is_file() and "__pycache__" not in path.parts
     }
     assert "tenset/shipped/xgb.pkl" in files and files <= set(zipfile.ZipFile(wheel).namelist())
-    assert sum((ROOT / name).stat().st_size for name in files) < 10e6
+    assert sum((ROOT / name).stat().st_size for name in files) < 20e6

@@ -20,7 +20,7 @@ from tenset.learning.dataset.store import Chunk, TaskOnMachine, pack
 from tenset.learning.features.encode import Encoded, encode
 from tenset.learning.features.featurize import featurize, featurize_encoded
 from tenset.program.graph import ComputeGraph, compute, placeholder
-from tenset.program.machine import Machine, machine_of
+from tenset.program.machine import Machine, machine_of, measuring_machine
 from tenset.program.operators.recognise import describe
 from tenset.program.target import Target, parse_target
 from tenset.records.catalog import Catalog, Workload, identity, machine_name, stated_model
@@ -217,5 +217,5 @@ def context_of(
     return RecordContext(
         TaskOnMachine(identity(workload.task), machine_name(model, str(target), record, workload)),
         workload,
-        machine_of(target.with_options(model=model), cores),
+        measuring_machine(target.with_options(model=model), cores, workload.backend),
     )

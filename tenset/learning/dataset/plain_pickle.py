@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -43,7 +43,7 @@ def loads(content: bytes) -> Any:
 
 @contextmanager
 def reading(
-    path: Path, kind: str, version: int, command: str
+    path: Path, kind: str, versions: Sequence[int], command: str
 ) -> Iterator[tuple[dict[str, Any], IO[bytes]]]:
     """The checked header, and the file after it. An error in the block means a damaged file."""
     fix = f"make it with 'tenset {command}'"
@@ -54,10 +54,10 @@ def reading(
             header = _PlainUnpickler(file).load()
             if header["format"] != f"tenset {kind}":
                 raise TensetError(f"{path}: is not a {kind}; {fix}")
-            if header["version"] != version:
+            if header["version"] not in versions:
                 raise TensetError(
                     f"{path}: is a {kind} of version {header['version']!r}, and this "
-                    f"tenset reads {version}; upgrade tenset, or {fix}"
+                    f"tenset reads {' and '.join(map(str, versions))}; upgrade tenset, or {fix}"
                 )
             yield header, file
         except TensetError:

@@ -1,6 +1,6 @@
 """What a cost model is handed: programs' features, and on request what those were made from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -50,6 +50,9 @@ class Programs:
     @cached_property
     def machines(self) -> list[Machine]:
         return [source.machine for source in self.sources]
+
+    def batches(self, size: int) -> Iterator[np.ndarray]:
+        return (self.features[start : start + size] for start in range(0, len(self), size))
 
     def with_features(self, features: np.ndarray) -> "Programs":
         return Programs(features, lambda: self.sources, self.feature_list)

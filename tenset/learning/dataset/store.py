@@ -21,11 +21,13 @@ from tenset.learning.dataset import plain_pickle
 from tenset.learning.dataset.programs import Programs, Source, labels_of, steps_of_trace
 from tenset.learning.features.lists import FEATURE_LISTS, LOOP_NEST, FeatureList
 from tenset.learning.features.names import FEATURE_VERSION
-from tenset.program.machine import Machine
+from tenset.program.machine import Backend, Machine, measuring_machine
+from tenset.program.target import parse_target
 from tenset.records.graph_json import graph_from_json
-from tenset.records.record import parse_record
+from tenset.records.record import Record, parse_record
 
 _VERSION = 2
+_FIRST_FIELDS = 6  # of a Machine, in the first release
 _TRAILER = struct.Struct("<QI")
 
 
@@ -50,7 +52,7 @@ class Chunk(NamedTuple):
     features: bytes  # float16 [record, feature], packed
     # What it takes to featurize again, when the feature list has grown:
     graph: bytes  # JSON, packed; empty for MetaSchedule's records
-    hardware: tuple[int, ...]  # the fields of a Machine
+    hardware: tuple[Any, ...]  # the fields of a Machine
     packs_weights: bool
     lines: bytes  # the records as the log had them, packed
     feature_list: str = LOOP_NEST.name
@@ -79,14 +81,31 @@ class Chunk(NamedTuple):
     def programs(self) -> Programs:
         return Programs(self.rows, self._sources, FEATURE_LISTS[self.feature_list])
 
+    @property
+    def program_keys(self) -> list[int]:
+        """Equal, in one process, for one program's records: they differ only in the result."""
+        lines = zstandard.decompress(self.lines).split(b"\n")
+        return [hash(line.partition(b'"r"')[0] or line) for line in lines]
+
     def _sources(self) -> list[Source]:
         lines, machine = zstandard.decompress(self.lines).split(b"\n"), Machine(*self.hardware)
+        if self.graph and len(self.hardware) == _FIRST_FIELDS:
+            machine = _with_processor(machine, parse_record(lines[0]), self.machine)
         if not self.graph:
             return [
                 Source(steps_of_trace(orjson.loads(each)[1][0]), None, machine) for each in lines
             ]
         graph = graph_from_json(orjson.loads(zstandard.decompress(self.graph)))
         return [Source(parse_record(line).steps, graph, machine) for line in lines]
+
+
+def _with_processor(machine: Machine, record: Record, name: str) -> Machine:
+    """For a dataset of the first release. Only our own records' machines name their threads."""
+    model, has_threads, _ = name.partition(", ")
+    target = parse_target(record.target).with_options(model=model)
+    backend = Backend.EVEN_SHARES if has_threads and name.endswith(" threads") else Backend.TVM
+    measuring = measuring_machine(target, machine.cores, backend)
+    return replace(machine, cpu=measuring.cpu, backend=measuring.backend)
 
 
 class Entry(NamedTuple):
@@ -146,7 +165,7 @@ class DatasetWriter:
 
 
 def opened(path: Path) -> AbstractContextManager[tuple[dict[str, Any], IO[bytes]]]:
-    return plain_pickle.reading(path, "dataset", _VERSION, "make-dataset")
+    return plain_pickle.reading(path, "dataset", [_VERSION], "make-dataset")
 
 
 def read_index(file: IO[bytes]) -> tuple[list[Part], set[TaskOnMachine]]:

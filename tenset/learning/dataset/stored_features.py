@@ -11,6 +11,8 @@ from tenset.learning.dataset.programs import Programs
 from tenset.learning.dataset.store import chunk_sizes, read_programs
 from tenset.learning.features.lists import LOOP_NEST, FeatureList
 
+_SAMPLE_RUNS, _RUN_ROWS = 8192, 32
+
 
 def state_of(path: Path) -> tuple[int, ...] | None:
     """Changes with any write, as no program can set a file's ctime. None for no regular file."""
@@ -79,3 +81,12 @@ class StoredFeatures:
         if state_of(path) != self.states[path]:
             raise TensetError(f"{path}: changed while it was in use; run the command again")
         return chunk_sizes(path)
+
+
+def sample_of(rows: Programs | StoredFeatures) -> tuple[np.ndarray, Programs]:
+    """Positions, and those rows in memory. They are short runs, so that a task has several."""
+    starts = np.arange(0, len(rows), (len(rows) // (_SAMPLE_RUNS * _RUN_ROWS) + 1) * _RUN_ROWS)
+    positions = (starts[:, None] + np.arange(_RUN_ROWS)).ravel()
+    positions = positions[positions < len(rows)]
+    sample = rows.take(positions)
+    return positions, sample.whole() if isinstance(sample, StoredFeatures) else sample

@@ -9,9 +9,12 @@ from array import array
 
 from tenset.program.steps import (
     AUTO_UNROLL,
+    JOBS,
     MAX_ITERATORS,
     MAX_STEPS,
     PREFETCH,
+    QUERY_TILE,
+    RUNNING_SOFTMAX,
     SHIFT_TAIL,
     Step,
     Steps,
@@ -19,8 +22,10 @@ from tenset.program.steps import (
 )
 
 SPLIT, REORDER, FUSE, ANNOTATE, UNROLL_LIMIT, SHIFT, FETCH, ATTACH, ROOT, INSERT = range(10)
+KEYS, QUERIES, JOB_COUNT = range(10, 13)
 ADDING_STEPS = ("CHW", "CHR", "RF")
 _PRAGMAS = {AUTO_UNROLL: UNROLL_LIMIT, SHIFT_TAIL: SHIFT, PREFETCH: FETCH}
+_PRAGMAS |= {RUNNING_SOFTMAX: KEYS, QUERY_TILE: QUERIES, JOBS: JOB_COUNT}
 MALFORMED = "malformed step"
 TOO_LONG = f"over {MAX_STEPS} steps"
 

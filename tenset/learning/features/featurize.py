@@ -2,7 +2,8 @@
 
 Reading order: `names.py` (what the numbers mean), `encode.py` and `tables.py` (steps and graphs as
 arrays), `loops.py` and `bounds.py` (steps to loops), and then to numbers: `statement.py`,
-`layout.py` and `gpu.py`. What `_featurize_all` calls keeps to the Python of `compiler/`.
+`layout.py`, `gpu.py` and `estimate/`. What `_featurize_all` calls keeps to the Python
+of `compiler/`.
 """
 
 from collections.abc import Sequence
@@ -14,10 +15,14 @@ from tenset.errors import ProgramError
 from tenset.learning.features.bounds import infer_bounds, is_for_gpu
 from tenset.learning.features.compiler.machine_code import Compiled
 from tenset.learning.features.encode import Encoded, encode
+from tenset.learning.features.estimate.program import estimate_program, estimate_statement
+from tenset.learning.features.estimate.sheet import Cpu, Sheet, cpu_of, new_sheet
 from tenset.learning.features.gpu import add_global_traffic, describe_kernel
 from tenset.learning.features.layout import describe_layout
 from tenset.learning.features.loops import MAX_DEPTH, State, new_state, replay
 from tenset.learning.features.names import (
+    ESTIMATE_FEATURES,
+    ESTIMATE_PARTS,
     FEATURE_NAMES,
     GPU_FEATURES,
     LAYOUT_FEATURES,
@@ -39,11 +44,11 @@ from tenset.program.steps import MAX_EXTENT, Steps
 MISFIT = "steps do not fit the task"
 TOO_LARGE = "a stage of over 2**48 iterations"
 
-_LAST_FEATURES = GPU_FEATURES + LAYOUT_FEATURES
+_LAST_FEATURES = GPU_FEATURES + LAYOUT_FEATURES + ESTIMATE_FEATURES
 _PROGRAM = np.dtype([(name, np.float32) for name in PROGRAM_FEATURES + _LAST_FEATURES])
 _STATEMENT = np.dtype([(name, np.float32) for name in STATEMENT_FEATURES])
 _PROGRAM_WIDTH, _STATEMENT_WIDTH = len(PROGRAM_FEATURES), len(STATEMENT_FEATURES)
-_LAST_WIDTH = len(_LAST_FEATURES)
+_LAST_WIDTH, _ESTIMATE_WIDTH, _PARTS = map(len, (_LAST_FEATURES, ESTIMATE_FEATURES, ESTIMATE_PARTS))
 
 
 class Featurized(NamedTuple):
@@ -58,7 +63,11 @@ def featurize(
 
 
 def featurize_encoded(
-    graph: ComputeGraph, machine: Machine, programs: Sequence[Encoded], packs_weights: bool
+    graph: ComputeGraph,
+    machine: Machine,
+    programs: Sequence[Encoded],
+    packs_weights: bool,
+    network_weight_bytes: int = 0,
 ) -> Featurized:
     values = np.zeros((len(programs), len(FEATURE_NAMES)), np.float32)
     if any(stage.iterations > MAX_EXTENT for stage in graph.stages):
@@ -84,11 +93,14 @@ def featurize_encoded(
         flops / (4 * lanes * machine.cores),
         bool(packs_weights),
     )
-    words = np.frombuffer(code, np.int32).astype(np.int64)
+    words, cpu = (
+        np.frombuffer(code, np.int32).astype(np.int64),
+        cpu_of(machine, graph, network_weight_bytes),
+    )
     for structure, members in groups.items():
         spans = np.array(members, np.int64)
         try:
-            fits = _run(tables_of(graph, structure), words, spans, context, values)
+            fits = _run(tables_of(graph, structure), words, spans, context, cpu, values)
         except (ProgramError, OverflowError):  # an index may have a factor past 64 bits
             fits = np.zeros(len(spans), bool)
         for row in spans[~fits, 0]:
@@ -100,7 +112,12 @@ def featurize_encoded(
 
 
 def _run(
-    tables: Tables, code: np.ndarray, spans: np.ndarray, context: Context, values: np.ndarray
+    tables: Tables,
+    code: np.ndarray,
+    spans: np.ndarray,
+    context: Context,
+    cpu: Cpu,
+    values: np.ndarray,
 ) -> np.ndarray:
     shape = (MAX_DEPTH + 2, max(int(tables.stages["accesses"].max()), 3))
     seen = Footprints(
@@ -116,6 +133,8 @@ def _run(
         spans,
         context,
         seen,
+        cpu,
+        new_sheet(tables),
         summary,
         summary.view(_PROGRAM),
         statements,
@@ -181,6 +200,8 @@ def _featurize_all(
     spans: np.ndarray,
     context: Context,
     seen: Footprints,
+    cpu: Cpu,
+    sheet: Sheet,
     summary_values: np.ndarray,
     summary: np.ndarray,
     statement_values: np.ndarray,
@@ -205,11 +226,17 @@ def _featurize_all(
                 describe_statement(tables, state, stage, context, seen, statements[stage])
                 if on_gpu:
                     add_global_traffic(tables, state, stage, context, seen, summary[0])
-                elif stage == chosen:
+                    continue
+                estimate_statement(tables, state, stage, context, seen, cpu, sheet)
+                if stage == chosen:
                     describe_layout(tables, state, stage, context, seen, summary[0])
         _summarise(tables, state, chosen, context, statements, summary[0])
         if on_gpu:
             describe_kernel(tables, state, chosen, context, summary[0])
+        else:
+            cycles = estimate_program(tables, state, chosen, cpu, sheet, summary[0])
+            for column in range(_PARTS):
+                summary_values[column - _ESTIMATE_WIDTH] /= cycles
         for column in range(1, _LAST_WIDTH + 1):
             values[row, -column] = summary_values[-column]
         for column in range(_PROGRAM_WIDTH):

@@ -13,6 +13,9 @@ from tenset.learning.features.encode import (
     FETCH,
     FUSE,
     INSERT,
+    JOB_COUNT,
+    KEYS,
+    QUERIES,
     REORDER,
     ROOT,
     SHIFT,
@@ -36,7 +39,7 @@ ITERATOR = record_of(
 )
 PLAN = record_of(
     "iterators loops parent parent_iterator restarts is_bound scope kernel unroll_limit prefetches "
-    "outer_depth depth tail_tests tail_shifts"
+    "outer_depth depth tail_tests tail_shifts running_keys query_tile jobs"
 )
 LOOP = record_of("extent annotation reduces axis step iterator")
 
@@ -161,6 +164,7 @@ def replay(tables: Tables, state: State, code: np.ndarray, at: int, end: int) ->
         plan.iterators = plan.loops = row.axes
         plan.parent, plan.restarts, plan.unroll_limit, plan.prefetches = -1, row.restarts, 0, 0
         plan.is_bound, plan.scope = 0, GLOBAL
+        plan.running_keys = plan.query_tile = plan.jobs = 0
         for axis in range(row.axes):
             root = state.iterators[stage, axis]
             root.kind, root.reduces, root.annotation, root.shifts = AXIS, axis >= row.spatial, 0, 0
@@ -191,6 +195,12 @@ def replay(tables: Tables, state: State, code: np.ndarray, at: int, end: int) ->
             plan.parent = -1
         elif kind == UNROLL_LIMIT:
             plan.unroll_limit = max(code[first + 1], 0)
+        elif kind == KEYS:
+            plan.running_keys = code[first + 1]
+        elif kind == QUERIES:
+            plan.query_tile = code[first + 1]
+        elif kind == JOB_COUNT:
+            plan.jobs = code[first + 1]
         elif kind == REORDER:
             if not _reorder(state, stage, code, first, count):
                 return False

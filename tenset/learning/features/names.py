@@ -5,7 +5,7 @@ and cores, so that a model carries over to another machine. "Relative" times are
 time that the task's arithmetic takes at the machine's peak.
 """
 
-FEATURE_VERSION = 3
+FEATURE_VERSION = 4
 
 PROGRAM_FEATURES = (
     "task_cycles",  # the task's arithmetic at the peak, in thousands of cycles
@@ -130,9 +130,54 @@ LAYOUT_FEATURES = (
     "core_spread",  # how many cores read each byte of a
 )
 
+# The parts of the analytical estimate, each over the whole. Work on different pipes and caches
+# overlaps, so they add up to more than 1.
+ESTIMATE_PARTS = (
+    "multiplying",  # on the pipes that multiply
+    "computing",  # on all vector pipes
+    "loading",
+    "storing",
+    "issuing",  # instructions of any kind
+    "waiting",  # for a sum's last term, a division or a call
+    "spilling",  # the time of values that have no register
+    "side_work",  # the cycles of all statements but the first
+    "code",  # fetching it once
+    "l2",  # moving lines from there
+    "l3",
+    "memory",
+    "foreign",  # from other cores' caches
+    "stalls",  # what no work covers of those four
+    "idling",  # of the average core, while the busiest finishes
+    "launching",
+)
+# All 0 for a program that binds loops on a GPU.
+ESTIMATE_FEATURES = (
+    *ESTIMATE_PARTS,
+    "estimate",  # over the next
+    "ideal_microseconds",  # at the peak of all cores; the same for all programs of a task
+    "input_bytes",  # but for weights
+    "output_bytes",
+    "weight_bytes",  # as the task's own graph has them
+    "task_flops",
+    "ideal_arithmetic",  # the share of the ideal time that those take at the peak
+    "stock_tvm",  # whether TVM's own backend compiled it, as in Ansor's records
+    "running_keys",  # the pragmas of a running softmax
+    "query_tile",
+    "attention_jobs",  # for each core
+)
+
 FEATURE_NAMES = (
     *PROGRAM_FEATURES,
     *(f"statement{slot}.{name}" for slot in range(STATEMENT_SLOTS) for name in STATEMENT_FEATURES),
     *(f"gpu.{name}" for name in GPU_FEATURES),
     *(f"layout.{name}" for name in LAYOUT_FEATURES),
+    *(f"physics.{name}" for name in ESTIMATE_FEATURES),
+)
+
+# Those that all programs of a task have in common, whatever their variants.
+TASK_FEATURES = (
+    "lanes",
+    "cores",
+    *(f"physics.{name}" for name in ("input_bytes", "output_bytes", "weight_bytes", "task_flops")),
+    *(f"physics.{name}" for name in ("ideal_microseconds", "ideal_arithmetic", "stock_tvm")),
 )

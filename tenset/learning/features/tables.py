@@ -4,6 +4,7 @@ Steps that change the graph (inlines, caches, rfactors) come in a few combinatio
 the plain interpreter applies them once. The rest is replayed for each program in `loops.py`.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tenset.learning.features.encode import ADDING_STEPS
+from tenset.learning.features.estimate.formulas import Count, Formula, formula_of
 from tenset.program.dots import DOTS, GROUP
 from tenset.program.dtype import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from tenset.program.expression import Expression, Load, Operation, walk
@@ -19,6 +21,7 @@ from tenset.program.graph import ComputeGraph, Stage, count_flops, uses
 from tenset.program.index import Index, Variable
 from tenset.program.nest import inlined_bodies
 from tenset.program.operations import MATH
+from tenset.program.operators.attention import attention_of
 from tenset.program.operators.contraction import contraction_of
 from tenset.program.replay import replay
 from tenset.program.steps import Scope
@@ -39,12 +42,15 @@ def record_of(integers: str, floats: str = "") -> np.dtype:
 
 STAGE = record_of(
     "computed is_input is_weight is_argument scope restarts spatial axes first_axis first_access "
-    "accesses",
-    "size itemsize flops math_calls conditions divisions spare_registers second_registers",
+    "accesses first_part parts",
+    "size itemsize flops math_calls conditions divisions spare_registers second_registers "
+    "chain fused narrowness",
 )
 ACCESS = record_of("tensor first_dimension dimensions", "count")  # a stage's first is its store
 DIMENSION = record_of("size spread first_term terms")
 TERM = record_of("axis factor divisor modulus")  # factor * (axis // divisor % modulus)
+PART = record_of("axes", " ".join(Count._fields))  # of a formula
+ATTENTION = record_of("", "heads queries keys depth channels score_operations")
 
 
 class Tables(NamedTuple):
@@ -55,6 +61,8 @@ class Tables(NamedTuple):
     terms: np.ndarray
     order: np.ndarray  # rows of the graph's own stages, then of those that steps add, in turn
     initial_stages: int
+    parts: np.ndarray
+    attention: np.ndarray  # one row, of zeros unless the graph is one
 
 
 class _ByDigest(NamedTuple):
@@ -82,6 +90,7 @@ def _tables(key: _ByDigest, structure: tuple) -> Tables:
     accesses: list[tuple] = []
     dimensions: list[tuple] = []
     terms: list[tuple] = []
+    parts: list[tuple] = []
     arrivals, restarts = _arrivals(len(graph.stages), structure)
     for plan, arrival in zip(plans, arrivals, strict=True):
         stage, body = plan.stage, bodies.get(plan.stage.name)
@@ -103,6 +112,7 @@ def _tables(key: _ByDigest, structure: tuple) -> Tables:
                 dimensions.append((size, max(offsets) - min(offsets), len(terms), len(found)))
                 terms += found
         names = [node.name for node in walk(body) if isinstance(node, Operation)] if body else []
+        formula = formula_of(stage, body) if body else Formula({}, 0, 0)
         stages.append(
             (
                 body is not None,
@@ -116,6 +126,8 @@ def _tables(key: _ByDigest, structure: tuple) -> Tables:
                 len(extents),
                 first_access,
                 len(accesses) - first_access,
+                len(parts),
+                len(formula.parts),
                 stage.size,
                 stage.dtype.itemsize if is_sized else FLOAT32.itemsize,
                 _flops(graph, stage, body) if body else 0,
@@ -123,8 +135,12 @@ def _tables(key: _ByDigest, structure: tuple) -> Tables:
                 sum(name in ("if", "select") for name in names),
                 sum(term[2] > 1 or term[3] < NO_LIMIT for term in terms[first_term:]),
                 *(product.registers if product else (0, 1)),
+                formula.chain,
+                formula.fused,
+                _narrowness(stage, body),
             )
         )
+        parts += [(axes, *count) for axes, count in formula.parts.items()]
         extents += [axis.extent for axis in axes]
     return Tables(
         np.array(stages, STAGE),
@@ -134,7 +150,27 @@ def _tables(key: _ByDigest, structure: tuple) -> Tables:
         np.array(terms, TERM),
         np.argsort(arrivals).astype(np.int64),
         len(graph.stages),
+        np.array(parts, PART),
+        np.array([_attention_shape(graph)], ATTENTION),
     )
+
+
+def _narrowness(stage: Stage, body: Expression | None) -> float:
+    """Its lanes over those of floats. Bytes that come from floats go at the floats' pace."""
+    is_short = stage.dtype.is_integer and stage.dtype.bits < 32
+    if not (body and is_short) or any(node.dtype.is_float for node in walk(body)):
+        return 1
+    return 32 / stage.dtype.bits
+
+
+def _attention_shape(graph: ComputeGraph) -> tuple[float, ...]:
+    if not (found := attention_of(graph)):
+        return np.zeros((), ATTENTION).item()
+    heads, queries = (
+        math.prod(x.extent for x in own) for own in (found.batch_axes, found.row_axes)
+    )
+    extents = found.key_axis.extent, found.depth_axis.extent, found.axes[-1].extent
+    return heads, queries, *extents, count_flops(found.score)
 
 
 def _place_among(operands: tuple[str, str], group: list[tuple[Load, float]]) -> int:

@@ -1,5 +1,6 @@
 """From what a model is trained to give to the labels' scale, which the search needs."""
 
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -7,8 +8,16 @@ import numpy as np
 _LEAST_SLOPE = 1e-3  # so that the order is always kept
 
 
+class Role(IntEnum):
+    """What a forest gives."""
+
+    LABEL = 0  # a part of the score itself, as in the first release
+    ORDER = 1  # the logarithm of a factor on the analytical speed
+    LEVEL = 2  # the same, but one for all programs of a task
+
+
 class Scale(NamedTuple):
-    """A straight line, and then the inverse of `gains_of` with this steepness, unless it is 0.
+    """A straight line; then, unless the steepness s is 0, the inverse of expm1(s x) / expm1(s).
 
     The result counts with `share`.
     """
@@ -17,6 +26,9 @@ class Scale(NamedTuple):
     intercept: float = 0
     steepness: float = 0
     share: float = 1
+    role: float = Role.LABEL
+    stock_tvm: float = False  # whether it has learnt from code of TVM's own backend
+    foreign_share: float = 0  # what it counts for with the other backend's code
 
     def to_labels(self, scores: np.ndarray) -> np.ndarray:
         scores = self.slope * scores + self.intercept
@@ -24,11 +36,6 @@ class Scale(NamedTuple):
             stretched = scores * np.expm1(self.steepness)
             scores = np.sign(stretched) * np.log1p(np.abs(stretched)) / self.steepness
         return self.share * scores
-
-
-def gains_of(labels: np.ndarray, steepness: float) -> np.ndarray:
-    """From 0 to 1 as labels are, but with the fast programs far apart and the slow ones close."""
-    return (np.expm1(steepness * labels) / float(np.expm1(steepness))).astype(np.float32)
 
 
 def centred(values: np.ndarray, groups: np.ndarray) -> np.ndarray:

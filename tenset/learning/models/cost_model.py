@@ -12,12 +12,13 @@ import numpy as np
 from tenset.errors import TensetError
 from tenset.learning.dataset import plain_pickle
 from tenset.learning.dataset.programs import Examples, Programs, joined, labels_of
-from tenset.learning.dataset.stored_features import StoredFeatures
+from tenset.learning.dataset.stored_features import StoredFeatures, sample_of
 from tenset.learning.features.lists import FEATURE_LISTS, LOOP_NEST, FeatureList
 from tenset.learning.features.names import FEATURE_VERSION
+from tenset.learning.models.experience import Experience, base_scores
 from tenset.system.files import replacing
 
-FILE_VERSION = 1
+FILE_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -31,15 +32,17 @@ class Settings:
 
 
 class CostModel(ABC):
-    """A kind of model fills in the abstract methods. Until it has learnt, its scores are random."""
+    """A kind of model fills in the abstract methods."""
 
     name: str
+    has_base_score = False  # until it has learnt, its scores are then analytical, and else random
 
     def __init__(self, seed: int, settings: Settings) -> None:
         self.seed, self.settings = seed, settings
         self.use_gpu = False  # a wish, which training takes back if there is none
         self.is_frozen = False
         self.feature_list: FeatureList | None = None  # that it has learnt from
+        self.experience: Experience | None = None  # of loop nests; the first release kept none
         self.base_records = 0  # that it had learnt from when it was fitted or loaded
         self.file: Path | None = None  # that it was loaded from
         self._random = np.random.default_rng(seed)
@@ -49,12 +52,15 @@ class CostModel(ABC):
     @property
     def description(self) -> str:
         if self.feature_list is None:
-            return f"{self.name}, which has learnt nothing and scores at random"
+            way = "by the analytical estimate" if self.has_base_score else "at random"
+            return f"{self.name}, which has learnt nothing and scores {way}"
         ranking = ", ranking" * (self.settings.objective == "rank")
         return f"{self.name}{ranking}, of {self.base_records + self._learnt:,} records"
 
     def predict(self, programs: Programs) -> np.ndarray:
         """A float32 score for each program, on about the labels' scale. Higher is better."""
+        if self.feature_list is None and self.has_base_score and programs.feature_list is LOOP_NEST:
+            return np.exp(base_scores(programs.features, LOOP_NEST))
         if self.feature_list is None or not len(programs):
             return self._random.random(len(programs), np.float32)
         self.require(programs.feature_list)
@@ -67,10 +73,12 @@ class CostModel(ABC):
         """Train from nothing."""
         self._fit(examples)
         self._begin(examples.programs.feature_list, len(examples.labels))
+        self.experience = _experience_of(examples.programs)
 
     def fit_stored(self, features: StoredFeatures, labels: np.ndarray, groups: np.ndarray) -> None:
         self._fit_stored(features, labels, groups)
         self._begin(features.feature_list, len(labels))
+        self.experience = _experience_of(features)
 
     def observe(
         self, programs: Programs, latency_seconds: np.ndarray, tasks: Sequence[Hashable]
@@ -89,6 +97,8 @@ class CostModel(ABC):
             groups, programs = np.array(self._groups), joined(self._observed)
             labels = labels_of(np.array(self._latency_seconds), groups)
             self._update(Examples(programs, labels, groups), new, in_full)
+            if (met := _experience_of(programs)) and (self.experience or not self.feature_list):
+                self.experience = (self.experience or met) | met
             self.feature_list, self._learnt = programs.feature_list, len(groups)
 
     def require(self, feature_list: FeatureList) -> None:
@@ -111,6 +121,7 @@ class CostModel(ABC):
             "seed": self.seed,
             "settings": asdict(self.settings),
             "records": self.base_records + self._learnt,
+            "experience": self.experience and asdict(self.experience),
             # Deflate has a checksum too.
             "parts": [zlib.compress(part) for part in self.parts()] if self.feature_list else [],
         }
@@ -122,6 +133,8 @@ class CostModel(ABC):
         if name := content.get("feature_list", LOOP_NEST.name):
             parts = [zlib.decompress(part) for part in content["parts"]]
             self.restore_parts(parts, name, content.get("records", 0))
+        if experience := content.get("experience"):
+            self.experience = Experience(**experience)
 
     def restore_parts(self, parts: Sequence[bytes], feature_list: str, records: int = 0) -> None:
         self._restore(parts)
@@ -159,3 +172,7 @@ class CostModel(ABC):
     @abstractmethod
     def _restore(self, parts: Sequence[bytes]) -> None:
         """The inverse of `parts`."""
+
+
+def _experience_of(rows: Programs | StoredFeatures) -> Experience | None:
+    return Experience.of(sample_of(rows)[1]) if rows.feature_list is LOOP_NEST else None

@@ -16,9 +16,12 @@ class BuiltIn(NamedTuple):
 MODELS = {
     "xgb": BuiltIn("XgbModel", ("objective", "use_gpu")),
     "mlp": BuiltIn("MlpModel", ("epochs", "batch_norm", "sigmoid", "use_gpu")),
+    "tlp": BuiltIn("TlpModel", ("epochs", "use_gpu")),
     "lgbm": BuiltIn("LgbmModel", ("objective",), "lightgbm"),
+    "analytical": BuiltIn("AnalyticalModel"),
     "random": BuiltIn("RandomModel"),
 }
+UNTAUGHT = ("analytical", "random")  # which need no file, and learn nothing
 
 
 def models_with(flag: str) -> list[str]:

@@ -6,8 +6,10 @@ import lightgbm
 import numpy as np
 import orjson
 
+from tenset.learning.dataset.programs import Programs
 from tenset.learning.models.calibration import Scale
-from tenset.learning.models.trees import PARALLEL_ROWS, Growth, TreeModel
+from tenset.learning.models.losses import SHARPNESS, Loss, Shares
+from tenset.learning.models.trees import PARALLEL_ROWS, Growth, Rows, TreeModel
 
 _GRADES = 32  # its ranking takes only whole labels
 _LONGEST_QUERY = 10_000  # its own limit
@@ -22,30 +24,32 @@ class _Forest:
         return np.asarray(self._booster.predict(features, num_threads=1))
 
     def to_bytes(self, scale: Scale) -> bytes:
-        return orjson.dumps([self._trees, list(scale)])
+        return orjson.dumps([self._trees, [*map(float, scale)]])
 
 
 class LgbmModel(TreeModel):
     name = "lgbm"
 
-    def _regress(
-        self, features: np.ndarray, targets: np.ndarray, sample_weights: np.ndarray, growth: Growth
-    ) -> _Forest:
-        data = lightgbm.Dataset(features.astype(np.float32), targets, weight=sample_weights)
-        return self._train(data, len(targets), growth, {"objective": "regression"})
+    def _grow(self, rows: Rows, loss: Loss, growth: Growth) -> _Forest:
+        assert isinstance(rows, Programs)
+        data, objective = (
+            lightgbm.Dataset(rows.features.astype(np.float32), np.zeros(len(rows))),
+            {},
+        )
+        if np.ptp(rows.features, axis=0).any():  # or it fails, where its own objectives give 0
+            objective["objective"] = lambda scores, _: loss.gradients(scores)
+        return self._train(data, len(rows), growth, objective)
 
-    def _rank(
-        self, features: np.ndarray, labels: np.ndarray, groups: np.ndarray, growth: Growth
-    ) -> _Forest:
+    def _rank(self, features: np.ndarray, loss: Shares, growth: Growth) -> _Forest:
         sizes = [
             min(_LONGEST_QUERY, size - start)
-            for size in np.unique(groups, return_counts=True)[1].tolist()
+            for size in np.unique(loss.groups, return_counts=True)[1].tolist()
             for start in range(0, size, _LONGEST_QUERY)
         ]
-        grades = np.rint(labels * (_GRADES - 1))
-        data = lightgbm.Dataset(features.astype(np.float32), grades, group=sizes)
+        grades, base = np.rint(loss.labels * (_GRADES - 1)), SHARPNESS * loss.base
+        data = lightgbm.Dataset(features.astype(np.float32), grades, group=sizes, init_score=base)
         objective = {"objective": "lambdarank", "label_gain": list(range(_GRADES))}
-        return self._train(data, len(labels), growth, objective)
+        return self._train(data, len(features), growth, objective)
 
     def _train(
         self, data: lightgbm.Dataset, records: int, growth: Growth, objective: dict
@@ -55,6 +59,7 @@ class LgbmModel(TreeModel):
             "learning_rate": growth.rate,
             "min_data_in_leaf": min(growth.least_leaf * 5, max(records // 20, 1)),
             "min_data_in_bin": 1,
+            "feature_pre_filter": False,
             "lambda_l2": 1,
             "bagging_fraction": growth.row_share if records > 1 else 1,
             "bagging_freq": 1,

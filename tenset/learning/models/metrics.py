@@ -78,12 +78,14 @@ def metrics_of(scores: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> Me
     return Metrics((means[0] or 0.0) ** 0.5, *means[1:])
 
 
+def picked_seconds(task: ScoredTask, k: int) -> tuple[float, float]:
+    """Of its best program, and of the best of its k top-ranked ones."""
+    best = task.latency_seconds.min()
+    return best, min(_ranked(task.scores, task.latency_seconds)[:k].min(), best / _LEAST_LABEL)
+
+
 def top_k_score(tasks: Iterable[tuple[int, ScoredTask]], k: int) -> float:
     """For a network's (calls, task) pairs: its latency with the best programs, over its latency
     with the best of each task's k top-ranked programs."""
-    ideal = picked = 0.0
-    for calls, (scores, latency_seconds) in tasks:
-        best = latency_seconds.min()
-        ideal += calls * best
-        picked += calls * min(_ranked(scores, latency_seconds)[:k].min(), best / _LEAST_LABEL)
-    return float(ideal / picked)
+    best, picked = np.sum([calls * np.array(picked_seconds(task, k)) for calls, task in tasks], 0)
+    return float(best / picked)

@@ -1,5 +1,6 @@
 """Score a cost model on whole networks, with measured records in place of a search."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from tenset.learning.models.cost_model import CostModel
 from tenset.learning.models.metrics import Metrics, ScoredTask, metrics_of, top_k_score
 from tenset.records.catalog import NetworkTasks, identity
 
+TOPS = (1, 5, 10)
 _SAMPLE_ROWS = 24  # of a task
 
 
@@ -21,6 +23,7 @@ class Evaluation(NamedTuple):
     scored: list[dict[str, ScoredTask]]  # for each model
     names: dict[str, str]
     samples: dict[str, Programs]  # a few programs of each
+    repeats: list[list[float]]  # the latencies of each program that was measured again
 
 
 class NetworkScore(NamedTuple):
@@ -47,7 +50,8 @@ def usual_shapes(networks: Iterable[NetworkTasks]) -> dict[str, NetworkTasks]:
 def score_tasks(models: Sequence[CostModel], chunks: Iterable[Chunk]) -> Evaluation:
     parts: dict[str, list[np.ndarray]] = {}  # each has the latencies, then each model's scores
     machines: dict[str, str] = {}
-    result = Evaluation([{} for _ in models], {}, {})
+    result = Evaluation([{} for _ in models], {}, {}, [])
+    measured: dict[tuple[str, int], list[float]] = {}
     for chunk in chunks:
         if (first := machines.setdefault(chunk.task, chunk.machine)) != chunk.machine:
             raise TensetError(
@@ -55,6 +59,8 @@ def score_tasks(models: Sequence[CostModel], chunks: Iterable[Chunk]) -> Evaluat
                 "give each its own folder under dataset/measure_records"
             )
         programs = chunk.programs
+        for key, seconds in zip(chunk.program_keys, chunk.latency_seconds.tolist(), strict=True):
+            measured.setdefault((chunk.task, key), []).append(seconds)
         if chunk.task not in parts:
             sample = programs.take(np.arange(0, len(programs), -(-len(programs) // _SAMPLE_ROWS)))
             result.names[chunk.task], result.samples[chunk.task] = chunk.name, sample
@@ -66,6 +72,7 @@ def score_tasks(models: Sequence[CostModel], chunks: Iterable[Chunk]) -> Evaluat
         if latency_seconds.min() < np.inf:
             for scored, own in zip(result.scored, scores, strict=True):
                 scored[task] = ScoredTask(own, latency_seconds)
+    result.repeats.extend(own for own in measured.values() if own[1:])
     return result
 
 
@@ -77,14 +84,20 @@ def metrics_of_tasks(tasks: Collection[ScoredTask]) -> Metrics:
     )
 
 
+def calls_of(network: NetworkTasks, scored: Collection[str]) -> Counter[str]:
+    """Of its tasks that have records."""
+    calls: Counter[str] = Counter()
+    for task in network.tasks:
+        if identity(task) in scored and task.calls > 0:
+            calls[identity(task)] += task.calls
+    return calls
+
+
 def score_network(network: NetworkTasks, scored: Mapping[str, ScoredTask]) -> NetworkScore | None:
     """Over the tasks that have records; None if there are none."""
-    measured = [
-        (task.calls, scored[identity(task)])
-        for task in network.tasks
-        if identity(task) in scored and task.calls > 0
-    ]
-    if not measured:
+    if not (calls := calls_of(network, scored)):
         return None
-    top1, top5, top10 = (top_k_score(measured, k) for k in (1, 5, 10))
-    return NetworkScore(top1, top5, top10, len(measured), len(network.tasks))
+    measured = [(count, scored[name]) for name, count in calls.items()]
+    top1, top5, top10 = (top_k_score(measured, k) for k in TOPS)
+    count = sum(identity(task) in calls and task.calls > 0 for task in network.tasks)
+    return NetworkScore(top1, top5, top10, count, len(network.tasks))

@@ -41,7 +41,7 @@ def new_model(kind: Kind, seed: int = 0, settings: Settings | None = None) -> Co
 def load_model(path: Path, kinds: Collection[Kind] = ()) -> CostModel:
     """A researcher's class must be among `kinds`, because a file never chooses what code runs."""
     named = {name_of(kind): kind for kind in kinds}
-    with plain_pickle.reading(path, "model", FILE_VERSION, "train") as (content, _):
+    with plain_pickle.reading(path, "model", range(1, FILE_VERSION + 1), "train") as (content, _):
         name = content["name"]
         if ":" in name and name not in named:
             raise TensetError(
@@ -76,21 +76,19 @@ class Portable(NamedTuple):
     settings: Settings
     feature_list: str
     parts: tuple[bytes, ...]
-    file: Path | None
 
 
 def portable(model: CostModel) -> Portable | None:
     """None for a user's class, which may hold anything, and for random scores, which are drawn."""
-    if model.name not in MODELS or not model.feature_list or not (parts := tuple(model.parts())):
+    if model.name not in MODELS or not model.feature_list or model.name == "random":
         return None
-    module, features = type(model).__module__, model.feature_list.name
-    return Portable(model.name, module, model.seed, model.settings, features, parts, model.file)
+    learnt = model.feature_list.name, tuple(model.parts())
+    return Portable(model.name, type(model).__module__, model.seed, model.settings, *learnt)
 
 
 def from_portable(portable: Portable) -> CostModel:
     model = new_model(portable.name, portable.seed, portable.settings)
     model.restore_parts(portable.parts, portable.feature_list)
-    model.file = portable.file
     return model
 
 

@@ -18,7 +18,8 @@ from tenset.learning.dataset.split import slices
 from tenset.learning.dataset.stored_features import StoredFeatures
 from tenset.learning.models import trees
 from tenset.learning.models.calibration import Scale
-from tenset.learning.models.trees import BATCH_ROWS, FIT_SCALE, Growth, TreeModel, targets_of
+from tenset.learning.models.losses import SHARPNESS, Loss, Shares
+from tenset.learning.models.trees import BATCH_ROWS, Growth, TreeModel
 
 _IN_MEMORY_ROWS = 1_000_000  # with more, the binned features stay on disk
 _PAGE_ROWS = 1 << 18
@@ -66,25 +67,21 @@ class XgbModel(TreeModel):
     def _fit_stored(self, features: StoredFeatures, labels: np.ndarray, groups: np.ndarray) -> None:
         if len(labels) <= _IN_MEMORY_ROWS or self.settings.objective == "rank":
             super()._fit_stored(features, labels, groups)
-            return
+        else:
+            self._fit_rows(features, labels, groups)
 
-        def pages(positions: np.ndarray) -> Iterator[np.ndarray]:
-            return features.take(positions).batches(_PAGE_ROWS)
-
-        def fit(cache: Path | None) -> None:
-            count = min(math.ceil(len(labels) / _TREE_ROWS), trees.FIT.rounds)
-            shares = [_Share(partial(pages, each), each) for each in features.dealt(count)]
-            forest = self._regress_shares(shares, *targets_of(labels), trees.FIT, cache)
-            forest.scale = FIT_SCALE
-            self._start_from([forest])
-
+    def _grow(self, rows: trees.Rows, loss: Loss, growth: Growth) -> _Forest:
+        if not isinstance(rows, StoredFeatures):
+            whole = _Share(partial(rows.batches, BATCH_ROWS), np.arange(len(rows)))
+            return self._grow_shares([whole], loss, growth)
+        count = min(math.ceil(len(rows) / _TREE_ROWS), growth.rounds)
+        shares = [_Share(partial(_pages, rows, each), each) for each in rows.dealt(count)]
         self.use_gpu = self.use_gpu and _finds_gpu()
         if self.use_gpu:  # its external memory takes no NumPy arrays
-            fit(None)
-            return
+            return self._grow_shares(shares, loss, growth)
         with scratch_folder(Path(), Path.cwd()) as cache:
             try:
-                fit(cache)
+                return self._grow_shares(shares, loss, growth, cache)
             except (KeyboardInterrupt, xgboost.core.XGBoostError) as error:
                 # Frees the matrix while its files are there, as it warns if they are gone.
                 error.__traceback__ = None
@@ -95,55 +92,47 @@ class XgbModel(TreeModel):
                     f"({str(error).splitlines()[0]}); make room, or train in another folder"
                 ) from None
 
-    def _regress(
-        self, features: np.ndarray, targets: np.ndarray, sample_weights: np.ndarray, growth: Growth
-    ) -> _Forest:
-        whole = _Share(partial(slices, features, BATCH_ROWS), np.arange(len(features)))
-        return self._regress_shares([whole], targets, sample_weights, growth)
-
-    def _regress_shares(
-        self,
-        shares: Sequence[_Share],
-        targets: np.ndarray,
-        sample_weights: np.ndarray,
-        growth: Growth,
-        cache: Path | None = None,
+    def _grow_shares(
+        self, shares: Sequence[_Share], loss: Loss, growth: Growth, cache: Path | None = None
     ) -> _Forest:
         """Each share in turn grows its part of the trees, on what the earlier ones get wrong."""
-        targets = np.asarray(targets, np.float32)
-        sample_weights = _rounded(sample_weights.astype(np.float32))
-        settings = self._settings_for(growth, len(targets))
-        settings["base_score"] = float(np.average(targets.astype(float), weights=sample_weights))
+        settings = self._settings_for(growth, sum(len(share.positions) for share in shares))
         width = max(_used_width(share.rows) for share in shares)
         if cache:  # it holds the first share and one other
             _check_room(cache, sum(len(share.positions) for share in shares[:2]), width)
         booster = first = None
         for number, (rows, positions) in enumerate(shares):
-            batches = _Batches(rows, targets[positions], sample_weights[positions], width, cache)
             # All have the first one's bins, or earlier trees would misplace their rows.
-            matrix = batches.matrix(growth.bins, settings.get("nthread"), first)
+            matrix = _Batches(rows, width, cache).matrix(
+                growth.bins, settings.get("nthread"), first
+            )
             first = first or matrix
             settings["seed"] = (self.seed + number) % _SEEDS
             rounds = len(range(number, growth.rounds, len(shares)))
-            booster = xgboost.train(
-                settings, matrix, rounds, obj=batches.gradients, xgb_model=booster
-            )
+            gradients = partial(_exact_gradients, loss.take(positions))
+            booster = xgboost.train(settings, matrix, rounds, obj=gradients, xgb_model=booster)
             del matrix
         assert booster
         return _Forest(booster.save_raw())
 
-    def _rank(
-        self, features: np.ndarray, labels: np.ndarray, groups: np.ndarray, growth: Growth
-    ) -> _Forest:
+    def _rank(self, features: np.ndarray, loss: Shares, growth: Growth) -> _Forest:
         # One thread, because the order of the sums would change the model.
-        settings = self._settings_for(growth, len(labels)) | _RANKING | {"nthread": 1}
+        settings = self._settings_for(growth, len(features)) | _RANKING | {"nthread": 1}
         used = features[:, : _used_width(partial(slices, features, BATCH_ROWS))].astype(np.float32)
-        matrix = xgboost.QuantileDMatrix(used, labels, qid=groups, max_bin=growth.bins, nthread=1)
+        matrix = xgboost.QuantileDMatrix(
+            used,
+            loss.labels,
+            qid=loss.groups,
+            base_margin=SHARPNESS * loss.base,
+            max_bin=growth.bins,
+            nthread=1,
+        )
         return _Forest(xgboost.train(settings, matrix, growth.rounds).save_raw())
 
     def _settings_for(self, growth: Growth, records: int) -> dict:
         self.use_gpu = self.use_gpu and _finds_gpu()
         return {
+            "base_score": 0,
             "max_depth": growth.depth,
             "eta": growth.rate,
             "min_child_weight": growth.least_leaf,
@@ -161,38 +150,21 @@ class XgbModel(TreeModel):
 class _Batches(xgboost.DataIter):
     """With a `cache`, XGBoost keeps what it makes of the batches in that folder."""
 
-    def __init__(
-        self,
-        rows: Rows,
-        targets: np.ndarray,
-        sample_weights: np.ndarray,
-        width: int,
-        cache: Path | None,
-    ) -> None:
+    def __init__(self, rows: Rows, width: int, cache: Path | None) -> None:
         super().__init__(cache_prefix=str(cache / "xgb") if cache else None, on_host=False)
-        self._targets, self._sample_weights = targets, sample_weights
         self._rows, self._width, self._is_given_up = rows, width, False
         self.reset()
 
     def reset(self) -> None:
-        self._left, self._start = self._rows(), 0
+        self._left = self._rows()
 
     def next(self, input_data: Callable) -> bool:
         if self._is_given_up:
             raise InterruptedError
         if (features := next(self._left, None)) is None:
             return False
-        taken = slice(self._start, self._start + len(features))
-        self._start = taken.stop
-        input_data(
-            data=features[:, : self._width].astype(np.float32),
-            label=self._targets[taken],
-            weight=self._sample_weights[taken],
-        )
+        input_data(data=features[:, : self._width].astype(np.float32))
         return True
-
-    def gradients(self, scores: np.ndarray, _: object) -> tuple[np.ndarray, np.ndarray]:
-        return _rounded((scores - self._targets) * self._sample_weights), self._sample_weights
 
     def matrix(
         self, max_bin: int, threads: int | None, bins_of: xgboost.DMatrix | None
@@ -225,13 +197,15 @@ def _check_room(cache: Path, records: int, width: int) -> None:
         )
 
 
-def _rounded(values: np.ndarray) -> np.ndarray:
-    """To a grid on which XGBoost's float64 sums are exact, so that the number of threads, which
+def _pages(rows: StoredFeatures, positions: np.ndarray) -> Iterator[np.ndarray]:
+    return rows.take(positions).batches(_PAGE_ROWS)
+
+
+def _exact_gradients(loss: Loss, scores: np.ndarray, _: object) -> tuple[np.ndarray, ...]:
+    """On a grid where XGBoost's float64 sums are exact, so that the number of threads, which
     decides their order, cannot change the model."""
-    values *= _GRADIENT_STEPS
-    np.rint(values, out=values)
-    values /= _GRADIENT_STEPS
-    return values
+    steps = (np.rint(each.astype(np.float32) * _GRADIENT_STEPS) for each in loss.gradients(scores))
+    return tuple(each / _GRADIENT_STEPS for each in steps)
 
 
 def _finds_gpu() -> bool:

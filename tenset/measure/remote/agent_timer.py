@@ -89,7 +89,7 @@ class AgentTimer:
         if packing:
             size = self._pack(_FIRST_WEIGHT + position, slot, stage, packing)
             slot = _FIRST_WEIGHT + position
-        return slot, aligned(stage.dtype.itemsize * size) * is_pooled(stage)
+        return slot, aligned(stage.dtype.itemsize * size) * is_pooled(compiled.graph, stage)
 
     def _pack(self, slot: int, source: int, stage: Stage, packing: Packing) -> int:
         tables = [

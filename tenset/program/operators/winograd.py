@@ -55,6 +55,14 @@ def transform_weights(recipe: str, weights: np.ndarray) -> np.ndarray:
     return np.kron(matrix, matrix).astype(np.float32) @ taps.reshape(len(taps) ** 2, -1)
 
 
+def untransformed_bytes(weight: Stage) -> int:
+    """Those that it has in the task's own graph."""
+    if not weight.recipe.startswith("winograd"):
+        return weight.nbytes
+    span, tile = weight.shape[0], int(weight.recipe.split()[1])
+    return weight.nbytes // span**2 * (span - tile + 1) ** 2
+
+
 def keeps_exact(graph: ComputeGraph, weights: Sequence[np.ndarray | None]) -> bool:
     """False if `graph` transforms weights that are whole numbers, or such over a power of two.
 

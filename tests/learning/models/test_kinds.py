@@ -122,14 +122,14 @@ def test_numpy_scores_as_pytorch_does(batch_norm, sigmoid, monkeypatch):
     assert np.bincount(owners)[:2].tolist() == [2, 3]
     network = Network(rows.shape[1], model.settings).eval()
     network.load_state_dict({name: torch.tensor(each) for name, each in model._weights.items()})
-    expected = network(torch.tensor(rows), torch.tensor(owners), len(FEATURES)).detach()
-    np.testing.assert_allclose(model._scores(FEATURES), expected.numpy(), atol=1e-4)
+    expected = network(torch.tensor(rows), torch.tensor(owners)).detach()
+    np.testing.assert_allclose(model._scores(PROGRAMS), expected.numpy(), atol=1e-4)
 
 
 def test_the_loss_weighs_a_tasks_pair_by_its_change_in_ndcg():
     import torch
 
-    from tenset.learning.models.mlp_training import lambda_rank_loss
+    from tenset.learning.models.network_training import lambda_rank_loss
 
     scores, labels = torch.tensor([2.0, 1.0, 9.0]), torch.tensor([0.0, 1.0, 0.5])
     loss = lambda_rank_loss(scores, labels, torch.tensor([0, 0, 1]))

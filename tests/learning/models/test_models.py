@@ -1,15 +1,19 @@
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tenset.errors import TensetError
-from tenset.learning.dataset.programs import Examples, Programs
+from tenset.learning.dataset import programs
+from tenset.learning.dataset.programs import Examples
+from tenset.learning.features.lists import PER_STORE
 from tenset.learning.models import trees, xgb
 from tenset.learning.models.metrics import ScoredTask, metrics_of, top_k_score
 from tenset.learning.models.table import load_model, new_model
 
 FEATURES = np.random.default_rng(1).random((600, 6), np.float32)
+Programs = partial(programs.Programs, feature_list=PER_STORE)  # which has no analytical estimate
 PROGRAMS, GROUPS = Programs(FEATURES), np.arange(600) % 3
 
 
@@ -44,7 +48,7 @@ def test_neither_threads_nor_unused_last_features_change_the_model(monkeypatch):
         model = new_model("xgb")
         programs = Programs(np.pad(features, ((0, 0), (0, threads - 1))))
         model.fit(Examples(programs, labels, np.zeros(12_000, int)))
-        models.update(model.parts())
+        models.add(tuple(model.parts()))
     assert len(models) == 1
 
 
@@ -70,9 +74,9 @@ def test_an_unfitted_model_is_random_until_it_learns():
 
 def test_version_1_scores_a_feature_list_that_has_grown():
     model = load_model(Path(__file__).parent / "samples" / "xgb-v1.pkl")
-    assert agreement(model, 1) > 0.8
+    assert np.corrcoef(model.predict(programs.Programs(FEATURES)), FEATURES[:, 1])[0, 1] > 0.8
     with pytest.raises(TensetError, match="needs 3 features"):
-        model.predict(Programs(FEATURES[:, :2]))
+        model.predict(programs.Programs(FEATURES[:, :2]))
 
 
 def test_a_damaged_model_is_refused(saved, tmp_path):

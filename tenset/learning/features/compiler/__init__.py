@@ -12,7 +12,7 @@ Numba gives the same numbers, but takes half a minute over these few functions.
 | arithmetic, comparisons, `x if y else z` | as in NumPy: dividing by zero raises nothing |
 | `and`, `or`, `not` | always a bool |
 | a module's numbers, and its annotated functions | read when they are compiled |
-| `min`, `max`, `len`, `int`, `float`, `math.ceil`, `math.gcd` | as in Python |
+| `min`, `max`, `len`, `int`, `float`, `math.ceil`, `math.gcd`, `math.sqrt` | as in Python |
 
 `values.py` has the types and the arithmetic, `expressions.py` and `translate.py` turn syntax into
 LLVM's IR, and `machine_code.py` compiles, keeps and calls that.

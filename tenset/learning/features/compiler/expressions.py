@@ -197,6 +197,7 @@ class Expressions:
             int: code.whole,
             float: partial(code.converted, wanted=FLOAT),
             math.ceil: code.ceiling,
+            math.sqrt: partial(code.rounded, "sqrt"),
         }
         if function in built_in:
             return built_in[function](*arguments)

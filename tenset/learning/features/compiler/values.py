@@ -20,6 +20,7 @@ _INSTRUCTIONS = {  # for integers, and for floats
     ast.Div: ("", "fdiv"),
     ast.BitOr: ("or_", ""),
     ast.BitAnd: ("and_", ""),
+    ast.RShift: ("ashr", ""),
 }
 
 Number = Any  # a value of llvmlite's

@@ -1,0 +1,107 @@
+"""A network's latency on any CPU, with nothing built or run: the cost model chooses each task's
+program, as `tune --n-trials 0` would, and the analytical estimate gives its time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from tenset.backend.targets import dots_of, resolve_target, with_dot_products
+from tenset.errors import TensetError
+from tenset.frontend import zoo
+from tenset.frontend.importer import import_network
+from tenset.frontend.network import Network
+from tenset.frontend.nodes import has_quantized_nodes
+from tenset.frontend.source import ModelSource
+from tenset.learning.features.estimate.kernel import estimate_of
+from tenset.learning.models.table import load_model, shipped_model_path
+from tenset.measure.samples import Sampler, describe
+from tenset.program.machine import Machine, machine_of
+from tenset.program.processors import MEASURED, PROCESSORS
+from tenset.program.target import Target
+from tenset.program.task import Task
+from tenset.tuning.imported import built_in_model, tasks_of, usable_tasks
+from tenset.tuning.open_tasks import OpenTasks
+from tenset.tuning.options import Shapes
+from tenset.tuning.spread import effort_for
+from tenset.tuning.task_search import TaskSearch
+
+# Measured over estimated times, from the 10th percentile to the 90th; docs/estimates.md has the
+# method. Kernels' errors partly cancel in a network.
+_KERNEL_RANGE, _NETWORK_RANGE = (0.75, 1.55), (0.85, 1.4)
+_UNMEASURED = 1.2  # by which both ends widen for another CPU: its clock and memory are guesses
+
+
+class Span(NamedTuple):
+    seconds: float
+    least_seconds: float
+    most_seconds: float
+
+
+class TaskForecast(NamedTuple):
+    task: Task
+    call: Span | None  # None where the estimate cannot read the task's indices
+    bound: str
+
+
+@dataclass(frozen=True)
+class Forecast:
+    target: Target
+    machine: Machine
+    sizes: str  # of the inputs, if they were open
+    is_fixed: bool
+    tasks: list[TaskForecast]
+    total: Span
+
+    @property
+    def knows_cpu(self) -> bool:
+        return self.machine.cpu in PROCESSORS
+
+
+def forecast(
+    name: str,
+    target_text: str | None,
+    threads: int,
+    shapes: Shapes,
+    batch_size: int | None,
+    example: Path | None,
+) -> Forecast:
+    target = resolve_target(target_text, model="")
+    if not zoo.is_file_name(name):
+        model, shapes, batch_size = built_in_model(name, batch_size, shapes), {}, None
+    elif Path(name).exists():
+        model = ModelSource.of_file(Path(name), name).load()
+    else:
+        raise TensetError(f"{name}: no such file; name an ONNX file or a built-in network")
+    target = with_dot_products(target) if has_quantized_nodes(model) else target
+    network = import_network(model, name, shapes, batch_size, dots=dots_of(target))
+    tasks, sizes = _tasks(network, name, example)
+    machine, scorer = machine_of(target, threads), load_model(shipped_model_path())
+    weight_bytes = sum(array.nbytes for array in network.constants.values())
+    widening = 1 if machine.cpu in MEASURED else _UNMEASURED
+
+    def span(seconds: float, ends: tuple[float, float]) -> Span:
+        return Span(seconds, seconds * ends[0] / widening, seconds * ends[1] * widening)
+
+    rows, work = [], sum(task.calls * task.graph.flops for task in tasks)
+    for task in tasks:
+        (program,) = TaskSearch(0, task, machine, scorer, 0).favourites(1, effort_for(task, work))
+        found = estimate_of(*task.paired(program), machine, weight_bytes)
+        call = span(found.seconds, _KERNEL_RANGE) if found else None
+        rows.append(TaskForecast(task, call, found.bound if found else ""))
+    total = sum(row.task.calls * row.call.seconds for row in rows if row.call)
+    return Forecast(target, machine, sizes, network.is_fixed, rows, span(total, _NETWORK_RANGE))
+
+
+def _tasks(network: Network, name: str, example: Path | None) -> tuple[Sequence[Task], str]:
+    """Of one run."""
+    if network.is_fixed:
+        return usable_tasks(network, tasks_of(network)), ""
+    sampler = Sampler(network, lambda inputs: True)
+    if not (samples := [sampler.example(example)] if example else sampler.chosen({})):
+        raise TensetError(
+            f"{name}: takes none of the random inputs that were tried; "
+            "give real ones with --example-input"
+        )
+    inputs = samples[0].inputs
+    return OpenTasks(network, [inputs]).tasks, describe(network, inputs)
