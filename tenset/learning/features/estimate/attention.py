@@ -54,4 +54,5 @@ def estimate_attention(shape: Any, plan: Any, cpu: Cpu, root: Any) -> None:
     root.near = taken * (read + again) / cpu.l2_rate
     root.far = taken * read * (1 - hits(taken * read / cpu.l2_bytes) / cpu.cores) / cpu.l3_rate
     root.stalls = behind(taken * copying, root.far)
+    root.is_parallel = jobs > 1
     root.threads, root.launches, root.share = min(jobs, cpu.cores), 1, taken / jobs

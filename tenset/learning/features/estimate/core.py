@@ -21,6 +21,7 @@ _FORWARDING_CYCLES = 7  # from a vector's store to its load
 _LOOKAHEAD_CYCLES = 16  # a core overlaps the instructions that it issues in so many
 _LOOP_INSTRUCTIONS, _ENTRY_INSTRUCTIONS = 3, 4  # for each iteration, and for starting a loop
 _MISPREDICTION_CYCLES, _PREDICTED_TURNS = 15, 64  # the end of a longer loop is a surprise
+_MOST_PARTIALS, _HALVING_CYCLES = 128, 8
 _DECODED_PER_CYCLE = 2.5  # vector instructions of about 7 bytes
 
 
@@ -176,6 +177,16 @@ def _chain_cycles(tables: Tables, state: State, stage: int, cpu: Cpu, sheet: She
     return iterations * latency / max(sums, at_once) if terms > 1 else 0.0
 
 
+def _is_across_lanes(tables: Tables, state: State, stage: int, cpu: Cpu) -> bool:
+    """Whether it only combines a row's partial results, which backend/across.py does by halves."""
+    row, plan = tables.stages[stage], state.plans[stage]
+    if cpu.is_stock_tvm or row.accesses != 2 or row.axes != row.spatial + 1 or not plan.depth:
+        return False
+    last, source = state.loops[stage, plan.depth - 1], tables.accesses[row.first_access + 1].tensor
+    is_short = last.extent <= _MOST_PARTIALS and last.extent % 4 == 0
+    return last.axis == row.spatial and is_short and tables.stages[source].computed
+
+
 def count_cycles(
     tables: Tables,
     state: State,
@@ -199,6 +210,8 @@ def count_cycles(
         operands += _held(state, stage, slot, sheet) * (row.second_registers if slot == 2 else 1)
     if sums and operands <= own.pieces * row.second_registers + 1:
         operands = min(operands, sums / own.pieces + 1)  # LLVM may go by columns instead
+    if row.second_registers > 2:  # a block's dot products take their operands in turns
+        operands = 2 * own.pieces + 1
     needed = sums + operands + row.spare_registers
     # A few values too many already send much of a tile through the stack.
     own.spilled = min(2 * math.sqrt(max(needed - cpu.registers, 0.0) / max(needed, 1.0)), 1.0)
@@ -231,3 +244,7 @@ def count_cycles(
     arithmetic = max(own.multiplying, own.computing, own.waiting)
     own.cycles = overlapped(overlapped(arithmetic, own.issuing), max(own.loading, own.storing))
     own.cycles += surprises * _MISPREDICTION_CYCLES
+    if _is_across_lanes(tables, state, stage, cpu):
+        vectors = state.loops[stage, plan.depth - 1].extent / cpu.lanes
+        own.cycles = _repeats(sheet, stage, 0, plan.depth - 1) * (vectors + _HALVING_CYCLES)
+        own.waiting, own.computing, own.loading, own.issuing = own.cycles, 0, 0, 0

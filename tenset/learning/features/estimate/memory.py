@@ -14,6 +14,7 @@ from tenset.learning.features.statement import LINE_BYTES, OUTPUT
 from tenset.learning.features.tables import Tables
 
 _ALL_HITS, _NO_HITS = 0.4, 1.5  # footprints over a cache's size; its sets fill unevenly
+_FULL_SET = 1.4  # lines over ways, at which none hits; all do at 0.9
 _L2_SHARE = 0.6  # the rest holds code, page tables, what is prefetched, and what L1 has
 _AHEAD_BYTES = 2048  # that a CPU's prefetchers and store buffer run ahead of a stream
 _START_BYTES = 96  # that a prefetcher misses before it sees a stream
@@ -102,9 +103,29 @@ def add_footprints(tables: Tables, state: State, stage: int, sheet: Sheet) -> No
             if not (is_counted or sheet.statements[tensor].is_in_registers):
                 sheet.footprint_bytes[owner, level] += sheet.bytes[stage, level + 1, slot]
     for slot in range(row.accesses):
-        tensor = tables.accesses[row.first_access + slot].tensor
-        if not (slot and tables.stages[tensor].computed):
-            root.nest_bytes += _core_bytes(state, stage, slot, sheet)
+        touched = sheet.statements[tables.accesses[row.first_access + slot].tensor]
+        touched.core_bytes = max(touched.core_bytes, _core_bytes(state, stage, slot, sheet))
+
+
+def _hits_in_sets(
+    stage: int, level: int, slot: int, period: int, capacity: float, sheet: Sheet
+) -> float:
+    """Short runs that lie a power of two apart crowd into a few sets. Rows of 4 KiB all share one,
+    so a tile of more rows than it has ways misses at every load."""
+    sets = max(sheet.run_bytes[stage, level + 1, slot], LINE_BYTES) / period
+    fill = sheet.bytes[stage, level + 1, slot] / sets / capacity
+    return min(max((_FULL_SET - fill) * 2, 0.0), 1.0) if sets < 1 else 1.0
+
+
+def _stays_in_registers(state: State, stage: int, level: int, slot: int, sheet: Sheet) -> bool:
+    """Whether a loop's iterations are one vector's, or are unrolled and use the same elements."""
+    own, fresh = (
+        sheet.statements[stage],
+        sheet.elements[stage, level + 1, slot] * state.loops[stage, level].extent,
+    )
+    return level > own.rolled and (
+        own.first_lane <= level < own.end_lane or sheet.elements[stage, level, slot] < fresh
+    )
 
 
 def _missed_bytes(
@@ -128,12 +149,10 @@ def _missed_bytes(
     period = math.gcd(int(pitch * tables.stages[access.tensor].itemsize), PAGE_BYTES)
     missed = distinct = sheet.bytes[stage, plan.depth, slot]
     for level in range(plan.depth - 1, made_at - 1, -1):
-        # Short runs that lie a power of two apart crowd into few sets.
-        sets = min(max(sheet.run_bytes[stage, level + 1, slot], LINE_BYTES) / period, 1.0)
-        sets = sets if capacity <= _LARGEST_L1_BYTES else 1.0
-        nbytes = sheet.footprint_bytes[_owner(state, stage, level), level]
-        kept = hits(max(nbytes, sheet.bytes[stage, level + 1, slot] / sets) / capacity)
-        kept = 1.0 if level > sheet.statements[stage].rolled else kept
+        kept = hits(sheet.footprint_bytes[_owner(state, stage, level), level] / capacity)
+        if capacity <= _LARGEST_L1_BYTES:
+            kept = min(kept, _hits_in_sets(stage, level, slot, period, capacity, sheet))
+        kept = 1.0 if _stays_in_registers(state, stage, level, slot, sheet) else kept
         growth = _growth(state, stage, level, slot, sheet)
         missed *= growth + (1 - kept) * (sheet.taken[stage, level] - growth)
         distinct *= growth

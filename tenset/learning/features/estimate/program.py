@@ -32,17 +32,19 @@ def estimate_statement(
 
 def _add_nests(tables: Tables, state: State, cpu: Cpu, sheet: Sheet) -> None:
     kernel_bytes = 0.0
+    for statement in sheet.statements:
+        statement.core_bytes = 0
     for stage in range(len(tables.stages) - 1, -1, -1):
         if tables.stages[stage].computed:
             own = sheet.statements[stage]
-            own.nest_cycles = own.nest_bytes = own.near = own.far = own.cold = 0
+            own.nest_cycles = own.near = own.far = own.cold = 0
             own.stalls = own.cold_bytes = own.foreign = 0
             for level in range(state.plans[stage].depth):
                 sheet.footprint_bytes[stage, level] = sheet.cycles_inside[stage, level] = 0
             share_out(tables, state, stage, cpu, sheet)
             add_footprints(tables, state, stage, sheet)
     for stage in range(len(tables.stages)):
-        kernel_bytes += sheet.statements[stage].nest_bytes
+        kernel_bytes += sheet.statements[stage].core_bytes
     for stage in range(len(tables.stages)):
         if tables.stages[stage].computed:
             add_traffic(tables, state, stage, kernel_bytes, cpu, sheet)
@@ -64,7 +66,7 @@ def _add_launch(root: Any, cpu: Cpu, out: Any) -> float:
     smooth = overlapped(overlapped(root.nest_cycles, root.near), root.far + cold)
     stalls = smooth - root.nest_cycles + root.stalls + root.foreign
     out.foreign += root.foreign
-    launching = root.launches * launch_cycles(root.threads, cpu)
+    launching = root.launches * launch_cycles(root.is_parallel, root.threads, cpu)
     out.l2 += root.near
     out.l3 += root.far
     out.memory += cold

@@ -97,14 +97,15 @@ def cpu_of(machine: Machine, graph: ComputeGraph, network_weight_bytes: int = 0)
 
 STATEMENT = record_of(
     # Levels: the innermost loop that stays one, those that make the lanes, and those of the jobs.
-    "rolled first_lane end_lane first_job end_job root is_in_registers "
+    "rolled first_lane end_lane first_job end_job root is_in_registers is_parallel "
     "cut",  # the dimension of its output that the cores divide; -1 if they divide none
     "vector pieces "  # the lanes' extent, and the registers that hold them
     "filled share "  # of its iterations: those that no tail's test skips; the busiest core's
     "spilled code "  # the share of its values without a register; its instructions
     "multiplying computing loading storing issuing waiting cycles "  # of all its iterations
+    "core_bytes "  # of its tensor, that the busiest core touches
     # Of a statement at the root and all inside it, on the busiest core:
-    "launches threads foreign nest_cycles nest_bytes near far cold stalls cold_bytes",
+    "launches threads foreign nest_cycles near far cold stalls cold_bytes",
 )
 
 

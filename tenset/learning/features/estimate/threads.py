@@ -9,13 +9,14 @@ from tenset.program.sharing import LEAST_ITERATIONS, PLENTY_OF_JOBS
 
 _MESSAGE_CYCLES = 400  # for a line to go from one core to another
 _LAUNCH_MESSAGES = 5  # the notice, the closure, a range, and the count of what is done, and back
+_START_CYCLES = 300.0  # of a parallel loop on one thread: its bounds, and prefetching its code
 _UNEVEN_SPEED = 0.02  # by which one of two cores is usually behind
 
 
-def launch_cycles(threads: float, cpu: Cpu) -> float:
+def launch_cycles(is_parallel: bool, threads: float, cpu: Cpu) -> float:
     """tenset's pool gathers its threads in groups. TVM's hands each one its task in turn."""
     if threads < 2:
-        return 0.0
+        return _START_CYCLES * is_parallel
     return _MESSAGE_CYCLES * (
         _LAUNCH_MESSAGES + (threads if cpu.has_even_shares else math.sqrt(threads))
     )
@@ -85,7 +86,7 @@ def share_out(tables: Tables, state: State, stage: int, cpu: Cpu, sheet: Sheet) 
     jobs = max(count * own.filled, 1.0)
     taken = min(busiest(count, cpu), jobs) if cpu.has_even_shares else busiest(jobs, cpu)
     own.root, own.share, own.threads = stage, taken / jobs, min(count, cpu.cores)
-    own.launches, left = 1, own.share
+    own.launches, own.is_parallel, left = 1, count > 1, own.share
     for level in range(own.end_job):  # of 4 rows of 8 tiles, a quarter is one row
         extent = state.loops[stage, level].extent
         if level < own.first_job:
