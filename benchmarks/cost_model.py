@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument(
         "models",
         nargs="*",
-        default=["xgb", "lgbm", "mlp"],
+        default=["analytical", "xgb", "lgbm", "mlp", "tlp"],
         help='each may carry flags, as in "xgb --objective rank"',
     )
     parser.add_argument("--seeds", type=int, default=3)

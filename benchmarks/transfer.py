@@ -32,7 +32,7 @@ def compare(dataset: Dataset, base: Path, seed: int) -> dict[str, list[float]]:
     few = np.concatenate([generator.permutation(rows)[:RECORDS_OF_A_TASK] for rows in tasks])[:FEW]
     examples = Examples(Programs(dataset.features), dataset.labels, dataset.groups)
 
-    models = {"the public model": load_model(base)}
+    models = {"analytical": new_model("analytical"), "the public model": load_model(base)}
     models[f"adapted with {FEW}"] = adapted = load_model(base)
     adapted.observe(examples.programs.take(few), dataset.latency_seconds[few], dataset.groups[few])
     adapted.update(in_full=True)

@@ -1,6 +1,6 @@
 """The presumed program of a depthwise convolution with pointwise neighbours, or of a grouped one.
 
-No cost model has met such a chain, so each band gets a rough count of cycles. Bands keep the
+A chain has too many choices for a short search, so each band gets a rough count. Bands keep the
 tensors between the links in a near cache. But they repeat the rows that a window shares with the
 next band's, read all the weights again, and may be too few for the cores.
 """
@@ -19,7 +19,7 @@ from tenset.search.sketch import is_contiguous
 _CYCLES_PER_BYTE = 0.02, 0.06, 0.2  # to write it and read it back: in L2, in L3 and in memory
 _SHARED_CYCLES_PER_BYTE = 0.1  # at least, between launches: another core may have written it
 _LATE_SHARE = 0.1  # of a band, by which some core is late: small ones even that out
-LAUNCH_CYCLES = 2000
+_LAUNCH_CYCLES = 2000
 _JOB_CYCLES = 40  # for each link of a band
 
 
@@ -60,13 +60,13 @@ def _cycles(
     weight_bytes = sum(links[head].weight_bytes for head in band.shapes)
     job = band_bytes * _cycles_per_byte(band_bytes, machine)
     job += weight_bytes * _cycles_per_byte(weight_bytes + band_bytes, machine) / 2
-    total = LAUNCH_CYCLES if band.size else 0.0
+    total = _LAUNCH_CYCLES if band.size else 0.0
     for head, loops in links.items():
         stage = graph.by_name[head]
         if head in band.shapes:
             job += loops.cycles(band.shapes[head]) + _JOB_CYCLES
             continue
-        total += loops.cycles(stage.shape) / cores + LAUNCH_CYCLES
+        total += loops.cycles(stage.shape) / cores + _LAUNCH_CYCLES
         if stage is not graph.output:
             rate = _cycles_per_byte(stage.nbytes // cores, machine)
             total += stage.nbytes / cores * max(rate, _SHARED_CYCLES_PER_BYTE * (cores > 1))

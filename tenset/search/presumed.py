@@ -1,4 +1,4 @@
-"""Presumed programs: those that a rule expects to win, on grounds that the cost model cannot see.
+"""Presumed programs: those that a rule expects to win, where a short search would seldom find them.
 
 One is measured before any other of its task, and is the first choice where nothing is measured.
 """

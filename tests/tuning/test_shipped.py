@@ -1,9 +1,10 @@
+import re
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
-from tenset.program.operators.recognise import signature
+from tenset.program.operators.recognise import describe, signature
 from tenset.records.folders import SHIPPED_RECORDS
 from tenset.records.tuning_log import read_tuning_log
 from tenset.tuning.imported import built_in_tasks
@@ -14,9 +15,17 @@ ROOT = Path(__file__).parents[2]
 def test_the_shipped_records_hold_no_task_of_the_networks_that_judge_them():
     logs = [read_tuning_log(log) for log in SHIPPED_RECORDS.glob("*.json.xz")]
     shipped = {signature(task.graph) for log in logs for task in log.task_file.tasks}
-    assert sum(len(log.trials) for log in logs) >= 30_000 and len(shipped) >= 300
+    assert sum(len(log.trials) for log in logs) >= 100_000 and len(shipped) >= 800
     for network in ("resnet_50", "mobilenet_v2", "bert_base"):
         assert not shipped & {signature(task.graph) for task in built_in_tasks(network)}
+    graphs = [task.graph for log in logs for task in log.task_file.tasks]
+    matmuls = (x for x in map(describe, graphs) if "matmul" in x)
+    widths = {match.groups() for x in matmuls if (match := re.search(r"x(\d+)x(\d+)\b", x))}
+    for width in (384, 768):  # MiniLM's and BERT-base's layers, at any length
+        layers = [(1, 1), (1, 3), (1, 4), (4, 1)]
+        assert len(widths) > 50 and not widths & {
+            (f"{a * width}", f"{b * width}") for a, b in layers
+        }
 
 
 def test_the_wheel_holds_every_file_of_the_package(tmp_path):

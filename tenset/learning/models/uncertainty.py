@@ -8,7 +8,7 @@ from tenset.learning.models.metrics import ScoredTask, picked_seconds
 
 _RESAMPLINGS, _PERCENTILES = 1000, (2.5, 97.5)
 _LEAST_REPEATS = 10
-_NOISY_DRAWS = 20
+_NOISY_DRAWS, _USUAL_SHARE = 20, 0.9
 
 Calls = Mapping[str, int]  # of one network, by task
 
@@ -41,7 +41,9 @@ def perfectly_scored(
 ) -> list[dict[str, ScoredTask]]:
     """Draws of what a model that knew every true latency would be held to. The measured latencies
     stand for the true ones, and get the noise once more."""
-    generator, errors = np.random.default_rng(0), np.concatenate([noise, -noise])
+    # The usual noise goes either way, but a disturbance only ever adds time.
+    sizes, generator = np.abs(noise), np.random.default_rng(0)
+    errors = np.concatenate([sizes, -np.minimum(sizes, np.quantile(sizes, _USUAL_SHARE))])
 
     def again(task: ScoredTask) -> ScoredTask:
         factors = np.exp(generator.choice(errors, len(task.scores)))
