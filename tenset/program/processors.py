@@ -136,7 +136,6 @@ PROCESSORS = {
     for processor, others in _TABLE.items()
     for name in (processor.name, *others.split())
 }
-MEASURED = ("znver3", "znver4", "znver5")  # those that the estimate has been compared with
 
 
 def processor_for(lanes: int, is_arm: bool) -> Processor:

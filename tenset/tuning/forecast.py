@@ -17,7 +17,7 @@ from tenset.learning.features.estimate.kernel import estimate_of
 from tenset.learning.models.table import load_model, shipped_model_path
 from tenset.measure.samples import Sampler, describe
 from tenset.program.machine import Machine, machine_of
-from tenset.program.processors import MEASURED, PROCESSORS
+from tenset.program.processors import PROCESSORS
 from tenset.program.target import Target
 from tenset.program.task import Task
 from tenset.tuning.imported import built_in_model, tasks_of, usable_tasks
@@ -26,9 +26,12 @@ from tenset.tuning.options import Shapes
 from tenset.tuning.spread import effort_for
 from tenset.tuning.task_search import TaskSearch
 
-# Measured over estimated times, from the 10th percentile to the 90th; docs/estimates.md has the
+# The estimate is of an undisturbed core. These are the medians of measured over estimated times,
+# for the shipped model's favourites among the shipped records; the last is of all of them.
+_USUAL_SLOWDOWNS, _OTHER_SLOWDOWN = {"znver3": 1.24, "znver4": 1.0, "znver5": 1.15}, 1.12
+# Measured over those times, from the 10th percentile to the 90th; docs/estimates.md has the
 # method. Kernels' errors partly cancel in a network.
-_KERNEL_RANGE, _NETWORK_RANGE = (0.75, 1.55), (0.85, 1.4)
+_KERNEL_RANGE, _NETWORK_RANGE = (0.75, 1.9), (0.85, 1.4)
 _UNMEASURED = 1.2  # by which both ends widen for another CPU: its clock and memory are guesses
 
 
@@ -78,7 +81,8 @@ def forecast(
     tasks, sizes = _tasks(network, name, example)
     machine, scorer = machine_of(target, threads), load_model(shipped_model_path())
     weight_bytes = sum(array.nbytes for array in network.constants.values())
-    widening = 1 if machine.cpu in MEASURED else _UNMEASURED
+    widening = 1 if machine.cpu in _USUAL_SLOWDOWNS else _UNMEASURED
+    slowdown = _USUAL_SLOWDOWNS.get(machine.cpu, _OTHER_SLOWDOWN)
 
     def span(seconds: float, ends: tuple[float, float]) -> Span:
         return Span(seconds, seconds * ends[0] / widening, seconds * ends[1] * widening)
@@ -87,7 +91,7 @@ def forecast(
     for task in tasks:
         (program,) = TaskSearch(0, task, machine, scorer, 0).favourites(1, effort_for(task, work))
         found = estimate_of(*task.paired(program), machine, weight_bytes)
-        call = span(found.seconds, _KERNEL_RANGE) if found else None
+        call = span(slowdown * found.seconds, _KERNEL_RANGE) if found else None
         rows.append(TaskForecast(task, call, found.bound if found else ""))
     total = sum(row.task.calls * row.call.seconds for row in rows if row.call)
     return Forecast(target, machine, sizes, network.is_fixed, rows, span(total, _NETWORK_RANGE))

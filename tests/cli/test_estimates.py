@@ -40,7 +40,7 @@ def test_a_latency_needs_no_log_and_follows_the_cpu_the_cores_and_the_size(run, 
         return found["estimated_latency_ms"]
 
     skylake = latency("llvm -mcpu=skylake-avx512")
-    assert 1 < skylake / (2 * 256 * 512 * 512 / (2.7 * 64) / 1e6) < 1.4
+    assert 1 < skylake / (2 * 256 * 512 * 512 / (2.7 * 64) / 1e6) < 1.5
     assert 3.3 < latency(ARM) / skylake < 5
     assert 4 < skylake / latency("llvm -mcpu=skylake-avx512", threads=8) < 8.5
     assert 3.3 < latency("llvm -mcpu=skylake-avx512", rows=1024) / skylake < 4.6

@@ -151,7 +151,7 @@ def test_tune_names_a_model_that_is_missing_or_of_another_kind(tenset):
         api.CostModel.load(kind="mlp")
     assert "tenset train --models mlp" in tenset(f"{tune} mlp-no-update")[1]
     assert "choose from xgb, mlp" in tenset(f"{tune} forest")[1]
-    assert "uses no model" in tenset(f"{tune} random --transfer-tune")[1]
+    assert "learns nothing" in tenset(f"{tune} random --transfer-tune")[1]
     tenset("train")
     assert "holds xgb, not mlp" in tenset(f"{tune} mlp --load-model xgb.pkl")[1]
 

@@ -1,6 +1,6 @@
 """What trees minimize, as each record's gradient and curvature."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol, Self
 
@@ -38,9 +38,16 @@ class Shares:
     base: np.ndarray
     labels: np.ndarray
     groups: np.ndarray
+    weight: float = 1
 
     def take(self, positions: np.ndarray) -> "Shares":
-        return Shares(self.base[positions], self.labels[positions], self.groups[positions])
+        return Shares(
+            self.base[positions], self.labels[positions], self.groups[positions], self.weight
+        )
+
+    def evenly_weighted(self) -> "Shares":
+        """A record then counts for 1 on average, or a few slow trials could not fill a leaf."""
+        return replace(self, weight=1 / max(float(self._wanted[0].mean()), 0.01))
 
     @cached_property
     def _wanted(self) -> tuple[np.ndarray, np.ndarray]:
@@ -58,7 +65,7 @@ class Shares:
         """The curvature is the mean of those here and at the optimum, which bounds each step."""
         (wanted, _), (powers, factors) = self._wanted, self._predicted(scores)
         powers *= factors[self.groups]
-        return (powers - wanted) / SHARPNESS, (powers + wanted) / 2
+        return (powers - wanted) * (self.weight / SHARPNESS), (powers + wanted) * (self.weight / 2)
 
     def value(self) -> float:
         powers, factors = self._predicted(0)

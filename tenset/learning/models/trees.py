@@ -153,7 +153,7 @@ class TreeModel(CostModel):
             x: Shares(base + x * learnt, labels, groups) for x in _TRUSTS if in_full or x == 1
         }
         self._trust = min(losses, key=lambda trust: losses[trust].value())
-        forest = self._grow(programs, losses[self._trust], growth)
+        forest = self._grow(programs, losses[self._trust].evenly_weighted(), growth)
         stock = are_of_stock_tvm(features, kind).mean() > 0.5
         forest.scale, self._correction = _ordering_scale(stock, 0), [forest]
         if in_full or not self._base:  # else the best of a few trials is not the task's best
