@@ -48,7 +48,7 @@ class Growth(NamedTuple):
 FIT = Growth(300, 7, 0.08, 4, 0.8, 0.4, 64)
 _LEVEL = Growth(120, 7, 0.15, 1, 0.8, 0.8, 256)
 _PORTABLE = Growth(90, 4, 0.12, 4, 0.8, 0.5, 64)
-_UPDATE = Growth(40, 4, 0.12, 2, 1, 0.4, 32)
+_UPDATE = Growth(40, 4, 0.15, 1, 1, 0.4, 32)
 _FULL_UPDATE = Growth(200, 6, 0.04, 3, 0.7, 0.25, 64)
 
 
