@@ -29,7 +29,7 @@ def distance_warning(model: CostModel, searches: Sequence[TaskSearch], options: 
         programs = [space.sample().program for _ in range(_PROGRAMS)]
         samples.append(programs_for(search.task, search.machine, programs))
     sample = joined(samples)
-    fitting = sample.take(sample.features.any(axis=1))
+    fitting = sample.take(np.flatnonzero(sample.features.any(axis=1)))
     if not (gap := len(fitting) and model.experience.gap(fitting)):
         return ""
     return (
