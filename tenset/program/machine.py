@@ -32,7 +32,7 @@ class Machine:
     l2_bytes: int  # of one core
     l3_bytes: int  # shared
     cpu: str = ""  # LLVM's name of the one that runs the code, if it is known
-    backend: int = Backend.TENSET
+    backend: int = Backend.TENSET.value  # plain, as datasets store it
 
     @property
     def processor(self) -> Processor:
