@@ -1,13 +1,15 @@
 """The latency that each cost model's search reaches, over that of the shipped model's.
 
 The public model has Ansor's records alone, less those of the networks here. "Both" has the shipped
-records too. Libraries of one seed are compared run by run; figures are means over the seeds. A
-second run in FOLDER measures only what is missing.
+records too. "First" is the model that the first release shipped, in today's search. Libraries of one
+seed are compared run by run; figures are means over the seeds. A second run in FOLDER measures only
+what is missing.
 """
 
 import argparse
 import shutil
 import statistics
+import subprocess
 from functools import partial
 from pathlib import Path
 
@@ -23,12 +25,16 @@ GUIDES = {
     "analytical": ("--cost-model", "analytical"),
     "public": ("--load-model", "models/public.pkl"),
     "both": ("--load-model", "models/both.pkl"),
+    "first": ("--load-model", "models/first.pkl"),
 }
+_FIRST_MODEL = "12d068b:tenset/shipped/xgb.pkl"
 _TURNS = 60
 
 
 def train(shared: Path, folder: Path) -> dict:
     folder.mkdir(exist_ok=True)
+    show = ["git", "-C", str(Path(__file__).parent), "show", _FIRST_MODEL]
+    (folder / "first.pkl").write_bytes(subprocess.check_output(show))
     public_records.unpack(shared, folder)
     run_tenset(folder, "make-dataset", "--hold-out", "all_five")
     run_tenset(folder, "make-dataset", "--logs", SHIPPED_RECORDS, "--out-file", "shipped.pkl")
