@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 def test_the_shipped_records_hold_no_task_of_the_networks_that_judge_them():
     logs = [read_tuning_log(log) for log in SHIPPED_RECORDS.glob("*.json.xz")]
     shipped = {signature(task.graph) for log in logs for task in log.task_file.tasks}
-    assert sum(len(log.trials) for log in logs) >= 100_000 and len(shipped) >= 800
+    assert sum(len(log.trials) for log in logs) >= 150_000 and len(shipped) >= 1000
     for network in ("resnet_50", "mobilenet_v2", "bert_base"):
         assert not shipped & {signature(task.graph) for task in built_in_tasks(network)}
     graphs = [task.graph for log in logs for task in log.task_file.tasks]
