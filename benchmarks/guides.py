@@ -1,9 +1,9 @@
 """The latency that each cost model's search reaches, over that of the shipped model's.
 
 The public model has Ansor's records alone, less those of the networks here. "Both" has the shipped
-records too. "First" is the model that the first release shipped, in today's search. Libraries of one
-seed are compared run by run; figures are means over the seeds. A second run in FOLDER measures only
-what is missing.
+records too. "First" is the model that the first release shipped, in today's search. Libraries of
+one seed are compared run by run; figures are means over the seeds. A second run in FOLDER measures
+only what is missing.
 """
 
 import argparse

@@ -72,7 +72,8 @@ def resolve_target(text: str | None, model: str | None = None) -> Target:
     if problem := _problem_with_names(target):
         raise TensetError(f"target {text!r}: {problem}")
     model = target.option("model") or (_host_model() if model is None else model)
-    return _with_visible_lanes(target).with_options(model=model)
+    target = _with_visible_lanes(target)
+    return target.with_options(model=model) if model else target
 
 
 def tvm_target(target: Target) -> dict[str, Any]:

@@ -123,6 +123,11 @@ def _of_one_machine(tallies: list[TaskTally], arguments: argparse.Namespace) -> 
             tallies = named or [tally for tally in tallies if not tally.model]
         if not tallies:
             raise TensetError(f"{log}: has no record of {arguments.target!r}; {choices}")
+        if cpu := target.option("mcpu"):
+            print(
+                f"These are the log's own times, whatever -mcpu says; for an estimate on "
+                f"{escaped(cpu)}, leave out --log-file."
+            )
     if len({t.target_kind for t in tallies}) > 1 or len({t.model for t in tallies} - {""}) > 1:
         raise TensetError(f"{log}: has records of several machines; {choices}")
     if len(machines := {tally.machine for tally in tallies}) > 1:

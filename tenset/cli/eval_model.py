@@ -112,7 +112,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     print_skipped(pipeline.skipped)
     results: dict[str, dict[str, Any]] = {}
     for file, table, scored in zip(models, tables, evaluation.scored, strict=True):
-        print(f"\n{file}: {models[file].description}")
+        print(f"\n{file}: {models[file].description.removeprefix(f'{file}, ')}")
         calls = {x.name: calls_of(x, scored) for x in chosen if x.name in table}
         results[file] = _report_scores(table, calls, scored)
         if arguments.combine:
@@ -123,6 +123,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if page:
         from tenset.report.models_page import models_page
 
+        print(f"Finding the features that matter, for {page}", flush=True)
         with replacing(page) as draft:
             draft.write_bytes(models_page(models, chosen, evaluation))
         print(f"Wrote {page}")
@@ -150,7 +151,9 @@ def _report_scores(
         return values | {"intervals": {key: list(each) for key, each in ends.items()}}
 
     width = max(map(len, [*scores, "network"]))
-    print(f"{'network':<{width}}   top-1   top-5  top-10   tasks with records  95% intervals")
+    print(
+        f"{'network':<{width}}   top-1   top-5  top-10   tasks with records  95% intervals of each"
+    )
     networks = {
         x: reported(x, [x], f"{own.measured_tasks} of {own.tasks}") for x, own in scores.items()
     }
@@ -195,7 +198,7 @@ def _machine_folder(text: str) -> Path:
     if not MEASURE_RECORDS.is_dir():
         raise TensetError(
             f"{MEASURE_RECORDS}: no such folder; run eval-model in the folder that "
-            "holds TenSet's dataset folder, or name a log with --log-file"
+            "holds TenSet's dataset folder, or name a log of tune with --log-file"
         )
     folders = machine_folders()
     if target.kind == "llvm" and not target.option("model") and TENSETS_MACHINE in folders:

@@ -5,11 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from tenset.cli.printing import escaped
 from tenset.errors import TensetError
+from tenset.program.processors import PROCESSORS
 from tenset.report.wording import counted
 from tenset.runtime.cores import default_threads
 
 if TYPE_CHECKING:
     from tenset.tuning.forecast import Span
+
+_MEASURED_CORES = 2
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -36,7 +39,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         f"{found.machine.lanes} lanes. Nothing was run."
     )
     if not found.knows_cpu:
-        print(f"The table lacks the target's CPU, so {cpu.name} stands in; name one with -mcpu.")
+        lack = f"The table of CPUs lacks {named}" if (named := found.machine.cpu) else "No -mcpu"
+        known = ", ".join(dict.fromkeys(each.name for each in PROCESSORS.values()))
+        print(f"{lack}, so {cpu.name} stands in, with the target's vectors. -mcpu knows {known}.")
     if found.sizes:
         print(f"At {escaped(found.sizes)} (for others, give --input-shape or --example-input)")
     print(f"{'calls':>5}{'ms':>10}{'range':>19}  {'bound by':<21}task")
@@ -51,9 +56,19 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     total_ms, (least, most) = _milliseconds(found.total)
     missing = sum(not row.call for row in found.tasks)
     caveat = f", without {counted(missing, 'task')} that it cannot estimate" * bool(missing)
-    print(f"Estimated total latency: {total_ms:.3f} ms, likely {least:.3f} to {most:.3f}{caveat}")
-    if not found.is_fixed:
-        print("That is the path of those inputs, without irregular operators such as NonZero.")
+    digits = 3 if total_ms >= 0.1 else 4
+    print(
+        f"Estimated total latency: {total_ms:.{digits}f} ms, "
+        f"likely {least:.{digits}f} to {most:.{digits}f}{caveat}"
+    )
+    if found.has_paths:
+        print("That is for the branches and turns of loops that those inputs take.")
+    if found.left_out:
+        print(f"It leaves out the time of {', '.join(found.left_out)}.")
+    if found.machine.cores > _MEASURED_CORES:
+        print(
+            f"The range is from runs on {_MEASURED_CORES} cores; on more, the error may be larger."
+        )
     return {
         "estimated_latency_ms": total_ms,
         "range_ms": [least, most],
@@ -62,6 +77,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         "by_task": rows,
         "skipped": {},
         "target": str(found.target),
+        "cpu": cpu.name,
         "threads": found.machine.cores,
     }
 

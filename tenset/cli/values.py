@@ -10,6 +10,8 @@ from tenset.api.extents import parse_extent, parse_shape
 
 def at_least(least: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
+        if re.fullmatch(r"\d{19,}", text):
+            raise argparse.ArgumentTypeError(f"{text!r} is too large; give at most 18 digits")
         if not re.fullmatch(r"-?\d{1,18}", text) or int(text) < least:
             raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
         return int(text)

@@ -202,11 +202,12 @@ def _task_table(summaries: list[TaskSummary], peak_gflops: float, log: TuningLog
     )
     titles += ("Trials", "Failed", "Trial time")
     text = f"Latency is of one call, and share is of the network's {_sum_name(log).lower()}. "
-    text += "The roofline and the bound are the analytical estimate's, from the CPU's table. "
+    text += "The roofline and the bound are estimated from the CPU's table, and not measured. "
     if peak_gflops:
-        text += f"The line marks the machine's peak, {number(peak_gflops)} GFLOPS. "
+        text += f"The line marks the machine's peak as measured, {number(peak_gflops)} GFLOPS. "
     if 0 < peak_gflops < full_gflops:
-        text += "GFLOPS count the direct computation, so a variant that does less can pass it."
+        text += "GFLOPS count the direct computation, so a variant that does less can pass it. "
+        text += "So can any task, if the machine was busy while its peak was measured."
     return [note(text), table(["Task", *titles], rows)]
 
 

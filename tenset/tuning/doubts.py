@@ -8,7 +8,7 @@ from tenset.learning.dataset.programs import joined
 from tenset.learning.features.estimate.reading import log_speeds
 from tenset.learning.models.cost_model import CostModel
 from tenset.learning.models.kinds import UNTAUGHT
-from tenset.learning.models.table import shipped_model_path
+from tenset.learning.models.table import file_of, shipped_model_path
 from tenset.search.space import Space
 from tenset.tuning.options import Options
 from tenset.tuning.task_search import TaskSearch, programs_for
@@ -69,12 +69,16 @@ def _name(model: CostModel) -> str:
 
 
 def _advice(model: CostModel, options: Options) -> str:
+    if not options.trials:
+        adapting = "Give it trials and --transfer-tune, so that it adapts"
+    elif options.transfer_tune or options.updates_model:
+        adapting = "It will adapt to the trials"
+    else:
+        adapting = "Add --transfer-tune, so that it adapts to the trials"
     if model.file == shipped_model_path():
-        return "Add --transfer-tune to a search, or train on 'tenset collect' from that CPU"
-    to_leave = "leave out --load-model" if options.load_model else f"move {model.file} away"
-    is_learning = options.transfer_tune or options.updates_model
-    return (
-        f"For the shipped model, {to_leave}"
-        + " and --cost-model" * bool(options.cost_model and options.cost_model != "xgb-no-update")
-        + "; or add --transfer-tune, to adapt this one during a search" * (not is_learning)
-    )
+        return f"{adapting}. 'tenset collect' on that CPU gives records for a model of its own"
+    flags = ["--load-model"] * bool(options.load_model)
+    flags += ["--cost-model"] * (options.cost_model not in (None, "xgb-no-update"))
+    steps = [f"leave out {' and '.join(flags)}"] * bool(flags)
+    steps += [f"move {file_of('xgb')} away"] * file_of("xgb").exists()
+    return f"{adapting}. For the shipped model, {', and '.join(steps)}"

@@ -10,7 +10,7 @@ from tenset.backend.targets import dots_of, resolve_target, with_dot_products
 from tenset.errors import TensetError
 from tenset.frontend import zoo
 from tenset.frontend.importer import import_network
-from tenset.frontend.network import Network
+from tenset.frontend.network import Native, Network, all_actions, blocks_of
 from tenset.frontend.nodes import has_quantized_nodes
 from tenset.frontend.source import ModelSource
 from tenset.learning.features.estimate.kernel import estimate_of
@@ -52,7 +52,8 @@ class Forecast:
     target: Target
     machine: Machine
     sizes: str  # of the inputs, if they were open
-    is_fixed: bool
+    has_paths: bool  # branches or loops
+    left_out: list[str]  # algorithms that are no loop nests
     tasks: list[TaskForecast]
     total: Span
 
@@ -94,7 +95,10 @@ def forecast(
         call = span(slowdown * found.seconds, _KERNEL_RANGE) if found else None
         rows.append(TaskForecast(task, call, found.bound if found else ""))
     total = sum(row.task.calls * row.call.seconds for row in rows if row.call)
-    return Forecast(target, machine, sizes, network.is_fixed, rows, span(total, _NETWORK_RANGE))
+    actions = [*all_actions(network.actions)]
+    has_paths = any(map(blocks_of, actions))
+    left_out = sorted({each.name for each in actions if isinstance(each, Native)})
+    return Forecast(target, machine, sizes, has_paths, left_out, rows, span(total, _NETWORK_RANGE))
 
 
 def _tasks(network: Network, name: str, example: Path | None) -> tuple[Sequence[Task], str]:

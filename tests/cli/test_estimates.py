@@ -51,6 +51,10 @@ def test_open_sizes_and_unknown_cpus_are_named(run, tmp_path):
     np.save(tmp_path / "x.npy", np.zeros((3, 512), np.float32))
     found, text = run("estimate-latency", "--network", "open.onnx", "--target", "llvm")
     assert found["tasks"] == 1 and "give --input-shape" in text and "haswell stands in" in text
+    assert found["cpu"] == "haswell" and "neoverse-v1" in text and "-model" not in found["target"]
+    assert "leaves out" not in text and "branches" not in text
+    onnx.save(model_of("float[4,8] x", "a = NonZero(x) y = Cast<to=1>(a)"), tmp_path / "some.onnx")
+    assert "leaves out the time of nonzero" in run("estimate-latency", "--network", "some.onnx")[1]
     found, _ = run("estimate-latency", "--network", "open.onnx", "--example-input", "x.npy")
     assert found["by_task"][0]["name"].startswith("matmul 3x512x512")
 
@@ -91,7 +95,13 @@ def test_tune_says_when_its_model_is_far(run, tmp_path):
     tune = "tune", "--network", "cnn.onnx", "--n-trials"
     text = run(*tune, 0, "--load-model", "foreign.pkl")[1]
     assert "foreign.pkl is far from these programs" in text and "leave out --load-model" in text
-    assert " is far " not in run(*tune, 0)[1]
+    assert "Give it trials and --transfer-tune" in text and " is far " not in run(*tune, 0)[1]
+    (tmp_path / "foreign.pkl").rename(tmp_path / "xgb.pkl")
+    text = run(*tune, 1, "--cost-model", "xgb", "--transfer-tune", "--log-file", "cnn.json")[1]
+    assert "It will adapt to the trials" in text
+    assert "shipped model, leave out --cost-model, and move xgb.pkl away" in text
+    logged = "--network", "cnn.onnx", "--log-file", "cnn.json", "--target", ARM
+    assert "the log's own times" in run("estimate-latency", *logged)[1]
 
 
 def test_eval_model_gives_intervals_and_a_ceiling_and_needs_no_file_for_analytical(run):
