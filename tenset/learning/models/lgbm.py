@@ -38,7 +38,10 @@ class LgbmModel(TreeModel):
         )
         if np.ptp(rows.features, axis=0).any():  # or it fails, where its own objectives give 0
             objective["objective"] = lambda scores, _: loss.gradients(scores)
-        return self._train(data, len(rows), growth, objective)
+        falling = {"monotone_constraints": [-1] * rows.features.shape[1]}
+        return self._train(
+            data, len(rows), growth, objective | (falling if growth.only_falls else {})
+        )
 
     def _rank(self, features: np.ndarray, loss: Shares, growth: Growth) -> _Forest:
         sizes = [

@@ -30,6 +30,13 @@ _MACHINE_WORDS = ("physics.", "parallel", "core", "job", "root_statements", "ser
 _IS_OF_MACHINE = np.array(
     [any(word in name for word in _MACHINE_WORDS) for name in LOOP_NEST.names]
 )
+# The estimate's parts but for arithmetic and memory, which differ between a task's programs mostly
+# because the whole does.
+_COST_PARTS = (
+    "loading storing issuing waiting spilling side_work code l2 l3 foreign idling launching"
+)
+_IS_COST = np.isin(LOOP_NEST.names, [f"physics.{part}" for part in _COST_PARTS.split()])
+_COSTS_SHARE, _LOOPS_SHARE = 0.6, 0.15  # that hold for tenset's programs
 _TRUSTS = (1, 0.75, 0.5, 0.25, 0)
 
 Rows = Programs | StoredFeatures
@@ -43,11 +50,13 @@ class Growth(NamedTuple):
     row_share: float
     column_share: float
     bins: int
+    only_falls: bool = False  # with each feature
 
 
 FIT = Growth(300, 7, 0.08, 4, 0.8, 0.4, 64)
 _LEVEL = Growth(120, 7, 0.15, 1, 0.8, 0.8, 256)
 _PORTABLE = Growth(90, 4, 0.12, 4, 0.8, 0.5, 64)
+_COSTS = _PORTABLE._replace(only_falls=True)
 _UPDATE = Growth(40, 4, 0.15, 1, 1, 0.4, 32)
 _FULL_UPDATE = Growth(200, 6, 0.04, 3, 0.7, 0.25, 64)
 
@@ -117,12 +126,17 @@ class TreeModel(CostModel):
 
     def _fit_portable(self, rows: Rows, labels: np.ndarray, groups: np.ndarray) -> None:
         """Of Ansor's records, what also holds for tenset's programs. A first forest takes up all
-        that their machine's speeds and threads explain, so the second learns about loops alone."""
+        that their machine's speeds and threads explain. The second learns which costs the estimate
+        overlaps too well, and the third about loops alone."""
         positions, sample = sample_of(rows)
-        for is_read, share in ((_IS_OF_MACHINE, 0), (~_IS_OF_MACHINE, FOREIGN_SHARE)):
+        for is_read, growth, share in (
+            (_IS_OF_MACHINE, _PORTABLE, 0),
+            (_IS_COST, _COSTS, _COSTS_SHARE),
+            (~_IS_OF_MACHINE, _PORTABLE, _LOOPS_SHARE),
+        ):
             base = self._ordering(LOOP_NEST, sample.features)
             loss = Shares(base, labels[positions], groups[positions])
-            forest = self._grow(Programs(sample.features * is_read), loss, _PORTABLE)
+            forest = self._grow(Programs(sample.features * is_read), loss, growth)
             forest.scale = _ordering_scale(True, share)
             self._base.append(forest)
 

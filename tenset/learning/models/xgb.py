@@ -98,6 +98,8 @@ class XgbModel(TreeModel):
         """Each share in turn grows its part of the trees, on what the earlier ones get wrong."""
         settings = self._settings_for(growth, sum(len(share.positions) for share in shares))
         width = max(_used_width(share.rows) for share in shares)
+        if growth.only_falls:
+            settings["monotone_constraints"] = (-1,) * width
         if cache:  # it holds the first share and one other
             _check_room(cache, sum(len(share.positions) for share in shares[:2]), width)
         booster = first = None

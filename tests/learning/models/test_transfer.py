@@ -85,6 +85,25 @@ def test_another_compilers_records_count_in_part_and_never_against_our_own():
     assert learnt_factor(both, THEIRS) > 1.6
 
 
+@pytest.mark.parametrize("kind", ["xgb", "lgbm"])
+def test_another_compilers_records_never_make_a_cost_a_gain(kind):
+    at = FEATURE_NAMES.index("physics.l3")
+    is_high = np.arange(len(OURS)) % 2 == 1
+
+    def with_cost(programs, amount):
+        features = programs.features.copy()
+        features[:, at] = amount
+        return programs.with_features(features)
+
+    def learnt_speedup(factor):
+        seconds = np.exp(-log_speeds(THEIRS.features)) * np.where(is_high, factor, 1)
+        theirs = Examples(with_cost(THEIRS, is_high), labels_of(seconds, GROUPS), GROUPS)
+        model = fitted(kind, theirs)
+        return model.predict(with_cost(OURS, 1)) / model.predict(with_cost(OURS, 0))
+
+    assert learnt_speedup(2).max() <= 1 and learnt_speedup(0.5).max() <= 1
+
+
 def test_a_model_knows_how_other_programs_differ_from_its_own(tmp_path):
     fitted("xgb", examples(OURS, 1)).save(tmp_path / "x.pkl")
     experience = load_model(tmp_path / "x.pkl").experience
