@@ -21,11 +21,9 @@ from search_plot import Point, draw
 
 from tenset.runtime.cores import default_threads
 
-PUBLIC_MODEL = "public/xgb.pkl"
 WAYS = {  # trials, and other flags of tune
     "shipped model": (200, []),
     "shipped model, no trials": (0, []),
-    "model of the public Ansor records": (200, ["--load-model", PUBLIC_MODEL]),
     "xgb from nothing": (200, ["--cost-model", "xgb"]),
     "random": (200, ["--cost-model", "random"]),
     "random, five times the trials": (1000, ["--cost-model", "random"]),
@@ -34,15 +32,6 @@ WAYS = {  # trials, and other flags of tune
 _ONE_SEED_FROM_TRIALS = 5000
 _PEER_TRIALS = 200
 _DUEL_SECONDS, _CLOSE_TURNS = 4, 150
-
-
-def train_on_public_records(shared: Path, folder: Path) -> dict:
-    folder.mkdir(exist_ok=True)
-    public_records.unpack(shared, folder)
-    run_tenset(folder, "make-dataset", "--hold-out", "resnet-50")
-    result = run_tenset(folder, "train").result
-    shutil.rmtree(folder / "dataset")
-    return result
 
 
 def tune(way: str, seed: int, model: Path, folder: Path) -> dict:
@@ -98,7 +87,6 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--network", default="resnet_50")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--shared", type=Path, default=public_records.SHARED, help="holds public/")
     parser.add_argument("--metaschedule", action="store_true", help="also run MetaSchedule")
     parser.add_argument(
         "--ansor", type=Path, metavar="VENV", help="also run Ansor; see peers/ansor.py"
@@ -106,8 +94,6 @@ def main() -> None:
     arguments = parser.parse_args()
     folder = arguments.folder.resolve()
     results, model = Results(folder), onnx_file(arguments.network, folder)
-    public = (folder / PUBLIC_MODEL).parent
-    results.get("public model", partial(train_on_public_records, arguments.shared, public))
 
     runs: dict[str, list[dict]] = {way: [] for way in WAYS}
     for seed in range(arguments.seeds):

@@ -23,7 +23,7 @@ from tenset.runtime.cores import default_threads
 
 _INT8 = {"minilm": partial(from_hub, minilm.REPOSITORY, "onnx/model_quantized.onnx")}
 _WORKLOADS = WORKLOADS | {"minilm.int8": replace(minilm.WORKLOAD, networks=_INT8)}
-_SECONDS_OF_A_SIZE, _LEAST_TURNS = 1.0, 3
+_SECONDS_OF_A_SIZE, _LEAST_TURNS = 1.0, 9
 
 
 def measure(name: str, seed: int, folder: Path) -> dict:

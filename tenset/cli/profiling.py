@@ -43,8 +43,8 @@ def report(
     elif is_tuned_size:
         print(
             f"Bounds are estimated. The peak is each task's roofline "
-            f"on {counted(cores, 'core')} of {bounds.cpu}; Winograd or a faster clock can pass it. "
-            "docs/estimates.md explains each bound"
+            f"on {counted(cores, 'core')} of {bounds.cpu}; Winograd or a faster machine "
+            "can pass it. docs/estimates.md explains each bound"
         )
     else:
         print(

@@ -237,5 +237,9 @@ class Network:
         return not self.results
 
     @property
+    def weight_bytes(self) -> int:
+        return sum(array.nbytes for array in self.constants.values())
+
+    @property
     def has_open_inputs(self) -> bool:
         return is_open(*(size for port in self.inputs for size in port.shape))

@@ -42,6 +42,7 @@ def _kernels(chosen: Chosen) -> Iterator[_Kernel]:
         return
     for graph, points in search.tasks.points.items():
         for point in points[:1]:
-            own, counts = search.of(point), search.tasks.main_calls[graph].items()
+            own = search.of(search.tasks.main_point(graph))  # a decoder's step, and not its prompt
+            counts = search.tasks.main_calls[graph].items()
             calls = [(at_sizes(graph, x), count) for x, count in counts if is_regular(graph, x)]
             yield point.task.name, *own.task.paired(next(search.ranked(own)).program), calls

@@ -81,7 +81,7 @@ def forecast(
     network = import_network(model, name, shapes, batch_size, dots=dots_of(target))
     tasks, sizes = _tasks(network, name, example)
     machine, scorer = machine_of(target, threads), load_model(shipped_model_path())
-    weight_bytes = sum(array.nbytes for array in network.constants.values())
+    weight_bytes = network.weight_bytes
     widening = 1 if machine.cpu in _USUAL_SLOWDOWNS else _UNMEASURED
     slowdown = _USUAL_SLOWDOWNS.get(machine.cpu, _OTHER_SLOWDOWN)
 
@@ -90,7 +90,8 @@ def forecast(
 
     rows, work = [], sum(task.calls * task.graph.flops for task in tasks)
     for task in tasks:
-        (program,) = TaskSearch(0, task, machine, scorer, 0).favourites(1, effort_for(task, work))
+        search = TaskSearch(0, task, machine, scorer, 0, (), weight_bytes)
+        (program,) = search.favourites(1, effort_for(task, work))
         found = estimate_of(*task.paired(program), machine, weight_bytes)
         call = span(slowdown * found.seconds, _KERNEL_RANGE) if found else None
         rows.append(TaskForecast(task, call, found.bound if found else ""))

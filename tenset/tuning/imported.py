@@ -73,7 +73,7 @@ class Imported:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(array.nbytes for array in self.network.constants.values())
+        return self.network.weight_bytes
 
     def executable(self, kernels: Sequence[CompiledKernel], target: Target) -> Executable:
         """From a kernel for each task."""

@@ -92,6 +92,12 @@ class OpenTasks:
         self.tasks = tuple(tasks.values())
         self.leaders, self.tables = self._leaders(), self._tables()
 
+    def main_point(self, graph: ComputeGraph) -> Point:
+        """Of a graph that has points: the nearest to its largest call for the first sample."""
+        points = self.points[graph]
+        sizes = max(self.main_calls[graph], key=lambda x: _work(graph, x), default=points[0].sizes)
+        return min(points, key=lambda point: _distance(graph, point.sizes, sizes))
+
     def _follow(self, sample: Sequence[np.ndarray]) -> None:
         run = Interpreter(self._network, sample, only_sizes=True)
         calls = Counter((visit.node.graph, visit.sizes) for visit in run)

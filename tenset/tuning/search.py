@@ -8,6 +8,7 @@ from functools import partial
 
 from tenset.measure.device import Device
 from tenset.program.machine import machine_of
+from tenset.program.task import Task
 from tenset.records.quantization import Arithmetic, Quantization
 from tenset.records.task_file import TaskFile
 from tenset.search.candidate import Candidate
@@ -113,7 +114,10 @@ def _open_search(
     if not imported.open_tasks:
         return None
     machine, seed = machine_of(device.target, device.threads), strategy.options.seed
-    unlogged = partial(TaskSearch, -1, machine=machine, model=strategy.model, seed=seed)
+
+    def unlogged(task: Task) -> TaskSearch:
+        return TaskSearch(-1, task, machine, strategy.model, seed, (), imported.weight_bytes)
+
     search = OpenSearch(imported.open_tasks, searches, unlogged)
     for at, best in history.best.items():
         if best.program.variant in searches[at].task.variants:
@@ -125,11 +129,11 @@ def _sketch_searches(
     imported: Imported, history: History, strategy: Strategy, device: Device
 ) -> list[TaskSearch]:
     machine, searches = machine_of(device.target, device.threads), []
-    network, tasks = imported.network, imported.tasks
+    network, tasks, seed = imported.network, imported.tasks, strategy.options.seed
     for at, task in enumerate(usable_tasks(network, tasks) if network.is_fixed else tasks):
         trials = [each for each in history.trials[at] if each.program.variant in task.variants]
         searches.append(
-            TaskSearch(at, task, machine, strategy.model, strategy.options.seed, trials)
+            TaskSearch(at, task, machine, strategy.model, seed, trials, network.weight_bytes)
         )
     return searches
 

@@ -39,13 +39,23 @@ class _Copy(NamedTuple):
     seed: int
     trials: Sequence[Trial]
     narrowed: Any
+    network_weight_bytes: int
 
     @staticmethod
     def of(search: TaskSearch) -> "_Copy":
-        return _Copy(search.task, search.machine, search.seed, search.trials, search.space.narrowed)
+        return _Copy(
+            search.task,
+            search.machine,
+            search.seed,
+            search.trials,
+            search.space.narrowed,
+            search.network_weight_bytes,
+        )
 
     def search(self, model: CostModel) -> TaskSearch:
-        search = TaskSearch(-1, self.task, self.machine, model, self.seed, self.trials)
+        search = TaskSearch(
+            -1, self.task, self.machine, model, self.seed, self.trials, self.network_weight_bytes
+        )
         search.space.narrowed = self.narrowed
         return search
 
@@ -104,10 +114,14 @@ class Favourites:
         if searches:
             self._begin([*map(_Copy.of, searches)], searches[0].model)
 
-    def begin_fresh(self, tasks: Sequence[Task], model: CostModel, seed: int) -> None:
+    def begin_fresh(
+        self, tasks: Sequence[Task], model: CostModel, seed: int, network_weight_bytes: int
+    ) -> None:
         """For the searches that these tasks will have if there is no log."""
         machine = machine_of(self._device.target, self._device.threads)
-        self._begin([_Copy(task, machine, seed, (), None) for task in tasks], model)
+        self._begin(
+            [_Copy(task, machine, seed, (), None, network_weight_bytes) for task in tasks], model
+        )
 
     def _begin(self, copies: Sequence[_Copy], model: CostModel) -> None:
         device, new = self._device, [x for x in copies if x.task.graph.digest not in self._jobs]

@@ -47,7 +47,8 @@ class Strategy:
         options = self.options
         if not (options.trials or options.continue_tuning or options.eval_only):
             self.head_start = Favourites(tasks, device, builds=True)
-            self.head_start.begin_fresh(usable_tasks(network, tasks), self.model, options.seed)
+            usable = usable_tasks(network, tasks)
+            self.head_start.begin_fresh(usable, self.model, options.seed, network.weight_bytes)
 
     def variant_of(self, graph: ComputeGraph, name: str) -> ComputeGraph | None:
         """One that its searches may have added to a task."""

@@ -26,13 +26,16 @@ _FINALISTS = 4
 _GIVE_UP_AFTER = 24  # failures of a task without any success
 
 
-def features_of(task: Task, machine: Machine, programs: Sequence[Program]) -> np.ndarray:
+def features_of(
+    task: Task, machine: Machine, programs: Sequence[Program], network_weight_bytes: int = 0
+) -> np.ndarray:
     """A program that does not fit its graph gets a row of NaN."""
     rows = np.empty((len(programs), len(FEATURE_NAMES)), np.float32)
     for variant in dict.fromkeys(program.variant for program in programs):
         chosen = [row for row, program in enumerate(programs) if program.variant == variant]
+        steps = [programs[row].steps for row in chosen]
         values, errors = featurize(
-            task.variants[variant], machine, [programs[row].steps for row in chosen]
+            task.variants[variant], machine, steps, True, network_weight_bytes
         )
         values[[bool(error) for error in errors]] = np.nan
         rows[chosen] = values
@@ -136,8 +139,11 @@ class TaskSearch(Search):
         model: CostModel,
         seed: int,
         earlier: Sequence[Trial] = (),
+        network_weight_bytes: int = 0,
     ) -> None:
+        """A small network's weights stay in a cache, and so favour other programs."""
         super().__init__(position, task, earlier)
+        self.network_weight_bytes = network_weight_bytes
         self.model, self.machine, self.seed = model, machine, seed
         self.space = Space(task, machine, seed + len(earlier))
         self.evolution = Evolution(self.space, self.score, seed, (each.program for each in earlier))
@@ -160,7 +166,7 @@ class TaskSearch(Search):
         ]
 
     def score(self, programs: Sequence[Program]) -> np.ndarray:
-        features = features_of(self.task, self.machine, programs)
+        features = features_of(self.task, self.machine, programs, self.network_weight_bytes)
         scores = self.model.predict(with_sources(self.task, self.machine, programs, features))
         stack_bytes = column(features, "private_scratch") * self.machine.l1_bytes
         return np.where(stack_bytes < STACK_LIMIT_BYTES * 0.8, scores, np.nan)
@@ -215,4 +221,6 @@ class TaskSearch(Search):
             self.model.observe(self.programs_of(new), latencies, [self.position] * len(new))
 
     def programs_of(self, trials: Sequence[Trial]) -> Programs:
-        return programs_for(self.task, self.machine, [trial.program for trial in trials])
+        programs = [trial.program for trial in trials]
+        features = features_of(self.task, self.machine, programs, self.network_weight_bytes)
+        return with_sources(self.task, self.machine, programs, features)

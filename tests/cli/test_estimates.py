@@ -1,6 +1,7 @@
 """The analytical estimate, as the commands show it."""
 
 import json
+import re
 
 import numpy as np
 import onnx
@@ -78,7 +79,7 @@ def test_the_analytical_model_builds_and_a_profile_names_the_bounds(run):
     flags = "--cost-model", "analytical", "--n-trials", 0, "--threads", 1, "--output", "open.so"
     assert "Cost model: analytical" in run("tune", "--network", "open.onnx", *flags)[1]
     (kernel,) = run("bench", "open.so", "--profile", "--threads", 1)[0]["kernels"]
-    assert kernel["bound"] == "multiply-adds" and kernel["of_peak"] > 0
+    assert kernel["bound"] in ("L2", "L3") and kernel["of_peak"] > 0  # one row of 1 MB of weights
     found, text = run("bench", "open.so", "--profile", "--batch-size", 5)
     assert found["kernels"][0]["of_peak"] is None and "only there is the peak known" in text
     refused = run("tune", "--network", "open.onnx", *flags, "--transfer-tune")[1]
@@ -111,3 +112,17 @@ def test_eval_model_gives_intervals_and_a_ceiling_and_needs_no_file_for_analytic
     low, high = scores["intervals"]["top1"]
     assert 0.6 < low < scores["top1"] < high < ceiling["top1"] < ceiling["top5"] <= 1
     assert f"{ceiling['programs']:,} programs were measured twice" in text
+
+
+@pytest.mark.parametrize(("sizes", "bound"), [((1, 200), "L[23]"), ((200, 1), "multiply-adds")])
+def test_a_profile_gives_the_bound_at_the_size_that_it_times(run, tmp_path, sizes, bound):
+    onnx.save(model_of("float[n,512] x", "y = MatMul(x, w)", w=(512, 1024)), tmp_path / "m.onnx")
+    examples = tmp_path / "examples"
+    examples.mkdir()
+    for name, rows in zip("ab", sizes, strict=True):
+        np.savez(examples / f"{name}.npz", x=np.ones((rows, 512), np.float32))
+    flags = "--example-input", examples, "--n-trials", 0, "--threads", 1, "--output", "m.so"
+    run("tune", "--network", "m.onnx", *flags)
+    found, _ = run("bench", "m.so", "--profile", "--threads", 1)
+    assert found["input_shapes"] == {"x": [sizes[0], 512]}
+    assert re.fullmatch(bound, found["kernels"][0]["bound"])

@@ -57,9 +57,15 @@ class Featurized(NamedTuple):
 
 
 def featurize(
-    graph: ComputeGraph, machine: Machine, programs: Sequence[Steps], packs_weights: bool = True
+    graph: ComputeGraph,
+    machine: Machine,
+    programs: Sequence[Steps],
+    packs_weights: bool = True,
+    network_weight_bytes: int = 0,
 ) -> Featurized:
-    return featurize_encoded(graph, machine, list(map(encode, programs)), packs_weights)
+    """Unless the network's weights are given, they are more than a cache holds."""
+    encoded = list(map(encode, programs))
+    return featurize_encoded(graph, machine, encoded, packs_weights, network_weight_bytes)
 
 
 def featurize_encoded(

@@ -16,7 +16,7 @@ from tenset.learning.models.table import load_model, new_model
 from tenset.program.machine import machine_of
 from tenset.program.target import parse_target
 from tenset.search.space import Space
-from tenset.tuning.task_search import programs_for
+from tenset.tuning.task_search import TaskSearch, programs_for
 from tests.models_for_tests import main_task
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -102,6 +102,14 @@ def test_another_compilers_records_never_make_a_cost_a_gain(kind):
         return model.predict(with_cost(OURS, 1)) / model.predict(with_cost(OURS, 0))
 
     assert learnt_speedup(2).max() <= 1 and learnt_speedup(0.5).max() <= 1
+
+
+def test_a_search_knows_that_a_small_networks_weights_stay_in_a_cache():
+    task, model = main_task("float[1,256] x", "y = MatMul(x, w)", w=(256, 256)), new_model("xgb")
+    cold, warm = (TaskSearch(0, task, MACHINE, model, 0, (), x) for x in (1 << 30, 1 << 18))
+    programs = [cold.space.sample().program for _ in range(20)]
+    assert (warm.score(programs) != cold.score(programs)).all()
+    assert (cold.score(programs) == TaskSearch(0, task, MACHINE, model, 0).score(programs)).all()
 
 
 def test_a_model_knows_how_other_programs_differ_from_its_own(tmp_path):
