@@ -161,4 +161,4 @@ def test_a_shifted_tile_of_columns_leaves_a_joined_operand_in_vectors():
         is_shifted = any(x[0] == "PR" and tuple(x[2:]) == (3, "shift_tail") for x in steps)
         if program.variant == "rows" and is_shifted and sum(x[0] == "CA" for x in steps) == 2:
             side_work += [*column(features_of(task, machine, [program]), "physics.side_work")]
-    assert side_work and np.median(side_work) < 0.4
+    assert side_work and np.median(side_work) < 0.2
