@@ -14,7 +14,7 @@ from tests.models_for_tests import main_task
 
 MACHINE = machine_of(parse_target("llvm -mcpu=znver3"), 2)
 OPTIONS = SimpleNamespace(
-    updates_model=False, transfer_tune=False, load_model=None, cost_model=None
+    updates_model=False, transfer_tune=False, load_model=None, cost_model=None, trials=200
 )
 
 
@@ -42,13 +42,15 @@ def searched(rows, predicted, noise):
     ],
 )
 def test_a_model_is_blamed_only_for_clear_pairs_that_physics_orders(
-    predicted, noise, tasks, is_bad
+    predicted, noise, tasks, is_bad, tmp_path, monkeypatch
 ):
+    monkeypatch.chdir(tmp_path)
     model, searches = (
         new_model("xgb"),
         [searched(24 * n, predicted, noise) for n in range(1, tasks + 1)],
     )
     model.file = Path("xgb.pkl")
+    model.file.touch()
     warning = ranking_warning(model, searches, OPTIONS)
     assert (
         "xgb.pkl ranks the trials badly" in warning and "move xgb.pkl away" in warning
