@@ -51,8 +51,11 @@ def with_sources(
     )
 
 
-def programs_for(task: Task, machine: Machine, programs: Sequence[Program]) -> Programs:
-    return with_sources(task, machine, programs, features_of(task, machine, programs))
+def programs_for(
+    task: Task, machine: Machine, programs: Sequence[Program], network_weight_bytes: int = 0
+) -> Programs:
+    features = features_of(task, machine, programs, network_weight_bytes)
+    return with_sources(task, machine, programs, features)
 
 
 def examples_of(searches: Sequence["TaskSearch"]) -> Examples:
@@ -222,5 +225,4 @@ class TaskSearch(Search):
 
     def programs_of(self, trials: Sequence[Trial]) -> Programs:
         programs = [trial.program for trial in trials]
-        features = features_of(self.task, self.machine, programs, self.network_weight_bytes)
-        return with_sources(self.task, self.machine, programs, features)
+        return programs_for(self.task, self.machine, programs, self.network_weight_bytes)
