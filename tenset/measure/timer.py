@@ -6,7 +6,7 @@ each run here takes its weights from the next stretch of a pool as large as the 
 On more threads than can run at once, each one's share is timed alone; shares.py adds them up.
 
 remote/agent_timer.py is its twin for machines without Python; tests/measure/test_rpc.py holds them
-to the same verdicts.
+to the same verdicts. scripts/time_batches.py times checked kernels likewise, without tenset.
 """
 
 import time
