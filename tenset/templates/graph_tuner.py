@@ -84,7 +84,7 @@ def tune_graph(
             if not option.timed and option.seconds < _BARRED_SECONDS:
                 untimed.setdefault(owner, {})[option] = None
         for owner, new in untimed.items():
-            _time(searches[owner], winners[owner], list(new), device, imported.weight_bytes)
+            _time(searches[owner], winners[owner], list(new), device)
         copies = needed(imported.network, [option.graph for option in chosen])
         return transforms.time(each for _, each in copies) or bool(untimed)
 
@@ -149,11 +149,7 @@ def _reading_other_blocks(
 
 
 def _time(
-    search: TaskSearch,
-    winner: Candidate,
-    options: Sequence[_Option],
-    device: Device,
-    weight_bytes: int,
+    search: TaskSearch, winner: Candidate, options: Sequence[_Option], device: Device
 ) -> None:
     """In turns with the winner, so that the machine's drift does not decide."""
     assert winner.trial
@@ -165,7 +161,7 @@ def _time(
     results = device.measure(
         search.task.graph,
         [(option.graph, program.steps) for option, program in tries],
-        weight_bytes,
+        search.network_weight_bytes,
         Measurement(winner.compiled, winner.latency_seconds),
     )
     for (option, program), result in zip(tries, results, strict=True):
@@ -178,10 +174,11 @@ def _time(
 
 
 def _favourites(search: TaskSearch, graph: ComputeGraph) -> list[Program]:
-    task = Task(search.task.name, {DIRECT: graph})
-    return TaskSearch(search.position, task, search.machine, search.model, search.seed).favourites(
-        2
+    task, weight_bytes = Task(search.task.name, {DIRECT: graph}), search.network_weight_bytes
+    own = TaskSearch(
+        search.position, task, search.machine, search.model, search.seed, (), weight_bytes
     )
+    return own.favourites(2)
 
 
 def _problem(

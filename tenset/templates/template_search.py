@@ -25,7 +25,11 @@ _MAX_LEARNT = 512  # and that a tuner's model sees
 
 
 def describe(
-    template: Template, machine: Machine, model: CostModel | None, numbers: Sequence[int]
+    template: Template,
+    machine: Machine,
+    model: CostModel | None,
+    numbers: Sequence[int],
+    network_weight_bytes: int = 0,
 ) -> Described:
     instances: dict[int, Instance] = {}
     for row, number in enumerate(numbers):
@@ -34,7 +38,7 @@ def describe(
     task = Task(template.name, {each.program.variant: each.graph for each in instances.values()})
     programs, rows = [each.program for each in instances.values()], list(instances)
     features = np.full((len(numbers), len(FEATURE_NAMES)), np.nan, np.float32)
-    features[rows] = features_of(task, machine, programs)
+    features[rows] = features_of(task, machine, programs, network_weight_bytes)
     scores = np.zeros(len(numbers), np.float32)
     if model and model.feature_list and rows:
         scores[rows] = model.predict(with_sources(task, machine, programs, features[rows]))
@@ -54,12 +58,15 @@ class TemplateSearch(TaskSearch):
     def __init__(self, search: TaskSearch, template: Template, tuner: Tuner) -> None:
         self._variants = dict(search.task.variants)  # each new pair of layouts adds one
         task = replace(search.task, variants=self._variants)
+        machine, model, weight_bytes = search.machine, search.model, search.network_weight_bytes
         super().__init__(
-            search.position, task, search.machine, search.model, search.seed, search.trials
+            search.position, task, machine, model, search.seed, search.trials, weight_bytes
         )
         self.template, self.tuner = template, tuner
         self.configs: dict[Program, int] = {}
-        self._describe = partial(describe, template, self.machine, self.model)
+        self._describe = partial(
+            describe, template, machine, model, network_weight_bytes=weight_bytes
+        )
         self._seeds: list[int] = []
 
     def program_of(self, number: int) -> Program:

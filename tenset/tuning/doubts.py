@@ -27,7 +27,9 @@ def distance_warning(model: CostModel, searches: Sequence[TaskSearch], options: 
     for search in sorted(searches, key=lambda x: -x.task.calls * x.task.graph.flops)[:_TASKS]:
         space = Space(search.task, search.machine, 0)  # the search's own would lose its draws
         programs = [space.sample().program for _ in range(_PROGRAMS)]
-        samples.append(programs_for(search.task, search.machine, programs))
+        samples.append(
+            programs_for(search.task, search.machine, programs, search.network_weight_bytes)
+        )
     sample = joined(samples)
     fitting = sample.take(np.flatnonzero(sample.features.any(axis=1)))
     if not (gap := len(fitting) and model.experience.gap(fitting)):
