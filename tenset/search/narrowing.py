@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from tenset.backend.storage import layout_in, plan_buffers
 from tenset.program.graph import ComputeGraph
+from tenset.program.machine import Machine
 from tenset.program.nest import loop_nest
 from tenset.program.operators.attention import attention_of
 from tenset.program.operators.contraction import contraction_of
@@ -63,12 +64,19 @@ def _recipes(graph: ComputeGraph) -> tuple[str, ...]:
 class Narrowing:
     """For a task of a graph with open sizes. A call of it keeps the options that are left."""
 
-    def __init__(self, task: Task, cores: int, is_open: bool, panels: Panels | None = None) -> None:
-        self._task, self._cores, self._is_open, self._panels = task, cores, is_open, panels
+    def __init__(
+        self, task: Task, machine: Machine, is_open: bool, panels: Panels | None = None
+    ) -> None:
+        self._task, self._cores, self._is_open, self._panels = task, machine.cores, is_open, panels
+        self._least_width = 0
         product, self._has_wide_weights = contraction_of(task.graph.main_stage), False
         if product and is_open:
             data, weight = (task.graph.by_name[load.tensor] for load in product[1:])
             self._has_wide_weights = weight.is_weight and weight.size > 2 * data.size
+            # With one row, a panel of one vector is a single sum, which waits for each term.
+            lanes, columns = machine.lanes_of(task.graph.precision), product.stage.shape[-1]
+            if self._has_wide_weights and columns >= 2 * lanes * machine.cores:
+                self._least_width = lanes + 1
         products = [*filter(None, map(contraction_of, task.graph.stages))]
         self._row_axes = None  # of the last of several products
         has_weights = any(task.graph.by_name[each.second.tensor].is_weight for each in products)
@@ -100,4 +108,7 @@ class Narrowing:
             return option[1] == "attention"
         if name == "sketch" and self._panels:
             return _recipes(self._task.variants[option[0]]) == self._panels.recipes
-        return name != "tile" or not self._panels or option[1] == self._panels.width
+        if name == "tile":
+            width = option[1]
+            return width == self._panels.width if self._panels else width >= self._least_width
+        return True

@@ -66,8 +66,8 @@ class OpenSearch:
         search.keep_only(partial(self.fits, search))
 
     def _narrow(self, search: TaskSearch) -> None:
-        cores, is_open = search.machine.cores, search in self._is_open
-        search.narrow(Narrowing(search.task, cores, is_open, self._panels.get(search)))
+        is_open, panels = search in self._is_open, self._panels.get(search)
+        search.narrow(Narrowing(search.task, search.machine, is_open, panels))
 
     def fits(self, search: TaskSearch, program: Program) -> bool:
         panels = self._panels.get(search)

@@ -15,6 +15,7 @@ from tenset.program.nest import loop_nest
 from tenset.program.processors import PROCESSORS
 from tenset.program.target import parse_target
 from tenset.search.space import Space
+from tenset.tuning.task_search import features_of
 from tests.models_for_tests import main_task
 
 SKYLAKE, ARM = "llvm -mcpu=skylake-avx512", "llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-n1"
@@ -89,6 +90,13 @@ def test_many_cores_cannot_read_faster_than_their_socket():
     assert seconds == pytest.approx((32 << 20) / PROCESSORS["skx"].rates.socket / 2.7e9, rel=0.1)
 
 
+def test_what_each_core_reads_still_counts_where_the_socket_bounds_them_all():
+    task = main_task("float[48,2304] x", "y = MatMul(x, w)", w=(2304, 256))
+    given = {"on": machine(cores=64), "columns_first": True, "prefetch": True}
+    narrow, wide = (estimate(task, tile=tile, **given) for tile in ((12, 16), (6, 32)))
+    assert narrow.bound == wide.bound == "memory" and wide.seconds > 1.25 * narrow.seconds
+
+
 def test_prefetching_hides_the_weights_that_a_panels_first_tile_waits_for():
     task = main_task("float[48,1024] x", "y = MatMul(x, w)", w=(1024, 1024))
     without, with_it = (estimate(task, tile=(6, 64), prefetch=x).seconds for x in (False, True))
@@ -148,3 +156,27 @@ def test_a_record_is_estimated_on_the_cpu_that_ran_it():
     assert machine_of(target, 2).processor.name == "znver3"
     assert machine("llvm -mcpu=skylake-avx512 -model=platinum-8272").cpu == "cascadelake"
     assert machine("llvm -mtriple=aarch64-linux-gnu").processor.name == "neoverse-n1"
+
+
+def test_a_shifted_tile_of_columns_leaves_a_joined_operand_in_vectors():
+    body = "j = Concat<axis=1>(x, z) r = Relu(j) y = Conv(r, w)"
+    task = main_task("float[1,96,14,14] x, float[1,32,14,14] z", body, w=(128, 128, 1, 1))
+    machine = machine_of(parse_target("llvm -mcpu=znver5"), 2)
+    space, side_work = Space(task, machine, 0), []
+    for program in (space.sample().program for _ in range(400)):
+        steps = program.steps
+        is_shifted = any(x[0] == "PR" and tuple(x[2:]) == (3, "shift_tail") for x in steps)
+        if program.variant == "rows" and is_shifted and sum(x[0] == "CA" for x in steps) == 2:
+            side_work += [*column(features_of(task, machine, [program]), "physics.side_work")]
+    assert side_work and np.median(side_work) < 0.2
+
+
+def test_padding_that_each_load_branches_on_takes_most_of_a_narrow_tiles_instructions():
+    task = main_task("float[1,256,7,7] x", "y = Conv<pads=[1,1,1,1]>(x, w)", w=(256, 256, 3, 3))
+    space, issuing = Space(task, machine(), 0), {False: [], True: []}
+    for candidate in (space.sample() for _ in range(600)):
+        if candidate.program.variant == "direct" and candidate.choices["tile"] == (7, 16):
+            row = features_of(task, machine(), [candidate.program])
+            is_tested = bool(column(row, "statement0.conditions").item())
+            issuing[is_tested].append(column(row, "physics.issuing").item())
+    assert min(issuing[True]) > 2 * min(issuing[False])

@@ -58,6 +58,9 @@ def _needs_scalars(tables: Tables, state: State, stage: int) -> bool:
         state.loops[stage, plan.depth - 1].axis,
         plan.parent if plan.parent >= 0 else stage,
     )
+    whole = tables.extents[row.first_axis + max(axis, 0)]
+    if axis >= 0 and tiled != stage and state.covers[stage, plan.outer_depth, axis] >= whole:
+        return False  # no shift of its parent's moves them
     for number in range(state.plans[tiled].iterators):
         inner = state.iterators[tiled, number]
         is_shifted = is_shifted or (inner.shifts and inner.axis == axis)

@@ -56,6 +56,7 @@ _COUNTS = {
 _INDEX_DIVISION = Count(scalars=3)  # by a constant: a multiplication, a shift and a subtraction
 _ROW_POINTER = Count(scalars=2)  # to the data, or to the padding
 _BRANCH = Count(scalars=12)  # for padding along a row, with the issue slots that a jump wastes
+_BRANCHED_LOAD = Count(scalars=4)  # a zero, a scalar load, and a wait on the stack for its turn
 _FOLDING = Count(others=3)  # for each vector of weights
 
 Axes = frozenset[Variable]
@@ -94,6 +95,8 @@ def formula_of(stage: Stage, body: Expression) -> Formula:
                 ends = (x for load in loads(node) for x in load.indices[-1:])
                 is_in_row = any(found[0][0] & variables(each) for each in ends)
                 note(node, found[0][0], _BRANCH if is_in_row else _ROW_POINTER, share)
+                if is_in_row and node is not body:
+                    note((node, "load"), axes, _BRANCHED_LOAD, share)
             elif node.name != "pick":
                 count = _count(node, bool(picking)) if has_data else Count(scalars=1)
                 note(node, axes, count, share)

@@ -5,7 +5,7 @@ from typing import Any
 from tenset.learning.features.estimate.attention import estimate_attention
 from tenset.learning.features.estimate.body import copy_footprints, find_body
 from tenset.learning.features.estimate.core import count_cycles
-from tenset.learning.features.estimate.memory import add_footprints, add_traffic
+from tenset.learning.features.estimate.memory import add_footprints, add_traffic, behind
 from tenset.learning.features.estimate.sheet import CALL_CYCLES, Cpu, Sheet, overlapped
 from tenset.learning.features.estimate.threads import launch_cycles, share_out
 from tenset.learning.features.loops import State
@@ -62,14 +62,15 @@ def _add_pipes(own: Any, share: float, out: Any) -> None:
 
 
 def _add_launch(root: Any, cpu: Cpu, out: Any) -> float:
-    cold = max(root.cold, root.cold_bytes / cpu.socket_rate)
-    smooth = overlapped(overlapped(root.nest_cycles, root.near), root.far + cold)
-    stalls = smooth - root.nest_cycles + root.stalls + root.foreign
+    smooth = overlapped(overlapped(root.nest_cycles, root.near), root.far + root.cold)
+    alone, socket = smooth + root.stalls + root.foreign, root.cold_bytes / cpu.socket_rate
+    # Cores queue for a busy socket, so its time never hides theirs, and idle cores always cost.
+    stalls = alone + behind(alone, socket) - root.nest_cycles
     out.foreign += root.foreign
     launching = root.launches * launch_cycles(root.is_parallel, root.threads, cpu)
     out.l2 += root.near
     out.l3 += root.far
-    out.memory += cold
+    out.memory += max(root.cold, socket)
     out.stalls += stalls
     out.launching += launching
     out.idling += (root.nest_cycles + stalls) * max(1 - 1 / (root.share * cpu.cores), 0.0)
