@@ -29,7 +29,7 @@ from tenset.tuning.task_search import TaskSearch
 # The estimate is of an undisturbed core. These are the medians of measured over estimated times,
 # for the shipped model's favourites among the shipped records; the last is of all of them.
 _USUAL_SLOWDOWNS, _OTHER_SLOWDOWN = {"znver3": 1.26, "znver4": 1.03, "znver5": 1.25}, 1.16
-# Measured over those times, from the 10th percentile to the 90th; docs/estimates.md has the
+# Measured over those times, from a quiet host to the 90th percentile; docs/estimates.md has the
 # method. Kernels' errors partly cancel in a network.
 _KERNEL_RANGE, _NETWORK_RANGE = (0.75, 1.9), (0.85, 1.4)
 _UNMEASURED = 1.2  # by which both ends widen for another CPU: its clock and memory are guesses
