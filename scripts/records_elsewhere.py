@@ -43,7 +43,7 @@ from tenset.program.machine import machine_of
 from tenset.program.task import Program
 from tenset.records.task_file import TaskFile, read_task_file, task_file_of, write_task_file
 from tenset.records.tuning_log import Trial, append_trials, read_tuning_log
-from tenset.system.files import temporary, temporary_folder
+from tenset.system.files import replacing, temporary_folder
 from tenset.tuning.run_log import start_log
 
 _SENT_VALUES = 251  # of an input, which then repeat
@@ -104,9 +104,8 @@ def pack_batches(folder: Path, model: CostModel, seed: int) -> None:
                 path.with_suffix(".so.xz").write_bytes(lzma.compress(library_of(kernels)))
                 built = [(x, round(result.seconds, 2)) for x, result in batch if result.compiled]
                 contents = {"task": position, "programs": built} | arguments_of(task.graph, kernels)
-                with temporary(path.with_suffix(".part")) as draft:
+                with replacing(path) as draft:
                     draft.write_text(json.dumps(contents, separators=(",", ":")))
-                    draft.replace(path)
             print(f"{position + 1} of {len(task_file.tasks)}: {task.name}", flush=True)
 
 

@@ -161,13 +161,13 @@ def test_a_record_is_estimated_on_the_cpu_that_ran_it():
 def test_a_shifted_tile_of_columns_leaves_a_joined_operand_in_vectors():
     body = "j = Concat<axis=1>(x, z) r = Relu(j) y = Conv(r, w)"
     task = main_task("float[1,96,14,14] x, float[1,32,14,14] z", body, w=(128, 128, 1, 1))
-    machine = machine_of(parse_target("llvm -mcpu=znver5"), 2)
-    space, side_work = Space(task, machine, 0), []
+    on = machine("llvm -mcpu=znver5", 2)
+    space, side_work = Space(task, on, 0), []
     for program in (space.sample().program for _ in range(400)):
         steps = program.steps
         is_shifted = any(x[0] == "PR" and tuple(x[2:]) == (3, "shift_tail") for x in steps)
         if program.variant == "rows" and is_shifted and sum(x[0] == "CA" for x in steps) == 2:
-            side_work += [*column(features_of(task, machine, [program]), "physics.side_work")]
+            side_work += [*column(features_of(task, on, [program]), "physics.side_work")]
     assert side_work and np.median(side_work) < 0.2
 
 
