@@ -85,7 +85,7 @@ def time_batches(folder: Path, output: Path, counts: list[int]) -> None:
     lines = output.read_text().splitlines() if output.exists() else []
     done = {(each["task"], each["threads"]) for each in map(json.loads, lines)}
     timer = Timer(folder)
-    for path in sorted(folder.glob("batches/*.json")):
+    for path in sorted(folder.glob("batches/[0-9]*.json")):  # not the draft of a killed pack
         batch = json.loads(path.read_text())
         if waiting := [count for count in counts if (batch["task"], count) not in done]:
             turn = timer.turns(timer.load(path.with_suffix(".so.xz")), batch)
