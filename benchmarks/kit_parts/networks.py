@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -92,7 +93,8 @@ def _built(
 ) -> tuple[Imported, list[CompiledKernel]]:
     """The first three phases of `tune --n-trials 0`, which check the import and each kernel."""
     parameters = inspect.signature(tenset.compile).parameters
-    flags = {key: each.default for key, each in parameters.items() if key != "progress"}
+    names = {field.name for field in fields(Options)}
+    flags = {key: each.default for key, each in parameters.items() if key in names}
     flags |= {"input_shape": {}, "input_value": {}, "example_input": []}
     flags |= {"network": name, "target": str(target), "threads": cores, "n_trials": 0, "seed": seed}
     options, progress = Options(model=model, **flags), Progress()

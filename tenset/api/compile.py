@@ -23,6 +23,7 @@ from tenset.tuning.progress import Event, Progress
 if TYPE_CHECKING:
     import numpy as np
     import onnx
+    import torch
 
     from tenset.tuning.result import Result
 
@@ -32,9 +33,11 @@ Extent = int | range | str  # such as 8, range(1, 33) or "1..32"
 
 
 def compile(
-    network: "FileName | onnx.ModelProto",
+    network: "FileName | onnx.ModelProto | torch.nn.Module",
+    example_inputs: Any = None,
     output: FileName | None = None,
     *,
+    dynamic_shapes: Any = None,
     batch_size: Extent | None = None,
     input_shape: Mapping[str, Sequence[Extent] | str] | Sequence[Extent] | str | None = None,
     input_value: Mapping[str, float] | None = None,
@@ -72,7 +75,13 @@ def compile(
 
     Each argument is the flag of `tenset tune` with that name; times are in seconds. `progress` is
     called with an event for each line that `--verbose 2` would print. Nothing is printed.
+
+    A PyTorch module needs `example_inputs`: a tensor, or the arguments of `forward` as a tuple or
+    a dict. `dynamic_shapes` is as for `torch.export`. Any other network has neither, and its
+    `output` may come second.
     """
+    if not _is_module(network):
+        output = _output_without_module(example_inputs, output, dynamic_shapes)
     given = locals()
     given |= {name: {} for name in ("input_shape", "input_value") if given[name] is None}
     given |= {"example_input": []} if example_input is None else {}
@@ -86,12 +95,24 @@ def compile(
             checked[name] = None if is_left_out else check(name, value)
     with file_errors():
         options = Options(*_network(network), **checked)
-        with _imported(options):
-            from tenset.tuning.run_log import log_for
-            from tenset.tuning.tune import tune
+        told = Progress(progress) if progress else Progress()
+        if not _is_module(network):
+            return _tuned(options, told)
+        from tenset.api.pytorch import export_module
 
-            told = Progress(progress) if progress else Progress()
-            return tune(strategy_for(options)(options, log_for(options, told), told))
+        exported = export_module(network, example_inputs, dynamic_shapes, options, told)
+        result = _tuned(exported.options, told)
+        if options.output:
+            exported.check_library(options.output, told)
+        return result
+
+
+def _tuned(options: Options, progress: Progress) -> "Result":
+    with _imported(options):
+        from tenset.tuning.run_log import log_for
+        from tenset.tuning.tune import tune
+
+        return tune(strategy_for(options)(options, log_for(options, progress), progress))
 
 
 @contextmanager
@@ -104,7 +125,24 @@ def _imported(options: Options) -> Iterator[None]:
         yield
 
 
+def _is_module(network: Any) -> bool:
+    """Whoever has one has imported PyTorch, which takes seconds."""
+    return isinstance(network, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+def _output_without_module(second: Any, output: FileName | None, dynamic_shapes: Any) -> Any:
+    is_output = output is None and isinstance(second, str | bytes | os.PathLike)
+    if dynamic_shapes is not None or not (second is None or is_output):
+        raise TensetError(
+            "example_inputs and dynamic_shapes are for a torch.nn.Module (pip install "
+            "'tenset[torch]'); any other network takes one output, example_input and input_shape"
+        )
+    return second if is_output else output
+
+
 def _network(network: Any) -> "tuple[str, onnx.ModelProto | None]":
+    if _is_module(network):  # its model comes once all arguments have been checked
+        return type(getattr(network, "_orig_mod", network)).__name__, None
     if isinstance(network, str) and not zoo.is_file_name(network):
         name, *more = zoo.resolve(network)
         if more:
@@ -118,7 +156,7 @@ def _network(network: Any) -> "tuple[str, onnx.ModelProto | None]":
     if not isinstance(network, onnx.ModelProto):
         raise TensetError(
             f"a value of type {type(network).__name__} is no network; pass a path, "
-            "an onnx.ModelProto, or the name of a built-in network"
+            "an onnx.ModelProto, a torch.nn.Module, or the name of a built-in network"
         )
     return "model", network
 

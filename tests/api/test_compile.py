@@ -56,7 +56,8 @@ def test_every_flag_is_an_argument_with_the_same_default():
     tune.add_arguments(parser := argparse.ArgumentParser())
     flags = vars(parser.parse_args(["--network", "x"]))
     arguments = inspect.signature(tenset.compile).parameters
-    assert flags.keys() - {"verbose"} == arguments.keys() - {"progress"}
+    only_in_python = {"progress", "example_inputs", "dynamic_shapes"}
+    assert flags.keys() - {"verbose"} == arguments.keys() - only_in_python
     for name in flags.keys() - {"verbose", "network", "result_file"}:
         assert (flags[name] or None) == (arguments[name].default or None), name
 
@@ -102,6 +103,9 @@ def without_its_weights():
         (MODEL, {"tuner": "best"}, "tuner must be one of xgb,"),
         (MODEL, {"output": 3}, "is not a file's name"),
         (MODEL, {"output": "absent/m.so"}, "absent/m.so: cannot be written"),
+        (MODEL, {"example_inputs": (np.ones(3),)}, r"for a torch.nn.Module .*tenset\[torch\]"),
+        (MODEL, {"example_inputs": "a.so", "output": "b.so"}, "takes one output"),
+        (MODEL, {"dynamic_shapes": {}}, "for a torch.nn.Module"),
         (MODEL, {"progress": True}, "progress must be a function"),
         (MODEL, {"eval_only": True, "continue_tuning": True}, "give only one"),
     ],

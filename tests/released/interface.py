@@ -45,7 +45,17 @@ def _arguments(name, function):
             yield f"{name} has {each.name}={each.default!r}"
 
 
+def _second_of_compile():
+    """The signature cannot show that, for all but a module, a path there is still the output."""
+    try:
+        tenset.compile("dcgan", "same", log_file="same")
+    except tenset.TensetError as error:
+        if "named by two flags" in str(error):
+            yield "compile takes output at 1"
+
+
 def python_names():
+    yield from _second_of_compile()
     for name, value in (
         {name: getattr(tenset, name) for name in tenset.__all__} | RETURNED
     ).items():
