@@ -69,6 +69,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from tenset.learning.dataset.store import load_measurements
     from tenset.learning.dataset.stored_features import StoredFeatures, state_of
     from tenset.learning.models.metrics import metrics_of
+    from tenset.learning.models.xgb_builds import command_for_gpu
     from tenset.records.folders import distinct
 
     datasets = distinct(arguments.dataset or [Path("dataset.pkl")])
@@ -102,14 +103,18 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     stored, results = StoredFeatures(states, trains, dataset.feature_list), {}
     for path, model in models.items():
         start = time.perf_counter()
-        model.use_gpu = arguments.use_gpu and model.name in models_with("use_gpu")
+        wants_gpu = arguments.use_gpu
+        if wants_gpu and model.name == "xgb" and (command := command_for_gpu()):
+            print(f"xgb takes the CPU, as this XGBoost has no CUDA; for a GPU, run: {command}")
+            wants_gpu = False
+        model.use_gpu = wants_gpu and model.name in models_with("use_gpu")
         if arguments.load_model:
             latency_seconds = dataset.latency_seconds[trains]
             model.observe(stored.whole(), latency_seconds, dataset.groups[trains].tolist())
             model.update(in_full=True)
         else:
             model.fit_stored(stored, labels[trains], dataset.groups[trains])
-        if arguments.use_gpu and not model.use_gpu:
+        if wants_gpu and not model.use_gpu:
             print(f"{model.name} found no GPU that it can use, and took the CPU.")
         seconds = time.perf_counter() - start
         model.predict(next(stored.pieces()))  # a model that cannot score is not saved

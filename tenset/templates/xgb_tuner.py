@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tenset.learning.models.xgb_builds import import_xgboost
 from tenset.templates.space import ConfigSpace
 from tenset.templates.tuners import Describe, Described, Tuner
 
@@ -70,8 +71,7 @@ class XgbTuner(Tuner):
         return Described(np.array(rows), np.array(scores, np.float32))
 
     def _fitted(self, describe: Describe) -> Score:
-        import xgboost
-
+        xgboost = import_xgboost()
         settings, factor = LOSSES[self._loss]
         tasks = list(self._history)
         if self.measured:

@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import xgboost
 
 from tenset.errors import TensetError
 from tenset.learning.dataset.scratch import scratch_folder
@@ -20,6 +19,12 @@ from tenset.learning.models import trees
 from tenset.learning.models.calibration import Scale
 from tenset.learning.models.losses import SHARPNESS, Loss, Shares
 from tenset.learning.models.trees import BATCH_ROWS, Growth, TreeModel
+from tenset.learning.models.xgb_builds import import_xgboost
+
+if TYPE_CHECKING:
+    import xgboost
+else:
+    xgboost = import_xgboost()
 
 _IN_MEMORY_ROWS = 1_000_000  # with more, the binned features stay on disk
 _PAGE_ROWS = 1 << 18
@@ -211,6 +216,8 @@ def _exact_gradients(loss: Loss, scores: np.ndarray, _: object) -> tuple[np.ndar
 
 
 def _finds_gpu() -> bool:
+    if not xgboost.build_info()["USE_CUDA"]:
+        return False
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*GPU")  # without one it takes the CPU
         booster = xgboost.train({"device": "cuda"}, xgboost.DMatrix(np.eye(2), label=[0, 1]), 1)
