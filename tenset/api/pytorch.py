@@ -8,9 +8,12 @@ import inspect
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,8 +33,13 @@ from tenset.tuning.progress import Progress
 
 _OLDEST_TORCH = "2.9"  # as in the extra
 _NUDGE = 2e-5  # as for a library whose rounding grows
+_LARGEST_GAP = 4096  # PyTorch also assumes that no size is the largest integer
+_EXPORT_ADVICE = "try another release of PyTorch, or pass an ONNX model of your own"
+_OR_FORWARD = "or change where forward depends on that size, as len(x) does"
 
 Arrays = dict[str, np.ndarray]  # by input
+Dims = dict[int, Any]  # by axis: a torch.export.Dim, a label, a fixed size or None
+_Constant = int | float | str | torch.dtype | torch.device | None
 
 
 @dataclass(frozen=True)
@@ -50,24 +58,24 @@ class _Call:
     def arrays(self) -> Arrays:
         return {name: _array(tensor) for name, tensor in self.tensors.items()}
 
-    def mapped(self, change: Callable[[str, torch.Tensor], torch.Tensor]) -> "_Call":
+    def holding(self, tensors: Iterable[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        left = iter(tensors)
+        return pytree.tree_map_only(torch.Tensor, lambda _: next(left), (self.args, self.kwargs))
+
+    def mapped(self, change: Callable[[str, Any], Any] = lambda _, x: x) -> "_Call":
         """Of copies: a module may write to its inputs, and the exporter takes a tensor that is
         given twice for one input."""
-        names = iter(self.names)
-        args, kwargs = pytree.tree_map_only(
-            torch.Tensor,
-            lambda x: change(next(names), x.detach()).clone(memory_format=torch.contiguous_format),
-            (self.args, self.kwargs),
-        )
-        return _Call(args, kwargs, self.names)
+        changed = (change(name, x.detach()) for name, x in self.tensors.items())
+        copies = (x.clone(memory_format=torch.contiguous_format) for x in changed)
+        return _Call(*self.holding(copies), self.names)
 
     def near(self, shapes: Shapes, wish: Callable[[int], int] = lambda size: size) -> "_Call":
-        """Each size moves to the allowed one nearest its `wish`. Values are cut off or repeated."""
+        """Each size becomes its `wish`, or the next allowed. Values are cut off or repeated."""
 
         def resized(name: str, x: torch.Tensor) -> torch.Tensor:
             for axis, allowed in enumerate(shapes.get(name, ())):
                 own, sizes = x.shape[axis], _as_range(allowed)
-                size = min(max(wish(own), sizes[0]), sizes[-1])
+                size = sizes[min(bisect_left(sizes, wish(own)), len(sizes) - 1)]
                 if own:
                     x = x.index_select(axis, torch.arange(size, device=x.device) % own)
                 else:
@@ -109,6 +117,18 @@ class Exported:
         progress.say(f"{path} matches the module, within {max(errors):.1e} of the largest value")
 
 
+class _Flat(torch.nn.Module):
+    """Tensors in and out. The exporter fails at some other arguments and results."""
+
+    def __init__(self, module: torch.nn.Module, call: _Call) -> None:
+        super().__init__()
+        self.module, self._call = module, call
+
+    def forward(self, tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        args, kwargs = self._call.holding(tensors)
+        return tuple(_tensors(self.module(*args, **kwargs)))
+
+
 def export_module(
     module: torch.nn.Module,
     example_inputs: Any,
@@ -118,30 +138,29 @@ def export_module(
 ) -> Exported:
     name = options.network
     _require_exporter(name)
+    if isinstance(module, torch.jit.ScriptModule):
+        raise TensetError(
+            f"{name}: PyTorch's exporter takes no TorchScript; pass the module itself"
+        )
     module = getattr(module, "_orig_mod", module)  # inside torch.compile's wrapper
-    given = _call_of(module, example_inputs, name)
+    given = traced = _call_of(module, example_inputs, name)
     asked = _asked_shapes(given, options)
-    traced = given
     if dynamic_shapes is None:
         given = given.near(asked)
         traced = given.near(asked, lambda size: max(size, 2))  # PyTorch would fix a 0 or a 1
+        dims = {key: _dims_of_ranges(asked.get(key, ())) for key in given.names}
+    else:
+        dims = _given_dims(module, given, dynamic_shapes, name)
     progress.note(f"Exporting {name} with PyTorch {torch.__version__}")
     with _evaluating(module):
-        with _as_one_line(f"{name}: fails on example_inputs", "pass what forward takes"):
-            outputs = _run(module, traced)
-        program = _export(
-            module, traced, dynamic_shapes, asked, _output_names(outputs, traced), name
-        )
-        model = program.model_proto
-        shapes = _exported_shapes(program, model, traced, dynamic_shapes)
-        del program
-        shapes = _narrowed(shapes, asked, options)
+        program = _export(module, traced, dims, name)
+        shapes = _narrowed(_exported_shapes(program.exported_program, dims, name), asked, options)
         given = given.near(shapes)
-        options = replace(options, model=model, input_shape=shapes, batch_size=None)
-        answers = _checked_answers(module, given, options, progress)
-    return Exported(
-        replace(options, example_input=options.example_input or [given.arrays]), answers
-    )
+        others = [traced.near(shapes, wish) for wish in _wishes(program.exported_program)]
+        options = replace(options, model=program.model_proto, input_shape=shapes, batch_size=None)
+        answers = _checked_answers(module, given, others, options, progress)
+    examples = options.example_input or [given.arrays]
+    return Exported(replace(options, example_input=examples), answers)
 
 
 def _require_exporter(name: str) -> None:
@@ -165,16 +184,20 @@ def _call_of(module: torch.nn.Module, example_inputs: Any, name: str) -> _Call:
     is_named = isinstance(example_inputs, Mapping)
     args = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else ()
     kwargs = dict(example_inputs) if is_named else {}
-    if not _tensors((args, kwargs)):
+    leaves = pytree.tree_leaves((args, kwargs))
+    if not _tensors(leaves) or not all(isinstance(x, torch.Tensor | _Constant) for x in leaves):
         raise TensetError(
-            f"{name}: example_inputs must be a torch.Tensor, a tuple of forward's arguments or a "
-            "dict of them by name, as in compile(module, (x,), 'model.so')"
+            f"{name}: example_inputs must be a torch.Tensor, or forward's arguments in a tuple or "
+            "a dict, made of tensors, numbers and text; as in compile(module, (x,), 'model.so')"
         )
+    bound = _bound(module, args, kwargs, name)
+    return _Call(args, bound if is_named else {}, tuple(_tensor_names(bound)))
+
+
+def _bound(module: torch.nn.Module, args: tuple, kwargs: dict, name: str) -> dict[str, Any]:
     with _as_one_line(f"{name}: forward does not take example_inputs", "change them"):
         bound = inspect.signature(module.forward).bind(*args, **kwargs).arguments
-    if is_named:
-        bound = kwargs = {key: kwargs[key] for key in (*bound, *kwargs) if key in kwargs}
-    return _Call(args, kwargs, tuple(_tensor_names(dict(bound))))
+    return {key: kwargs[key] for key in (*bound, *kwargs) if key in kwargs} or dict(bound)
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
@@ -184,7 +207,7 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
 def _tensor_names(tree: Any) -> list[str]:
     """{"past": [k, v]} has past_0 and past_1."""
     return [
-        "_".join(str(*vars(key).values()) for key in path)
+        "_".join(str(key).strip(".[]'") for key in path)
         for path, leaf in pytree.tree_flatten_with_path(tree)[0]
         if isinstance(leaf, torch.Tensor)
     ]
@@ -251,61 +274,115 @@ def _asked_shapes(call: _Call, options: Options) -> Shapes:
     }
 
 
-def _export(
-    module: torch.nn.Module,
-    call: _Call,
-    dynamic_shapes: Any,
-    asked: Shapes,
-    output_names: list[str],
-    name: str,
-) -> Any:
-    if not output_names:
-        raise TensetError(f"{name}: forward returns no tensor; return them alone, or in a tuple")
-    call = call.mapped(lambda _, x: x)
-    advice = "torch.export.export must take the module, and this error's __cause__ has its report"
+def _dims_of_ranges(shape: Sequence[int | range]) -> Dims:
+    """PyTorch may narrow or fix these, and `_narrowed` then says to what."""
+    return {i: torch.export.Dim.AUTO for i, size in enumerate(shape) if isinstance(size, range)}
+
+
+def _given_dims(
+    module: torch.nn.Module, call: _Call, dynamic_shapes: Any, name: str
+) -> dict[str, Dims]:
+    """`dynamic_shapes` is nested as the arguments are."""
+
+    def flat(value: Any, dims: Any) -> list[Dims]:
+        if dims is None or not _tensors(value):
+            return [{}] * len(_tensors(value))
+        if isinstance(value, torch.Tensor):
+            pairs = dims.items() if isinstance(dims, Mapping) else enumerate(dims)
+            return [{range(value.ndim)[axis]: dim for axis, dim in pairs}]
+        if isinstance(dims, Mapping):
+            if unknown := [key for key in dims if key not in value]:
+                raise TensetError(f"{unknown[0]!r} is not among {', '.join(map(repr, value))}")
+            dims = [*map(dims.get, value)]
+        parts = pytree.tree_leaves(value, lambda each: each is not value)
+        if len(dims) != len(parts):
+            raise TensetError(f"it has {len(dims)} entries for {len(parts)} values")
+        return [each for pair in zip(parts, dims, strict=True) for each in flat(*pair)]
+
+    advice = "give it as for torch.export.export"
+    with _as_one_line(f"{name}: dynamic_shapes does not fit example_inputs", advice):
+        if hasattr(dynamic_shapes, "dynamic_shapes"):  # ShapesCollection or AdditionalInputs
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(module, call.args, call.kwargs)
+        dims = flat(_bound(module, call.args, call.kwargs, name), dynamic_shapes)
+    return dict(zip(call.names, dims, strict=True))
+
+
+def _export(module: torch.nn.Module, call: _Call, dims: Mapping[str, Dims], name: str) -> Any:
+    with _as_one_line(f"{name}: fails on example_inputs", "pass what forward takes"):
+        outputs = _run(module, call)
+    if not _tensors(outputs):
+        raise TensetError(f"{name}: forward returns no tensor; return one, or a tuple or a dict")
+    if any(x.is_complex() for x in _tensors((call.tensors, outputs))):
+        raise TensetError(f"{name}: takes or returns complex numbers; use torch.view_as_real")
+    advice = "this error's __cause__ has its whole report"
     with _as_one_line(f"{name}: PyTorch cannot export it", advice), _quiet():
-        if dynamic_shapes is None and asked:
-            shapes = torch.export.ShapesCollection()
-            for key, shape in asked.items():
-                axes = [axis for axis, size in enumerate(shape) if isinstance(size, range)]
-                shapes[call.tensors[key]] = dict.fromkeys(axes, torch.export.Dim.AUTO)
-            dynamic_shapes = shapes.dynamic_shapes(module, call.args, call.kwargs)
         return torch.onnx.export(
-            module,
-            call.args,
-            kwargs=call.kwargs,
-            dynamic_shapes=dynamic_shapes,
+            _Flat(module, call),
+            ([*call.mapped().tensors.values()],),
+            dynamic_shapes=([*dims.values()],) if any(dims.values()) else None,
             input_names=call.names,
-            output_names=output_names,
+            output_names=_output_names(outputs, call),
             dynamo=True,
             verbose=False,
         )
 
 
-def _exported_shapes(
-    program: Any, model: onnx.ModelProto, call: _Call, dynamic_shapes: Any
-) -> Shapes:
+def _exported_shapes(exported: Any, dims: Mapping[str, Dims], name: str) -> Shapes:
     """The sizes for which PyTorch found that the trace holds. ONNX has no place for them."""
-    exported = program.exported_program
-    inputs = set(exported.graph_signature.user_inputs)
-    values = [node.meta.get("val") for node in exported.graph.nodes if node.name in inputs]
-    named = {getattr(each, "__name__", None) for each in pytree.tree_leaves(dynamic_shapes)}
+    may_be_fixed = torch.export.Dim.AUTO, torch.export.Dim.STATIC, None
 
-    def allowed(size: Any, label: str) -> int | range:
+    def allowed(key: str, axis: int, size: Any) -> int | range:
+        dim = dims[key].get(axis)
         if isinstance(size, int) or size.node.expr.is_number:
+            if not (isinstance(dim, int) or dim in may_be_fixed):  # the exporter would not say
+                raise TensetError(
+                    f"{name}: the export holds only where axis {axis} of {key!r} is {int(size)}; "
+                    f"leave it out of dynamic_shapes, {_OR_FORWARD}"
+                )
             return int(size)
         expression = size.node.expr
         bounds = exported.range_constraints.get(expression)
         bounds = size.node.shape_env.bound_sympy(expression) if bounds is None else bounds
         low, high = int(max(bounds.lower, 0)), int(min(bounds.upper, MAX_ELEMENTS))
-        # Without a named Dim PyTorch assumes 2 or more. `_checked_answers` tries whether 1 works.
-        return range(0 if low == 2 and label not in named else low, high + 1)
+        if low == 2 and expression.is_symbol:  # PyTorch assumes that; the check tries 1
+            low = getattr(dim, "min", None) or 0
+        step = expression.diff() if len(expression.free_symbols) == 1 else None  # of 8 * Dim(...)
+        return range(low, high + 1, int(step) if step and step.is_Integer else 1)
 
-    labels = {value.name: value.type.tensor_type.shape.dim for value in model.graph.input}
     return {
-        name: tuple(allowed(s, dim.dim_param) for s, dim in zip(x.shape, labels[name], strict=True))
-        for name, x in zip(call.names, _tensors(values), strict=True)
+        key: tuple(allowed(key, axis, size) for axis, size in enumerate(x.shape))
+        for key, x in zip(dims, _traced_inputs(exported), strict=True)
     }
+
+
+def _traced_inputs(exported: Any) -> list[torch.Tensor]:
+    """They have no values, and their open sizes are symbols."""
+    names = set(exported.graph_signature.user_inputs)
+    return _tensors([node.meta.get("val") for node in exported.graph.nodes if node.name in names])
+
+
+def _wishes(exported: Any) -> list[Callable[[int], int]]:
+    """Sizes to check at: the least, odd ones, and each that the trace assumed away, as it does at
+    `if x.shape[0] == 5`. PyTorch would assert that at each run, and the exporter drops the test."""
+    sizes = (size for x in _traced_inputs(exported) for size in x.shape)
+    nodes = {size.node.expr: size.node for size in sizes if not isinstance(size, int)}
+    tests = []
+    if nodes:
+        facts = next(iter(nodes.values())).shape_env
+        tests = [
+            each.expr for each in chain(facts.guards, *facts.deferred_runtime_asserts.values())
+        ]
+    gaps = {
+        (nodes[test.lhs].hint, int(test.rhs))
+        for test in tests
+        if getattr(test, "rel_op", "") == "!=" and test.lhs in nodes and test.rhs.is_Integer
+    }
+
+    def moved(own: int, gap: int, size: int) -> int:
+        return gap if size == own else size
+
+    odd = [partial(moved, own, gap) for own, gap in sorted(gaps) if gap <= _LARGEST_GAP]
+    return [lambda _: 1, lambda size: size + 3, *odd]
 
 
 def _narrowed(exported: Shapes, asked: Shapes, options: Options) -> Shapes:
@@ -317,8 +394,7 @@ def _narrowed(exported: Shapes, asked: Shapes, options: Options) -> Shapes:
             if wanted[0] not in allowed or wanted[-1] not in allowed:
                 raise TensetError(
                     f"{options.network}: the export holds only where axis {axis} of {name!r} is "
-                    f"{_words(allowed)}, not {_words(wanted)}; ask for that in input_shape, or "
-                    "change where forward depends on that size"
+                    f"{_words(allowed)}, not {_words(wanted)}; ask for that, {_OR_FORWARD}"
                 )
             shapes[name][axis] = size
     return {name: tuple(shapes[name]) for name in shapes if name not in options.input_value}
@@ -331,9 +407,13 @@ def _words(sizes: range) -> str:
 
 
 def _checked_answers(
-    module: torch.nn.Module, example: _Call, options: Options, progress: Progress
+    module: torch.nn.Module,
+    example: _Call,
+    others: Sequence[_Call],
+    options: Options,
+    progress: Progress,
 ) -> list[_Answer]:
-    """The module's, at the example, at the least sizes and at odd ones."""
+    """The module's, which ONNX Runtime must give too."""
     name, model = options.network, options.model
     assert model
     try:
@@ -342,7 +422,6 @@ def _checked_answers(
         progress.note(f"{error}; only the library is compared with the module")
         reference = None
     dtypes = {dtype_name(each.data_type) for each in model.graph.initializer}
-    others = [example.near(options.input_shape, wish) for wish in (lambda _: 1, lambda n: n + 3)]
     answers: dict[str, _Answer] = {}
     for call in (example, *others):
         if (sizes := _sizes(inputs := call.arrays)) in answers:
@@ -356,15 +435,19 @@ def _checked_answers(
             continue  # no caller can want these sizes
         arrays = [*inputs.values(), *expected]
         tolerance = tolerance_for({*dtypes, *(x.dtype.name for x in arrays)}).network
-        error = relative_error(reference(inputs), expected) if reference else 0
+        advice = _EXPORT_ADVICE if call is example else "leave those sizes out with input_shape"
+        with _as_one_line(f"{name}: PyTorch's export fails at {sizes}", advice):
+            error = relative_error(reference(inputs), expected) if reference else 0
         if error > tolerance:
             if error <= 10 * _unsteadiness(module, call, expected):
-                progress.say(f"{name} is random or magnifies rounding, so it was not compared")
+                progress.say(
+                    f"{name} is random, keeps a state or magnifies rounding, "
+                    "so the library is not compared with the module"
+                )
                 return []
-            advice = "leave those sizes out with input_shape"
             raise TensetError(
                 f"{name}: PyTorch's export differs from the module by {error:.1e} of the largest "
-                f"value at {sizes}; {'forward must keep no state' if call is example else advice}"
+                f"value at {sizes}; {advice}"
             )
         answers[sizes] = _Answer(inputs, expected, tolerance)
     return [*answers.values()]
@@ -377,7 +460,7 @@ def _unsteadiness(module: torch.nn.Module, call: _Call, expected: list[np.ndarra
 
 
 def _run(module: torch.nn.Module, call: _Call) -> Any:
-    call = call.mapped(lambda _, x: x)
+    call = call.mapped()
     with torch.no_grad():
         return module(*call.args, **call.kwargs)
 
@@ -414,5 +497,6 @@ def _as_one_line(what: str, advice: str) -> Iterator[None]:
         cause: BaseException = error
         while isinstance(cause, torch.onnx.OnnxExporterError) and cause.__cause__:
             cause = cause.__cause__  # the exporter's own text is a page of advice
+        kind = "" if isinstance(cause, TensetError) else f"{type(cause).__name__}: "
         line = str(cause).strip().partition("\n")[0][:300].rstrip(". ")
-        raise TensetError(f"{what} ({type(cause).__name__}: {line}); {advice}") from error
+        raise TensetError(f"{what} ({kind}{line}); {advice}") from error
