@@ -11,18 +11,22 @@ if TYPE_CHECKING:
     from tenset.api.dataset import Dataset, load_dataset
     from tenset.api.logs import Record, load_records, load_tasks, save_records
     from tenset.api.program import Program
+    from tenset.api.session import InferenceSession
     from tenset.api.task import Task, register
     from tenset.api.tuning import TunedProgram, tune
     from tenset.runtime.library import load
+    from tenset.runtime.session import SessionOptions
     from tenset.templates.template import template
     from tenset.templates.tuner import Tuner, log_to_file, progress_bar
 
 __all__ = [
     "CostModel",
     "Dataset",
+    "InferenceSession",
     "InstantiationError",
     "Program",
     "Record",
+    "SessionOptions",
     "Task",
     "TensetError",
     "TunedProgram",
@@ -46,11 +50,13 @@ _NAMES_BY_MODULE = {
     "api.dataset": ("Dataset", "load_dataset"),
     "api.logs": ("Record", "load_records", "load_tasks", "save_records"),
     "api.program": ("Program",),
+    "api.session": ("InferenceSession",),
     "api.task": ("Task", "register"),
     "templates.template": ("template",),
     "templates.tuner": ("Tuner", "log_to_file", "progress_bar"),
     "api.tuning": ("TunedProgram", "tune"),
     "runtime.library": ("load",),
+    "runtime.session": ("SessionOptions",),
 }
 
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     import torch
 
     from tenset.tuning.result import Result
+    from tenset.tuning.strategy import Strategy
 
     Example = FileName | np.ndarray | Mapping[str, np.ndarray]
 
@@ -45,6 +46,7 @@ def compile(
     quantize: str | None = None,
     keep_float: str | Iterable[str] = (),
     target: str | None = None,
+    targets: str | Iterable[str] = (),
     target_host: str | None = None,
     threads: int | None = None,
     n_trials: int | None = None,
@@ -110,9 +112,15 @@ def compile(
 def _tuned(options: Options, progress: Progress) -> "Result":
     with _imported(options):
         from tenset.tuning.run_log import log_for
+        from tenset.tuning.several_targets import tune_targets
         from tenset.tuning.tune import tune
 
-        return tune(strategy_for(options)(options, log_for(options, progress), progress))
+        def strategy_of(own: Options) -> "Strategy":
+            return strategy_for(own)(own, log_for(own, progress), progress)
+
+        if options.targets:
+            return tune_targets(options, strategy_of, progress)
+        return tune(strategy_of(options))[0]
 
 
 @contextmanager
@@ -270,6 +278,6 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "input_value": _values,
     "example_input": _examples,
     "quantize": _text,
-    "keep_float": _texts,
+    "keep_float targets": _texts,
     "load_log": _paths,
 }

@@ -1,6 +1,6 @@
-"""Fletcher's two sums over a library's weights, as `add_to_checksum` in driver/run.c has them.
+"""Fletcher's two sums over a library's weights, as driver/weights.c has them.
 
-They are of 32-bit words, in 64 bits. A CRC would slow the driver's copy of the weights severalfold.
+They are of 32-bit words, in 64 bits. A CRC would take the first run several times as long.
 """
 
 import struct

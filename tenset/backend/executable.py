@@ -81,6 +81,7 @@ class Executable:
     script: Script | None = None  # unless the network is fixed; it has no `calls` or arena then
     constants_digest: str = ""  # as the Network has it
     bounds: Bounds | None = None
+    onnx: Mapping[str, Any] = field(default_factory=dict)  # as the Network has it
 
     @property
     def kernels(self) -> dict[Kernel, int]:

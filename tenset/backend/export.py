@@ -1,7 +1,7 @@
 """Write an executable as one shared library: its kernels, its weights and a driver in C."""
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,19 +10,21 @@ from pathlib import Path
 import numpy as np
 import tvm_ffi
 
-from tenset.backend.executable import Executable, Script
+from tenset.backend.executable import Executable
 from tenset.backend.export_source import WEIGHTS_SECTION, network_source
+from tenset.backend.header import aliases_of
+from tenset.backend.joined_weights import JoinedWeights, join_weights
 from tenset.backend.linker import (
     DRIVER,
     Sources,
     compiled_once,
     find_compiler,
     kept_objects,
-    objects_of,
     run_compiler,
 )
-from tenset.backend.storage import aligned
-from tenset.backend.targets import architecture_of, required_features
+from tenset.backend.old_glibc import stub_libraries
+from tenset.backend.output import check_output
+from tenset.backend.targets import architecture_of, preference, required_features
 from tenset.backend.weights_segment import append_weights
 from tenset.errors import TensetError
 from tenset.program.target import Target
@@ -36,24 +38,26 @@ _PACKED_AHEAD, _PACKED_AHEAD_BYTES = 4, 256 << 20  # weights; and the most that 
 # gcc 12 vectorizes loops of unknown length only at -O3. Fused products would round unlike NumPy's.
 _NATIVE_OPTIONS = ("-O3", "-ffp-contract=off")
 LINK_OPTIONS = (  # these follow the files
-    "-shared", "-lm", "-ldl",
-    "-Wl,--version-script=exports.map,--strip-debug,-z,defs,-z,noexecstack,-z,now",
+    "-shared", "-static-libgcc", "-lm", "-ldl",
+    "-Wl,--version-script=exports.map,--strip-debug,-Bsymbolic,-z,defs,-z,noexecstack,-z,now",
+    "-Wl,-z,nopack-relative-relocs",  # which need glibc 2.36
     f"-Wl,--section-start={WEIGHTS_SECTION}={_WEIGHTS_ADDRESS:#x}",
 )  # fmt: skip
 
 
 def check_exportable(path: Path, target: Target) -> None:
     """Fail before tuning if `export` would fail after it, by linking a network of nothing."""
-    _check_path(path)
-    with _linked(Executable(target, (), (), (), (), 0, 0), path):
+    nothing = join_weights([Executable(target, (), (), (), (), 0, 0)])
+    with _linked(nothing, path, check_output(path)):
         pass
 
 
 def begin_check(path: Path, target: Target, pool: Pool) -> Callable[[], None]:
     """`check_exportable` in two halves, between which a worker compiles the driver."""
-    _check_path(path)
-    compiler = find_compiler(architecture_of(target), f"{path}: writing it")
-    future = pool.submit(objects_of, compiler, _driver())
+    check_output(path)
+    future = pool.submit(
+        _fixed_parts, find_compiler(architecture_of(target), f"{path}: writing it")
+    )
 
     def finish() -> None:
         kept_objects.update(future.result().value or {})
@@ -62,25 +66,33 @@ def begin_check(path: Path, target: Target, pool: Pool) -> Callable[[], None]:
     return finish
 
 
-def export(executable: Executable, path: Path) -> None:
-    _check_path(path)
-    with _linked(executable, path) as library:
+def export(
+    executable: Executable, path: Path, others: Sequence[Executable] = (), name: str = ""
+) -> None:
+    """`others` are the same network for other targets. `name` is the one that the file will have
+    in the end, after which its functions are called."""
+    check_writable(path)
+    joined = join_weights(sorted([executable, *others], key=lambda x: preference(x.target)))
+    is_small = joined.size_bytes <= _PACKED_AHEAD_BYTES
+    weights = _packed_ahead(iter(joined.weights)) if is_small else joined.weights
+    with _linked(joined, path, name or path.name) as library:
         try:
             with replacing(path) as draft:
                 shutil.copy(library, draft)
                 with draft.open("r+b") as file:
-                    size_bytes = aligned(executable.weights_bytes)
-                    append_weights(file, WEIGHTS_SECTION, _packed_ahead(executable), size_bytes)
+                    append_weights(file, WEIGHTS_SECTION, weights, [*joined.readers])
         except OSError as error:
             raise TensetError(
                 f"{path}: cannot be written ({error.strerror}); free space or use another disk"
             ) from error
 
 
-def _check_path(path: Path) -> None:
-    check_writable(path)
-    if path.suffix != ".so":
-        raise TensetError(f"{path}: TVM knows a library by its name; end it in .so")
+def _fixed_parts(compiler: Sequence[str]) -> dict[tuple[str, ...], bytes]:
+    """For another process's `kept_objects`. That one will meet any complaint itself."""
+    with temporary_folder() as folder:
+        compiled_once(compiler, _driver(), folder)
+        stub_libraries(compiler, folder)
+    return kept_objects
 
 
 def _manifest_of(executable: Executable) -> Manifest:
@@ -96,6 +108,7 @@ def _manifest_of(executable: Executable) -> Manifest:
         {name: value.item() for name, value in executable.input_values.items()},
         constants_digest=executable.constants_digest,
         bounds=executable.bounds,
+        onnx=executable.onnx,
     )
     if not script:
         return manifest
@@ -112,23 +125,27 @@ def _manifest_of(executable: Executable) -> Manifest:
 
 def library_parts(executable: Executable) -> dict[str, bytes]:
     """The files that are linked with the driver, by name."""
-    kernels = {kernel.symbol: kernel for kernel in executable.kernels}.values()
+    return _parts(join_weights([executable]))
+
+
+def _parts(joined: JoinedWeights) -> dict[str, bytes]:
+    # Of a helper that several kernels define, the linker keeps the first: one that any CPU runs.
+    kernels = {x.symbol: x for build in reversed(joined.builds) for x in build.kernels}.values()
     parts = {f"{number}.o": kernel.object_code for number, kernel in enumerate(kernels)}
-    return parts | {"network.c": network_source(executable, _manifest_of(executable)).encode()}
+    source = network_source(joined, [*map(_manifest_of, joined.builds)])
+    return parts | {"network.c": source.encode()}
 
 
-def _driver(script: Script | None = None) -> Sources:
-    plain = [*sorted(DRIVER.glob("*.c")), *(sorted(DRIVER.glob("open/*.c")) if script else ())]
-    natives = (DRIVER / "natives" / f"{name}.c" for name in (script.natives if script else ()))
+def _driver(builds: Sequence[Executable] = ()) -> Sources:
+    scripts = [build.script for build in builds if build.script]
+    plain = [*sorted(DRIVER.glob("*.c")), *(sorted(DRIVER.glob("open/*.c")) if scripts else ())]
+    names = dict.fromkeys(name for script in scripts for name in script.natives)
+    natives = (DRIVER / "natives" / f"{name}.c" for name in names)
     return [*((each, ()) for each in plain), *((each, _NATIVE_OPTIONS) for each in natives)]
 
 
-def _packed_ahead(executable: Executable) -> Iterator[tuple[int, np.ndarray]]:
-    """The next weight is packed while one is written, if memory is no concern."""
-    weights = iter(executable.weights)
-    if executable.weights_bytes > _PACKED_AHEAD_BYTES:
-        yield from weights
-        return
+def _packed_ahead(weights: Iterator[tuple[int, np.ndarray]]) -> Iterator[tuple[int, np.ndarray]]:
+    """The next weight is packed while one is written."""
     with ThreadPoolExecutor(1) as thread:
         coming = [thread.submit(next, weights, None) for _ in range(_PACKED_AHEAD)]
         while weight := coming.pop(0).result():
@@ -137,20 +154,25 @@ def _packed_ahead(executable: Executable) -> Iterator[tuple[int, np.ndarray]]:
 
 
 @contextmanager
-def _linked(executable: Executable, path: Path) -> Iterator[Path]:
+def _linked(joined: JoinedWeights, path: Path, name: str) -> Iterator[Path]:
     """A temporary library that lacks only its weights. `path` is for messages."""
-    architecture = architecture_of(executable.target)
+    architecture = architecture_of(joined.builds[0].target)
     compiler = find_compiler(architecture, f"{path}: writing it")
-    parts = library_parts(executable)
+    parts, aliases = _parts(joined), aliases_of(name)
+    exported = "global: " + "".join(f"{alias}; " for alias in aliases)
+    options = [f"-Wl,--defsym={alias}={function}" for alias, function in aliases.items()]
     with temporary_folder(path) as folder:
-        shutil.copy(DRIVER / "exports.map", folder)
-        objects, problem = compiled_once(compiler, _driver(executable.script), folder)
-        parts |= {f"driver{number}.o": code for number, code in enumerate(objects)}
+        exports = (DRIVER / "exports.map").read_text()
+        (folder / "exports.map").write_text(exports.replace("global:", exported))
+        objects, problem = compiled_once(compiler, _driver(joined.builds), folder)
+        stubs, problem = ({}, problem) if problem else stub_libraries(compiler, folder)
+        parts |= {f"driver{number}.o": code for number, code in enumerate(objects)} | stubs
         for part, content in parts.items():
             (folder / part).write_bytes(content)
+        command = [*compiler, "-o", "library.so", *parts, *options, *LINK_OPTIONS]
         problem = (
             problem
-            or run_compiler([*compiler, "-o", "library.so", *parts, *LINK_OPTIONS], folder)
+            or run_compiler(command, folder)
             or _check_layout(folder / "library.so", architecture)
         )
         if problem:

@@ -1,72 +1,91 @@
-"""The C source that describes one network to the fixed driver, runtime/driver/driver.h."""
+"""The C source that describes a network to the fixed driver, runtime/driver/driver.h."""
 
 import re
-from collections.abc import Iterable, Mapping
-from itertools import accumulate
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tenset.backend.executable import Call, Executable, Place, Script
-from tenset.backend.storage import aligned
+from tenset.backend.joined_weights import JoinedWeights
 from tenset.backend.targets import architecture_of
 from tenset.program.dtype import DType
 from tenset.runtime.instructions import INSTRUCTION_SETS
 from tenset.runtime.manifest import SECTION, Manifest, format_manifest
-from tenset.runtime.ports import Port, describe
+from tenset.runtime.ports import describe
+from tenset.runtime.ties import default_ties, starts_empty
 
 WEIGHTS_SECTION = ".tenset_weights"
 _DLPACK_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}  # by a name less its bits
 
 
-def network_source(executable: Executable, manifest: Manifest) -> str:
+def network_source(joined: JoinedWeights, manifests: Sequence[Manifest]) -> str:
     """The weights are one byte here, which `export` replaces after linking."""
-    script = executable.script
-    ports = manifest.inputs + manifest.outputs
-    roles = ["input"] * len(manifest.inputs) + ["output"] * len(manifest.outputs)
-    first_sizes = [0, *accumulate(len(port.shape) for port in ports)]
-    room_axes = script.room_axes if script else [-1] * len(ports)
-    flags = INSTRUCTION_SETS[architecture_of(executable.target)]
-    features = (_braces([_string(name), *flags[name]]) for name in manifest.cpu_features)
-    arities = {kernel.symbol: arity for kernel, arity in executable.kernels.items()}
+    builds = joined.builds
+    arities = {kernel.symbol: arity for each in builds for kernel, arity in each.kernels.items()}
     functions = {symbol: f"kernel_{number}" for number, symbol in enumerate(arities)}
     declarations = "\n".join(
         f"int32_t {functions[symbol]}({_parameters(arity)}) __asm__({_string(symbol)});"
         for symbol, arity in arities.items()
     )
-    runner = ".run_open = tenset_run_open, .free_machine = tenset_free_machine"
+    sources = "\n\n".join(
+        _build_source(joined, number, manifests, functions) for number in range(len(builds))
+    )
+    addresses = [f"&network_{number}" for number in range(len(builds))]
     return f"""\
-#include "{"open/open.h" if script else "driver.h"}"
+#include "{"open/open.h" if any(each.script for each in builds) else "driver.h"}"
 
-__attribute__((section("{SECTION}")))
-static const char manifest[] = {_string(format_manifest(manifest))};
+__attribute__((section("{SECTION}"), used))
+static const char manifest[] = {_string(format_manifest(*manifests))};
 __attribute__((section("{WEIGHTS_SECTION}"))) static const char weights[] = {{1}};
 
 {declarations}
 
-{_script_source(script, functions) if script else _calls_source(executable, functions)}
+{sources}
 
-const Network tenset_network = {{
-  .manifest = manifest,
-  .input_count = {len(executable.inputs)},
-  .port_count = {len(ports)},
-  .size_count = {first_sizes[-1]},
-  .call_count = {len(manifest.calls)},
-  .feature_count = {len(manifest.cpu_features)},
-  .ports = {_array("Port", map(_port, roles, ports, first_sizes, room_axes))},
-  .features = {_array("Feature", features)},
-  .weights = weights,
-  .weights_bytes = {aligned(executable.weights_bytes)},
-  .arena_bytes = {executable.arena_bytes},
-  {runner if script else ".call = call"},
-}};
+const Network *const tenset_builds[] = {_braces([*addresses, "NULL"])};
 """
 
 
-def _calls_source(executable: Executable, functions: Mapping[str, str]) -> str:
+def _build_source(
+    joined: JoinedWeights, number: int, manifests: Sequence[Manifest], functions: Mapping[str, str]
+) -> str:
+    executable, manifest = joined.builds[number], manifests[number]
+    ports = manifest.inputs + manifest.outputs
+    flags = INSTRUCTION_SETS[architecture_of(executable.target)]
+    features = (_braces([_string(name), *flags[name]]) for name in manifest.cpu_features)
+    spans = [_braces(span) for span, readers in joined.readers.items() if number in readers]
+    if script := executable.script:
+        code = _script_source(script, functions, number)
+        runner = f".script = &script_{number}, .run_open = tenset_run_open, "
+        runner += ".free_machine = tenset_free_machine"
+    else:
+        code, runner = _calls_source(executable, functions, number), f".call = call_{number}"
+    return f"""\
+{code}
+
+static const Network network_{number} = {{
+  .manifest = {_string(format_manifest(manifest)) if manifests[1:] else "manifest"},
+  .input_count = {len(manifest.inputs)},
+  .port_count = {len(ports)},
+  .size_count = {sum(len(port.shape) for port in ports)},
+  .call_count = {len(manifest.calls)},
+  .feature_count = {len(manifest.cpu_features)},
+  .span_count = {len(spans)},
+  .ports = {_array("Port", _ports(manifest, script.room_axes if script else [-1] * len(ports)))},
+  .features = {_array("Feature", features)},
+  .weights = weights,
+  .spans = {_array("Span", spans)},
+  .weights_bytes = {joined.size_bytes},
+  .arena_bytes = {executable.arena_bytes},
+  {runner},
+}};"""
+
+
+def _calls_source(executable: Executable, functions: Mapping[str, str], build: int) -> str:
     cases = "\n".join(
         f"  case {number}: return {_call(call, functions[call.kernel.symbol], executable)};"
         for number, call in enumerate(executable.calls)
     )
     return f"""\
-static const char *call(int number, void *const *ports, const char *weights, char *arena) {{
+static const char *call_{build}(int number, void *const *ports, const char *weights, char *arena) {{
   switch (number) {{
 {cases}
   }}
@@ -74,14 +93,14 @@ static const char *call(int number, void *const *ports, const char *weights, cha
 }}"""
 
 
-def _script_source(script: Script, functions: Mapping[str, str]) -> str:
+def _script_source(script: Script, functions: Mapping[str, str], build: int) -> str:
     """Tables, which compile in a fraction of the time that code would take."""
     steps = "\n".join(
         f"  {kind}, {2 + len(operands)}, " + "".join(f"{operand:d}, " for operand in operands)
         for kind, operands in script.steps
     )
     cases = "\n".join(
-        f"  case {arity}: return ((int32_t (*)({_parameters(arity)}))kernels[kernel])"
+        f"  case {arity}: return ((int32_t (*)({_parameters(arity)}))kernels_{build}[kernel])"
         f"({', '.join(f'arguments[{at}]' for at in range(arity))});"
         for arity in sorted({arity for _, arity in script.kernels})
     )
@@ -89,21 +108,21 @@ def _script_source(script: Script, functions: Mapping[str, str]) -> str:
     natives = [f"tenset_{name}" for name in script.natives]
     return f"""\
 {"".join(f"NativeFunction {name}; " for name in natives)}
-static void *const kernels[] = {_braces([*kernels, "NULL"])};
+static void *const kernels_{build}[] = {_braces([*kernels, "NULL"])};
 
-static int32_t invoke(int kernel, int argument_count, void *const *arguments) {{
+static int32_t invoke_{build}(int kernel, int argument_count, void *const *arguments) {{
   switch (argument_count) {{
 {cases}
   }}
   return -1;
 }}
 
-static const int32_t steps[] = {{
+static const int32_t steps_{build}[] = {{
 {steps}
 }};
 
-const Script tenset_script = {{
-  .steps = steps,
+static const Script script_{build} = {{
+  .steps = steps_{build},
   .slot_count = {len(script.first_slots)},
   .buffer_count = {script.buffer_count},
   .first_slots = {_array("int64_t", (f"{value % 2**64}u" for value in script.first_slots))},
@@ -111,7 +130,7 @@ const Script tenset_script = {{
   .messages = {_array("char *const", map(_string, script.messages))},
   .reals = {_array("double", map(_real, script.reals))},
   .natives = (NativeFunction *const[]){_braces([*natives, "NULL"])},
-  .invoke = invoke,
+  .invoke = invoke_{build},
 }};"""
 
 
@@ -139,12 +158,26 @@ def _array(element_type: str, values: Iterable[object]) -> str:
     return f"(const {element_type}[]){_braces(values)}" if values else "NULL"
 
 
-def _port(role: str, port: Port, first_size: int, room_axis: int) -> str:
-    dtype = DType(port.dtype)
-    texts = _string(f"{role} {port.name!r}"), _string(f"{role} {describe([port])}")
-    element = (_DLPACK_CODES[dtype.rstrip("0123456789")], dtype.bits)
-    shape = _array("int64_t", (-1 if isinstance(size, str) else size for size in port.shape))
-    return _braces([*texts, *element, len(port.shape), shape, first_size, room_axis])
+def _ports(manifest: Manifest, room_axes: Sequence[int]) -> Iterator[str]:
+    numbers = {port.name: number for number, port in enumerate(manifest.inputs)}
+    ties, ranges, first_size = default_ties(manifest), manifest.ranges, 0
+    for number, port in enumerate(manifest.inputs + manifest.outputs):
+        is_input, dtype, rank = number < len(numbers), DType(port.dtype), len(port.shape)
+        role = "input" if is_input else "output"
+        texts = _string(f"{role} {port.name!r}"), _string(f"{role} {describe([port])}")
+        element = (_DLPACK_CODES[dtype.rstrip("0123456789")], dtype.bits)
+        shape = _array("int64_t", (-1 if isinstance(size, str) else size for size in port.shape))
+        past = -1 if is_input or port.name not in ties else numbers[ties[port.name]]
+        empty = sum(1 << x for x in range(rank) if is_input and starts_empty(manifest, port, x))
+        names = _array(
+            "char *const", (_string(x if isinstance(x, str) else "") for x in port.shape)
+        )
+        ends = [_array("int64_t", (x[at] for x in ranges[port.name])) for at in (0, 1) if is_input]
+        kind = _string(dtype), f"TENSET_{dtype.upper()}", dtype.itemsize
+        shown = _braces([_string(port.name), *kind, rank, shape, names, *ends])
+        layout = rank, shape, first_size, room_axes[number]
+        yield _braces([*texts, *element, *layout, past, empty, shown])
+        first_size += rank
 
 
 def _address(place: Place, executable: Executable) -> str:

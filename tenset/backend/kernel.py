@@ -73,7 +73,8 @@ def _iterations(nest: LoopNest) -> int:
 def _compiled(
     emitter: Emitter, graph: ComputeGraph, identity: str, target: Target
 ) -> CompiledKernel:
-    symbol = "kernel_" + hashlib.sha256(f"{graph.digest} {identity}".encode()).hexdigest()[:16]
+    identity = f"{graph.digest} {identity} {tvm_target(target)}"  # a library may have several
+    symbol = "kernel_" + hashlib.sha256(identity.encode()).hexdigest()[:16]
     is_delicate = emitter.is_open or any(x.body and uses(x.body, *DOTS) for x in graph.stages)
     module = generate_code(emitter.function(symbol), symbol, target, is_delicate)
     # In memory: LLVM ends the process if a disk is full, and TVM takes only UTF-8 paths.

@@ -113,4 +113,5 @@ def link(
         network.index_limits,
         network.input_values,
         constants_digest=network.constants_digest,
+        onnx=network.onnx,
     )

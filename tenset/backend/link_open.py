@@ -51,6 +51,7 @@ def link_open(
         index_limits=network.index_limits,
         input_values=network.input_values,
         constants_digest=network.constants_digest,
+        onnx=network.onnx,
     )
 
 

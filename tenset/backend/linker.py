@@ -99,13 +99,6 @@ def compiled_once(
     return [kept_objects[command] for command in commands], ""
 
 
-def objects_of(compiler: Sequence[str], sources: Sources) -> dict[tuple[str, ...], bytes]:
-    """For another process's `kept_objects`. That one will meet any complaint itself."""
-    with temporary_folder() as folder:
-        compiled_once(compiler, sources, folder)
-    return kept_objects
-
-
 def linked(architecture: str, purpose: str, arguments: Sequence[str | Path]) -> bytes:
     """A small program or library."""
     return _output_of([*find_compiler(architecture, purpose), *arguments], architecture, purpose)

@@ -91,6 +91,11 @@ def required_features(target: Target) -> list[str]:
     return _implied_sets(_without_spare_sets(target))
 
 
+def preference(target: Target) -> tuple[int, int]:
+    """Sorts the targets of one library: wider vectors first, and then more instruction sets."""
+    return -machine_of(target, 1).lanes, -len(required_features(target))
+
+
 def with_dot_products(target: Target) -> Target:
     """For a quantized network: it asks for the best dot-product instructions that the CPU has,
     which are spare otherwise. So logs name them, and libraries check for them."""

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tenset.cli import profiling, simulating
+from tenset.cli import profiling, serving, simulating
 from tenset.cli.flags import add_file, add_list, add_number, add_rpc, add_seed, add_threads
 from tenset.cli.printing import note
 from tenset.cli.values import named_shape
@@ -23,8 +23,10 @@ if TYPE_CHECKING:
     from tenset.measure.check import Check, Comparison
     from tenset.runtime.manifest import Manifest
 
+    Examples = list[list[np.ndarray]]
+
 _SECONDS = 1.0, 10.0  # the least and the most to time each for
-_SECONDS_BESIDE_SIMULATION = 0.5, 0.5
+_BRIEF_SECONDS = 0.5, 0.5  # where other figures are the point
 _NO_LIMIT = 1 << 30
 
 
@@ -38,10 +40,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NETWORK",
         help="an ONNX file or a built-in network, to run in ONNX Runtime and compare with",
     )
-    add_file(parser, "--example-input", ".npz or .npy (default: random)", action="append")
+    help = ".npz or .npy; with --callers, several or a folder of them (default: random)"
+    add_file(parser, "--example-input", help, action="append")
     help = "for a library with open sizes (default: those that it was tuned for)"
     add_list(parser, "--input-shape", "NAME=SHAPE", help, type=partial(named_shape, least=0))
     add_number(parser, "--batch-size", "likewise")
+    add_number(parser, "--callers", "also give throughput and latency with N callers at once")
     add("--profile", action="store_true", help="show each kernel's time, and what bounds it")
     help = "also time each of N threads' shares alone, and show the critical path by kernel"
     add_number(parser, "--simulate-cores", help)
@@ -64,6 +68,11 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from tenset.runtime.cpus import checked_cpus
 
     simulating.check_flags(arguments)
+    serving.check_flags(arguments)
+    if arguments.library.suffix == ".whl":
+        raise TensetError(
+            f"{arguments.library}: is a wheel; install it, and name the .so file in its package"
+        )
     if arguments.cpus and (arguments.rpc_tracker or arguments.rpc_key):
         raise TensetError("--cpus names this machine's; start the RPC server under taskset instead")
     with confined(cpus := arguments.cpus and checked_cpus(arguments.cpus)):
@@ -74,14 +83,15 @@ def _bench(arguments: argparse.Namespace, cpus: Sequence[int] | None) -> dict[st
     from tenset.measure.device import DeviceOptions
     from tenset.measure.devices import open_device
     from tenset.measure.network import NetworkJob, Runner
-    from tenset.runtime.library import manifest_of
+    from tenset.runtime.library import load
 
-    manifest = manifest_of(arguments.library)
+    manifest = _chosen_build(arguments)
+    examples = _given_examples(arguments, manifest)
     options = DeviceOptions(
         threads=arguments.threads, rpc_tracker=arguments.rpc_tracker, rpc_key=arguments.rpc_key
     )
     with open_device(options, note) as device:
-        inputs, check = _example(arguments, manifest, device.threads)
+        inputs, check = _example(arguments, manifest, examples, device.threads)
 
         def judge(outputs: Any, *_: object) -> "Comparison | None":
             return _compare(arguments, manifest, check, outputs) if check else None
@@ -96,8 +106,8 @@ def _bench(arguments: argparse.Namespace, cpus: Sequence[int] | None) -> dict[st
         job = NetworkJob(
             arguments.library, None, inputs, judge, check, _SECONDS, arguments.profile, cpus=cpus
         )
-        if arguments.simulate_cores:
-            job = replace(job, seconds=_SECONDS_BESIDE_SIMULATION)
+        if arguments.simulate_cores or arguments.callers:
+            job = replace(job, seconds=_BRIEF_SECONDS)
         timed = device.run_network(replace(job, before=try_inputs) if manifest.is_open else job)
     path = simulating.simulated(arguments, inputs) if arguments.simulate_cores else None
     sizes = _report_sizes(manifest, inputs)
@@ -131,11 +141,30 @@ def _bench(arguments: argparse.Namespace, cpus: Sequence[int] | None) -> dict[st
     if arguments.profile:
         cores = device.threads if arguments.rpc_tracker else runnable_threads(device.threads)
         result["kernels"] = profiling.report(manifest, inputs, timed.profiles, cores)
+    if arguments.callers:
+        library, seconds = load(arguments.library, device.threads, cpus=cpus), min(timed.samples)
+        mix = examples or [inputs]
+        result["callers"] = serving.report(library, arguments.callers, mix, check, seconds)
     if cpus:
         result["cpus"] = list(cpus)
     if path:
         result["simulated"] = simulating.report(arguments, path)
     return result
+
+
+def _chosen_build(arguments: argparse.Namespace) -> "Manifest":
+    from tenset.runtime.library import builds_of, load
+
+    first, *others = builds_of(arguments.library)
+    if others and not arguments.rpc_tracker:
+        first = load(arguments.library)._manifest
+        print(f'Of {1 + len(others)} targets, this CPU runs "{first.target}"')
+    elif others and arguments.profile:
+        raise TensetError(
+            f"{arguments.library}: has several targets, and an RPC server does not say which it "
+            "runs; leave out --profile, or run bench on that machine"
+        )
+    return first
 
 
 def _compare(
@@ -165,10 +194,10 @@ def _compare(
 
 
 def _example(
-    arguments: argparse.Namespace, library: "Manifest", threads: int
+    arguments: argparse.Namespace, library: "Manifest", examples: "Examples", threads: int
 ) -> "tuple[list[np.ndarray], Check | None]":
     """The inputs, and with --against what the outputs are held to."""
-    inputs = _inputs(arguments, library)
+    inputs = examples[0] if examples else _made_up_inputs(arguments, library)
     if arguments.against is None:
         return inputs, None
     from tenset.frontend.ports import fixed_values
@@ -199,19 +228,24 @@ def _example(
     return list(check.inputs.values()), check
 
 
-def _inputs(arguments: argparse.Namespace, library: "Manifest") -> "list[np.ndarray]":
+def _given_examples(arguments: argparse.Namespace, library: "Manifest") -> "Examples":
+    from tenset.measure.reference import example_files, given_inputs
+
+    files = [file for each in arguments.example_input or () for file in example_files(each)]
+    if files[1:] and not arguments.callers:
+        raise TensetError("bench times one input; give --example-input once, or add --callers N")
+    if files and (arguments.input_shape or arguments.batch_size):
+        raise TensetError(
+            "--example-input has its own sizes; leave out --input-shape and --batch-size"
+        )
+    return [given_inputs(library.inputs, file, library.input_values) for file in files]
+
+
+def _made_up_inputs(arguments: argparse.Namespace, library: "Manifest") -> "list[np.ndarray]":
     from tenset.measure.recipe import inputs_for, shapes_for
-    from tenset.measure.reference import example_inputs, given_inputs
+    from tenset.measure.reference import example_inputs
 
     sizes = dict(arguments.input_shape), arguments.batch_size
-    if arguments.example_input:
-        if len(arguments.example_input) > 1:
-            raise TensetError("bench times one input; give --example-input once in each run")
-        if any(sizes):
-            raise TensetError(
-                "--example-input has its own sizes; leave out --input-shape and --batch-size"
-            )
-        return given_inputs(library.inputs, arguments.example_input[0], library.input_values)
     try:
         if library.is_open:
             return inputs_for(library, *sizes, arguments.seed)

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "may be repeated (default: random inputs)"
     )
     add_file(group, "--example-input", help, action="append", default=[])
-    add_file(group, "--output", "export the network as a library, model.so")
+    add_file(group, "--output", "export the network: model.so, with model.h; or a wheel, model.whl")
 
     group = parser.add_argument_group("quantizing")
     help = "write NAME.int8.onnx or NAME.int4.onnx, and tune that; int8 calibrates on the examples"
@@ -48,6 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("machine")
     group.add_argument("--target", help='such as "llvm -mcpu=skylake-avx512" (default: this CPU)')
+    help = "several CPUs for one library, such as x86-64-v3 x86-64-v4"
+    add_list(group, "--targets", "CPU", help)
     add_target_host(group)
     add_threads(group)
 

@@ -16,6 +16,7 @@ import onnx
 from tenset.errors import TensetError
 from tenset.frontend.blocks import closed
 from tenset.frontend.builder import Builder
+from tenset.frontend.metadata import metadata_of
 from tenset.frontend.network import Block, Network, Room
 from tenset.frontend.nodes import has_quantized_nodes
 from tenset.frontend.ports import (
@@ -80,6 +81,7 @@ def import_network(
             is_quantized=builder.is_quantized,
             dots=tuple(dots),
             joins=joins,
+            onnx=metadata_of(model),
         )
         if builder.is_fixed and all(x.size for x in results.values()):
             block = _fixed_block(builder, results)

@@ -227,6 +227,7 @@ class Network:
     dots: tuple[str, ...] = ()  # the dot products that it was imported for
     joins: bool = True  # whether it was imported so that several products may share a kernel
     constants_digest: str = ""  # of a quantized file; see fingerprint.py
+    onnx: Mapping[str, Any] = field(default_factory=dict)  # see metadata.py
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:

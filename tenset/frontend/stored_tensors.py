@@ -19,6 +19,7 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 from tenset.frontend.ports import dtype_name
 from tenset.frontend.tensor import MAX_ELEMENTS
 from tenset.program.dtype import DType
+from tenset.system.files import state_of
 from tenset.system.memory import forget_file_pages
 
 LARGE_BYTES = 256 << 20  # of a model's weights
@@ -58,11 +59,6 @@ def _dense(tensor: SparseTensorProto) -> np.ndarray:
     return dense
 
 
-def state_of(file: Path) -> tuple[int, ...]:
-    status = file.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns
-
-
 @functools.lru_cache(maxsize=8)
 def _mapping(file: Path, state: tuple[int, ...]) -> mmap.mmap:
     """One for all of a file's tensors, as each mapping holds a descriptor."""
@@ -89,6 +85,17 @@ def _path(name: str) -> Path:
 def mapped_files(model: onnx.ModelProto) -> set[Path]:
     names = {_entries(tensor).get("basepath") for tensor in model.graph.initializer}
     return {_path(name) for name in names if name}
+
+
+def data_files(path: Path) -> list[Path]:
+    """Those that hold a model's external data. None for a model that `parse_model` refuses."""
+    try:
+        tensors = [x for x in _tensors_in(parse_nodes(path)) if x.data_location == x.EXTERNAL]
+        for tensor in tensors:
+            _locate(tensor, path)
+    except (DecodeError, ValueError):
+        return []
+    return sorted({path.parent / os.fsdecode(_entries(x)["location"]) for x in tensors})
 
 
 def parse_nodes(path: Path) -> onnx.ModelProto:

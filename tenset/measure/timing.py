@@ -43,7 +43,7 @@ def time_in_turns(
     for turn in range(turns):
         for function, times in zip(functions, samples, strict=True):
             if len(functions) > 1 or turn == 0:
-                _wait_until_idle()
+                wait_until_idle()
                 _time_block(function, 1, _WARM_UP_SECONDS)
             if runs is None:
                 times += _time_block(function, _LEAST_BLOCK_RUNS, seconds / turns)
@@ -106,7 +106,7 @@ def _time_block(function: Callable[[], object], runs: int, seconds: float) -> li
     return times
 
 
-def _wait_until_idle() -> None:
+def wait_until_idle() -> None:
     for _ in range(round(_LONGEST_PAUSE_SECONDS / _QUIET_SECONDS)):
         busy_seconds = time.process_time()
         time.sleep(_QUIET_SECONDS)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-_DAMAGED_WEIGHTS = b"has damaged weights"  # as driver/run.c says it
+_DAMAGED_WEIGHTS = b"has damaged weights"  # as driver/weights.c says it
 
 
 class TensetError(Exception):

@@ -57,7 +57,7 @@ class HeldArrays:
 
 
 class _Tie(ctypes.Structure):
-    """As driver/open/open.h has it."""
+    """As driver/driver.h has it."""
 
     _fields_ = (
         ("input", ctypes.c_int64),

@@ -73,6 +73,7 @@ class Library:
         self.inputs = manifest.inputs
         self.outputs = manifest.outputs
         self.ranges = manifest.ranges
+        self.target = manifest.target
         self.threads = threads
         self._cpus, self._placed = cpus, Placement(code.functions, path, cpus)
         self._most_threads = runnable_threads(len(cpus) if cpus else MOST_THREADS)
@@ -163,12 +164,14 @@ def load(
     threads: int | None = None,
     seed: int | None = None,
     cpus: Iterable[int] | None = None,
+    huge_pages: bool = False,
 ) -> Library:
     """The network in a file that `tenset tune --output` wrote.
 
     `threads` defaults to the least of physical cores, affinity and cgroup quota. `seed` is for
     random operators that have none of their own, and by default comes from the system. With
-    `cpus`, calls run on those CPUs alone, which then stand for the affinity.
+    `cpus`, calls run on those CPUs alone, which then stand for the affinity. With `huge_pages`, the
+    first call copies the weights to huge pages, which other processes do not share.
     """
     path, cpus = path_named(path), None if cpus is None else checked_cpus(cpus)
     if threads is None:
@@ -177,7 +180,10 @@ def load(
         raise TensetError(f"cannot run on {threads!r} threads; ask for 1 to {MOST_THREADS}")
     if not isinstance(seed, numbers.Integral | None):
         raise TensetError(f"{seed!r} is not a seed; pass a whole number, or None")
-    return _load(path, path, int(threads), Random(seed), cpus)
+    library = _load(path, path, int(threads), Random(seed), cpus)
+    if huge_pages:  # the libraries of earlier releases always do
+        getattr(library._code.functions, "tenset_model_use_huge_pages", lambda: None)()
+    return library
 
 
 def _from_content(
@@ -199,7 +205,7 @@ def _from_content(
 def _load(path: Path, source: Path, threads: int, random: Random, cpus: Cpus) -> Library:
     """`path` is for messages."""
     with _opened(path, source) as file:
-        manifest, architecture = _read_manifest(file)
+        builds, architecture = _read_manifest(file)
         if architecture != platform.machine():
             raise TensetError(
                 f"is built for {architecture}, and this CPU is {platform.machine()}; "
@@ -209,11 +215,16 @@ def _load(path: Path, source: Path, threads: int, random: Random, cpus: Cpus) ->
     code.functions.tenset_check_cpu.restype = ctypes.c_char_p
     if problem := code.functions.tenset_check_cpu():
         raise TensetError(f"{path}: {problem.decode()}")
+    manifest = builds[code.functions.tenset_chosen_build() if builds[1:] else 0]
     return Library(path, manifest, code, threads, random, cpus)
 
 
 def manifest_of(path: Path) -> Manifest:
-    """Of a library for any CPU."""
+    """Of a library for any CPU. Of several builds, the one that asks the least of a CPU."""
+    return builds_of(path)[-1]
+
+
+def builds_of(path: Path) -> Sequence[Manifest]:
     with _opened(path, path) as file:
         return _read_manifest(file)[0]
 
@@ -229,7 +240,7 @@ def _opened(path: Path, source: Path) -> Iterator[BinaryIO]:
         raise TensetError(f"{path}: {error}") from None
 
 
-def _read_manifest(file: BinaryIO) -> tuple[Manifest, str]:
+def _read_manifest(file: BinaryIO) -> tuple[Sequence[Manifest], str]:
     """Before any of the file's code runs. The system's loader crashes on a file cut short."""
     try:
         elf = read_elf(file)

@@ -1,14 +1,16 @@
 """What an exported library says about itself: JSON in a section, readable without loading it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from .errors import TensetError
 from .ports import Port
 
-FORMAT_VERSION = 2  # a fixed network's library has format 1, which older releases read too
+# A library has the lowest that can describe it, so that older releases read it too: 1 for a fixed
+# network, 2 for an open one, and 3 for a list of either, one for each target.
+FORMAT_VERSION = 3
 SECTION = ".tenset_manifest"
 
 Ranges = Mapping[str, tuple[tuple[int, int], ...]]  # by input, the least and most of each axis
@@ -38,6 +40,7 @@ class Manifest:
     sample: Mapping[str, Any] = field(default_factory=dict)  # inputs that work, for `bench`
     constants_digest: str = ""  # of the quantized file that it was made from, for `bench`
     bounds: Bounds | None = None
+    onnx: Mapping[str, Any] = field(default_factory=dict)  # the file's metadata
 
     @property
     def ranges(self) -> Ranges:
@@ -46,7 +49,13 @@ class Manifest:
         return {port.name: tuple((size, size) for size in port.shape) for port in self.inputs}
 
 
-def format_manifest(manifest: Manifest) -> str:
+def format_manifest(*builds: Manifest) -> str:
+    """Of one build, or of several in the order in which they are preferred."""
+    each = [*map(_fields_of, builds)]
+    return json.dumps({"format_version": 3, "builds": each} if each[1:] else each[0])
+
+
+def _fields_of(manifest: Manifest) -> dict[str, Any]:
     fields: dict[str, Any] = {
         "format_version": 2 if manifest.is_open else 1,
         "inputs": [port._asdict() for port in manifest.inputs],
@@ -63,14 +72,17 @@ def format_manifest(manifest: Manifest) -> str:
         fields["constants_digest"] = manifest.constants_digest
     if manifest.bounds:
         fields["bounds"] = manifest.bounds._asdict()
+    if manifest.onnx:
+        fields["onnx"] = manifest.onnx
     if manifest.is_open:
         fields["ranges"] = manifest.ranges
         fields["growing_axes"] = manifest.growing_axes
         fields["sample"] = manifest.sample
-    return json.dumps(fields)
+    return fields
 
 
-def parse_manifest(text: bytes) -> Manifest:
+def parse_manifest(text: bytes) -> Sequence[Manifest]:
+    """One for each build."""
     try:
         fields = json.loads(text)
         if fields["format_version"] > FORMAT_VERSION:
@@ -78,30 +90,34 @@ def parse_manifest(text: bytes) -> Manifest:
                 f"has format {fields['format_version']}, and this tenset reads up to "
                 f"{FORMAT_VERSION}; upgrade tenset"
             )
-        manifest = Manifest(
-            tuple(map(_port, fields["inputs"])),
-            tuple(map(_port, fields["outputs"])),
-            dict(fields["index_limits"]),
-            fields["target"],
-            tuple(fields["cpu_features"]),
-            tuple(fields["calls"]),
-            fields["tvm_ffi_version"],
-            dict(fields.get("input_values", {})),
-            constants_digest=fields.get("constants_digest", ""),
-            bounds=_bounds(fields["bounds"]) if "bounds" in fields else None,
-        )
-        if fields["format_version"] < 2:
-            return manifest
-        ranges = {
-            port.name: tuple((low, high) for low, high in fields["ranges"][port.name])
-            for port in manifest.inputs
-        }
-        growing, sample = dict(fields["growing_axes"]), dict(fields["sample"])
-        return replace(
-            manifest, is_open=True, open_ranges=ranges, growing_axes=growing, sample=sample
-        )
+        first, *others = fields["builds"] if fields["format_version"] == 3 else [fields]
+        return [*map(_manifest, (first, *others))]
     except (ValueError, KeyError, TypeError) as error:
         raise TensetError("has a damaged manifest; copy or export it again") from error
+
+
+def _manifest(fields: dict[str, Any]) -> Manifest:
+    manifest = Manifest(
+        tuple(map(_port, fields["inputs"])),
+        tuple(map(_port, fields["outputs"])),
+        dict(fields["index_limits"]),
+        fields["target"],
+        tuple(fields["cpu_features"]),
+        tuple(fields["calls"]),
+        fields["tvm_ffi_version"],
+        dict(fields.get("input_values", {})),
+        constants_digest=fields.get("constants_digest", ""),
+        bounds=_bounds(fields["bounds"]) if "bounds" in fields else None,
+        onnx=dict(fields.get("onnx", {})),
+    )
+    if fields["format_version"] < 2:
+        return manifest
+    ranges = {
+        port.name: tuple((low, high) for low, high in fields["ranges"][port.name])
+        for port in manifest.inputs
+    }
+    growing, sample = dict(fields["growing_axes"]), dict(fields["sample"])
+    return replace(manifest, is_open=True, open_ranges=ranges, growing_axes=growing, sample=sample)
 
 
 def _bounds(fields: dict[str, Any]) -> Bounds:

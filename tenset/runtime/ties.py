@@ -15,7 +15,7 @@ def resolve_ties(manifest: Manifest, ties: Any) -> dict[int, int]:
     """The number of an input, by that of an output."""
     inputs = {port.name: at for at, port in enumerate(manifest.inputs)}
     outputs = {port.name: at for at, port in enumerate(manifest.outputs)}
-    if ties is None and not (ties := _by_name(inputs, outputs)):
+    if ties is None and not (ties := default_ties(manifest)):
         raise TensetError(
             "no output 'present...' has an input 'past...'; name what to tie, as in "
             f"state({{'output': 'input'}}); the outputs are {_listed(outputs)}, and the inputs "
@@ -42,7 +42,9 @@ def _listed(names: Mapping[str, int]) -> str:
     return ", ".join(map(repr, names)) or "none"
 
 
-def _by_name(inputs: Mapping[str, int], outputs: Mapping[str, int]) -> dict[str, str]:
+def default_ties(manifest: Manifest) -> dict[str, str]:
+    """The name of an input, by that of an output."""
+    inputs, outputs = ([port.name for port in x] for x in (manifest.inputs, manifest.outputs))
     pairs = (
         (output, re.sub("presents?", word, output, count=1))
         for output in outputs
@@ -63,6 +65,14 @@ def _check_alike(output: Port, port: Port) -> None:
         )
 
 
+def starts_empty(manifest: Manifest, port: Port, axis: int) -> bool:
+    if isinstance(label := port.shape[axis], int):
+        return False
+    # A dimension that has no name is called after its input, which may be "past..." too.
+    is_past = "past" in label.lower() and not re.search(r"\[\d+\]$", label)
+    return axis == manifest.growing_axes.get(port.name) or is_past
+
+
 def starting_shape(
     manifest: Manifest, port: Port, given: Sequence[tuple[Port, tuple[int, ...]]]
 ) -> tuple[int, ...]:
@@ -79,9 +89,7 @@ def starting_shape(
         if isinstance(label, int):
             return label
         low, high = manifest.ranges[port.name][axis]
-        # A dimension that has no name is called after its input, which may be "past..." too.
-        is_past = "past" in label.lower() and not re.search(r"\[\d+\]$", label)
-        if axis == manifest.growing_axes.get(port.name) or is_past:
+        if starts_empty(manifest, port, axis):
             if low:
                 raise TensetError(
                     f"input {port.name!r} cannot start empty, as the library was built for "

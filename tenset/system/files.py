@@ -35,6 +35,16 @@ def writing(name: Path | str, fix: str = "free space or use another disk") -> It
         raise NoRoomError(f"{name}: cannot be written ({cause}); {fix}") from error
 
 
+def state_of(file: Path) -> tuple[int, ...]:
+    status = file.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def cache_folder() -> Path:
+    """It may not exist yet. Raises RuntimeError for a user who has no home."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tenset")
+
+
 def remove(path: Path) -> None:
     """A file or a folder, if it is there."""
     shutil.rmtree(path, ignore_errors=True)

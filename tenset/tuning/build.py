@@ -1,6 +1,6 @@
 """Phase 4. Link the network, and export it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,11 +8,12 @@ from pathlib import Path
 from tenset.backend.executable import Executable
 from tenset.backend.export import export
 from tenset.backend.link_open import link_open
+from tenset.backend.output import Output, writing_output
 from tenset.errors import TensetError
 from tenset.measure.device import PATIENT_BUILD_SECONDS, Device
 from tenset.program.machine import machine_of
 from tenset.program.target import Target
-from tenset.system.files import replacing, temporary_folder
+from tenset.system.files import temporary_folder
 from tenset.tuning.bounds import bounds_of
 from tenset.tuning.choose import Chosen
 from tenset.tuning.families import built_families
@@ -23,24 +24,29 @@ class Built:
     chosen: Chosen
     executable: Executable  # of the kernels that were checked
     library: Path | None  # a draft, for the device's target
+    shipped: Executable  # for the device's target
+    output: Output | None
 
 
 @contextmanager
-def build_phase(chosen: Chosen, device: Device, output: Path | None) -> Iterator[Built]:
-    """The library takes the name `output` only if the block, which checks it, ends well."""
+def build_phase(
+    chosen: Chosen, device: Device, path: Path | None, others: Sequence[Executable] = ()
+) -> Iterator[Built]:
+    """The output appears at `path` only if the block, which checks it, ends well. `others` are
+    builds for other targets, to go in the same library."""
     executable = _linked(chosen, device, device.kernel_target)
     is_same = device.kernel_target == device.target
     shipped = executable if is_same else _linked(chosen, device, device.target)
     device.rest()
+    shipped = replace(shipped, bounds=bounds_of(chosen, machine_of(device.target, device.threads)))
     with ExitStack() as drafts:
-        library = None
-        if output:
-            bounds = bounds_of(chosen, machine_of(device.target, device.threads))
-            library = drafts.enter_context(replacing(output))
-            export(replace(shipped, bounds=bounds), library)
+        library, output = None, None
+        if path:
+            output = drafts.enter_context(writing_output(path))
+            export(shipped, library := output.draft, others, output.library_name)
         elif device.needs_library or not chosen.imported.network.is_fixed:
             export(shipped, library := drafts.enter_context(temporary_folder()) / "network.so")
-        yield Built(chosen, executable, library)
+        yield Built(chosen, executable, library, shipped, output)
 
 
 def _linked(chosen: Chosen, device: Device, target: Target) -> Executable:

@@ -58,6 +58,7 @@ class Options:
     eval_only: bool
     n_lines: int | None
     result_file: Path | None
+    targets: Sequence[str] = ()
     started: float = field(default_factory=time.monotonic)
 
     @property
@@ -121,6 +122,11 @@ class Options:
         if self.eval_only and self.continue_tuning:
             raise TensetError(
                 "--eval-only does not search, and --continue-tuning does; give only one"
+            )
+        if self.targets and (self.target or self.target_host or self.rpc_tracker or self.rpc_key):
+            raise TensetError(
+                "--targets builds for several CPUs on this machine; "
+                "leave out --target, --target-host and --rpc-tracker"
             )
         if self.keep_float and not self.quantize:
             raise TensetError(

@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
+from tenset.backend.output import Output
 from tenset.errors import TensetError
 from tenset.records.quantization import Quantization
 from tenset.records.record import first_line
@@ -55,9 +57,11 @@ class Result:
     integer_share: float | None = None
     float_nodes: list[str] = field(default_factory=list)
     simulated: bool = False  # the trials' times, and so the estimate
+    header: str | None = None
+    targets: list[dict[str, Any]] = field(default_factory=list)  # the rest is of this CPU's
 
 
-def reported(checked: Checked, strategy: Strategy, threads: int) -> Result:
+def reported(checked: Checked, output: Output | None, strategy: Strategy, threads: int) -> Result:
     chosen, run, options = checked.chosen, checked.run, strategy.options
     searched, log, logged = chosen.searched, strategy.log.path, strategy.log.task_file
     rows = [
@@ -85,7 +89,8 @@ def reported(checked: Checked, strategy: Strategy, threads: int) -> Result:
         unchecked_outputs=run.comparison.unchecked,
         threads=threads,
         log_file=str(log) if log else None,
-        output=str(options.output) if options.output else None,
+        output=str(output.path) if output else None,
+        header=str(output.header) if output and output.header else None,
         tuned_sizes=searched.imported.tuned_sizes,
         checked_sizes=[*checked.sizes],
         quantization=searched.quantization,
@@ -147,10 +152,16 @@ def _tell(result: Result, checked: Checked, options: Options, progress: Progress
         say(arithmetic_line(arithmetic))
     for line in warning_lines(result.quantization) if result.quantization else ():
         say(line)
+    if options.output and options.output.suffix == ".so" and not result.header:
+        say(
+            f"{options.output.with_suffix('.h')}: tenset did not write it, so it stays as it is; "
+            "for the C header, move it or give the library another name"
+        )
     written = {
         "Kernel log:": result.kernel_log,
         "Graph log:": result.graph_log,
         "Quantized model:": result.quantization.file if result.quantization else None,
+        "C header:": result.header,
         "Wrote": result.output,
     }
     for words, path in written.items():

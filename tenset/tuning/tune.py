@@ -2,15 +2,17 @@
 that they are handed: where kernels run, in `device`; where programs come from, in `strategy`; and
 what is read and written, in its `log`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from tenset.backend.executable import Executable
 from tenset.backend.export import begin_check, check_exportable
 from tenset.backend.targets import architecture_of, resolve_target
 from tenset.errors import TensetError
 from tenset.measure.device import Device, DeviceOptions
 from tenset.measure.devices import open_device
 from tenset.measure.reference import few_examples
+from tenset.records.quantization import Quantization
 from tenset.tuning.build import build_phase
 from tenset.tuning.checked import check_phase
 from tenset.tuning.choose import choose_phase
@@ -24,13 +26,17 @@ from tenset.tuning.search import search_phase
 from tenset.tuning.strategy import Strategy
 
 
-def tune(strategy: Strategy) -> Result:
+def tune(
+    strategy: Strategy, others: Sequence[Executable] = (), quantization: Quantization | None = None
+) -> tuple[Result, Executable]:
+    """`others` are builds for other targets, which go in the same library. `quantization` is that
+    of a file which has been quantized for them all."""
     options, progress = strategy.options, strategy.progress
     with strategy.log, _device_for(options, progress) as device:
         if not options.quantize:  # which takes long, and much memory
             device.start()
         finish_checks = _check_before_work(options, strategy.log, device)
-        log, quantization = strategy.log.path, None
+        log = strategy.log.path
         if options.quantize:
             options, quantization = quantize_phase(options, device.threads, progress, log)
         options = _with_few_examples(options, progress)
@@ -38,9 +44,9 @@ def tune(strategy: Strategy) -> Result:
             finish_checks()
             searched = search_phase(imported, strategy, device, quantization)
             chosen = choose_phase(searched, strategy, device)
-            with build_phase(chosen, device, options.output) as built:
+            with build_phase(chosen, device, options.output, others) as built:
                 checked = check_phase(built, device, options.started)
-    return reported(checked, strategy, device.threads)
+    return reported(checked, built.output, strategy, device.threads), built.shipped
 
 
 def _with_few_examples(options: Options, progress: Progress) -> Options:

@@ -186,7 +186,7 @@ def test_weights_are_checked_where_there_is_no_room_to_copy_them(tmp_path):
         with open(shutil.copy("model.so", "bad.so"), "r+b") as file:
             file.seek(-100, 2)
             file.write(b"damage")
-        good, bad = tenset.load("model.so", 1), tenset.load("bad.so", 1)
+        good, bad = (tenset.load(x, 1, huge_pages=True) for x in ("model.so", "bad.so"))
         inputs = np.arange(4), np.ones((4, 8), "float32")
         limit = psutil.Process().memory_info().vms + (48 << 20)
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))

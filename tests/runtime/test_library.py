@@ -30,9 +30,9 @@ ids, x = np.arange(4), np.ones((4, 8), "float32")
 tenset.runtime.library.runnable_threads = lambda threads: threads
 model = tenset.load(sys.argv[1], threads=3)
 y, tasks = model(ids, x)
-def is_right():
+def is_right(is_alone=True):
     again, tasks = model(ids, x)
-    return tasks == 3 and np.array_equal(again, y)
+    return (tasks == 3 or not is_alone) and np.array_equal(again, y)
 """
 
 
@@ -141,7 +141,7 @@ def test_a_child_forked_in_the_middle_of_a_call_runs_and_exits(path):
         if not os.fork():
             signal.alarm(30)
             sys.exit(0 if is_right() else 1)
-        print(os.wait()[1], is_right(), flush=True)
+        print(os.wait()[1], is_right(is_alone=False), flush=True)
     """
     assert finish(start(script, path)) == ["0", "True"] * 5
 
@@ -247,6 +247,6 @@ def test_a_file_cut_anywhere_is_refused(path, data):
 
 def test_the_sample_of_format_1_still_reads():
     text = Path(__file__).with_name("manifest_v1.json").read_bytes()
-    manifest = parse_manifest(text)
+    (manifest,) = parse_manifest(text)
     assert manifest.inputs[0] == Port("ids", (4,), "int64")
     assert json.loads(format_manifest(manifest)) == json.loads(text)

@@ -114,7 +114,7 @@ def test_it_shows_open_dimensions_by_name_and_their_ranges(model):
 
 def test_the_sample_of_format_2_still_reads(path):
     text = Path(__file__).with_name("manifest_v2.json").read_bytes()
-    manifest = parse_manifest(text)
+    (manifest,) = parse_manifest(text)
     assert json.loads(format_manifest(manifest)) == json.loads(text)
     assert (manifest.inputs, manifest.ranges) == (
         manifest_of(path).inputs,

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tenset.backend.weights_segment import append_weights
+from tenset.backend.weights_segment import Span, append_weights
 from tenset.runtime.errors import TensetError
 
 from .job import Job
@@ -42,7 +42,7 @@ def add_weights(
     job: Job, library: Path, weights: Iterable[tuple[int, np.ndarray]], size_bytes: int
 ) -> None:
     with library.open("r+b") as file:
-        append_weights(file, job.contents["weights_section"], weights, size_bytes)
+        append_weights(file, job.contents["weights_section"], weights, [Span(0, size_bytes)])
 
 
 def cpu_problem(library: Path) -> str:

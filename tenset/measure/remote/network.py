@@ -9,7 +9,7 @@ import numpy as np
 
 from tenset.measure.remote.agent import Agent, Request
 from tenset.measure.timing import PROFILED_RUNS, WANTED_RUNS
-from tenset.runtime.library import manifest_of
+from tenset.runtime.library import builds_of
 from tenset.runtime.manifest import Manifest
 from tenset.runtime.ports import bind, conform
 
@@ -33,7 +33,7 @@ def run_network(
     seconds: tuple[float, float] | None,
 ) -> AgentRun:
     """`seconds` are the least and the most to time it for. With None it runs once, untimed."""
-    manifest = manifest_of(library)
+    manifest = max(builds_of(library), key=lambda build: len(build.calls))  # it may choose any
     agent.open(_LIBRARY, "tenset_run", library.read_bytes())
     inputs = [*map(conform, manifest.inputs, bind(manifest.inputs, inputs, {}))]
     ports = range(_FIRST_PORT, _FIRST_PORT + len(inputs) + len(manifest.outputs) + manifest.is_open)

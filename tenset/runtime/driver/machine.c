@@ -1,9 +1,11 @@
-/* The clock, the CPU's instruction sets, the heap for stages too large for the stack, and pages. */
+/* The clock, seeds, the CPU's instruction sets, and memory. */
 #include "driver.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <time.h>
+#include <unistd.h>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -15,6 +17,11 @@ double tenset_clock_seconds(void) {
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
   return now.tv_sec + now.tv_nsec * 1e-9;
+}
+
+uint64_t tenset_new_seed(void) {
+  uint64_t seed;
+  return getentropy(&seed, sizeof seed) ? (uint64_t)(tenset_clock_seconds() * 1e9) ^ getpid() : seed;
 }
 
 int tenset_cpu_has(const Feature *feature) {
@@ -31,6 +38,7 @@ int tenset_cpu_has(const Feature *feature) {
 #endif
 }
 
+/* For stages too large for the stack. */
 void *tenset_allocate(int device, int id, uint64_t bytes, int type_code, int type_bits) {
   return aligned_alloc(64, (bytes + 63) / 64 * 64);
 }
@@ -58,4 +66,13 @@ char *tenset_map_huge(size_t bytes) {
 
 void tenset_unmap_huge(char *region, size_t bytes) {
   if (region) munmap(region, tenset_whole_pages(bytes));
+}
+
+void tenset_copy_rows(char *to, size_t to_stride, const char *from, size_t from_stride,
+                      int64_t rows, size_t row_bytes) {
+  if (!row_bytes || !rows) return;
+  if (to_stride == row_bytes && from_stride == row_bytes) memcpy(to, from, rows * row_bytes);
+  else
+    for (int64_t row = 0; row < rows; row++)
+      memcpy(to + row * to_stride, from + row * from_stride, row_bytes);
 }

@@ -1,4 +1,4 @@
-/* One run of the network: check the CPU, borrow a session, make each call.
+/* One run of the network: get a part of the cores, borrow a session, make each call.
  * measure/jit.py is its twin, for a run without a C compiler. */
 #include "driver.h"
 
@@ -6,76 +6,18 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 #include <unistd.h>
 
 enum { GUARD_BYTES = 2 << 20 };
 
-/* The CPU */
-
-static char cpu_problem[1024];
-
-static void find_cpu_problem(void) {
-  char names[768] = ""; /* all that there are fit twice */
-  for (int i = 0; i < tenset_network.feature_count; i++)
-    if (!tenset_cpu_has(&tenset_network.features[i]))
-      strcat(strcat(names, *names ? ", " : ""), tenset_network.features[i].name);
-  if (*names)
-    snprintf(cpu_problem, sizeof cpu_problem,
-             "this CPU lacks %s, which the library uses; export it again with this CPU's --target",
-             names);
-}
-
-const char *tenset_check_cpu(void) {
-  static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, find_cpu_problem);
-  return *cpu_problem ? cpu_problem : NULL;
-}
-
-/* The weights */
-
-typedef struct { /* see backend/checksum.py */
-  uint64_t sum, sum_of_sums;
-} Checksum;
-
-/* Four sums run side by side, each over every fourth word, and are joined at the end. */
-static void add_to_checksum(Checksum *checksum, const char *data, size_t bytes) {
-  typedef uint64_t Pair __attribute__((vector_size(16), may_alias));
-  Pair even = {0}, odd = {0}, even_sums = {0}, odd_sums = {0}; /* words 0 and 2; 1 and 3 */
-  for (const Pair *words = (const Pair *)data; words < (const Pair *)(data + bytes); words++) {
-    even_sums += even += *words & UINT32_MAX;
-    odd_sums += odd += *words >> 32;
-  }
-  Pair sums = even + odd, sums_of_sums = even_sums + odd_sums;
-  checksum->sum_of_sums += bytes / 4 * checksum->sum + 4 * (sums_of_sums[0] + sums_of_sums[1]) -
-                           (odd[0] + 2 * even[1] + 3 * odd[1]);
-  checksum->sum += sums[0] + sums[1];
-}
-
-const char tenset_damaged_weights[] = "has damaged weights; copy or export it again";
-static int are_weights_damaged;
-static char *weights_copy; /* NULL if there was no room, and then the file's own pages serve */
-
-/* Streaming cold weights from the file's small pages is TLB-bound, so they are copied. Each piece
- * is summed while it is in the cache. */
-static void copy_and_check_weights(void) {
-  const char *stored = tenset_network.weights;
-  size_t total = tenset_network.weights_bytes;
-  char *copy = tenset_map_huge(total);
-  Checksum checksum = {1, 0};
-  for (size_t done = 0; done < total; done += HUGE_PAGE_BYTES) {
-    size_t bytes = total - done < HUGE_PAGE_BYTES ? total - done : HUGE_PAGE_BYTES;
-    if (copy) {
-      memcpy(copy + done, stored + done, bytes);
-      madvise((void *)(stored + done), bytes, MADV_DONTNEED);
-    }
-    add_to_checksum(&checksum, (copy ? copy : stored) + done, bytes);
-  }
-  are_weights_damaged = memcmp(&checksum, stored + total, sizeof checksum) != 0;
-  weights_copy = copy;
-}
+const char tenset_no_memory[] =
+    "there is no memory for the network's tensors at these sizes; use smaller inputs, or free some";
+const char tenset_no_arena[] = "there is no memory for the network's activations; free some";
+const char tenset_over_limit[] = "the run needs more memory than it is allowed";
+const char tenset_cancelled[] = "the run was cancelled";
+const char tenset_unloading[] = "the library is being unloaded";
 
 /* The CPUs that the calling thread has named, if any */
 
@@ -106,47 +48,63 @@ const char *tenset_use_cpus(const int *cpus, int count) {
   return NULL;
 }
 
-/* Sessions: all that one run needs to itself. The list only grows, so it needs no lock. Each serves
- * one set of CPUs, so that its threads and its arena stay there. */
+/* Sessions. The list of those that are lent only grows, so it needs no lock. Each serves one set of
+ * CPUs, so that its arena stays there. Asking for shapes waits for no core, so it has sessions of its
+ * own: then there are no more arenas than cores. */
 
-typedef struct Session {
+typedef struct Loan {
+  Session session;
   atomic_flag is_taken;
-  char *arena, *stack;
-  struct Machine *machine;
-  Team team;
-  struct Session *next;
-} Session;
+  int is_for_shapes;
+  cpu_set_t cpus;
+  struct Loan *next;
+} Loan;
 
-static _Atomic(Session *) sessions;
-static atomic_int is_unloading;
+static _Atomic(Loan *) loans;
+static atomic_int is_unloading, runs_in_progress;
+static _Thread_local Run *this_run;
 
-static Session *take_session(void) {
-  for (Session *session = sessions; session; session = session->next)
-    if (CPU_EQUAL(&session->team.cpus, &named_cpus) && !atomic_flag_test_and_set(&session->is_taken))
-      return session;
-  Session *session = calloc(1, sizeof(Session));
-  char *arena = tenset_map_huge(tenset_network.arena_bytes);
+static Loan *borrow_session(int is_for_shapes) {
+  for (Loan *loan = loans; loan; loan = loan->next)
+    if (loan->is_for_shapes == is_for_shapes && CPU_EQUAL(&loan->cpus, &named_cpus) &&
+        !atomic_flag_test_and_set(&loan->is_taken))
+      return loan;
+  Loan *loan = malloc(sizeof(Loan));
+  if (!loan) return NULL;
+  *loan = (Loan){.is_for_shapes = is_for_shapes, .cpus = named_cpus, .next = loans};
+  atomic_flag_test_and_set(&loan->is_taken);
+  while (!atomic_compare_exchange_weak(&loans, &loan->next, loan)) continue;
+  return loan;
+}
+
+static int map_memory(Run *run) {
+  Session *session = run->session;
+  size_t bytes = tenset_network.arena_bytes;
+  if (!session->arena && !tenset_network.script) {
+    if (!tenset_charge(run, bytes) || !(session->arena = tenset_map_huge(bytes))) return 0;
+    session->arena_bytes = bytes;
+  }
+  if (session->stack) return 1;
   char *stack = mmap(NULL, GUARD_BYTES + STACK_BYTES, PROT_READ | PROT_WRITE,
                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_STACK, -1, 0);
-  if (!session || !arena || stack == MAP_FAILED) {
-    free(session);
-    tenset_unmap_huge(arena, tenset_network.arena_bytes);
-    if (stack != MAP_FAILED) munmap(stack, GUARD_BYTES + STACK_BYTES);
-    return NULL;
-  }
-  mprotect(stack, GUARD_BYTES, PROT_NONE);
-  *session = (Session){.arena = arena, .stack = stack, .team.cpus = named_cpus, .next = sessions};
-  atomic_flag_test_and_set(&session->is_taken);
-  while (!atomic_compare_exchange_weak(&sessions, &session->next, session)) continue;
-  return session;
+  if (stack == MAP_FAILED) return 0;
+  mprotect(session->stack = stack, GUARD_BYTES, PROT_NONE);
+  return 1;
+}
+
+void tenset_empty_session(Session *session) {
+  if (session->machine) tenset_network.free_machine(session->machine);
+  tenset_unmap_huge(session->arena, tenset_network.arena_bytes);
+  if (session->stack) munmap(session->stack, GUARD_BYTES + STACK_BYTES);
+  *session = (Session){0};
 }
 
 /* A child has none of its parent's other threads: neither workers nor callers. */
 static void reset_after_fork(void) {
-  for (Session *session = sessions; session; session = session->next) {
-    session->team.crew = NULL;
-    atomic_flag_clear(&session->is_taken);
-  }
+  for (Loan *loan = loans; loan; loan = loan->next) atomic_flag_clear(&loan->is_taken);
+  runs_in_progress = this_run != NULL;
+  tenset_forget_pools();
+  tenset_reset_weights_after_fork();
 }
 
 __attribute__((constructor)) static void on_load(void) {
@@ -155,36 +113,38 @@ __attribute__((constructor)) static void on_load(void) {
 
 /* This also runs at exit, when other threads may be in a run: what they use must stay. */
 __attribute__((destructor)) static void on_unload(void) {
-  int is_in_use = 0;
   is_unloading = 1;
-  for (Session *session = sessions; session; session = session->next) {
-    if (atomic_flag_test_and_set(&session->is_taken)) {
-      is_in_use = 1;
-      continue;
-    }
-    tenset_team_dismiss(&session->team);
-    if (session->machine) tenset_network.free_machine(session->machine);
-    tenset_unmap_huge(session->arena, tenset_network.arena_bytes);
-    munmap(session->stack, GUARD_BYTES + STACK_BYTES);
+  if (runs_in_progress) return;
+  tenset_free_pools();
+  tenset_free_weights();
+  for (Loan *loan = atomic_exchange(&loans, NULL), *next; loan; loan = next) {
+    next = loan->next;
+    tenset_empty_session(&loan->session);
+    free(loan);
   }
-  if (!is_in_use) tenset_unmap_huge(weights_copy, tenset_network.weights_bytes);
 }
 
 /* Running */
 
-static _Thread_local Run *this_run;
 static _Thread_local Simulation *this_simulation;
 
 void tenset_simulate(Simulation *simulation) { this_simulation = simulation; }
 
+static int launch_on_threads(LoopBody body, void *closure, int task_count) {
+  Seat *seat = this_run->seat;
+  int threads = seat ? seat->threads : 1;
+  Cut cut = tenset_cut(threads);
+  if (!seat) return this_run->request->pool(body, closure, task_count);
+  tenset_team_shrink(&seat->team, threads);
+  return tenset_team_launch(&seat->team, cut, body, closure);
+}
+
 static int launch(LoopBody body, void *closure, int task_count) {
   Run *run = this_run;
+  if (!run->is_serial && !this_simulation) return launch_on_threads(body, closure, task_count);
   Cut cut = tenset_cut(run->request->options.threads);
   if (run->is_serial) return body(0, &(LoopGroup){NULL, 1}, closure);
-  if (this_simulation)
-    return tenset_time_shares(this_simulation, run->call, cut.threads, body, closure);
-  if (run->request->pool) return run->request->pool(body, closure, task_count);
-  return tenset_team_launch(&run->session->team, cut, body, closure);
+  return tenset_time_shares(this_simulation, run->call, cut.threads, body, closure);
 }
 
 /* These replace the kernels' weak pointers, which would stay NULL without TVM's loader. */
@@ -192,22 +152,23 @@ Launcher __TVMBackendParallelLaunch = launch;
 void *__TVMBackendAllocWorkspace = tenset_allocate;
 void *__TVMBackendFreeWorkspace = tenset_free;
 
-static void make_fixed_calls(Run *run) {
+static const char *make_fixed_calls(Run *run) {
   double *seconds = run->request->options.seconds;
-  for (int number = 0; number < tenset_network.call_count && !run->problem; number++) {
+  const char *problem = NULL;
+  for (int number = 0; number < tenset_network.call_count && !problem; number++) {
+    if (tenset_is_cancelled(run)) return tenset_cancelled;
     double start = seconds ? tenset_clock_seconds() : 0;
     run->call = number;
-    run->problem =
-        tenset_network.call(number, run->request->data, run->weights, run->session->arena);
+    problem = tenset_network.call(number, run->request->data, run->weights, run->session->arena);
     if (seconds) seconds[number] = tenset_clock_seconds() - start;
   }
+  return problem;
 }
 
 static void make_calls(void) {
   Run *run = this_run;
   double start = this_simulation ? tenset_clock_seconds() : 0;
-  if (tenset_network.run_open) run->problem = tenset_network.run_open(run);
-  else make_fixed_calls(run);
+  run->problem = tenset_network.script ? tenset_network.run_open(run) : make_fixed_calls(run);
   if (this_simulation) this_simulation->seconds = tenset_clock_seconds() - start;
 }
 
@@ -221,54 +182,62 @@ static void make_calls_on_own_stack(Run *run) {
   swapcontext(&caller, &callee);
 }
 
-static void run_with_weights(Run *run) {
-  static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, copy_and_check_weights);
-  run->weights = weights_copy ? weights_copy : tenset_network.weights;
-  if (are_weights_damaged) run->problem = tenset_damaged_weights;
-  else if (run->request->options.observe) make_calls(); /* Python must stay on its own stack */
+static void run_in_session(Run *run) {
+  const Request *request = run->request;
+  int is_for_shapes = request->options.purpose == KNOWN_SHAPES;
+  Loan *loan = request->session ? NULL : borrow_session(is_for_shapes);
+  run->session = loan ? &loan->session : request->session;
+  if (!run->session || !(is_for_shapes || map_memory(run))) run->problem = tenset_no_arena;
+  else if (is_for_shapes) make_calls();
+  else if (!(run->weights = tenset_weights(launch_on_threads))) run->problem = tenset_damaged_weights;
+  else if (request->options.observe) make_calls(); /* Python must stay on its own stack */
   else make_calls_on_own_stack(run);
+  if (loan) atomic_flag_clear(&loan->is_taken);
 }
 
-/* The caller does a share too, so it moves there for the run, and before it touches any memory. */
-static void run_on_named_cpus(Run *run) {
-  Team *team = &run->session->team;
-  int64_t threads = run->request->options.threads;
-  int places = threads < 1 ? 1 : threads < named_count ? threads : named_count;
-  if (team->places != places) tenset_team_dismiss(team);
-  team->places = places;
-  cpu_set_t before, own = tenset_place(team, 0);
+/* The caller does a share too, so it moves there for the run, and before it touches any memory.
+ * One that joins others may use any of the CPUs, since the workers that it displaces will sleep. */
+static void run_on_named_cpus(Run *run, const Placement *placement) {
+  cpu_set_t before, own = run->seat->was_first ? tenset_place(placement, 0) : placement->cpus;
   if (sched_getaffinity(0, sizeof before, &before) || sched_setaffinity(0, sizeof own, &own)) {
     run->problem = "the system no longer lets this process run on the named CPUs; name others";
     return;
   }
-  run_with_weights(run);
+  run_in_session(run);
   sched_setaffinity(0, sizeof before, &before);
 }
 
-const char *tenset_serve(const Request *request) {
-  if (tenset_check_cpu()) return cpu_problem;
-  Session *session = take_session();
-  if (!session) return "there is no memory for the network's activations; free some";
-  Run run = {request, .machine = &session->machine, .session = session};
-  Run *outer = this_run; /* an observer may call the library again */
-  this_run = &run;
-  if (is_unloading) {
-    run.problem = "the library is being unloaded";
-  } else if (request->options.purpose == KNOWN_SHAPES) {
-    make_calls();
-  } else if (named_count) {
-    run_on_named_cpus(&run);
-  } else {
-    run_with_weights(&run);
+static void run_in_turn(Run *run, int may_wait) {
+  int64_t wanted = run->request->options.threads;
+  int threads = wanted < 1 ? 1 : wanted < MOST_THREADS ? wanted : MOST_THREADS;
+  Placement placement = {named_cpus, threads < named_count ? threads : named_count};
+  if (!(run->seat = tenset_enter(&placement, threads, may_wait ? run->signal : NULL))) {
+    run->problem = tenset_is_cancelled(run) ? tenset_cancelled : tenset_no_arena;
+    return;
   }
+  if (named_count) run_on_named_cpus(run, &placement);
+  else run_in_session(run);
+  tenset_leave(run->seat);
+}
+
+const char *tenset_serve(const Request *request) {
+  if (tenset_check_cpu()) return tenset_check_cpu();
+  atomic_int signal = 0;
+  Run run = {request, .signal = request->signal ? request->signal : &signal,
+             .allowance = request->allowance ? *request->allowance : SIZE_MAX};
+  Run *outer = this_run; /* an observer may call the library again, and must not wait for itself */
+  this_run = &run;
+  runs_in_progress++;
+  if (is_unloading) run.problem = tenset_unloading;
+  else if (request->options.purpose == KNOWN_SHAPES || request->pool) run_in_session(&run);
+  else run_in_turn(&run, !outer);
+  runs_in_progress--;
   this_run = outer;
-  atomic_flag_clear(&session->is_taken);
-  return run.problem;
+  return run.problem && run.is_over_limit && request->allowance ? tenset_over_limit : run.problem;
 }
 
 const char *tenset_run(void **ports, int threads, double *seconds) {
-  int64_t *sizes = tenset_network.run_open ? ports[tenset_network.port_count] : NULL;
+  int64_t *sizes = tenset_network.script ? ports[tenset_network.port_count] : NULL;
   return tenset_serve(&(Request){{RUN_INTO, threads, seconds, &(Random){0}}, ports, sizes});
 }
 

@@ -7,7 +7,9 @@
  *
  * The caller writes one cache line, the notice, however many threads there are. A range counts what
  * was taken in the launch whose number it bears, so an older number means that it is whole. A
- * worker that comes late finds the ranges of its notice empty, or bearing a later number. */
+ * worker that comes late finds the ranges of its notice empty, or bearing a later number.
+ *
+ * So no launch depends on who is posted to its crew, and a worker may be moved at any time. */
 #include "driver.h"
 
 #include <linux/futex.h>
@@ -38,22 +40,34 @@ _Static_assert(MOST_THREADS * ONE_THREAD <= NEXT_LAUNCH && ONE_THREAD < FROM_FRO
 typedef struct {
   _Alignas(LINE_BYTES) _Atomic uint64_t range;
   atomic_int group_done; /* pieces; only the first of each group has it */
-  _Alignas(LINE_BYTES) atomic_int is_asleep; /* read at each launch, and seldom written */
+  _Alignas(LINE_BYTES) _Atomic(struct Worker *) worker; /* read at each launch, and seldom written */
   struct Crew *crew;
-  pthread_t thread;
 } Member;
+
+typedef struct Worker {
+  _Alignas(LINE_BYTES) _Atomic(Member *) post; /* or NULL */
+  atomic_int is_asleep, is_dismissed;
+  pthread_t thread;
+} Worker;
 
 typedef struct Crew {
   _Alignas(LINE_BYTES) _Atomic uint64_t notice;
-  atomic_int is_dismissed;
   LoopBody body; /* only one who holds a piece may read these two */
   void *closure;
   _Alignas(LINE_BYTES) atomic_uint done; /* only grows: the first group's pieces, and other groups */
   atomic_int status;
   _Alignas(LINE_BYTES) unsigned due; /* the caller's own from here */
-  int workers;
+  struct Crew *next;
   Member members[MOST_THREADS]; /* only those in use take memory */
 } Crew;
+
+typedef struct Staff {
+  pthread_mutex_t lock;
+  atomic_int hired, unposted;
+  Placement placement;
+  Crew *crews;
+  Worker workers[MOST_THREADS];
+} Staff;
 
 static uint64_t number_of(uint64_t word) { return word - word % NEXT_LAUNCH; }
 
@@ -77,9 +91,9 @@ static int spin(unsigned *turns) {
   return ++*turns % SPINS_BEFORE_YIELD == 0;
 }
 
-static void wake(Member *member) {
-  if (member->is_asleep && atomic_exchange(&member->is_asleep, 0))
-    syscall(SYS_futex, &member->is_asleep, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
+static void wake(Worker *worker) {
+  if (worker->is_asleep && atomic_exchange(&worker->is_asleep, 0))
+    syscall(SYS_futex, &worker->is_asleep, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
 }
 
 /* Pieces */
@@ -97,7 +111,7 @@ static int take(Crew *crew, uint64_t notice, int owner, int end) {
   } while (!atomic_compare_exchange_weak(range, &seen, number_of(notice) + taken + end));
   /* Whoever opens a range wakes those below its owner, so one without a core delays no wake. */
   for (int next = owner * WAKES + 1; !taken && next <= (owner + 1) * WAKES; next++)
-    if (next < cut.threads) wake(&crew->members[next]);
+    if (next < cut.threads) wake(crew->members[next].worker);
   return end == FROM_FRONT ? taken / FROM_FRONT : cut.pieces - 1 - taken % FROM_FRONT;
 }
 
@@ -131,13 +145,15 @@ static void help(Crew *crew, uint64_t notice, int thread) {
 /* Workers */
 
 static void *work(void *argument) {
-  Member *self = argument;
-  Crew *crew = self->crew;
-  int thread = self - crew->members;
+  Worker *self = argument;
+  Member *post = NULL;
   unsigned turns = 0;
   uint64_t last = 0;
-  for (double idle_since = tenset_clock_seconds(), yielded = idle_since; !crew->is_dismissed;) {
-    uint64_t notice = crew->notice;
+  for (double idle_since = tenset_clock_seconds(), yielded = idle_since; !self->is_dismissed;) {
+    if (post != self->post) post = self->post, last = 0;
+    Crew *crew = post ? post->crew : NULL;
+    int thread = post ? post - crew->members : 0;
+    uint64_t notice = post ? crew->notice : last;
     if (notice != last && thread < cut_of(notice).threads) {
       if (self->is_asleep) self->is_asleep = 0;
       help(crew, last = notice, thread);
@@ -150,6 +166,8 @@ static void *work(void *argument) {
     } else if (self->is_asleep) { /* it said so before that look, so no notice is missed */
       syscall(SYS_futex, &self->is_asleep, FUTEX_WAIT_PRIVATE, 1, NULL, NULL, 0);
       yielded = idle_since = tenset_clock_seconds();
+    } else if (!post) { /* another caller wants its core */
+      self->is_asleep = 1;
     } else if (spin(&turns)) {
       sched_yield();
       if ((yielded = tenset_clock_seconds()) - idle_since > AWAKE_SECONDS) self->is_asleep = 1;
@@ -159,47 +177,91 @@ static void *work(void *argument) {
 }
 
 /* Every n-th CPU, for n places. So with as many threads as CPUs, each has one of its own. */
-cpu_set_t tenset_place(const Team *team, int thread) {
+cpu_set_t tenset_place(const Placement *placement, int thread) {
   cpu_set_t own;
   CPU_ZERO(&own);
-  for (int cpu = 0, seen = 0, count = CPU_COUNT(&team->cpus); seen < count; cpu++)
-    if (CPU_ISSET(cpu, &team->cpus) && seen++ % team->places == thread % team->places)
+  for (int cpu = 0, seen = 0, count = CPU_COUNT(&placement->cpus); seen < count; cpu++)
+    if (CPU_ISSET(cpu, &placement->cpus) && seen++ % placement->places == thread % placement->places)
       CPU_SET(cpu, &own);
   return own;
 }
 
-static int hire(Team *team) {
-  int thread = team->crew->workers + 1;
-  Member *member = &team->crew->members[thread];
-  member->crew = team->crew;
+static void *map_zeros(size_t bytes) {
+  void *zeros = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  return zeros == MAP_FAILED ? NULL : zeros;
+}
+
+Staff *tenset_new_staff(const Placement *placement) {
+  Staff *staff = map_zeros(sizeof(Staff));
+  if (!staff) return NULL;
+  pthread_mutex_init(&staff->lock, NULL);
+  staff->placement = *placement;
+  return staff;
+}
+
+static int hire(Staff *staff) {
+  Worker *worker = &staff->workers[staff->hired];
   pthread_attr_t attributes;
   pthread_attr_init(&attributes);
   pthread_attr_setstacksize(&attributes, STACK_BYTES);
-  if (team->places) {
-    cpu_set_t own = tenset_place(team, thread);
+  if (staff->placement.places) {
+    cpu_set_t own = tenset_place(&staff->placement, staff->hired + 1);
     pthread_attr_setaffinity_np(&attributes, sizeof own, &own);
   }
   sigset_t all, before; /* the program's signals are for its own threads */
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
-  int failed = pthread_create(&member->thread, &attributes, work, member);
+  int failed = pthread_create(&worker->thread, &attributes, work, worker);
   pthread_sigmask(SIG_SETMASK, &before, NULL);
   pthread_attr_destroy(&attributes);
-  team->crew->workers += !failed;
+  staff->hired += !failed;
+  staff->unposted += !failed;
   return !failed;
 }
 
-/* Returns how many threads there are: fewer, if the system gives no more. */
-static int grow(Team *team, int threads) {
+static int may_hire(const Team *team) {
+  return team->staff->hired + 1 < (team->most_threads ? team->most_threads : MOST_THREADS);
+}
+
+/* The first workers first, so that a team that is alone has each at the place of its number. */
+static void recruit(Team *team, int threads) {
+  Staff *staff = team->staff;
   if (!team->crew) {
-    Crew *crew =
-        mmap(NULL, sizeof(Crew), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (crew == MAP_FAILED) return 1;
-    team->crew = crew;
+    if (!(team->crew = map_zeros(sizeof(Crew)))) return;
+    team->crew->next = staff->crews;
+    staff->crews = team->crew;
   }
-  while (team->crew->workers + 1 < threads)
-    if (!hire(team)) return team->crew->workers + 1;
-  return threads;
+  for (Worker *worker = staff->workers; team->workers + 1 < threads; worker++) {
+    if (worker == staff->workers + staff->hired && !(may_hire(team) && hire(staff))) return;
+    if (worker->post) continue;
+    Member *member = &team->crew->members[++team->workers];
+    if (!member->crew) member->crew = team->crew;
+    member->worker = worker;
+    worker->post = member;
+    staff->unposted--;
+  }
+}
+
+/* Returns how many threads there are: fewer, if other teams have them or the system gives no more. */
+static int grow(Team *team, int threads) {
+  if (team->workers + 1 >= threads) return threads;
+  if (!team->staff && !(team->staff = tenset_new_staff(&(Placement){0}))) return 1;
+  if (team->staff->unposted || may_hire(team)) {
+    pthread_mutex_lock(&team->staff->lock);
+    recruit(team, threads);
+    pthread_mutex_unlock(&team->staff->lock);
+  }
+  return team->workers + 1;
+}
+
+void tenset_team_shrink(Team *team, int threads) {
+  if (team->workers < threads) return;
+  pthread_mutex_lock(&team->staff->lock);
+  for (; team->workers >= threads; team->staff->unposted++) {
+    Worker *worker = team->crew->members[team->workers--].worker;
+    worker->post = NULL;
+  }
+  pthread_mutex_unlock(&team->staff->lock);
 }
 
 /* The caller */
@@ -238,12 +300,17 @@ int tenset_team_launch(Team *team, Cut cut, LoopBody body, void *closure) {
 }
 
 void tenset_team_dismiss(Team *team) {
-  Crew *crew = team->crew;
-  if (!crew) return;
-  crew->is_dismissed = 1;
-  for (int thread = 1; thread <= crew->workers; thread++) wake(&crew->members[thread]);
-  for (int thread = 1; thread <= crew->workers; thread++)
-    pthread_join(crew->members[thread].thread, NULL);
-  munmap(crew, sizeof(Crew));
-  team->crew = NULL;
+  Staff *staff = team->staff;
+  if (!staff) return;
+  for (int i = 0; i < staff->hired; i++) {
+    staff->workers[i].is_dismissed = 1;
+    wake(&staff->workers[i]);
+  }
+  for (int i = 0; i < staff->hired; i++) pthread_join(staff->workers[i].thread, NULL);
+  for (Crew *crew = staff->crews, *next; crew; crew = next) {
+    next = crew->next;
+    munmap(crew, sizeof(Crew));
+  }
+  munmap(staff, sizeof(Staff));
+  *team = (Team){0};
 }

@@ -8,7 +8,6 @@
 #include <stdio.h>
 #include <string.h>
 #include <tvm/ffi/c_api.h>
-#include <unistd.h>
 
 /* TVM's runtime fills this in when it loads the library. tvm-ffi alone does not. */
 void (*__TVMFFIErrorSetRaisedFromCStr)(const char *kind, const char *message);
@@ -37,10 +36,10 @@ static const DLTensor *tensor_of(const TVMFFIAny *argument) {
 typedef struct {
   char *data;
   size_t bytes;
-} Span;
+} Extent;
 
-/* Sets `span` and `shape`, or returns what is wrong. */
-static const char *unpack(const TVMFFIAny *argument, const Port *port, Span *span, int64_t *shape) {
+/* Sets `extent` and `shape`, or returns what is wrong. */
+static const char *unpack(const TVMFFIAny *argument, const Port *port, Extent *extent, int64_t *shape) {
   const DLTensor *tensor = tensor_of(argument);
   if (!tensor) return "is not a tensor";
   if (tensor->device.device_type != kDLCPU) return "is not on the CPU";
@@ -49,31 +48,28 @@ static const char *unpack(const TVMFFIAny *argument, const Port *port, Span *spa
   if (type.code != port->type_code || type.bits != port->type_bits || type.lanes != 1)
     return "has another type";
   if (tensor->ndim != port->rank) return "has another shape";
-  *span = (Span){(char *)tensor->data + tensor->byte_offset, port->type_bits / 8};
+  *extent = (Extent){(char *)tensor->data + tensor->byte_offset, port->type_bits / 8};
   for (int axis = 0; axis < port->rank; axis++) {
     shape[axis] = tensor->shape[axis];
     if (shape[axis] < 0 || (port->shape[axis] >= 0 && shape[axis] != port->shape[axis]))
       return "has another shape";
-    span->bytes *= shape[axis];
+    extent->bytes *= shape[axis];
   }
-  if (!span->bytes) return NULL;
+  if (!extent->bytes) return NULL;
   int64_t stride = 1;
   for (int axis = port->rank - 1; tensor->strides && axis >= 0; stride *= shape[axis--])
     if (shape[axis] != 1 && tensor->strides[axis] != stride) return "is not contiguous";
   if (!tensor->data) return "has no data";
-  return (uintptr_t)span->data % (port->type_bits / 8) ? "is not aligned to its elements" : NULL;
+  return (uintptr_t)extent->data % (port->type_bits / 8) ? "is not aligned to its elements" : NULL;
 }
 
-static int overlap(Span a, Span b) {
+static int overlap(Extent a, Extent b) {
   return a.bytes && b.bytes && a.data < b.data + b.bytes && b.data < a.data + a.bytes;
 }
 
 static Random shared_random;
 
-static void draw_seed(void) {
-  if (getentropy(&shared_random.seed, sizeof shared_random.seed))
-    shared_random.seed = (uint64_t)(tenset_clock_seconds() * 1e9) ^ getpid();
-}
+static void draw_seed(void) { shared_random.seed = tenset_new_seed(); }
 
 static void start_random(void) {
   draw_seed();
@@ -108,15 +104,15 @@ static int unpack_all(const TVMFFIAny *arguments, int count, int ports, const Po
     return fail("TypeError", "expected %d arguments (%d inputs, then %d outputs%s%s), but got %d",
                 expected, network->input_count, ports - network->input_count,
                 last ? ", then the " : "", last ? last->name : "", count);
-  Span spans[count + 1];
+  Extent extents[count + 1];
   for (int i = 0; i < count; i++) {
     const Port *port = i < ports ? &network->ports[i] : last;
     int64_t length, *shape = i < ports ? sizes + port->first_size : &length;
-    const char *problem = unpack(&arguments[i], port, &spans[i], shape);
+    const char *problem = unpack(&arguments[i], port, &extents[i], shape);
     for (int j = 0; !problem && i >= network->input_count && j < i; j++)
-      if (overlap(spans[i], spans[j])) problem = "shares memory with an earlier argument";
+      if (overlap(extents[i], extents[j])) problem = "shares memory with an earlier argument";
     if (problem) return fail("TypeError", "argument %d %s; expected %s", i, problem, port->label);
-    *(i < ports ? &data[i] : last_data) = spans[i].data;
+    *(i < ports ? &data[i] : last_data) = extents[i].data;
   }
   return 0;
 }

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import hashlib
 import importlib.util
-import os
 import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +19,7 @@ import numpy as np
 from tenset.errors import TensetError
 from tenset.learning.features.compiler.translate import ENTRY, translate
 from tenset.learning.features.compiler.values import Array, Fields, Scalar
-from tenset.system.files import replacing
+from tenset.system.files import cache_folder, replacing
 
 _DIGEST_BYTES = 32
 
@@ -99,7 +98,7 @@ def _cache_paths(function: FunctionType, cpu: str) -> Iterator[Path]:
     source, name = function.__code__.co_filename, f"{function.__name__}.{cpu}.code"
     yield Path(importlib.util.cache_from_source(source)).with_name(name)
     with suppress(RuntimeError):  # a user may have no home
-        yield Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tenset", name)
+        yield cache_folder() / name
 
 
 def _keep(content: bytes, paths: Sequence[Path]) -> None:

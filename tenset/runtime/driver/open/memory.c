@@ -6,17 +6,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-const char tenset_no_memory[] =
-    "there is no memory for the network's tensors at these sizes; use smaller inputs, or free some";
-
 Machine *tenset_new_machine(void) {
   /* Besides the buffers: a state's inputs, a copy of each output, and a kernel's scratch. */
-  size_t most_memories = tenset_script.buffer_count + 2 * tenset_network.port_count + 2;
+  size_t most_memories = tenset_network.script->buffer_count + 2 * tenset_network.port_count + 2;
   Machine *machine = calloc(1, sizeof(Machine));
   if (!machine) return NULL;
-  machine->slots = calloc(tenset_script.slot_count + 1, sizeof(int64_t));
+  machine->slots = calloc(tenset_network.script->slot_count + 1, sizeof(int64_t));
   machine->sizes = calloc(tenset_network.size_count + 1, sizeof(int64_t));
-  machine->buffers = calloc(tenset_script.buffer_count + 1, sizeof(Buffer));
+  machine->buffers = calloc(tenset_network.script->buffer_count + 1, sizeof(Buffer));
   machine->outputs = calloc(tenset_network.port_count + 1, sizeof(Output));
   machine->memories = calloc(most_memories, sizeof(Memory));
   machine->gaps = calloc(most_memories + MOST_BLOCKS, sizeof(Gap));
@@ -25,7 +22,7 @@ Machine *tenset_new_machine(void) {
     tenset_free_machine(machine);
     return NULL;
   }
-  memcpy(machine->slots, tenset_script.first_slots, tenset_script.slot_count * sizeof(int64_t));
+  memcpy(machine->slots, tenset_network.script->first_slots, tenset_network.script->slot_count * sizeof(int64_t));
   return machine;
 }
 
@@ -75,6 +72,7 @@ static int add_block(Machine *machine, size_t bytes) {
   else if (!(start = tenset_map_huge(bytes))) return 0;
   Gap block = {machine->block_count, start, start + tenset_whole_pages(bytes) - 64};
   machine->gaps[machine->gap_count++] = machine->blocks[block.block] = block;
+  machine->reached[block.block] = start;
   __atomic_store_n(&machine->block_count, block.block + 1, __ATOMIC_RELEASE); /* for a fork */
   return 1;
 }
@@ -87,7 +85,11 @@ static Memory *take_arena(Machine *machine, size_t bytes) {
   size_t needed = padded(bytes);
   Gap *gap = machine->gaps, *end = gap + machine->gap_count;
   while (gap < end && (size_t)(gap->end - gap->start) < needed) gap++;
-  if (gap == end && !add_block(machine, needed)) return NULL;
+  char *reached = gap < end ? machine->reached[gap->block] : NULL;
+  size_t fresh = !reached ? needed : gap->start + needed > reached ? gap->start + needed - reached : 0;
+  if (!tenset_charge(machine->run, fresh) || (gap == end && !add_block(machine, needed))) return NULL;
+  machine->reached[gap->block] += fresh;
+  machine->run->session->arena_bytes += fresh;
   Memory *memory = tenset_memory_at(machine, ARENA, gap->block, gap->start, bytes);
   if ((gap->start += needed) == gap->end) remove_gap(machine, gap);
   return memory;
@@ -113,7 +115,7 @@ static void return_to_arena(Machine *machine, const Memory *memory) {
 }
 
 Memory *tenset_take_heap(Machine *machine, size_t bytes) {
-  char *data = aligned_alloc(64, padded(bytes));
+  char *data = tenset_charge(machine->run, bytes) ? aligned_alloc(64, padded(bytes)) : NULL;
   return data ? tenset_memory_at(machine, HEAP, 0, data, bytes) : NULL;
 }
 
@@ -131,17 +133,8 @@ Memory *tenset_take(Machine *machine, int port, int64_t bytes) {
 void tenset_release(Machine *machine, Memory *memory) {
   if (!memory || --memory->users) return;
   if (memory->home == ARENA) return_to_arena(machine, memory);
-  else if (memory->home == HEAP) free(memory->data);
+  else if (memory->home == HEAP) free(memory->data), machine->run->allowance += memory->bytes;
   else if (memory->home == OFFERED) machine->outputs[memory->place].tenant = NULL;
   memory->next_unused = machine->first_unused;
   machine->first_unused = memory;
-}
-
-void tenset_copy_rows(char *to, size_t to_stride, const char *from, size_t from_stride,
-                      int64_t rows, size_t row_bytes) {
-  if (!row_bytes || !rows) return;
-  if (to_stride == row_bytes && from_stride == row_bytes) memcpy(to, from, rows * row_bytes);
-  else
-    for (int64_t row = 0; row < rows; row++)
-      memcpy(to + row * to_stride, from + row * from_stride, row_bytes);
 }

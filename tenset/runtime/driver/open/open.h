@@ -50,7 +50,7 @@ typedef struct { /* see frontend/network.py */
 
 typedef int NativeFunction(void *const *buffers, const int64_t *numbers, const double *reals);
 
-typedef struct {
+typedef struct Script {
   const int32_t *steps;
   int slot_count, buffer_count;
   const int64_t *first_slots; /* constants have slots too */
@@ -60,8 +60,6 @@ typedef struct {
   NativeFunction *const *natives;
   int32_t (*invoke)(int kernel, int argument_count, void *const *arguments);
 } Script;
-
-extern const Script tenset_script;
 
 enum { MOST_ELEMENTS = INT32_MAX, MOST_BLOCKS = 64 };
 
@@ -86,14 +84,6 @@ typedef struct {
   char *data;
   Memory *memory; /* NULL for a weight or a caller's input */
 } Buffer;
-
-/* An output that becomes an input of the next run. runtime/held.py has the same fields. */
-typedef struct Tie {
-  int64_t input;
-  char *data, *spare; /* from malloc, or NULL; the output is written to the spare if it fits */
-  size_t bytes, spare_bytes;
-  int64_t room, *shape;
-} Tie;
 
 typedef struct {
   char *offered; /* by the caller, or a tie's spare */
@@ -122,13 +112,8 @@ typedef struct Machine {
   int memory_count, gap_count, block_count;
   Gap *gaps; /* by block, then by address */
   Gap blocks[MOST_BLOCKS];
+  char *reached[MOST_BLOCKS]; /* how far each has ever been used */
 } Machine;
-
-static inline int64_t product(int64_t a, int64_t b) {
-  int64_t result;
-  if (!__builtin_mul_overflow(a, b, &result)) return result;
-  return (a < 0) != (b < 0) ? -INT64_MAX : INT64_MAX;
-}
 
 static inline Tie *tie_of(const Machine *machine, int port) {
   return machine->options->state ? machine->options->state[port] : NULL;
@@ -138,7 +123,6 @@ static inline Tie *tie_of(const Machine *machine, int port) {
 const char *tenset_run_open(Run *run);
 
 /* memory.c. Each function that returns memory returns NULL if there is no room. */
-extern const char tenset_no_memory[];
 Machine *tenset_new_machine(void);
 void tenset_free_machine(Machine *machine);
 void tenset_clear_memory(Machine *machine); /* at the start of a run */
@@ -147,8 +131,6 @@ Memory *tenset_memory_at(Machine *machine, int home, int place, char *data, size
 Memory *tenset_take_heap(Machine *machine, size_t bytes);
 Memory *tenset_take(Machine *machine, int output, int64_t bytes);
 void tenset_release(Machine *machine, Memory *memory);
-void tenset_copy_rows(char *to, size_t to_stride, const char *from, size_t from_stride,
-                      int64_t rows, size_t row_bytes);
 
 /* ports.c. Each function that returns text returns NULL, or why the run must end. */
 void tenset_open_outputs(Machine *machine);

@@ -28,12 +28,6 @@ static const int64_t *input_shape(const Machine *machine, int port) {
   return tie ? tie->shape : machine->run->request->sizes + tenset_network.ports[port].first_size;
 }
 
-static size_t bytes_of(const Port *port, const int64_t *shape) {
-  int64_t bytes = port->type_bits / 8;
-  for (int axis = 0; axis < port->rank; axis++) bytes = product(bytes, shape[axis]);
-  return bytes;
-}
-
 void tenset_open_outputs(Machine *machine) {
   const Request *request = machine->run->request;
   Purpose purpose = request->options.purpose;
@@ -44,8 +38,10 @@ void tenset_open_outputs(Machine *machine) {
     memset(machine->sizes + port->first_size, 0, port->rank * sizeof(int64_t));
     if (purpose != RUN && purpose != RUN_INTO) *output = (Output){0};
     else if (tie) *output = (Output){tie->spare, tie->spare_bytes, .may_use_heap = 1};
+    else if (request->room_bytes)
+      *output = (Output){request->data[i], request->room_bytes[i], .may_use_heap = 1};
     else
-      *output = (Output){request->data[i], bytes_of(port, request->sizes + port->first_size),
+      *output = (Output){request->data[i], tenset_bytes_of(port, request->sizes + port->first_size),
                          .may_use_heap = purpose == RUN};
   }
 }
@@ -74,7 +70,7 @@ const char *tenset_take_input(Machine *machine, const int32_t *operands) {
   Buffer buffer = {nothing};
   if (tie && tie->bytes)
     buffer = (Buffer){tie->data, tenset_memory_at(machine, HELD, number, tie->data, tie->bytes)};
-  else if (!tie && bytes_of(port, shape))
+  else if (!tie && tenset_bytes_of(port, shape))
     buffer.data = machine->run->request->data[number];
   if (port->room_axis >= 0) {
     machine->slots[operands[2]] = tie ? tie->room : shape[port->room_axis];
@@ -92,7 +88,7 @@ const char *tenset_set_shape(Machine *machine, const int32_t *operands) {
     shape[axis] = machine->slots[operands[axis]] < 0 ? 0 : machine->slots[operands[axis]];
   if (tie_of(machine, number)) return NULL;
   Output *output = &machine->outputs[number];
-  if (output->offered_bytes >= bytes_of(port, shape)) output->may_use_heap = 0;
+  if (output->offered_bytes >= tenset_bytes_of(port, shape)) output->may_use_heap = 0;
   const int64_t *given = machine->run->request->sizes + port->first_size;
   if (machine->options->purpose != RUN_INTO || !memcmp(shape, given, port->rank * sizeof *shape))
     return NULL;

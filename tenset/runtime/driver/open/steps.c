@@ -68,7 +68,7 @@ static int64_t element(const void *data, int at, int bytes, int is_signed) {
 
 static Buffer buffer_at(const Machine *machine, int number) {
   if (number >= 0) return machine->buffers[number];
-  return (Buffer){(char *)machine->run->weights + tenset_script.weight_offsets[~number]};
+  return (Buffer){(char *)machine->run->weights + tenset_network.script->weight_offsets[~number]};
 }
 
 static const char *take(Machine *machine, int number, int output, int64_t bytes) {
@@ -138,6 +138,7 @@ static void stop_clock(const Machine *machine, int call, double start) {
 
 static const char *call_kernel(Machine *machine, const Call *call) {
   const int64_t *slots = machine->slots;
+  if (tenset_is_cancelled(machine->run)) return tenset_cancelled;
   if (!slots[call->output_bytes]) return NULL;
   int count = call->buffer_count;
   const int32_t *sizes = (const int32_t *)(call + 1);
@@ -156,16 +157,17 @@ static const char *call_kernel(Machine *machine, const Call *call) {
   machine->run->call = call->number;
   machine->run->is_serial = !slots[call->is_parallel];
   double start = start_clock(machine);
-  if (tenset_script.invoke(version[0], count + 2, arguments)) return tenset_no_memory;
+  if (tenset_network.script->invoke(version[0], count + 2, arguments)) return tenset_no_memory;
   stop_clock(machine, call->number, start);
   tenset_release(machine, scratch);
-  if (call->message >= 0 && *(int32_t *)output) return tenset_script.messages[call->message];
+  if (call->message >= 0 && *(int32_t *)output) return tenset_network.script->messages[call->message];
   if (machine->options->observe && machine->options->observe(output, slots[call->output_bytes]))
     return "the observer ended the run";
   return NULL;
 }
 
 static const char *call_native(Machine *machine, const Native *call) {
+  if (tenset_is_cancelled(machine->run)) return tenset_cancelled;
   int count = call->input_count + call->output_count;
   const int32_t *names = (const int32_t *)(call + 1), *output_bytes = names + count;
   const int32_t *sizes = output_bytes + call->output_count;
@@ -176,9 +178,9 @@ static const char *call_native(Machine *machine, const Native *call) {
   for (int i = 0; i < call->output_count; i++)
     memset(buffers[call->input_count + i], 0, machine->slots[output_bytes[i]]);
   for (int i = 0; i < call->number_count; i++) numbers[i] = machine->slots[sizes[i]];
-  const double *reals = tenset_script.reals + call->first_real;
-  if (tenset_script.natives[call->function](buffers, numbers, reals))
-    return call->message < 0 ? tenset_no_memory : tenset_script.messages[call->message];
+  const double *reals = tenset_network.script->reals + call->first_real;
+  if (tenset_network.script->natives[call->function](buffers, numbers, reals))
+    return call->message < 0 ? tenset_no_memory : tenset_network.script->messages[call->message];
   stop_clock(machine, call->number, start);
   return NULL;
 }
@@ -189,7 +191,7 @@ static const char *follow(Machine *machine) {
   int64_t *slots = machine->slots;
   Purpose purpose = machine->options->purpose;
   const char *problem = NULL;
-  for (const int32_t *next = tenset_script.steps; !problem;) {
+  for (const int32_t *next = tenset_network.script->steps; !problem;) {
     const int32_t *step = next, *x = step + 2; /* the operands */
     next += step[1];
 #define A slots[x[1]]
@@ -208,7 +210,7 @@ static const char *follow(Machine *machine) {
     case NEAREST: slots[*x] = nearest(slots, x + 1, next); break;
     case GUARD:
       if (slots[*x]) break;
-      return tenset_refusal(machine, tenset_script.messages[x[1]], x + 2, next - x - 2);
+      return tenset_refusal(machine, tenset_network.script->messages[x[1]], x + 2, next - x - 2);
     case LIMIT: problem = slots[*x] > MOST_ELEMENTS ? too_large : NULL; break;
     case READ: read_symbols(machine, x, next); break;
     case DRAW: slots[*x] = draw_key(machine, x[1] ? B : machine->options->random->seed); break;
@@ -223,7 +225,10 @@ static const char *follow(Machine *machine) {
     case SKIP_UNLESS: next += slots[*x] ? 0 : x[1]; break;
     case SKIP: next += *x; break;
     case TURN: next += slots[*x] < A && B ? 0 : x[3]; break;
-    case REPEAT: slots[*x]++, next -= x[1]; break;
+    case REPEAT:
+      if (tenset_is_cancelled(machine->run)) return tenset_cancelled;
+      slots[*x]++, next -= x[1];
+      break;
     case INPUT: problem = tenset_take_input(machine, x); break;
     case SHAPE: problem = tenset_set_shape(machine, x); break;
     case SHAPES_KNOWN:
@@ -243,8 +248,8 @@ static const char *follow(Machine *machine) {
 }
 
 const char *tenset_run_open(Run *run) {
-  if (!*run->machine && !(*run->machine = tenset_new_machine())) return tenset_no_memory;
-  Machine *machine = *run->machine;
+  Machine *machine = run->session->machine;
+  if (!machine && !(machine = run->session->machine = tenset_new_machine())) return tenset_no_memory;
   const Options *options = &run->request->options;
   int counts = options->purpose == RUN || options->purpose == RUN_INTO;
   machine->run = run;

@@ -1,0 +1,166 @@
+"""A library behind the interface of ONNX Runtime's Python package."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .errors import TensetError
+from .library import load
+from .ports import Port
+
+_PROVIDER = "CPUExecutionProvider"
+_TYPE_NAMES = {"float32": "float", "float64": "double"}  # the others are NumPy's
+HUGE_PAGES_KEY = "tenset.huge_pages"
+
+
+class InvalidArgumentError(TensetError, ValueError):
+    """ONNX Runtime raises ValueError where an input is missing."""
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    custom_metadata_map: dict[str, str]
+    producer_name: str = ""
+    graph_name: str = ""
+    domain: str = ""
+    description: str = ""
+    graph_description: str = ""
+    version: int = 2**63 - 1  # where the file has none
+
+
+class SessionOptions:
+    """It takes any of ONNX Runtime's settings. A session reads only `intra_op_num_threads`, which
+    is 0 for all cores, and the entry "tenset.huge_pages"."""
+
+    def __init__(self) -> None:
+        self.intra_op_num_threads = self.inter_op_num_threads = 0
+        self._entries: dict[str, str] = {}
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        if key not in self._entries:
+            raise RuntimeError(f"SessionOptions does not have configuration with key: {key}")
+        return self._entries[key]
+
+
+def threads_in(options: Any) -> int | None:
+    """Of our options or ONNX Runtime's, or None."""
+    if options is not None and not hasattr(options, "intra_op_num_threads"):
+        raise InvalidArgumentError(
+            f"a value of type {type(options).__name__} is no sess_options; "
+            "pass a SessionOptions, or None"
+        )
+    return None if options is None else options.intra_op_num_threads or None
+
+
+class InferenceSession:
+    """Call `run` from any number of threads."""
+
+    def __init__(
+        self,
+        path_or_bytes: str | os.PathLike[str],
+        sess_options: Any = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        threads = threads_in(sess_options)
+        self._options = SessionOptions() if sess_options is None else sess_options
+        for provider in [providers] if isinstance(providers, str) else providers or ():
+            if (name := provider if isinstance(provider, str) else provider[0]) != _PROVIDER:
+                warnings.warn(f"there is no {name!r}; the network runs on the CPU", stacklevel=2)
+        try:
+            huge_pages = self._options.get_session_config_entry(HUGE_PAGES_KEY) == "1"
+        except (AttributeError, RuntimeError):
+            huge_pages = False
+        self.library = load(path_or_bytes, threads, huge_pages=huge_pages)
+        self._inputs = {port.name: port for port in self.library.inputs}
+        self._output_numbers = {port.name: at for at, port in enumerate(self.library.outputs)}
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[np.ndarray]:
+        """The outputs of those names, or all of them."""
+        if getattr(run_options, "terminate", False):
+            raise TensetError("the run was not started, since run_options.terminate is set")
+        if not isinstance(input_feed, Mapping):
+            raise InvalidArgumentError("input_feed is not a dict; pass {'input': array, ...}")
+        numbers = self._numbers_of(output_names)
+        feed = {
+            name: value if type(value) is np.ndarray else self._as_array(name, value)
+            for name, value in input_feed.items()
+        }
+        try:
+            outputs = self.library(feed)
+        except TensetError as error:
+            raise InvalidArgumentError(*error.args) from None
+        outputs = outputs if len(self._output_numbers) != 1 else [outputs]
+        return [outputs[at] for at in numbers] if numbers else outputs
+
+    def get_inputs(self) -> list[NodeArg]:
+        return [*map(self._node_arg, self.library.inputs)]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return [*map(self._node_arg, self.library.outputs)]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return []
+
+    def get_providers(self) -> list[str]:
+        return [_PROVIDER]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {_PROVIDER: {}}
+
+    def get_session_options(self) -> Any:
+        return self._options
+
+    def get_modelmeta(self) -> ModelMetadata:
+        stored = self.library._manifest.onnx
+        known = {key: stored[key] for key in ModelMetadata.__annotations__ if key in stored}
+        return ModelMetadata(dict(known.pop("custom_metadata_map", {})), **known)
+
+    def _numbers_of(self, names: Sequence[str] | None) -> list[int]:
+        if isinstance(names, str):
+            raise InvalidArgumentError(f"output_names is one string; pass [{names!r}]")
+        try:
+            return [self._output_numbers[name] for name in names or ()]
+        except KeyError as error:
+            listed = ", ".join(map(repr, self._output_numbers))
+            raise InvalidArgumentError(f"there is no output {error}; it has {listed}") from None
+
+    def _as_array(self, name: str, value: Any) -> Any:
+        """As in ONNX Runtime, a list takes its input's type, and an array is never converted."""
+        if isinstance(value, list) and name in self._inputs:
+            try:
+                return np.array(value, self._inputs[name].storage)
+            except (TypeError, ValueError, OverflowError) as error:
+                raise InvalidArgumentError(
+                    f"input {name!r} is a list that makes no {self._inputs[name].dtype} array "
+                    f"({error}); pass an array"
+                ) from None
+        return value.numpy() if type(value).__name__ == "OrtValue" else value
+
+    def _node_arg(self, port: Port) -> NodeArg:
+        """An open dimension has the file's name for it, or None."""
+        labels = self.library._manifest.onnx.get("labels", {}).get(port.name, ())
+        shape = list(port.shape)
+        if len(labels) == len(shape):
+            shape = [x if isinstance(x, int) else labels[at] or None for at, x in enumerate(shape)]
+        return NodeArg(port.name, f"tensor({_TYPE_NAMES.get(port.dtype, port.dtype)})", shape)
