@@ -418,8 +418,8 @@ def _checked_answers(
     assert model
     try:
         reference = open_reference(model, 1, name)
-    except CannotLoad as error:
-        progress.note(f"{error}; only the library is compared with the module")
+    except CannotLoad as refusal:
+        progress.note(f"{refusal}; only the library is compared with the module")
         reference = None
     dtypes = {dtype_name(each.data_type) for each in model.graph.initializer}
     answers: dict[str, _Answer] = {}
