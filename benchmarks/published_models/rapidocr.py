@@ -41,7 +41,7 @@ def cases(folder: Path, peers: Engines) -> Iterator[Case]:
     listed = peers["ocr_rec"].session.get_modelmeta().custom_metadata_map["character"]
     alphabet = ["", *listed.splitlines(), " "]  # the first is CTC's blank
     for width, height, lines in _PAGES:
-        yield _case(_page(width, height, lines), alphabet, peers)
+        yield _case(page_of(width, height, lines), alphabet, peers)
 
 
 def _case(page: Image.Image, alphabet: Sequence[str], peers: Engines) -> Case:
@@ -68,7 +68,7 @@ def _infer(engines: Engines, network: str, images: np.ndarray) -> np.ndarray:
     return engines[network].run({"x": images}, [_OUTPUTS[network]])[0]
 
 
-def _page(width: int, height: int, lines: int) -> Image.Image:
+def page_of(width: int, height: int, lines: int) -> Image.Image:
     page, font = Image.new("RGB", (width, height), "white"), ImageFont.load_default(width // 24)
     for number, line in enumerate(textwrap.wrap(passage(lines), 40)[:lines]):
         corner = (width // 16, height * (number + 0.5) / (lines + 1))

@@ -109,11 +109,19 @@ def library_in(output: Path) -> Iterator[Path]:
             with zipfile.ZipFile(output) as wheel:
                 (name,) = (name for name in wheel.namelist() if name.endswith(".so"))
                 library = Path(wheel.extract(name, folder))
+        except FileNotFoundError:
+            raise TensetError(
+                f"{output}: no such file; a wheel's whole name has its version and its platform"
+            ) from None
         except (zipfile.BadZipFile, ValueError) as error:
             raise TensetError(
                 f"{output}: is damaged, or is no wheel of tenset's; copy or export it again"
             ) from error
-        yield library
+        try:
+            yield library
+        except TensetError as error:
+            error.args = (str(error).replace(str(library), str(output)),)
+            raise
 
 
 def _add(wheel: zipfile.ZipFile, name: str, source: BinaryIO) -> str:

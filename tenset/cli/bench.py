@@ -32,7 +32,7 @@ _NO_LIMIT = 1 << 30
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("library", type=Path, help="a file that 'tenset tune --output' wrote")
+    add("library", type=Path, help="a .so or .whl that 'tenset tune --output' wrote")
     add_threads(parser)
     add("--cpus", type=_cpu_list, metavar="LIST", help="run on these alone, such as 0-17 or 0,2,4")
     add(
@@ -64,22 +64,20 @@ def _cpu_list(text: str) -> list[int]:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    from tenset.backend.wheel import library_in
     from tenset.measure.threads import confined
     from tenset.runtime.cpus import checked_cpus
 
     simulating.check_flags(arguments)
     serving.check_flags(arguments)
-    if arguments.library.suffix == ".whl":
-        raise TensetError(
-            f"{arguments.library}: is a wheel; install it, and name the .so file in its package"
-        )
     if arguments.cpus and (arguments.rpc_tracker or arguments.rpc_key):
         raise TensetError("--cpus names this machine's; start the RPC server under taskset instead")
-    with confined(cpus := arguments.cpus and checked_cpus(arguments.cpus)):
-        return _bench(arguments, cpus)
+    cpus, given = arguments.cpus and checked_cpus(arguments.cpus), arguments.library
+    with confined(cpus), library_in(given) as arguments.library:
+        return _bench(arguments, cpus, given)
 
 
-def _bench(arguments: argparse.Namespace, cpus: Sequence[int] | None) -> dict[str, Any]:
+def _bench(arguments: argparse.Namespace, cpus: Sequence[int] | None, name: Path) -> dict[str, Any]:
     from tenset.measure.device import DeviceOptions
     from tenset.measure.devices import open_device
     from tenset.measure.network import NetworkJob, Runner
@@ -111,7 +109,7 @@ def _bench(arguments: argparse.Namespace, cpus: Sequence[int] | None) -> dict[st
         timed = device.run_network(replace(job, before=try_inputs) if manifest.is_open else job)
     path = simulating.simulated(arguments, inputs) if arguments.simulate_cores else None
     sizes = _report_sizes(manifest, inputs)
-    print(f"{arguments.library}, on {timed.place}")
+    print(f"{name}, on {timed.place}")
     print(f"{'':<14}{'median ms':>11}{'p90 ms':>11}{'p99 ms':>11}{'runs':>9}")
     latency = _report_latency("tenset", timed.samples)
     result = {"threads": device.threads, **latency, "noisy": bool(timed.noise), **sizes}

@@ -20,7 +20,7 @@ from tests.runtime import toy
 from tests.runtime.toy import IDS, X
 
 pytestmark = pytest.mark.usefixtures("without_torch")
-DOCS = (Path(__file__).parents[2] / "docs" / "deploying.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
 DOCUMENTED_RESULT = toy.expected(np.arange(4), np.ones((4, 8), "float32"))[0, 0]
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 host")
 
@@ -37,8 +37,8 @@ def module(path):
     return tvm.runtime.load_module(str(path))
 
 
-def snippets(language):
-    return re.findall(rf"```{language}\n(.*?)```", DOCS, re.DOTALL)
+def snippets(language, page="library"):
+    return re.findall(rf"```{language}\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.DOTALL)
 
 
 def last_number(command, folder):
