@@ -102,7 +102,7 @@ class Exported:
             return
         try:
             library = load(path)
-        except TensetError:  # it is for another machine
+        except TensetError:  # it is for another machine, or in a wheel
             return
         errors = []
         for inputs, expected, tolerance in self.answers:

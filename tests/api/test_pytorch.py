@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -8,7 +9,6 @@ from torch import nn
 from torch.export import Dim
 
 import tenset
-from tenset.api import pytorch
 
 X = torch.randn(3, 8, generator=torch.Generator().manual_seed(0))
 
@@ -60,18 +60,14 @@ def test_a_module_becomes_a_library_of_open_sizes_in_silence_and_keeps_its_modes
     np.testing.assert_allclose(library(x.numpy(), mask.numpy())[0], expected, atol=1e-5)
 
 
-def test_a_library_that_differs_from_the_module_is_removed(folder, monkeypatch):
-    monkeypatch.setattr(pytorch, "load", lambda path: Doubled(tenset.load(path)))
-
-    class Doubled:
-        def __init__(self, library):
-            self.library, self.inputs = library, library.inputs
-
-        def __call__(self, x):
-            return 2 * self.library(x)
-
-    with pytest.raises(tenset.TensetError, match=r"m\.so: differs from the module by 1\.0e\+00"):
-        tenset.compile(nn.ReLU(), X, output="m.so", n_trials=0)
+def test_a_library_that_differs_from_the_module_is_removed(folder, untuned):
+    (folder / "m.so").touch()
+    library = Mock(inputs=[], return_value=np.zeros((3, 8), np.float32))
+    with (
+        patch("tenset.api.pytorch.load", return_value=library),
+        pytest.raises(tenset.TensetError, match=r"m\.so: differs from the module by 1\.0e\+00"),
+    ):
+        tenset.compile(nn.ReLU(), X, output="m.so")
     assert not (folder / "m.so").exists()
 
 
@@ -104,7 +100,7 @@ def test_a_random_module_is_not_compared(untuned):
         (Function(len), X, {}, "returns no tensor"),
         (Function(torch.fft.fft), X, {}, "complex numbers"),
         (Function(lambda x: x if x.sum() > 0 else -x), X, {}, "cannot export it .*data-dependent"),
-        (Function(lambda x: x * len(x)), X, {"dynamic_shapes": [{0: Dim("n")}]}, "'x' is 3;"),
+        (Function(lambda x: x * len(x)), X, {"dynamic_shapes": [{0: "n"}]}, "'x' is 3;"),
         (
             Function(lambda x: x + 1 if x.shape[0] > 4 else -x),
             X,
