@@ -334,16 +334,19 @@ def _exported_shapes(exported: Any, dims: Mapping[str, Dims], name: str) -> Shap
     def allowed(key: str, axis: int, size: Any) -> int | range:
         dim = dims[key].get(axis)
         if isinstance(size, int) or size.node.expr.is_number:
+            low = high = int(size)
+        else:
+            expression = size.node.expr
+            bounds = exported.range_constraints.get(expression)
+            bounds = size.node.shape_env.bound_sympy(expression) if bounds is None else bounds
+            low, high = int(max(bounds.lower, 0)), int(min(bounds.upper, MAX_ELEMENTS))
+        if low == high:
             if not (isinstance(dim, int) or dim in may_be_fixed):  # the exporter would not say
                 raise TensetError(
-                    f"{name}: the export holds only where axis {axis} of {key!r} is {int(size)}; "
+                    f"{name}: the export holds only where axis {axis} of {key!r} is {low}; "
                     f"leave it out of dynamic_shapes, {_OR_FORWARD}"
                 )
-            return int(size)
-        expression = size.node.expr
-        bounds = exported.range_constraints.get(expression)
-        bounds = size.node.shape_env.bound_sympy(expression) if bounds is None else bounds
-        low, high = int(max(bounds.lower, 0)), int(min(bounds.upper, MAX_ELEMENTS))
+            return low
         if low == 2 and expression.is_symbol:  # PyTorch assumes that; the check tries 1
             low = getattr(dim, "min", None) or 0
         step = expression.diff() if len(expression.free_symbols) == 1 else None  # of 8 * Dim(...)

@@ -100,7 +100,7 @@ def test_a_random_module_is_not_compared(untuned):
         (Function(len), X, {}, "returns no tensor"),
         (Function(torch.fft.fft), X, {}, "complex numbers"),
         (Function(lambda x: x if x.sum() > 0 else -x), X, {}, "cannot export it .*data-dependent"),
-        (Function(lambda x: x * len(x)), X, {"dynamic_shapes": [{0: "n"}]}, "'x' is 3;"),
+        (Function(lambda x: x * len(x)), X, {"dynamic_shapes": [{0: Dim("n")}]}, "'x' is 3;"),
         (
             Function(lambda x: x + 1 if x.shape[0] > 4 else -x),
             X,
