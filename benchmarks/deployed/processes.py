@@ -1,7 +1,10 @@
 """What a new process pays: to install a wheel, to get its first result, and in memory."""
 
+import itertools
 import json
 import os
+import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -9,15 +12,16 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-import onnx
 import psutil
 
 import tenset
 from benchmarks.deployed.files import NETWORKS, Files
-from tenset.frontend import zoo
+from benchmarks.published_models import rapidocr
+from tenset.measure.timing import time_in_turns
 
 _TURNS, _PROCESSES = 15, 8
 _SERVER = """
@@ -37,21 +41,25 @@ sys.stdin.read()
 def install(files: Files) -> Iterator[str]:
     with tempfile.TemporaryDirectory(dir=files.folder) as name:
         folder = Path(name)
-        onnx.save(zoo.build("mobilenet_v3"), folder / "model.onnx")
+        rapidocr.WORKLOAD.networks["ocr_det"](folder / "model.onnx")
         wheel = tenset.compile(folder / "model.onnx", folder / "model.whl", n_trials=0).output
-        subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "env"], check=True)
-        pip = [sys.executable, "-m", "pip", "--python", folder / "env/bin/python", "--quiet"]
+        subprocess.run([sys.executable, "-m", "venv", folder / "env"], check=True)
+        pip, empty = [folder / "env/bin/python", "-m", "pip", "--quiet"], _megabytes(folder / "env")
         subprocess.run([*pip, "install", "--report", folder / "report", str(wheel)], check=True)
         report = json.loads((folder / "report").read_text())
         names = sorted(each["metadata"]["name"] for each in report["install"])
         script = "import model; model.InferenceSession().get_inputs()"
         subprocess.run([folder / "env/bin/python", "-c", script], check=True)
-        sizes = {x: x.lstat().st_size for x in (folder / "env").rglob("*") if x.is_file()}
-        own = sum(size for path, size in sizes.items() if path.name == "model.so")
+        (package,) = folder.glob("env/lib/*/site-packages/model")
         yield (
-            f"MobileNetV3's wheel installs {' and '.join(names)}: "
-            f"{sum(sizes.values()) / 1e6:.0f} MB in all, of which its library is {own / 1e6:.0f}"
+            f"The wheel of RapidOCR's detector installs {' and '.join(names)}. The environment has "
+            f"{_megabytes(folder / 'env'):.0f} MB: {empty:.0f} before, and "
+            f"{_megabytes(package):.1f} in the model's package"
         )
+
+
+def _megabytes(folder: Path) -> float:
+    return sum(path.lstat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6
 
 
 def start(files: Files) -> Iterator[str]:
@@ -85,25 +93,22 @@ def memory(files: Files) -> Iterator[str]:
 
 
 def pages(files: Files) -> Iterator[str]:
-    """Two loads of one file would share the copy, so that one has a file of its own."""
-    from tenset.measure.timing import time_in_turns
-
-    for network in NETWORKS:
-        path, feed = files.library(network), files.feed(network)
-        for state in ("as it was written", "read again from disk"):
-            if "disk" in state:
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            with tempfile.NamedTemporaryFile(dir=files.folder, suffix=".so") as twin:
-                (mapped := tenset.load(path))(feed)
-                twin.write(path.read_bytes())
-                twin.flush()
-                copied = tenset.load(twin.name, huge_pages=True)
-                calls = [lambda x=x, feed=feed: x(feed) for x in (mapped, copied)]
-                ours, huge = map(statistics.median, time_in_turns(calls, 10))
-            del mapped, copied, calls
-            yield f"{network}, {state}: mapped weights take {ours / huge:.3f} of the time of a copy"
+    """Two loads of one file would share the copy, so each has a file of its own."""
+    for network, folder in itertools.product(NETWORKS, (files.folder, Path("/dev/shm"))):
+        library, feed = files.library(network), files.feed(network)
+        with tempfile.TemporaryDirectory(dir=folder) as name:
+            with Path(shutil.copy(library, name)).open("rb") as file:  # as after a restart
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            pair = tenset.load(file.name), tenset.load(library, huge_pages=True)
+            mapped, copied = time_in_turns([partial(each, feed) for each in pair], 15)
+            found = re.search(r"FilePmdMapped: +(\d+)", Path("/proc/self/smaps_rollup").read_text())
+        del pair
+        share = int(found[1]) * 1024 / library.stat().st_size if found else 0
+        yield (
+            f"{network}, from {folder}, {share:.0%} in huge pages: "
+            f"{statistics.median(mapped) / statistics.median(copied):.3f} of the time of a copy"
+        )
 
 
 def _scripts(files: Files, network: str) -> list[str]:

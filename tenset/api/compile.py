@@ -104,8 +104,8 @@ def compile(
 
         exported = export_module(network, example_inputs, dynamic_shapes, options, told)
         result = _tuned(exported.options, told)
-        if options.output:
-            exported.check_library(options.output, told)
+        if result.output:
+            exported.check_library(Path(result.output), told)
         return result
 
 

@@ -22,6 +22,7 @@ import onnx
 import torch
 from torch.utils import _pytree as pytree  # how torch.export flattens inputs and outputs
 
+from tenset.backend.wheel import library_in
 from tenset.errors import TensetError
 from tenset.frontend.ports import dtype_name
 from tenset.frontend.tensor import MAX_ELEMENTS
@@ -101,8 +102,9 @@ class Exported:
         if self.options.quantize or not self.answers:  # a quantized one is meant to differ
             return
         try:
-            library = load(path)
-        except TensetError:  # it is for another machine, or in a wheel
+            with library_in(path) as file:
+                library = load(file)
+        except TensetError:  # it is for another machine
             return
         errors = []
         for inputs, expected, tolerance in self.answers:

@@ -29,6 +29,7 @@ def test_a_model_in_memory_is_tuned_and_exported_in_silence_and_stays_as_it_was(
     assert (result.trials, result.tuned_tasks, result.output) == (4, 1, "m.so")
     assert {path.name for path in folder.iterdir()} == {
         "m.so",
+        "m.h",
         result.log_file,
         f"{result.log_file}.tasks",
     }
