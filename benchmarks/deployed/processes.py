@@ -53,7 +53,7 @@ def install(files: Files) -> Iterator[str]:
         (package,) = folder.glob("env/lib/*/site-packages/model")
         yield (
             f"The wheel of RapidOCR's detector installs {' and '.join(names)}. The environment has "
-            f"{_megabytes(folder / 'env'):.0f} MB: {empty:.0f} before, and "
+            f"{_megabytes(folder / 'env'):.1f} MB: {empty:.1f} before, and "
             f"{_megabytes(package):.1f} in the model's package"
         )
 

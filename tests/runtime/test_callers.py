@@ -53,7 +53,8 @@ def test_many_callers_start_no_more_workers_than_there_are_cores(path, names_cpu
 
     def is_right(caller):
         x = X + np.float32(caller / 4)
-        return all(np.allclose(model(IDS, x)[0], toy.expected(x=x)) for _ in range(100))
+        are_right = all(np.allclose(model(IDS, x)[0], toy.expected(x=x)) for _ in range(100))
+        return are_right and os.sched_getaffinity(0) == os.sched_getaffinity(os.getpid())
 
     before = {each.id for each in psutil.Process().threads()}
     with ThreadPoolExecutor(8) as callers:

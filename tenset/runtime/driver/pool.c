@@ -18,6 +18,9 @@ enum { ENOUGH_SHORT_CALLS = 8 };
 typedef struct Waiter {
   atomic_int *signal;
   int wanted;
+  pid_t thread;
+  cpu_set_t allowed;
+  int was_steered;
   Seat *seat;
   struct Waiter *next;
 } Waiter;
@@ -93,17 +96,29 @@ static Seat *take_seat(Pool *pool, int wanted) {
 
 /* Returns with the lock, and a seat unless the wait was cancelled. */
 static Seat *wait_in_line(Pool *pool, int wanted, atomic_int *signal) {
-  Waiter self = {signal, wanted}, **place = &pool->line;
+  Waiter self = {signal, wanted, syscall(SYS_gettid)}, **place = &pool->line;
+  sched_getaffinity(0, sizeof self.allowed, &self.allowed);
   while (*place) place = &(*place)->next;
   *place = &self;
   pthread_mutex_unlock(&pool->lock);
   for (int seen; !((seen = *signal) & (SEATED | CANCELLED));)
     syscall(SYS_futex, signal, FUTEX_WAIT_PRIVATE, seen, NULL, NULL, 0);
   pthread_mutex_lock(&pool->lock);
+  if (self.was_steered) sched_setaffinity(0, sizeof self.allowed, &self.allowed);
   if (atomic_fetch_and(signal, ~SEATED) & SEATED) return self.seat;
   for (place = &pool->line; *place != &self;) place = &(*place)->next;
   *place = self.next;
   return NULL;
+}
+
+/* Linux would wake it where it last ran, behind another caller, and leave this CPU idle until it next
+ * balances them. That would cost an eighth of the throughput. */
+static void steer_to_this_cpu(Waiter *waiter) {
+  int cpu = sched_getcpu();
+  if (cpu < 0 || !CPU_ISSET(cpu, &waiter->allowed)) return;
+  cpu_set_t here = {0};
+  CPU_SET(cpu, &here);
+  waiter->was_steered = !sched_setaffinity(waiter->thread, sizeof here, &here);
 }
 
 void tenset_wake_caller(atomic_int *signal) {
@@ -137,8 +152,9 @@ void tenset_leave(Seat *seat) {
   pool->free = seat;
   atomic_int *to_wake = NULL; /* after the lock is free, as that is the first thing it wants */
   while (pool->line && has_room(pool)) {
-    if (to_wake) tenset_wake_caller(to_wake);
     Waiter *first = pool->line;
+    if (to_wake) tenset_wake_caller(to_wake);
+    else steer_to_this_cpu(first);
     pool->line = first->next;
     first->seat = take_seat(pool, first->wanted);
     atomic_fetch_or(to_wake = first->signal, SEATED);
