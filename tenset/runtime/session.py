@@ -97,20 +97,13 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[np.ndarray]:
         """The outputs of those names, or all of them."""
-        if getattr(run_options, "terminate", False):
+        if run_options is not None and run_options.terminate:
             raise TensetError("the run was not started, since run_options.terminate is set")
-        if not isinstance(input_feed, Mapping):
-            raise InvalidArgumentError("input_feed is not a dict; pass {'input': array, ...}")
-        numbers = self._numbers_of(output_names)
-        feed = {
-            name: value if type(value) is np.ndarray else self._as_array(name, value)
-            for name, value in input_feed.items()
-        }
+        numbers, library = self._numbers_of(output_names) if output_names else (), self.library
         try:
-            outputs = self.library(feed)
+            outputs = library._run(self._values_in(input_feed), None, library._threads())
         except TensetError as error:
             raise InvalidArgumentError(*error.args) from None
-        outputs = outputs if len(self._output_numbers) != 1 else [outputs]
         return [outputs[at] for at in numbers] if numbers else outputs
 
     def get_inputs(self) -> list[NodeArg]:
@@ -136,11 +129,22 @@ class InferenceSession:
         known = {key: stored[key] for key in ModelMetadata.__annotations__ if key in stored}
         return ModelMetadata(dict(known.pop("custom_metadata_map", {})), **known)
 
-    def _numbers_of(self, names: Sequence[str] | None) -> list[int]:
+    def _values_in(self, feed: Mapping[str, Any]) -> Sequence[Any]:
+        """One for each input. The usual feed skips all that would slow a tiny network."""
+        if type(feed) is dict and feed.keys() == self._inputs.keys():
+            values = [*map(feed.get, self._inputs)]
+            if {*map(type, values)} == {np.ndarray}:
+                return values
+        if not isinstance(feed, Mapping):
+            raise TensetError("input_feed is not a dict; pass {'input': array, ...}")
+        arrays = {name: self._as_array(name, value) for name, value in feed.items()}
+        return self.library._bind([arrays], {})[0]
+
+    def _numbers_of(self, names: Sequence[str]) -> list[int]:
         if isinstance(names, str):
             raise InvalidArgumentError(f"output_names is one string; pass [{names!r}]")
         try:
-            return [self._output_numbers[name] for name in names or ()]
+            return [self._output_numbers[name] for name in names]
         except KeyError as error:
             listed = ", ".join(map(repr, self._output_numbers))
             raise InvalidArgumentError(f"there is no output {error}; it has {listed}") from None
