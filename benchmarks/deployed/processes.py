@@ -39,9 +39,13 @@ sys.stdin.read()
 
 
 def install(files: Files) -> Iterator[str]:
+    return (_installed(files, network) for network in ("ocr_cls", "ocr_det"))
+
+
+def _installed(files: Files, network: str) -> str:
     with tempfile.TemporaryDirectory(dir=files.folder) as name:
         folder = Path(name)
-        rapidocr.WORKLOAD.networks["ocr_det"](folder / "model.onnx")
+        rapidocr.WORKLOAD.networks[network](folder / "model.onnx")
         wheel = tenset.compile(folder / "model.onnx", folder / "model.whl", n_trials=0).output
         subprocess.run([sys.executable, "-m", "venv", folder / "env"], check=True)
         pip, empty = [folder / "env/bin/python", "-m", "pip", "--quiet"], _megabytes(folder / "env")
@@ -51,8 +55,8 @@ def install(files: Files) -> Iterator[str]:
         script = "import model; model.InferenceSession().get_inputs()"
         subprocess.run([folder / "env/bin/python", "-c", script], check=True)
         (package,) = folder.glob("env/lib/*/site-packages/model")
-        yield (
-            f"The wheel of RapidOCR's detector installs {' and '.join(names)}. The environment has "
+        return (
+            f"The wheel of {network} installs {' and '.join(names)}. The environment has "
             f"{_megabytes(folder / 'env'):.1f} MB: {empty:.1f} before, and "
             f"{_megabytes(package):.1f} in the model's package"
         )

@@ -7,8 +7,10 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+import tenset
 from tenset.backend.export import export
 from tenset.backend.header import prefix_of
 from tenset.backend.output import writing_output
@@ -86,6 +88,14 @@ def test_importing_a_library_by_mistake_says_what_it_is(tmp_path):
         [sys.executable, "-c", "import model"], cwd=tmp_path, capture_output=True
     )
     assert re.search(b"ImportError: .*model.so: is a library of tenset's", result.stderr)
+
+
+@pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
+def test_clang_builds_the_driver_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "clang")
+    text = "m (float[n] x) => (int64[1, k] y) { y = NonZero(x) }"
+    model = tenset.load(exported(network_of(text), tmp_path))
+    assert model(np.array([0, 2], "float32")).tolist() == [[1]]
 
 
 @pytest.fixture(scope="module")

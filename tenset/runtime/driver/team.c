@@ -128,7 +128,7 @@ static unsigned drain(Crew *crew, uint64_t notice, int owner, int end) {
   }
   if (!count || !first) return count;
   atomic_int *group_done = &crew->members[first].group_done;
-  if ((*group_done += count) < group_size(cut, first) * cut.pieces) return 0;
+  if (atomic_fetch_add(group_done, count) + count < group_size(cut, first) * cut.pieces) return 0;
   atomic_store_explicit(group_done, 0, memory_order_relaxed);
   return 1;
 }
