@@ -82,6 +82,7 @@ def compile(
     a dict. `dynamic_shapes` is as for `torch.export`. Any other network has neither, and its
     `output` may come second.
     """
+    named = _network(network)
     if not _is_module(network):
         output = _output_without_module(example_inputs, output, dynamic_shapes)
     given = locals()
@@ -96,7 +97,7 @@ def compile(
             is_left_out = value is None and _PARAMETERS[name].default is None
             checked[name] = None if is_left_out else check(name, value)
     with file_errors():
-        options = Options(*_network(network), **checked)
+        options = Options(*named, **checked)
         told = Progress(progress) if progress else Progress()
         if not _is_module(network):
             return _tuned(options, told)

@@ -10,13 +10,13 @@ import json
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
 
 from tenset.errors import TensetError
 from tenset.runtime.library import manifest_of
-from tenset.system.files import cache_folder, replacing, state_of, temporary_folder
+from tenset.system.files import cache_folder, replacing, state_of
 
 _CPU_LINES = (b"model", b"cpu family", b"flags", b"Features", b"CPU part", b"CPU implementer")
 
@@ -25,7 +25,7 @@ def cached_library(model: Path | bytes) -> Path:
     """Of an ONNX file, or of its content."""
     maker = _maker_digest()
     with _cache_errors():
-        (folder := cache_folder() / "libraries").mkdir(0o700, parents=True, exist_ok=True)
+        (folder := cache_folder() / "libraries").mkdir(parents=True, exist_ok=True)
     if isinstance(model, bytes):
         digest = _digest(hashlib.sha256(model).digest())
     else:
@@ -36,6 +36,8 @@ def cached_library(model: Path | bytes) -> Path:
     with _cache_errors(), library.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # a server's workers all start at once
         if not _is_whole(library):
+            for draft in folder.glob(f".*.{library.name}"):  # of a process that was killed
+                draft.unlink()
             _compile_apart(model, library)
             if isinstance(model, Path) and _digest_of_files(model, folder) != digest:
                 library.unlink()
@@ -43,28 +45,33 @@ def cached_library(model: Path | bytes) -> Path:
     return library
 
 
-def compile_to(model: Path, library: Path) -> None:
+def compile_to(model: Path | bytes, library: Path) -> None:
+    import onnx
+    from google.protobuf.message import DecodeError
+
     from tenset.api.compile import compile
 
-    compile(model, output=library, n_trials=0)
+    try:
+        network = onnx.load_from_string(model) if isinstance(model, bytes) else model
+    except DecodeError:
+        raise TensetError(
+            "the bytes are no ONNX model; pass a file's content, or its path"
+        ) from None
+    compile(network, output=library, n_trials=0)
 
 
 def _compile_apart(model: Path | bytes, library: Path) -> None:
     """In another process, so that the one that serves never holds the compiler."""
     from tenset.system.worker import CallFailed, Worker
 
-    worker = Worker(__name__)
-    with temporary_folder() as folder:
-        path, name = (model, str(model)) if isinstance(model, Path) else (folder / "x", "the model")
-        try:
-            if isinstance(model, bytes):
-                path.write_bytes(model)
-            worker.call(math.inf, "compile_to", path, library)
-        except CallFailed as failure:
-            cause = failure.error or f"{name}: cannot be compiled ({failure}); try 'tenset tune'"
-            raise TensetError(str(cause).replace(str(path), name)) from None
-        finally:
-            worker.close()
+    try:
+        with closing(Worker(__name__)) as worker:
+            worker.call(math.inf, "compile_to", model, library)
+    except CallFailed as failure:
+        name = model if isinstance(model, Path) else "model"
+        cause = str(failure.error or f"{name}: cannot be compiled ({failure}); try 'tenset tune'")
+        advice = ". That is a flag of 'tenset tune', whose --output a session can open"
+        raise TensetError(cause + advice * (" --" in cause)) from None
 
 
 @contextmanager

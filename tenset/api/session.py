@@ -8,6 +8,7 @@ from typing import Any
 
 from tenset.errors import TensetError
 from tenset.runtime import session
+from tenset.runtime.errors import DamagedError
 from tenset.runtime.paths import path_named
 
 
@@ -24,16 +25,24 @@ class InferenceSession(session.InferenceSession):
     ) -> None:
         session.threads_in(sess_options)  # before minutes of compiling
         source = path_or_bytes if isinstance(path_or_bytes, bytes) else path_named(path_or_bytes)
+        self._cached = None
         if isinstance(source, bytes) or not _is_library(source):
             from tenset.api.library_cache import cached_library
 
-            source = cached_library(source)
+            source = self._cached = cached_library(source)
         super().__init__(source, sess_options, providers, provider_options, **kwargs)
+
+    def _explained(self, error: DamagedError) -> TensetError:
+        if not self._cached:
+            return error
+        return DamagedError(f"{self._cached}: is damaged; delete it, and make the session again")
 
 
 def _is_library(path: Path) -> bool:
     if path.suffix == ".whl":
         raise TensetError(f"{path}: is a wheel; install it with pip, and use its InferenceSession")
+    if path.suffix == ".ort":
+        raise TensetError(f"{path}: is in ONNX Runtime's own format; name the ONNX file instead")
     with suppress(OSError), path.open("rb") as file:
         if file.read(4) == b"\x7fELF":
             return True

@@ -17,16 +17,15 @@ def _template() -> str:
 
 def prefix_of(name: str) -> str:
     """Of the functions in the library of that file name, so that a program can link several."""
-    word = re.sub(r"\W", "_", stem := Path(name).stem, flags=re.ASCII)
-    if stem == "tenset":  # the driver has names that start so
-        return _FIXED_PREFIX
-    return word if word[0].isalpha() else f"model_{word}"
+    word = re.sub(r"\W", "_", Path(name).stem, flags=re.ASCII)
+    is_taken = word in ("tenset", _FIXED_PREFIX)  # by the driver of every library
+    return word if word[0].isalpha() and not is_taken else f"model_{word}"
 
 
 def aliases_of(name: str) -> dict[str, str]:
     """The driver's function for each name that only a library of that file name has."""
     prefix, stem = prefix_of(name), Path(name).stem
-    endings = re.findall(rf"\b{_FIXED_PREFIX}(_\w+)\(", _template()) * (prefix != _FIXED_PREFIX)
+    endings = re.findall(rf"\b{_FIXED_PREFIX}(_\w+)\(", _template())
     aliases = {prefix + ending: _FIXED_PREFIX + ending for ending in endings}
     if stem.isascii() and stem.isidentifier():
         aliases[f"PyInit_{stem}"] = "tenset_refuse_import"

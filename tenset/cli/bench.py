@@ -228,6 +228,7 @@ def _example(
 
 def _given_examples(arguments: argparse.Namespace, library: "Manifest") -> "Examples":
     from tenset.measure.reference import example_files, given_inputs
+    from tenset.runtime.library import load
 
     files = [file for each in arguments.example_input or () for file in example_files(each)]
     if files[1:] and not arguments.callers:
@@ -236,7 +237,15 @@ def _given_examples(arguments: argparse.Namespace, library: "Manifest") -> "Exam
         raise TensetError(
             "--example-input has its own sizes; leave out --input-shape and --batch-size"
         )
-    return [given_inputs(library.inputs, file, library.input_values) for file in files]
+    examples = [given_inputs(library.inputs, file, library.input_values) for file in files]
+    if examples[1:]:  # so that an error names the one at fault
+        model = load(arguments.library)
+        for file, inputs in zip(files, examples, strict=True):
+            try:
+                model(*inputs)
+            except TensetError as error:
+                raise TensetError(f"{file}: {error}") from None
+    return examples
 
 
 def _made_up_inputs(arguments: argparse.Namespace, library: "Manifest") -> "list[np.ndarray]":

@@ -9,7 +9,13 @@ class TensetError(Exception):
     """Something that the user can put right."""
 
 
+class DamagedError(TensetError):
+    """A library whose weights fail their checksum."""
+
+
 def driver_error(path: Path, problem: bytes) -> TensetError:
     """For what a library's driver returned."""
-    name = f"{path}: " * problem.startswith(_DAMAGED_WEIGHTS)
-    return TensetError(name + problem.decode(errors="replace"))
+    text = problem.decode(errors="replace")
+    if problem.startswith(_DAMAGED_WEIGHTS):
+        return DamagedError(f"{path}: {text}")
+    return TensetError(text)

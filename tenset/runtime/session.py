@@ -3,12 +3,12 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from .errors import TensetError
+from .errors import DamagedError, TensetError
 from .library import load
 from .ports import Port
 
@@ -39,13 +39,25 @@ class ModelMetadata:
     version: int = 2**63 - 1  # where the file has none
 
 
+@dataclass(slots=True, kw_only=True, eq=False)
 class SessionOptions:
-    """It takes any of ONNX Runtime's settings. A session reads only `intra_op_num_threads`, which
-    is 0 for all cores, and the entry "tenset.huge_pages"."""
+    """It has ONNX Runtime's usual settings. A session reads only `intra_op_num_threads`, which is 0
+    for all cores, and the entry "tenset.huge_pages"."""
 
-    def __init__(self) -> None:
-        self.intra_op_num_threads = self.inter_op_num_threads = 0
-        self._entries: dict[str, str] = {}
+    intra_op_num_threads: int = 0
+    inter_op_num_threads: int = 0
+    graph_optimization_level: Any = None
+    execution_mode: Any = None
+    execution_order: Any = None
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    enable_profiling: bool = False
+    use_deterministic_compute: bool = False
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    _entries: dict[str, str] = field(default_factory=dict, init=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value
@@ -88,6 +100,7 @@ class InferenceSession:
             huge_pages = False
         self.library = load(path_or_bytes, threads, huge_pages=huge_pages)
         self._inputs = {port.name: port for port in self.library.inputs}
+        self._scalars = {port.name for port in self.library.inputs if not port.shape}
         self._output_numbers = {port.name: at for at, port in enumerate(self.library.outputs)}
 
     def run(
@@ -102,6 +115,8 @@ class InferenceSession:
         numbers, library = self._numbers_of(output_names) if output_names else (), self.library
         try:
             outputs = library._run(self._values_in(input_feed), None, library._threads())
+        except DamagedError as error:
+            raise self._explained(error) from None
         except TensetError as error:
             raise InvalidArgumentError(*error.args) from None
         return [outputs[at] for at in numbers] if numbers else outputs
@@ -129,9 +144,12 @@ class InferenceSession:
         known = {key: stored[key] for key in ModelMetadata.__annotations__ if key in stored}
         return ModelMetadata(dict(known.pop("custom_metadata_map", {})), **known)
 
+    def _explained(self, error: DamagedError) -> TensetError:
+        return error
+
     def _values_in(self, feed: Mapping[str, Any]) -> Sequence[Any]:
         """One for each input. The usual feed skips all that would slow a tiny network."""
-        if type(feed) is dict and feed.keys() == self._inputs.keys():
+        if type(feed) is dict and feed.keys() == self._inputs.keys() and not self._scalars:
             values = [*map(feed.get, self._inputs)]
             if {*map(type, values)} == {np.ndarray}:
                 return values
@@ -150,16 +168,19 @@ class InferenceSession:
             raise InvalidArgumentError(f"there is no output {error}; it has {listed}") from None
 
     def _as_array(self, name: str, value: Any) -> Any:
-        """As in ONNX Runtime, a list takes its input's type, and an array is never converted."""
+        """As in ONNX Runtime, a list takes its input's type, an array is never converted, and any
+        one element is a scalar."""
         if isinstance(value, list) and name in self._inputs:
             try:
-                return np.array(value, self._inputs[name].storage)
+                value = np.array(value, self._inputs[name].storage)
             except (TypeError, ValueError, OverflowError) as error:
                 raise InvalidArgumentError(
                     f"input {name!r} is a list that makes no {self._inputs[name].dtype} array "
                     f"({error}); pass an array"
                 ) from None
-        return value.numpy() if type(value).__name__ == "OrtValue" else value
+        value = value.numpy() if type(value).__name__ == "OrtValue" else value
+        is_scalar = name in self._scalars and isinstance(value, np.ndarray) and value.size == 1
+        return value.reshape(()) if is_scalar else value
 
     def _node_arg(self, port: Port) -> NodeArg:
         """An open dimension has the file's name for it, or None."""

@@ -54,7 +54,7 @@ def tune_targets(
     if options.eval_only and not any(logs):
         raise TensetError(
             f"{wanted[-1].log}: no such log with trials in it, and none for another target; "
-            "tune first, or name it with --log-file"
+            "tune first, or give the same --log-file as then, to which each target adds its name"
         )
     if options.output:
         check_exportable(options.output, wanted[0].target)
@@ -79,7 +79,15 @@ def tune_targets(
 
 def _wanted(name: str, options: Options) -> _Wanted:
     is_cpu = re.fullmatch(r"[\w.-]+", name) and name not in ("llvm", "native", "cuda")
-    target = resolve_target(text := f"llvm -mcpu={name}" if is_cpu else name)
+    try:
+        target = resolve_target(text := f"llvm -mcpu={name}" if is_cpu else name)
+    except TensetError as error:
+        if " " in name:
+            raise
+        raise TensetError(
+            f"--targets: {name!r} is no {platform.machine()} CPU that LLVM knows; give names such "
+            "as x86-64-v3 (AVX2) and x86-64-v4 (AVX-512), or whole targets, with spaces between"
+        ) from error
     if options.quantize or is_quantized(options):
         target = with_dot_products(target)
     words = "-".join(re.findall(r"[A-Za-z0-9_]+", re.sub(r"^llvm\b| -\w+=", " ", name))) or "llvm"

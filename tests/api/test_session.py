@@ -65,7 +65,9 @@ def test_it_describes_the_model_as_onnx_runtime_does(pair, tmp_path):
 
 
 @pytest.mark.parametrize("names", [None, [], ["twice"], ("twice", "y", "twice")])
-@pytest.mark.parametrize("changes", [{}, {"x": [[[1, -2]]], "out": [3]}])
+@pytest.mark.parametrize(
+    "changes", [{}, {"x": [[[1, -2]]], "out": [3]}, {"scale": np.array([3.0])}]
+)
 def test_run_gives_what_onnx_runtime_does(pair, names, changes):
     assert_same(*(each.run(output_names=names, input_feed=FEED | changes) for each in pair))
 
@@ -95,6 +97,8 @@ def test_either_kind_of_options_sets_the_threads(tmp_path, module):
     export(toy.executable(counts_tasks=True), path := tmp_path / "model.so")
     options = module.SessionOptions()
     options.intra_op_num_threads, options.enable_cpu_mem_arena = 1, False
+    with pytest.raises(AttributeError):
+        options.intra_op_threads = 2
     options.add_session_config_entry("tenset.huge_pages", "1")
     with pytest.warns(UserWarning, match="no 'CUDAExecutionProvider'"):
         session = tenset.InferenceSession(path, options, [("CUDAExecutionProvider", {})])
@@ -152,9 +156,18 @@ def test_the_cache_follows_the_content_of_the_files(folder, monkeypatch):
         file.unlink()
         file.write_text("damaged")
     np.testing.assert_allclose(y_of("model.onnx"), toy.expected(), rtol=1e-5)
+    (library,) = folder.parent.glob("cache/tenset/libraries/*.so")
+    library.with_name("new").write_bytes(library.read_bytes()[:-1] + b"!")
+    library.with_name("new").replace(library)
+    with pytest.raises(tenset.TensetError, match="is damaged; delete it") as caught:
+        y_of("model.onnx")
+    assert not isinstance(caught.value, ValueError)
+    library.rename(draft := library.with_name(f".1.{library.name}"))
+    y_of("model.onnx")
+    assert not draft.exists()
     monkeypatch.setattr(library_cache, "_CPU_LINES", ())
     y_of("model.onnx")
-    assert compiled == [0, 1, 0, 0]
+    assert compiled == [0, 1, 0, 0, 0]
 
 
 def test_what_cannot_be_compiled_or_kept_gets_one_line(folder, monkeypatch):
@@ -162,7 +175,8 @@ def test_what_cannot_be_compiled_or_kept_gets_one_line(folder, monkeypatch):
         "none.onnx": "none.onnx: cannot be read",
         "none.so": "none.so: cannot be read",
         "model.whl": "install it with pip",
-        b"not a model": "^the model: ",
+        b"not a model": "the bytes are no ONNX model",
+        "model.ort": "own format",
     }.items():
         with pytest.raises(tenset.TensetError, match=message):
             tenset.InferenceSession(model)

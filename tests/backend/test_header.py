@@ -68,6 +68,7 @@ def test_any_name_gives_a_header_whose_functions_the_library_has(tmp_path, name)
     header = written(tmp_path / name).header
     subprocess.run(["cc", "-std=c99", *STRICT, "-fsyntax-only", "-xc", header], check=True)
     functions = re.findall(rf"\b({prefix_of(name)}_\w+)\(", header.read_text())
+    assert "tenset_model_run" not in functions  # which another library would answer
     library = ctypes.CDLL(str(tmp_path / name))
     assert len(functions) > 15 and all(hasattr(library, each) for each in functions)
 

@@ -84,7 +84,8 @@ def test_a_wheel_with_open_sizes_for_two_targets_serves_many_callers(call, monke
     ("words", "message"),
     [
         (["--targets", "x86-64-v3", "--target", "llvm"], "leave out --target"),
-        (["--targets", "x86-64-v3", "x86-64-v9"], "knows no x86_64 CPU called 'x86-64-v9'"),
+        (["--targets", "x86-64-v3", "x86-64-v9"], "'x86-64-v9' is no x86_64 CPU"),
+        (["--targets", "x86-64-v3,x86-64-v4"], "with spaces between"),
         (["--targets", "llvm", "llvm -mtriple=aarch64-linux-gnu"], "has one architecture"),
         (["--targets", "x86-64-v3", "--eval-only"], "no such log with trials in it"),
         (["--targets", "x86-64-v3", "--output", "3d.whl"], "cannot name a Python package"),
