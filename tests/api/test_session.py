@@ -65,11 +65,14 @@ def test_it_describes_the_model_as_onnx_runtime_does(pair, tmp_path):
 
 
 @pytest.mark.parametrize("names", [None, [], ["twice"], ("twice", "y", "twice")])
-@pytest.mark.parametrize(
-    "changes", [{}, {"x": [[[1, -2]]], "out": [3]}, {"scale": np.array([3.0])}]
-)
+@pytest.mark.parametrize("changes", [{}, {"x": [[[1, -2]]], "out": [3]}])
 def test_run_gives_what_onnx_runtime_does(pair, names, changes):
     assert_same(*(each.run(output_names=names, input_feed=FEED | changes) for each in pair))
+
+
+@pytest.mark.parametrize("scale", [np.array([3.0]), [3], np.float64(3)])
+def test_any_one_element_is_a_scalar(pair, scale):
+    assert_same(pair[0].run(["twice"], FEED | {"scale": scale}), [np.array(6.0)])
 
 
 @pytest.mark.parametrize(
@@ -156,7 +159,7 @@ def test_the_cache_follows_the_content_of_the_files(folder, monkeypatch):
         file.unlink()
         file.write_text("damaged")
     np.testing.assert_allclose(y_of("model.onnx"), toy.expected(), rtol=1e-5)
-    (library,) = folder.parent.glob("cache/tenset/libraries/*.so")
+    library = library_cache.cached_library(folder / "model.onnx")
     library.with_name("new").write_bytes(library.read_bytes()[:-1] + b"!")
     library.with_name("new").replace(library)
     with pytest.raises(tenset.TensetError, match="is damaged; delete it") as caught:

@@ -52,4 +52,4 @@ def test_a_cross_linked_library_is_checked_under_qemu_and_no_time_is_kept(call_t
     assert run.returncode == 0 and "the library, under QEMU" in run.stderr, run.stderr
     result = json.loads(run.stdout)
     assert result["max_relative_error"] < 1e-4 and result["latency_ms"] is None
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["arm.so", "net.onnx"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["arm.h", "arm.so", "net.onnx"]

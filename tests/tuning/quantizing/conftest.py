@@ -15,7 +15,7 @@ def quantize(monkeypatch):
     """`tenset.compile` up to the quantized file. It returns the cost."""
 
     def only_quantize(strategy):
-        return quantize_phase(strategy.options, 1, strategy.progress, strategy.log.path)[1]
+        return quantize_phase(strategy.options, 1, strategy.progress, strategy.log.path)[1], None
 
     monkeypatch.setattr("tenset.tuning.tune.tune", only_quantize)
 
