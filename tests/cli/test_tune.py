@@ -47,8 +47,9 @@ def test_the_three_commands_run_in_an_empty_folder_without_a_c_compiler(run_tens
     assert run_tenset("train", "--models", "xgb", "--train-ratio", 1, cwd=folder).returncode == 0
     features = Programs(tenset.load_dataset(folder / "dataset.pkl").features)
     trained, shipped = (load_model(path) for path in (folder / "xgb.pkl", shipped_model_path()))
-    # Not bytes: another release of XGBoost may grow slightly different trees.
-    assert np.corrcoef(trained.predict(features), shipped.predict(features))[0, 1] > 0.995
+    # Not bytes: another build of XGBoost, or another CPU, grows other trees. So does another seed,
+    # whose scores have a correlation of 0.987 with these.
+    assert np.corrcoef(trained.predict(features), shipped.predict(features))[0, 1] > 0.985
     flags = "--n-trials", 14, "--cost-model", "xgb-no-update"
     result, text = tune(*flags, command=run_tenset, env=os.environ | {"PATH": ""})
     assert "Cost model: xgb.pkl\n" in text and "conv 3x3 20x20x16->16" in text

@@ -58,7 +58,8 @@ def layers(layer, first="x", last="y"):
     )
 
 
-def model_of(body, rows="n", output="float[] y"):
+def model_of(body, rows="n", output="float[] y", largest=127):
+    """Without VNNI, ONNX Runtime's sums saturate for weights of over 7 bits."""
     model = onnx.parser.parse_model(
         '<ir_version: 8, opset_import: ["" : 17, "com.microsoft" : 1]> '
         f"g (float[{rows}, {WIDTH}] x) => ({output}) {{ {body} }}"
@@ -68,8 +69,8 @@ def model_of(body, rows="n", output="float[] y"):
         constants = {
             "step": np.float32(0.03),
             "zero": np.uint8(125),
-            "w": generator.integers(-127, 128, (WIDTH, WIDTH), np.int8),  # these may saturate
-            "scale": np.float32(1 / 590),
+            "w": generator.integers(-largest, largest + 1, (WIDTH, WIDTH), np.int8),
+            "scale": np.float32(127 / largest / 590),
             "offset": np.int8(0),
             "nibbles": generator.integers(0, 256, (WIDTH, 2, 16), np.uint8),
             "scales": generator.uniform(0.02, 0.03, (WIDTH, 2)).astype(np.float32),
@@ -202,7 +203,7 @@ def test_outputs_alone_are_held_to_what_flips_can_do(flips):
 
 
 def test_sizes_that_are_checked_in_a_hurry_are_owned_up_to(flips):
-    model = model_of(layers(DYNAMIC))
+    model = model_of(layers(DYNAMIC), largest=63)
     check, network = check_of(model), import_network(model, "m")
     first = check_import(check, network)
     check.use({"x": X[:40]})
