@@ -40,7 +40,7 @@ class Random:
         self._words[1] = 0
 
     def draw_seed(self) -> None:
-        self._words[0] = int.from_bytes(os.urandom(8))
+        self._words[0] = int.from_bytes(os.urandom(8), "little")
 
 
 _unseeded: weakref.WeakSet[Random] = weakref.WeakSet()

@@ -188,8 +188,9 @@ int tenset_model_cancel_run(Context *context) {
 /* Runs */
 
 tenset_status tenset_check_tensor(Context *context, const Port *port, const tenset_tensor *tensor) {
-#define REFUSE(why, ...) \
-  tenset_fail(context, TENSET_BAD_INPUT, "%s " why "; expected %s", port->name, ##__VA_ARGS__, port->label)
+#define REFUSE(why, ...)                                                                       \
+  tenset_fail(context, TENSET_BAD_INPUT, "%s " why "; expected %s", port->name, ##__VA_ARGS__, \
+              port->label)
   if (tensor->type != port->shown.type) return REFUSE("has type %d", tensor->type);
   if (tensor->rank != port->rank) return REFUSE("has rank %d", tensor->rank);
   if (port->rank && !tensor->shape) return REFUSE("has no shape");

@@ -7,13 +7,14 @@
 #include <string.h>
 
 Machine *tenset_new_machine(void) {
+  const Script *script = tenset_network.script;
   /* Besides the buffers: a state's inputs, a copy of each output, and a kernel's scratch. */
-  size_t most_memories = tenset_network.script->buffer_count + 2 * tenset_network.port_count + 2;
+  size_t most_memories = script->buffer_count + 2 * tenset_network.port_count + 2;
   Machine *machine = calloc(1, sizeof(Machine));
   if (!machine) return NULL;
-  machine->slots = calloc(tenset_network.script->slot_count + 1, sizeof(int64_t));
+  machine->slots = calloc(script->slot_count + 1, sizeof(int64_t));
   machine->sizes = calloc(tenset_network.size_count + 1, sizeof(int64_t));
-  machine->buffers = calloc(tenset_network.script->buffer_count + 1, sizeof(Buffer));
+  machine->buffers = calloc(script->buffer_count + 1, sizeof(Buffer));
   machine->outputs = calloc(tenset_network.port_count + 1, sizeof(Output));
   machine->memories = calloc(most_memories, sizeof(Memory));
   machine->gaps = calloc(most_memories + MOST_BLOCKS, sizeof(Gap));
@@ -22,7 +23,7 @@ Machine *tenset_new_machine(void) {
     tenset_free_machine(machine);
     return NULL;
   }
-  memcpy(machine->slots, tenset_network.script->first_slots, tenset_network.script->slot_count * sizeof(int64_t));
+  memcpy(machine->slots, script->first_slots, script->slot_count * sizeof(int64_t));
   return machine;
 }
 
