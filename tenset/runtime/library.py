@@ -27,6 +27,7 @@ from .ports import describe
 from .state import State
 
 _load_numbers = itertools.count()
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 
 Cpus = tuple[int, ...] | None
 
@@ -195,7 +196,11 @@ def _from_content(
     cpus: Cpus = None,
 ) -> Library:
     """Pickles name this function."""
-    with os.fdopen(os.memfd_create("tenset"), "wb") as file:
+    # Some builds of Python, such as conda's, have no os.memfd_create.
+    libc = ctypes.CDLL(None, use_errno=True)
+    if (descriptor := libc.memfd_create(b"tenset", _CLOSE_ON_EXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    with os.fdopen(descriptor, "wb") as file:
         file.write(content)
         file.flush()
         source = Path(f"/proc/self/fd/{file.fileno()}")
