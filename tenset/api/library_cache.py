@@ -107,22 +107,17 @@ def _maker_digest() -> str:
     return _digest(*cpu, *map(os.fsencode, sorted(files)))[:12]
 
 
-def _state(file: Path) -> list[int]:
-    """With the one time that `cp -p` cannot keep."""
-    return [*state_of(file), file.stat().st_ctime_ns]
-
-
 def _digest_of_files(model: Path, folder: Path) -> str:
     note = folder / f"{_digest(bytes(model.absolute()))}.json"
     with suppress(OSError, ValueError, TypeError):
         digest, states = json.loads(note.read_bytes())
-        if all(_state(Path(name)) == state for name, state in states):
+        if all(state_of(Path(name)) == tuple(state) for name, state in states):
             return str(digest)
     from tenset.frontend.stored_tensors import data_files
 
     try:
         files = [model.absolute(), *data_files(model.absolute())]
-        states, digests = [(str(each), _state(each)) for each in files], []
+        states, digests = [(str(each), state_of(each)) for each in files], []
         for each in files:
             with each.open("rb") as file:
                 digests.append(hashlib.file_digest(file, "sha256").digest())

@@ -129,5 +129,9 @@ def system_root(architecture: str, purpose: str) -> Path:
 
 @functools.cache
 def _answer(architecture: str, purpose: str, question: str) -> str:
-    command = [*find_compiler(architecture, purpose), question]
+    return ask_compiler(find_compiler(architecture, purpose), question)
+
+
+def ask_compiler(compiler: Sequence[str], question: str) -> str:
+    command = [*compiler, question]
     return os.fsdecode(subprocess.run(command, capture_output=True, check=False).stdout).strip()

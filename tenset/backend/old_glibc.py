@@ -6,14 +6,13 @@ glibc keeps the old ones. So it is shown stubs of the libraries, as they were in
 
 import re
 import struct
-import subprocess
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from tenset.backend.linker import kept_objects, run_compiler
+from tenset.backend.linker import ask_compiler, kept_objects, run_compiler
 from tenset.runtime.elf import read_elf, read_section
 
 OLDEST_GLIBC = (2, 28)
@@ -46,8 +45,7 @@ def _old_functions(compiler: Sequence[str]) -> dict[str, dict[str, Version]]:
     found: dict[str, dict[str, Version]] = {name: {} for name in _LIBRARIES}
     for library in reversed(_LIBRARIES):
         try:
-            question = [*compiler, f"-print-file-name={library}"]
-            path = Path(subprocess.run(question, capture_output=True, text=True).stdout.strip())
+            path = Path(ask_compiler(compiler, f"-print-file-name={library}"))
             functions = [*_functions_in(path)] if path.is_absolute() else []
         except (OSError, ValueError, EOFError):
             functions = []

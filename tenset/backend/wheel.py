@@ -17,7 +17,7 @@ from tenset.backend.linker import DRIVER
 from tenset.backend.old_glibc import OLDEST_GLIBC, needs_glibc
 from tenset.errors import TensetError
 from tenset.runtime.elf import read_elf
-from tenset.system.files import replacing, temporary_folder
+from tenset.system.files import renamed_in_errors, replacing, temporary_folder
 
 SUFFIX = ".whl"
 _NUMBER = r"(?:0|[1-9]\d*)"
@@ -117,11 +117,8 @@ def library_in(output: Path) -> Iterator[Path]:
             raise TensetError(
                 f"{output}: is damaged, or is no wheel of tenset's; copy or export it again"
             ) from error
-        try:
+        with renamed_in_errors(str(library), str(output)):
             yield library
-        except TensetError as error:
-            error.args = (str(error).replace(str(library), str(output)),)
-            raise
 
 
 def _add(wheel: zipfile.ZipFile, name: str, source: BinaryIO) -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tenset.cli import profiling, serving, simulating
 from tenset.cli.flags import add_file, add_list, add_number, add_rpc, add_seed, add_threads
-from tenset.cli.printing import note
+from tenset.cli.printing import LATENCY_COLUMNS, note, print_latency
 from tenset.cli.values import named_shape
 from tenset.errors import TensetError
 from tenset.frontend import zoo
@@ -110,11 +110,11 @@ def _bench(arguments: argparse.Namespace, cpus: Sequence[int] | None, name: Path
     path = simulating.simulated(arguments, inputs) if arguments.simulate_cores else None
     sizes = _report_sizes(manifest, inputs)
     print(f"{name}, on {timed.place}")
-    print(f"{'':<14}{'median ms':>11}{'p90 ms':>11}{'p99 ms':>11}{'runs':>9}")
-    latency = _report_latency("tenset", timed.samples)
+    print(f"{'':<14}{LATENCY_COLUMNS}")
+    latency = print_latency("tenset", timed.samples)
     result = {"threads": device.threads, **latency, "noisy": bool(timed.noise), **sizes}
     if timed.peer_samples:
-        peer = _report_latency("ONNX Runtime", timed.peer_samples)
+        peer = print_latency("ONNX Runtime", timed.peer_samples)
         ratio = latency["median_ms"] / peer["median_ms"]
         verdict = "slower than" if ratio > 1 else "faster than"
         print(f"Ratio: {ratio:.2f} times its latency, so tenset is {verdict} ONNX Runtime")
@@ -286,11 +286,3 @@ def _find_model(against: str, library: "Manifest") -> "Path | onnx.ModelProto":
     rank = len(zoo.default_shape(against))
     shapes = (port.shape for port in library.inputs + library.outputs if len(port.shape) == rank)
     return zoo.build(against, input_shape=next(shapes, None))
-
-
-def _report_latency(name: str, seconds: Sequence[float]) -> dict[str, Any]:
-    import numpy as np
-
-    median, p90, p99 = (np.percentile(seconds, [50, 90, 99]) * 1e3).tolist()
-    print(f"{name:<14}{median:>11.3f}{p90:>11.3f}{p99:>11.3f}{len(seconds):>9}")
-    return {"median_ms": median, "p90_ms": p90, "p99_ms": p99, "runs": len(seconds)}

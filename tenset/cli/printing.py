@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from tenset.report.wording import counted
 
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from tenset.learning.dataset.store import TaskOnMachine
     from tenset.records.catalog import Catalog
     from tenset.records.scan import Skips
+
+LATENCY_COLUMNS = f"{'median ms':>11}{'p90 ms':>11}{'p99 ms':>11}{'runs':>9}"
 
 
 def note(text: str) -> None:
@@ -31,6 +33,15 @@ def milliseconds(seconds: float) -> float | None:
 
 def cell(value: float | None) -> str:
     return f"{'-':>11}" if value is None else f"{value:11.4f}"
+
+
+def print_latency(start: str, seconds: Sequence[float]) -> dict[str, Any]:
+    """A row that ends in `LATENCY_COLUMNS`. Returns those for `--json`."""
+    import numpy as np
+
+    median, p90, p99 = (np.percentile(seconds, [50, 90, 99]) * 1e3).tolist()
+    print(f"{start:<14}{median:>11.3f}{p90:>11.3f}{p99:>11.3f}{len(seconds):>9}")
+    return {"median_ms": median, "p90_ms": p90, "p99_ms": p99, "runs": len(seconds)}
 
 
 def print_passed_over(catalog: Catalog) -> None:

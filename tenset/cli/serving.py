@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from tenset.cli.printing import LATENCY_COLUMNS, print_latency
 from tenset.errors import TensetError
 from tenset.report.wording import counted
 from tenset.runtime.cores import MOST_THREADS, runnable_threads
@@ -46,7 +47,7 @@ def report(
     engines: list[Serve] = [library, *([peer.serve] if peer else [])]
     ours, *theirs = serve_in_turns(engines, feeds, callers, seconds)
     print(f"\nWith {counted(callers, 'caller')} at once, on {counted(len(feeds), 'input')}")
-    print(f"{'':<14}{'calls/s':>11}{'median ms':>11}{'p90 ms':>11}{'p99 ms':>11}{'runs':>9}")
+    print(f"{'':<14}{'calls/s':>11}{LATENCY_COLUMNS}")
     result = {"count": callers, **_row("tenset", ours)}
     if not peer:
         return result
@@ -61,10 +62,5 @@ def report(
 
 
 def _row(name: str, traffic: "Traffic") -> dict[str, Any]:
-    import numpy as np
-
-    rate, runs = traffic.calls_per_second, len(traffic.latencies)
-    median, p90, p99 = (np.percentile(traffic.latencies, [50, 90, 99]) * 1e3).tolist()
-    print(f"{name:<14}{rate:>11.1f}{median:>11.3f}{p90:>11.3f}{p99:>11.3f}{runs:>9}")
-    percentiles = {"median_ms": median, "p90_ms": p90, "p99_ms": p99}
-    return {"calls_per_second": rate, **percentiles, "runs": runs}
+    rate = traffic.calls_per_second
+    return {"calls_per_second": rate} | print_latency(f"{name:<14}{rate:>11.1f}", traffic.latencies)

@@ -67,10 +67,11 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from tenset.learning.dataset.failures import failed_tasks_in
     from tenset.learning.dataset.split import training_rows
     from tenset.learning.dataset.store import load_measurements
-    from tenset.learning.dataset.stored_features import StoredFeatures, state_of
+    from tenset.learning.dataset.stored_features import StoredFeatures
     from tenset.learning.models.metrics import metrics_of
     from tenset.learning.models.xgb_builds import command_for_gpu
     from tenset.records.folders import distinct
+    from tenset.system.files import state_of
 
     datasets = distinct(arguments.dataset or [Path("dataset.pkl")])
     models = _models(arguments)

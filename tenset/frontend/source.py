@@ -14,8 +14,8 @@ from onnx.external_data_helper import uses_external_data
 from tenset.errors import TensetError
 from tenset.frontend import stored_tensors
 from tenset.frontend.onnx_file import read_model
-from tenset.frontend.stored_tensors import mapped_files
-from tenset.system.files import state_of, temporary_folder
+from tenset.frontend.stored_tensors import mapped_files, state_of
+from tenset.system.files import temporary_folder
 
 T = TypeVar("T")
 

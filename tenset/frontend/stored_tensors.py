@@ -19,7 +19,6 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 from tenset.frontend.ports import dtype_name
 from tenset.frontend.tensor import MAX_ELEMENTS
 from tenset.program.dtype import DType
-from tenset.system.files import state_of
 from tenset.system.memory import forget_file_pages
 
 LARGE_BYTES = 256 << 20  # of a model's weights
@@ -57,6 +56,11 @@ def _dense(tensor: SparseTensorProto) -> np.ndarray:
     else:
         dense[tuple(places.T)] = values
     return dense
+
+
+def state_of(file: Path) -> tuple[int, ...]:
+    status = file.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,4 +1,4 @@
-"""How many threads this process can keep busy."""
+"""How many threads this process can keep busy. driver/cores.c is its twin."""
 
 import math
 import os

@@ -1,4 +1,5 @@
-"""Outputs that stay in the library, to be inputs of the next step: a cache, or a hidden state."""
+"""Outputs that stay in the library, to be inputs of the next step: a cache, or a hidden state.
+driver/state.c is its twin."""
 
 import threading
 from collections.abc import Mapping, Sequence

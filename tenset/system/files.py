@@ -35,9 +35,12 @@ def writing(name: Path | str, fix: str = "free space or use another disk") -> It
         raise NoRoomError(f"{name}: cannot be written ({cause}); {fix}") from error
 
 
-def state_of(file: Path) -> tuple[int, ...]:
-    status = file.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns
+def state_of(path: Path) -> tuple[int, ...] | None:
+    """Changes with any write, as no program can set a file's ctime. None for no regular file."""
+    if not path.is_file():
+        return None
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def cache_folder() -> Path:
@@ -112,13 +115,19 @@ def check_replaceable(path: Path, kind: str) -> None:
 
 
 @contextmanager
+def renamed_in_errors(temporary_name: str, users_name: str) -> Iterator[None]:
+    try:
+        yield
+    except TensetError as error:
+        error.args = (str(error).replace(temporary_name, users_name),)
+        raise
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A draft to write to, which takes `path`'s place only if the block ends without an error."""
     check_writable(path)
     with writing(path), temporary(_draft_of(path)) as draft:
-        try:
+        with renamed_in_errors(draft.name, path.name):
             yield draft
-        except TensetError as error:
-            error.args = (str(error).replace(draft.name, path.name),)
-            raise
         draft.replace(path)

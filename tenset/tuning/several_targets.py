@@ -48,7 +48,8 @@ def tune_targets(
     options: Options, strategy_of: Callable[[Options], Strategy], progress: Progress
 ) -> Result:
     """The target that this CPU would choose comes last, so its run checks the whole library."""
-    wanted = _distinct([_wanted(name, options) for name in options.targets], progress)
+    has_dots = bool(options.quantize) or is_quantized(options)
+    wanted = _distinct([_wanted(name, options, has_dots) for name in options.targets], progress)
     wanted = sorted(wanted, key=lambda each: (not each.runs_here, preference(each.target)))[::-1]
     logs = [newest_log(each.log, needs_trials=True) for each in wanted]
     if options.eval_only and not any(logs):
@@ -77,7 +78,7 @@ def tune_targets(
     return replace(result, targets=sorted(rows, key=lambda x: options.targets.index(x["target"])))
 
 
-def _wanted(name: str, options: Options) -> _Wanted:
+def _wanted(name: str, options: Options, has_dots: bool) -> _Wanted:
     is_cpu = re.fullmatch(r"[\w.-]+", name) and name not in ("llvm", "native", "cuda")
     try:
         target = resolve_target(text := f"llvm -mcpu={name}" if is_cpu else name)
@@ -88,7 +89,7 @@ def _wanted(name: str, options: Options) -> _Wanted:
             f"--targets: {name!r} is no {platform.machine()} CPU that LLVM knows; give names such "
             "as x86-64-v3 (AVX2) and x86-64-v4 (AVX-512), or whole targets, with spaces between"
         ) from error
-    if options.quantize or is_quantized(options):
+    if has_dots:
         target = with_dot_products(target)
     words = "-".join(re.findall(r"[A-Za-z0-9_]+", re.sub(r"^llvm\b| -\w+=", " ", name))) or "llvm"
     return _Wanted(name, text, target, options.log.with_stem(f"{options.log.stem}-{words}"))

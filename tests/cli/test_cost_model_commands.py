@@ -16,11 +16,12 @@ import xgboost
 from tenset.cli import main
 from tenset.learning.dataset import batches, reuse
 from tenset.learning.dataset.store import load_datasets
-from tenset.learning.dataset.stored_features import StoredFeatures, state_of
+from tenset.learning.dataset.stored_features import StoredFeatures
 from tenset.learning.models import trees, xgb
 from tenset.records.folders import SHIPPED_RECORDS
 from tenset.records.record import canonical_key
 from tenset.records.tenset_tasks import read_tenset_tasks
+from tenset.system.files import state_of
 
 ROOT = Path(__file__).parents[2]
 

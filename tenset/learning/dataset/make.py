@@ -31,9 +31,9 @@ from tenset.learning.dataset.store import (
     pickled_chunks,
     unpickled_chunk,
 )
-from tenset.learning.dataset.stored_features import state_of
 from tenset.learning.dataset.workers import ordered_map
 from tenset.records.scan import Skips
+from tenset.system.files import state_of
 
 Progress = Callable[[int, int], None]  # logs reached, and logs in all
 

@@ -10,16 +10,9 @@ from tenset.errors import TensetError
 from tenset.learning.dataset.programs import Programs
 from tenset.learning.dataset.store import chunk_sizes, read_programs
 from tenset.learning.features.lists import LOOP_NEST, FeatureList
+from tenset.system.files import state_of
 
 _SAMPLE_RUNS, _RUN_ROWS = 8192, 32
-
-
-def state_of(path: Path) -> tuple[int, ...] | None:
-    """Changes with any write, as no program can set a file's ctime. None for no regular file."""
-    if not path.is_file():
-        return None
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @dataclass(frozen=True, eq=False)

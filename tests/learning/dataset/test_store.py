@@ -15,8 +15,9 @@ from tenset.learning.dataset.store import (
     pack,
     read_chunks,
 )
-from tenset.learning.dataset.stored_features import StoredFeatures, state_of
+from tenset.learning.dataset.stored_features import StoredFeatures
 from tenset.learning.features.names import FEATURE_NAMES
+from tenset.system.files import state_of
 
 SAMPLE = Path(__file__).parent / "samples" / "dataset-v2.pkl"
 
