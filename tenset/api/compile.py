@@ -128,6 +128,7 @@ def _tuned(options: Options, progress: Progress) -> "Result":
 def _imported(options: Options) -> Iterator[None]:
     """The first time, that takes a second, in which the first workers start on other cores."""
     is_slow = "tvm" not in sys.modules and not options.quantize
+    is_slow &= not options.is_for_gpu  # whose workers are others
     builders = ["tenset.backend.kernel"] * min(default_threads(), 2)
     with started_early([*builders, "tenset.measure.timer"] * is_slow):
         import_quickly("tvm", "tenset.tuning.tune", only_compiler=True)

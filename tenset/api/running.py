@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from tenset.api.task import Task
-from tenset.backend.cuda import device
+from tenset.backend.cuda import nvcc
 from tenset.backend.cuda.source import check_limits
 from tenset.backend.emit import Emitter
 from tenset.backend.kernel import compile_kernel, generate_code, graph_for
 from tenset.backend.targets import host_target, resolve_target
 from tenset.errors import ProgramError, TensetError
+from tenset.measure.gpu_trial import Request, ask_here, gpu_target, seconds_in, trial_of
 from tenset.measure.jit import load_kernel
 from tenset.measure.threads import configure_threads
 from tenset.program.graph import ComputeGraph
@@ -39,8 +40,8 @@ class Function:
             raise TensetError(f"there is no input {name!r}; the task has {', '.join(task.inputs)}")
         if binds_threads(steps):
             check_limits(loop_nest(graph, steps))
-            self._compiled = device.compile_kernel(graph, steps, device.gpu_target())
-            self._on_gpu: device.LoadedKernel | None = device.LoadedKernel(self._compiled.kernel)
+            self._compiled = nvcc.compile_kernel(graph, steps, gpu_target())
+            self._on_gpu: Request | None = trial_of(self._compiled)
         else:
             configure_threads(threads)
             self._compiled, self._on_gpu = compile_kernel(graph, steps, host_target()), None
@@ -66,7 +67,7 @@ class Function:
         output = np.empty(self._own_graph.output.shape, self._own_graph.output.dtype.storage)
         ordered = [*(arrays[at] for at in sorted(arrays)), output, self._scratch]
         if self._on_gpu:
-            self._on_gpu(ordered[:-2], output)
+            seconds_in(ask_here(self._on_gpu, ordered[:-1]))
             return output
         configure_threads(self._threads)
         with self._lock:

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import tvm_ffi
 
+from tenset.backend.cuda.export_source import fat_binaries
 from tenset.backend.executable import Executable
 from tenset.backend.export_source import WEIGHTS_SECTION, network_source
 from tenset.backend.header import aliases_of
@@ -124,21 +125,23 @@ def _manifest_of(executable: Executable) -> Manifest:
 
 
 def library_parts(executable: Executable) -> dict[str, bytes]:
-    """The files that are linked with the driver, by name."""
+    """The files that are linked with the driver, or included, by name."""
     return _parts(join_weights([executable]))
 
 
 def _parts(joined: JoinedWeights) -> dict[str, bytes]:
+    source = {"network.c": network_source(joined, [*map(_manifest_of, joined.builds)]).encode()}
+    if joined.builds[0].target.is_gpu:
+        return fat_binaries(joined.builds[0]) | source
     # Of a helper that several kernels define, the linker keeps the first: one that any CPU runs.
     kernels = {x.symbol: x for build in reversed(joined.builds) for x in build.kernels}.values()
-    parts = {f"{number}.o": kernel.object_code for number, kernel in enumerate(kernels)}
-    source = network_source(joined, [*map(_manifest_of, joined.builds)])
-    return parts | {"network.c": source.encode()}
+    return {f"{number}.o": kernel.object_code for number, kernel in enumerate(kernels)} | source
 
 
 def _driver(builds: Sequence[Executable] = ()) -> Sources:
     scripts = [build.script for build in builds if build.script]
     plain = [*sorted(DRIVER.glob("*.c")), *(sorted(DRIVER.glob("open/*.c")) if scripts else ())]
+    plain += sorted(DRIVER.glob("cuda/*.c")) if any(x.target.is_gpu for x in builds) else ()
     names = dict.fromkeys(name for script in scripts for name in script.natives)
     natives = (DRIVER / "natives" / f"{name}.c" for name in names)
     return [*((each, ()) for each in plain), *((each, _NATIVE_OPTIONS) for each in natives)]
@@ -169,7 +172,8 @@ def _linked(joined: JoinedWeights, path: Path, name: str) -> Iterator[Path]:
         parts |= {f"driver{number}.o": code for number, code in enumerate(objects)} | stubs
         for part, content in parts.items():
             (folder / part).write_bytes(content)
-        command = [*compiler, "-o", "library.so", *parts, *options, *LINK_OPTIONS]
+        files = [part for part in parts if not part.endswith(".fatbin")]  # the source has those
+        command = [*compiler, "-o", "library.so", *files, *options, *LINK_OPTIONS]
         problem = (
             problem
             or run_compiler(command, folder)

@@ -1,8 +1,9 @@
 """The C source that describes a network to the fixed driver, runtime/driver/driver.h."""
 
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from tenset.backend.c_text import array_of, braces, string_of
+from tenset.backend.cuda.export_source import gpu_source, session_bytes
 from tenset.backend.executable import Call, Executable, Place, Script
 from tenset.backend.joined_weights import JoinedWeights
 from tenset.backend.targets import architecture_of
@@ -19,10 +20,12 @@ _DLPACK_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}  # by 
 def network_source(joined: JoinedWeights, manifests: Sequence[Manifest]) -> str:
     """The weights are one byte here, which `export` replaces after linking."""
     builds = joined.builds
-    arities = {kernel.symbol: arity for each in builds for kernel, arity in each.kernels.items()}
+    for_cpus = [each for each in builds if not each.target.is_gpu]
+    arities = {kernel.symbol: arity for each in for_cpus for kernel, arity in each.kernels.items()}
+    header = "open/open.h" if any(each.script for each in builds) else "driver.h"
     functions = {symbol: f"kernel_{number}" for number, symbol in enumerate(arities)}
     declarations = "\n".join(
-        f"int32_t {functions[symbol]}({_parameters(arity)}) __asm__({_string(symbol)});"
+        f"int32_t {functions[symbol]}({_parameters(arity)}) __asm__({string_of(symbol)});"
         for symbol, arity in arities.items()
     )
     sources = "\n\n".join(
@@ -30,17 +33,17 @@ def network_source(joined: JoinedWeights, manifests: Sequence[Manifest]) -> str:
     )
     addresses = [f"&network_{number}" for number in range(len(builds))]
     return f"""\
-#include "{"open/open.h" if any(each.script for each in builds) else "driver.h"}"
+#include "{header if for_cpus else "cuda/gpu.h"}"
 
 __attribute__((section("{SECTION}"), used))
-static const char manifest[] = {_string(format_manifest(*manifests))};
+static const char manifest[] = {string_of(format_manifest(*manifests))};
 __attribute__((section("{WEIGHTS_SECTION}"))) static const char weights[] = {{1}};
 
 {declarations}
 
 {sources}
 
-const Network *const tenset_builds[] = {_braces([*addresses, "NULL"])};
+const Network *const tenset_builds[] = {braces([*addresses, "NULL"])};
 """
 
 
@@ -50,31 +53,35 @@ def _build_source(
     executable, manifest = joined.builds[number], manifests[number]
     ports = manifest.inputs + manifest.outputs
     flags = INSTRUCTION_SETS[architecture_of(executable.target)]
-    features = (_braces([_string(name), *flags[name]]) for name in manifest.cpu_features)
-    spans = [_braces(span) for span, readers in joined.readers.items() if number in readers]
+    features = (braces([string_of(name), *flags[name]]) for name in manifest.cpu_features)
+    spans = [braces(span) for span, readers in joined.readers.items() if number in readers]
+    arena_bytes = executable.arena_bytes
     if script := executable.script:
         code = _script_source(script, functions, number)
         runner = f".script = &script_{number}, .run_open = tenset_run_open, "
         runner += ".free_machine = tenset_free_machine"
+    elif executable.target.is_gpu:
+        code, runner = gpu_source(executable), ".gpu = &tenset_cuda"
+        arena_bytes = session_bytes(executable)
     else:
         code, runner = _calls_source(executable, functions, number), f".call = call_{number}"
     return f"""\
 {code}
 
 static const Network network_{number} = {{
-  .manifest = {_string(format_manifest(manifest)) if manifests[1:] else "manifest"},
+  .manifest = {string_of(format_manifest(manifest)) if manifests[1:] else "manifest"},
   .input_count = {len(manifest.inputs)},
   .port_count = {len(ports)},
   .size_count = {sum(len(port.shape) for port in ports)},
   .call_count = {len(manifest.calls)},
   .feature_count = {len(manifest.cpu_features)},
   .span_count = {len(spans)},
-  .ports = {_array("Port", _ports(manifest, script.room_axes if script else [-1] * len(ports)))},
-  .features = {_array("Feature", features)},
+  .ports = {array_of("Port", _ports(manifest, script.room_axes if script else [-1] * len(ports)))},
+  .features = {array_of("Feature", features)},
   .weights = weights,
-  .spans = {_array("Span", spans)},
+  .spans = {array_of("Span", spans)},
   .weights_bytes = {joined.size_bytes},
-  .arena_bytes = {executable.arena_bytes},
+  .arena_bytes = {arena_bytes},
   {runner},
 }};"""
 
@@ -108,7 +115,7 @@ def _script_source(script: Script, functions: Mapping[str, str], build: int) -> 
     natives = [f"tenset_{name}" for name in script.natives]
     return f"""\
 {"".join(f"NativeFunction {name}; " for name in natives)}
-static void *const kernels_{build}[] = {_braces([*kernels, "NULL"])};
+static void *const kernels_{build}[] = {braces([*kernels, "NULL"])};
 
 static int32_t invoke_{build}(int kernel, int argument_count, void *const *arguments) {{
   switch (argument_count) {{
@@ -125,11 +132,11 @@ static const Script script_{build} = {{
   .steps = steps_{build},
   .slot_count = {len(script.first_slots)},
   .buffer_count = {script.buffer_count},
-  .first_slots = {_array("int64_t", (f"{value % 2**64}u" for value in script.first_slots))},
-  .weight_offsets = {_array("size_t", script.weight_offsets)},
-  .messages = {_array("char *const", map(_string, script.messages))},
-  .reals = {_array("double", map(_real, script.reals))},
-  .natives = (NativeFunction *const[]){_braces([*natives, "NULL"])},
+  .first_slots = {array_of("int64_t", (f"{value % 2**64}u" for value in script.first_slots))},
+  .weight_offsets = {array_of("size_t", script.weight_offsets)},
+  .messages = {array_of("char *const", map(string_of, script.messages))},
+  .reals = {array_of("double", map(_real, script.reals))},
+  .natives = (NativeFunction *const[]){braces([*natives, "NULL"])},
   .invoke = invoke_{build},
 }};"""
 
@@ -143,40 +150,27 @@ def _real(value: float) -> str:
     return text.replace("inf", "__builtin_inf()").replace("nan", '__builtin_nan("")')
 
 
-def _string(text: str) -> str:
-    """A literal in which no text can be code: all but plain characters are octal escapes."""
-    escaped = re.sub(rb"[^\w ,.:\[\]{}-]", lambda found: b"\\%03o" % ord(found[0]), text.encode())
-    return f'"{escaped.decode()}"'
-
-
-def _braces(values: Iterable[object]) -> str:
-    return "{" + ", ".join(map(str, values)) + "}"
-
-
-def _array(element_type: str, values: Iterable[object]) -> str:
-    values = list(values)
-    return f"(const {element_type}[]){_braces(values)}" if values else "NULL"
-
-
 def _ports(manifest: Manifest, room_axes: Sequence[int]) -> Iterator[str]:
     numbers = {port.name: number for number, port in enumerate(manifest.inputs)}
     ties, ranges, first_size = default_ties(manifest), manifest.ranges, 0
     for number, port in enumerate(manifest.inputs + manifest.outputs):
         is_input, dtype, rank = number < len(numbers), DType(port.dtype), len(port.shape)
         role = "input" if is_input else "output"
-        texts = _string(f"{role} {port.name!r}"), _string(f"{role} {describe([port])}")
+        texts = string_of(f"{role} {port.name!r}"), string_of(f"{role} {describe([port])}")
         element = (_DLPACK_CODES[dtype.rstrip("0123456789")], dtype.bits)
-        shape = _array("int64_t", (-1 if isinstance(size, str) else size for size in port.shape))
+        shape = array_of("int64_t", (-1 if isinstance(size, str) else size for size in port.shape))
         past = -1 if is_input or port.name not in ties else numbers[ties[port.name]]
         empty = sum(1 << x for x in range(rank) if is_input and starts_empty(manifest, port, x))
-        names = _array(
-            "char *const", (_string(x if isinstance(x, str) else "") for x in port.shape)
+        names = array_of(
+            "char *const", (string_of(x if isinstance(x, str) else "") for x in port.shape)
         )
-        ends = [_array("int64_t", (x[at] for x in ranges[port.name])) for at in (0, 1) if is_input]
-        kind = _string(dtype), f"TENSET_{dtype.upper()}", dtype.itemsize
-        shown = _braces([_string(port.name), *kind, rank, shape, names, *ends])
+        ends = [
+            array_of("int64_t", (x[at] for x in ranges[port.name])) for at in (0, 1) if is_input
+        ]
+        kind = string_of(dtype), f"TENSET_{dtype.upper()}", dtype.itemsize
+        shown = braces([string_of(port.name), *kind, rank, shape, names, *ends])
         layout = rank, shape, first_size, room_axes[number]
-        yield _braces([*texts, *element, *layout, past, empty, shown])
+        yield braces([*texts, *element, *layout, past, empty, shown])
         first_size += rank
 
 
@@ -189,6 +183,6 @@ def _address(place: Place, executable: Executable) -> str:
 def _call(call: Call, function: str, executable: Executable) -> str:
     """An expression whose value is the reason to end the run, or NULL."""
     addresses = [_address(place, executable) for place in call.places]
-    failure = _string(f"the kernel of {call.name} failed")
-    refusal = f"*(int32_t *)({addresses[-2]}) ? {_string(call.error)} : " if call.error else ""
+    failure = string_of(f"the kernel of {call.name} failed")
+    refusal = f"*(int32_t *)({addresses[-2]}) ? {string_of(call.error)} : " if call.error else ""
     return f"{function}({', '.join(addresses)}) ? {failure} : {refusal}NULL"

@@ -51,6 +51,11 @@ def find_compiler(architecture: str, purpose: str) -> list[str]:
 
 def run_compiler(command: Sequence[str | Path], folder: Path) -> str:
     """Its first complaint, if it fails. For lack of room in `folder` it raises OSError."""
+    return compiler_output(command, folder)[0]
+
+
+def compiler_output(command: Sequence[str | Path], folder: Path) -> tuple[str, str]:
+    """That, and all that it said."""
     try:
         process = subprocess.Popen(
             command,
@@ -62,7 +67,7 @@ def run_compiler(command: Sequence[str | Path], folder: Path) -> str:
             process_group=0,  # so that its assembler and linker can be ended with it
         )
     except OSError as error:
-        return str(error.strerror)
+        return str(error.strerror), ""
     with process:
         try:
             complaints = os.fsdecode(process.communicate()[1])
@@ -71,7 +76,7 @@ def run_compiler(command: Sequence[str | Path], folder: Path) -> str:
                 os.killpg(process.pid, signal.SIGKILL)
             raise
     if not process.returncode:
-        return ""
+        return "", complaints
     if process.returncode == -signal.SIGXFSZ or "File size limit exceeded" in complaints:
         complaints = os.strerror(errno.EFBIG)
     for number in NO_ROOM:
@@ -79,7 +84,7 @@ def run_compiler(command: Sequence[str | Path], folder: Path) -> str:
             raise OSError(number, os.strerror(number))
     lines = complaints.splitlines() or [f"exit status {process.returncode}"]
     telling = (line for line in lines if "error" in line or "undefined" in line)
-    return next(telling, lines[0]).strip()
+    return next(telling, lines[0]).strip(), complaints
 
 
 def compiled_once(

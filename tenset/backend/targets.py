@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from tenset.errors import TensetError
+from tenset.program.gpus import capability_of
 from tenset.program.machine import machine_of
 from tenset.program.target import Target, parse_target
 from tenset.runtime.instructions import INSTRUCTION_SETS, SPARE_SETS
@@ -25,7 +26,10 @@ _OTHER_OPTIONS = (
     "model", "keys", "libs", "device", "tag", "num-cores", "link-params", "system-lib", "runtime",
     "unpacked-api", "interface-api", "executor", "opt-level",
 )  # fmt: skip
-_GPU_KINDS = ("cuda", "nvptx", "rocm", "opencl", "vulkan", "metal")
+_GPU_OPTIONS = (
+    "arch", "multiprocessors", "mtriple", "max_num_threads", "thread_warp_size",
+    "max_threads_per_block", "max_shared_memory_per_block", "registers_per_block",
+)  # fmt: skip
 
 
 @functools.cache
@@ -54,16 +58,19 @@ def target_for(triple: str, cpu: str, features: Set[str]) -> Target:
     return _with_visible_lanes(_with_attributes(target, [f"-{name}" for name in missing]))
 
 
-def resolve_target(text: str | None, model: str | None = None) -> Target:
+def resolve_target(text: str | None, model: str | None = None, takes_gpu: bool = False) -> Target:
     """The target that a user typed, checked. None and "native" mean this host.
 
-    Where it names no -model, it gets `model`, or else this host's.
+    Where it names no -model, it gets `model`, or else this host's. A GPU's device completes its own.
     """
     if text is None or text.strip() == "native":
         return host_target()
     target = parse_target(text)
-    if problem := _problem_with_words(target):
+    is_gpu = takes_gpu and target.is_gpu
+    if problem := (_problem_with_gpu if is_gpu else _problem_with_words)(target):
         raise TensetError(f"target {text!r}: {problem}")
+    if is_gpu:
+        return target
     if target.option("mcpu") == "native":
         host, rest = host_target(), dict(target.options)
         del rest["mcpu"]
@@ -88,7 +95,7 @@ def architecture_of(target: Target) -> str:
 
 def required_features(target: Target) -> list[str]:
     """The optional instruction sets that a kernel for this target may use."""
-    return _implied_sets(_without_spare_sets(target))
+    return [] if target.is_gpu else _implied_sets(_without_spare_sets(target))
 
 
 def preference(target: Target) -> tuple[int, int]:
@@ -145,9 +152,22 @@ def _without_spare_sets(target: Target) -> Target:
     return _with_attributes(target, [f"-{name}" for name in spare if name in unneeded])
 
 
+def _problem_with_gpu(target: Target) -> str:
+    options, example = dict(target.options), '"cuda -arch=sm_90"'
+    if target.kind != "cuda":
+        return f"of GPUs, tenset compiles only for NVIDIA's; write it like {example}"
+    for name in (each for each in options if each not in _GPU_OPTIONS + _OTHER_OPTIONS):
+        return f"there is no option -{name}; use -arch, -multiprocessors, -mtriple or -model"
+    if not capability_of(options.get("arch", "sm_90")):
+        return f"{options['arch']!r} is not an architecture; write it like {example}"
+    if not re.fullmatch(r"[1-9]\d{0,3}", options.get("multiprocessors", "1"), re.ASCII):
+        return "-multiprocessors must be a whole number from 1 to 9999"
+    return _problem_with_names(Target("llvm", (("mtriple", target.option("mtriple")),)))
+
+
 def _problem_with_words(target: Target) -> str:
-    if target.kind in _GPU_KINDS:
-        return "whole networks are scheduled, linked and run for CPUs only; leave --target out"
+    if target.is_gpu:
+        return "this is for CPUs only; name one, or give a GPU as the --target of 'tenset tune'"
     if target.kind != "llvm":
         return 'its kind must be llvm; write it like "llvm -mcpu=skylake-avx512"'
     for name, _ in target.options:

@@ -84,6 +84,10 @@ def _bench(arguments: argparse.Namespace, cpus: Sequence[int] | None, name: Path
     from tenset.runtime.library import load
 
     manifest = _chosen_build(arguments)
+    if manifest.is_for_gpu and arguments.simulate_cores:
+        raise TensetError(
+            f"{name}: runs on a GPU, which has no cores to simulate; leave the flag out"
+        )
     examples = _given_examples(arguments, manifest)
     options = DeviceOptions(
         threads=arguments.threads, rpc_tracker=arguments.rpc_tracker, rpc_key=arguments.rpc_key
@@ -117,7 +121,10 @@ def _bench(arguments: argparse.Namespace, cpus: Sequence[int] | None, name: Path
         peer = print_latency("ONNX Runtime", timed.peer_samples)
         ratio = latency["median_ms"] / peer["median_ms"]
         verdict = "slower than" if ratio > 1 else "faster than"
-        print(f"Ratio: {ratio:.2f} times its latency, so tenset is {verdict} ONNX Runtime")
+        print(
+            f"Ratio: {ratio:.2f} times its latency, so tenset is {verdict} ONNX Runtime"
+            + " on the CPU" * manifest.is_for_gpu
+        )
         result |= {"onnxruntime": peer, "ratio": ratio}
     if timed.noise:
         print(timed.noise)
@@ -138,6 +145,7 @@ def _bench(arguments: argparse.Namespace, cpus: Sequence[int] | None, name: Path
         }
     if arguments.profile:
         cores = device.threads if arguments.rpc_tracker else runnable_threads(device.threads)
+        cores = 1 if manifest.is_for_gpu else cores  # its peaks are the whole device's
         result["kernels"] = profiling.report(manifest, inputs, timed.profiles, cores)
     if arguments.callers:
         library, seconds = load(arguments.library, device.threads, cpus=cpus), min(timed.samples)

@@ -40,6 +40,11 @@ def report(
         kernels.append(kernel | {"bound": bound, "of_peak": of_peak})
     if not bounds:
         print("The library does not say what bounds its kernels; export it again to see that")
+    elif library.is_for_gpu:
+        print(
+            "Each call was repeated alone, so its weights were in the cache. Bounds are estimated, "
+            f"and the peak is each task's roofline on the {bounds.cpu}; docs/cuda.md explains them"
+        )
     elif is_tuned_size:
         print(
             f"Bounds are estimated. The peak is each task's roofline "

@@ -48,6 +48,7 @@ class DeviceOptions:
     rpc_key: str | None = None
     ray: str | None = None
     is_quantized: bool = False  # so that its target is to have dot products
+    takes_gpu: bool = False  # as a target that is text
 
     @property
     def target_text(self) -> str | None:

@@ -31,6 +31,13 @@ def tolerance_of(graph: ComputeGraph) -> float:
     return tolerance_for({node.dtype for node in nodes}).kernel
 
 
+def is_pooled(graph: ComputeGraph, stage: Stage) -> bool:
+    """Whether a timed run may read any values for it. Integers that are not multiplied may be
+    indices, which must keep theirs."""
+    factors = (x.second.tensor for x in map(contraction_of, graph.stages) if x)
+    return stage.is_weight and (stage.dtype.is_float or stage.name in factors)
+
+
 def _short_weights(graph: ComputeGraph) -> set[str]:
     """Those that must not saturate."""
     products = filter(None, map(contraction_of, graph.stages))

@@ -1,16 +1,27 @@
-"""The timing worker's side for a GPU: the functions of timer.py, with warm weights."""
+"""The timing worker's side for a GPU: the functions of timer.py. gpu_trial.c says how it times.
+
+remote/gpu_timer.py is its twin for an RPC server.
+"""
 
 import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
 
 from tenset.backend.compiled import CompiledKernel
-from tenset.backend.cuda.device import LoadedKernel
-from tenset.errors import TensetError
-from tenset.measure.example import Example, Examples, Inputs
-from tenset.measure.timer import MAX_RUNS
+from tenset.measure.example import Examples, Inputs, is_pooled
+from tenset.measure.gpu_trial import DRIVER_VARIABLE, ask_here, seconds_in, trial_of
 from tenset.program.graph import ComputeGraph
+from tenset.runtime.library import load
 
 _examples = Examples()
-_loaded: dict[str, tuple[LoadedKernel, Example, float]] = {}
+_loaded: dict[str, tuple[CompiledKernel, list[np.ndarray]]] = {}
+
+
+def use_driver(path: Path) -> None:
+    """In place of NVIDIA's."""
+    os.environ[DRIVER_VARIABLE] = str(path)
 
 
 def begin_batch(
@@ -21,18 +32,23 @@ def begin_batch(
 
 
 def check(graph: ComputeGraph, compiled: CompiledKernel) -> float:
-    example, kernel = _examples.of(graph), LoadedKernel(compiled.kernel)
-    try:
-        (seconds,) = kernel(example.inputs, example.output)
-    except TensetError:
-        os.abort()  # after a fault, CUDA serves this process no more
-    _loaded[compiled.kernel.symbol] = kernel, example, seconds
+    example = _examples.of(graph)
+    inputs = map(compiled.prepare, range(len(graph.inputs)), example.inputs, graph.inputs)
+    arrays = [*inputs, example.output]
+    seconds_in(ask_here(trial_of(compiled), arrays))
+    timed = (
+        x if not is_pooled(graph, stage) else x.flat[:0]
+        for x, stage in zip(arrays, graph.inputs, strict=False)
+    )
+    _loaded[compiled.kernel.symbol] = compiled, [*timed, example.output]
     return example.error()
 
 
 def time_runs(symbol: str, seconds: float, network_weight_bytes: int) -> list[float]:
-    kernel, example, last = _loaded[symbol]
-    runs = min(int(seconds / max(last, 1e-6)) + 2, MAX_RUNS)
-    samples = kernel(example.inputs, example.output, runs)[1:]
-    _loaded[symbol] = kernel, example, min(samples)
-    return samples
+    compiled, arrays = _loaded[symbol]
+    return seconds_in(ask_here(trial_of(compiled, seconds, network_weight_bytes), arrays))
+
+
+def run_library(path: Path, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    outputs = load(path)(*inputs)
+    return outputs if isinstance(outputs, list) else [outputs]

@@ -13,6 +13,8 @@ from tenset.runtime.library import Library
 if TYPE_CHECKING:
     from tenset.measure.check import Check, Comparison
 
+ON_GPU = "the GPU, with the copies to and from it"
+
 Arrays = Sequence[np.ndarray]
 # From outputs, what to call their source, and that source if that can run here. It raises
 # TensetError if they are wrong.
@@ -49,3 +51,4 @@ class NetworkRun:
     peer_samples: Sequence[float] = ()  # none unless ONNX Runtime ran beside it
     noise: str = ""  # why the times cannot be trusted
     profiles: Sequence[Sequence[float]] = ()  # the seconds of each call, in some runs
+    untimed: str = ""  # why a GPU's network ran on none

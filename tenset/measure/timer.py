@@ -18,12 +18,11 @@ import numpy as np
 
 from tenset.backend.compiled import CompiledKernel
 from tenset.backend.storage import aligned
-from tenset.measure.example import Examples, Inputs, placed
+from tenset.measure.example import Examples, Inputs, is_pooled, placed
 from tenset.measure.jit import load_kernel
 from tenset.measure.shares import Simulation, trial_seconds
 from tenset.measure.threads import configure_threads, must_simulate, simulating
-from tenset.program.graph import ComputeGraph, Stage
-from tenset.program.operators.contraction import contraction_of
+from tenset.program.graph import ComputeGraph
 from tenset.system.memory import allocate
 
 MAX_RUNS = 30
@@ -44,12 +43,6 @@ _loaded: dict[str, _Loaded] = {}
 _memory = {"pool": np.zeros(0, np.uint8), "scratch": np.zeros(0, np.uint8)}
 _cursor = 0
 _simulation, _simulated_threads = Simulation(), 0
-
-
-def is_pooled(graph: ComputeGraph, stage: Stage) -> bool:
-    """Integers that are not multiplied may be indices, which must keep their values."""
-    factors = (x.second.tensor for x in map(contraction_of, graph.stages) if x)
-    return stage.is_weight and (stage.dtype.is_float or stage.name in factors)
 
 
 def begin_batch(

@@ -5,6 +5,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from tenset.program.dtype import DType
+from tenset.program.gpus import GPUS, THREAD_REGISTERS, WARP, Gpu, gpu_for
 from tenset.program.processors import KIB, MIB, PROCESSORS, Processor, processor_for
 from tenset.program.target import Target
 
@@ -31,7 +32,7 @@ class Machine:
     l1_bytes: int  # of one core
     l2_bytes: int  # of one core
     l3_bytes: int  # shared
-    cpu: str = ""  # LLVM's name of the one that runs the code, if it is known
+    cpu: str = ""  # LLVM's name of what runs the code, if it is known: "znver3", or "sm_90"
     backend: int = Backend.TENSET.value  # plain, as datasets store it
 
     @property
@@ -39,6 +40,10 @@ class Machine:
         return PROCESSORS.get(self.cpu) or processor_for(
             self.lanes, self.registers > 16 > self.lanes
         )
+
+    @property
+    def gpu(self) -> Gpu | None:
+        return GPUS.get(self.cpu)
 
     def lanes_of(self, dtype: DType) -> int:
         """Values in a vector register while they are computed with: halves are widened first."""
@@ -85,27 +90,21 @@ _TENSET_CPUS = {
     "graviton2": "neoverse-n1",
 }
 
-# A target names no more than an architecture, so each stands for a common card of its kind.
-_GPUS = {  # multiprocessors, shared memory of each, the device's cache
-    "sm_37": (13, 112 * KIB, 1536 * KIB),  # K80
-    "sm_60": (56, 64 * KIB, 4 * MIB),  # P100
-    "sm_61": (28, 96 * KIB, 2816 * KIB),  # GTX 1080 Ti
-    "sm_70": (80, 96 * KIB, 6 * MIB),  # V100
-    "sm_75": (40, 64 * KIB, 4 * MIB),  # T4
-    "sm_80": (108, 164 * KIB, 40 * MIB),  # A100
-    "sm_86": (82, 100 * KIB, 6 * MIB),  # RTX 3090
-    "sm_89": (128, 100 * KIB, 72 * MIB),  # RTX 4090
-    "sm_90": (132, 228 * KIB, 50 * MIB),  # H100
-    "metal": (8, 32 * KIB, 768 * KIB),  # M1
-    "rocm": (60, 64 * KIB, 4 * MIB),  # MI50
+_OTHER_GPUS = {  # lanes, multiprocessors, shared memory of each, the device's cache
+    "metal": (32, 8, 32 * KIB, 768 * KIB),  # M1
+    "rocm": (64, 60, 64 * KIB, 4 * MIB),  # MI50
 }
 _TENSET_GPUS = {"k80": "sm_37", "t4": "sm_75"}
 
 
 def _gpu_of(target: Target) -> Machine:
-    names = _TENSET_GPUS.get(target.option("model")), target.option("arch")[:5], target.kind
-    cores, shared, cache = next((_GPUS[name] for name in names if name in _GPUS), _GPUS["sm_75"])
-    return Machine(64 if target.kind == "rocm" else 32, 255, cores, shared, cache // cores, cache)
+    gpu = gpu_for(_TENSET_GPUS.get(target.option("model"), target.option("arch")))
+    count = target.option("multiprocessors")
+    cores = max(int(count), 1) if count.isdecimal() and len(count) < 6 else gpu.multiprocessors
+    usual = WARP, cores, gpu.shared_bytes, gpu.cache_bytes
+    lanes, cores, shared, cache = _OTHER_GPUS.get(target.kind, usual)
+    name = f"sm_{gpu.capability}"
+    return Machine(lanes, THREAD_REGISTERS, cores, shared, cache // cores, cache, name)
 
 
 def machine_of(target: Target, cores: int) -> Machine:

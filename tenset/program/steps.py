@@ -90,6 +90,7 @@ AUTO_UNROLL = "auto_unroll_max_step"
 # edge and computes some elements again, so that no element needs a test.
 SHIFT_TAIL = "shift_tail"
 # Ours. On a reduction's loop: each iteration prefetches a share of the weights that come next.
+# On a GPU it fetches the next iteration's shared stages into registers.
 PREFETCH = "prefetch"
 PREFETCH_WITHIN = 2  # as its number: and of those that are in use
 # Ours. On the parallel loop of an attention: it takes this many keys at a time, and stores no more

@@ -93,11 +93,7 @@ class Arrays:
         for port, array in zip(self.inputs, inputs, strict=False):
             conform(port, array)
         for port, array in zip(self.outputs, outputs, strict=False):
-            if problem := _unfit(port, array):
-                raise TensetError(
-                    f"the array for output {port.name!r} {problem}; pass a contiguous, writable "
-                    f"{port.storage} array in the shape that output_shapes gives"
-                )
+            check_output(port, array)
 
     def _check_apart(self, arrays: Sequence[np.ndarray], addresses: Sequence[int]) -> None:
         """Only inputs may share memory."""
@@ -115,6 +111,14 @@ class Arrays:
                         f"{role} {ports[first].name!r}; pass a separate array"
                     )
                 ends[is_output] = max(ends[is_output], (addresses[at] + nbytes, at))
+
+
+def check_output(port: Port, array: Any) -> None:
+    if problem := _unfit(port, array):
+        raise TensetError(
+            f"the array for output {port.name!r} {problem}; pass a contiguous, writable "
+            f"{port.storage} array in the shape that output_shapes gives"
+        )
 
 
 def _unfit(port: Port, array: Any) -> str:

@@ -19,6 +19,7 @@ from .cpus import Placement, checked_cpus, newer_function
 from .elf import read_elf, read_section
 from .errors import TensetError
 from .fixed_calls import FixedCalls
+from .gpu_calls import GpuCalls
 from .keys import Random
 from .manifest import SECTION, Manifest, parse_manifest
 from .open_calls import OpenCalls
@@ -81,6 +82,8 @@ class Library:
         self._calls: FixedCalls | OpenCalls = (
             OpenCalls(code.functions, path, manifest, random)
             if manifest.is_open
+            else GpuCalls(code, path, manifest)
+            if manifest.is_for_gpu
             else FixedCalls(code.functions, path, manifest)
         )
         self._run = self._placed(self._calls.run)

@@ -43,6 +43,10 @@ class Manifest:
     onnx: Mapping[str, Any] = field(default_factory=dict)  # the file's metadata
 
     @property
+    def is_for_gpu(self) -> bool:
+        return self.target.startswith("cuda")
+
+    @property
     def ranges(self) -> Ranges:
         if self.is_open:
             return self.open_ranges

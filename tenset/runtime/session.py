@@ -12,7 +12,7 @@ from .errors import DamagedError, TensetError
 from .library import load
 from .ports import Port
 
-_PROVIDER = "CPUExecutionProvider"
+_PROVIDER, _GPU_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
 _TYPE_NAMES = {"float32": "float", "float64": "double"}  # the others are NumPy's
 HUGE_PAGES_KEY = "tenset.huge_pages"
 
@@ -91,14 +91,21 @@ class InferenceSession:
     ) -> None:
         threads = threads_in(sess_options)
         self._options = SessionOptions() if sess_options is None else sess_options
-        for provider in [providers] if isinstance(providers, str) else providers or ():
-            if (name := provider if isinstance(provider, str) else provider[0]) != _PROVIDER:
-                warnings.warn(f"there is no {name!r}; the network runs on the CPU", stacklevel=2)
         try:
             huge_pages = self._options.get_session_config_entry(HUGE_PAGES_KEY) == "1"
         except (AttributeError, RuntimeError):
             huge_pages = False
         self.library = load(path_or_bytes, threads, huge_pages=huge_pages)
+        is_on_gpu = self.library._manifest.is_for_gpu
+        self._providers = [_GPU_PROVIDER] * is_on_gpu + [_PROVIDER]
+        for provider in [providers] if isinstance(providers, str) else providers or ():
+            if (
+                name := provider if isinstance(provider, str) else provider[0]
+            ) not in self._providers:
+                place = "GPU" if is_on_gpu else "CPU"
+                warnings.warn(
+                    f"there is no {name!r}; the network runs on the {place}", stacklevel=2
+                )
         self._inputs = {port.name: port for port in self.library.inputs}
         self._scalars = {port.name for port in self.library.inputs if not port.shape}
         self._output_numbers = {port.name: at for at, port in enumerate(self.library.outputs)}
@@ -131,10 +138,10 @@ class InferenceSession:
         return []
 
     def get_providers(self) -> list[str]:
-        return [_PROVIDER]
+        return list(self._providers)
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {_PROVIDER: {}}
+        return {name: {} for name in self._providers}
 
     def get_session_options(self) -> Any:
         return self._options

@@ -10,6 +10,7 @@ from tenset.program.machine import Machine
 from tenset.program.operators.blocked import is_relaid
 from tenset.program.task import DIRECT, Program, Task
 from tenset.search.candidate import Candidate
+from tenset.search.gpu.rules import GPU_RULES
 from tenset.search.presumed import Presuming
 from tenset.search.rules import RULES
 from tenset.search.rules.rows import generic_sketch
@@ -25,7 +26,7 @@ class Space:
             (variant, name): sketch
             for variant, graph in task.variants.items()
             if variant == DIRECT or not is_relaid(graph)
-            for name, rule in RULES.items()
+            for name, rule in (GPU_RULES if machine.gpu else RULES).items()
             if (sketch := rule(graph, machine))
         }
         self.is_generic = not self._sketches

@@ -48,9 +48,10 @@ class Writer:
             self._loops[stage] = list(order)
 
     def fuse(self, stage: str, loops: Sequence[Loop]) -> Loop:
+        """Of no loops, it makes an outermost one of one turn."""
         if len(loops) == 1:
             return loops[0]
-        first, fused = self._loops[stage].index(loops[0]), self._new_loops(1)
+        first, fused = self._loops[stage].index(loops[0]) if loops else 0, self._new_loops(1)
         self.steps.append(
             ("FU", self._stages.index(stage), tuple(range(first, first + len(loops))))
         )
@@ -71,6 +72,9 @@ class Writer:
     def parallel(self, stage: str, loop: Loop) -> None:
         self._annotate(stage, loop, Annotation.PARALLEL)
 
+    def bind(self, stage: str, loop: Loop, axis: Annotation) -> None:
+        self._annotate(stage, loop, axis)
+
     def pragma(self, stage: str, loop: Loop, text: str) -> None:
         self.steps.append(("PR", self._stages.index(stage), self._loops[stage].index(loop), text))
 
@@ -88,6 +92,14 @@ class Writer:
             list(range(kept_loops)),
         )
         return stage + suffix
+
+    def share(self, stage: str, spatial_axes: int, reader: str) -> str:
+        """The new stage, a copy in a GPU's shared memory, which `reader` reads in its place."""
+        position, copy = self._stages.index(stage), f"{stage}.shared"
+        self.steps.append(("CHR", position, "shared", (self._stages.index(reader),)))
+        self._stages.insert(position + 1, copy)
+        self._loops[copy] = list(range(spatial_axes))
+        return copy
 
     def cache_write(self, stage: str, spatial_axes: int) -> str:
         """The new stage, which computes; the old one copies from it."""

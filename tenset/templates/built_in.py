@@ -7,6 +7,7 @@ from tenset.program.dtype import FLOAT32
 from tenset.program.machine import Machine
 from tenset.program.task import Task
 from tenset.templates.conv2d import conv2d_template
+from tenset.templates.cuda import cuda_template
 from tenset.templates.matmul import matmul_template
 from tenset.templates.space import Template
 
@@ -17,6 +18,8 @@ _FAMILIES = ("depthwise_conv2d_NCHWc", "conv2d_NCHWc", "dense_pack", "batch_matm
 
 def template_for(task: Task, machine: Machine) -> Template | None:
     """AutoTVM's are for float32."""
+    if machine.gpu:
+        return cuda_template(task, machine)
     if task.graph.main_stage.dtype != FLOAT32 or any(s.dtype.is_half for s in task.graph.stages):
         return None
     return next(filter(None, (make(task, machine) for make in _TEMPLATES)), None)

@@ -48,7 +48,8 @@ class TemplateStrategy(Strategy):
         self._graph_log: Path | None = None
 
     def _load(self, line: bytes) -> Record:
-        if (config := parse_config_record(line)).target.startswith("llvm"):
+        kind = "cuda" if self.options.is_for_gpu else "llvm"
+        if (config := parse_config_record(line)).target.startswith(kind):
             self._configs.setdefault(workload_of(config.template, config.args), []).append(config)
         return config.as_record()
 

@@ -141,8 +141,8 @@ class TemplateTask:
         return self.instantiate(self._fallback())
 
     def _target(self) -> Target:
-        from tenset.backend.cuda.device import gpu_target
         from tenset.backend.targets import host_target
+        from tenset.measure.gpu_trial import gpu_target
 
         return gpu_target() if self._is_for_gpu else host_target()
 

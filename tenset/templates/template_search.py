@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -15,10 +16,11 @@ from tenset.program.machine import Machine
 from tenset.program.task import Program, Task
 from tenset.records.tuning_log import Trial
 from tenset.search.candidate import Candidate
+from tenset.search.gpu.estimate import speeds_of
 from tenset.templates.config_log import ConfigRecord
 from tenset.templates.space import Instance, Template
 from tenset.templates.tuners import Described, Tuner
-from tenset.tuning.task_search import TaskSearch, features_of, with_sources
+from tenset.tuning.task_search import TaskSearch, features_of, gpu_scores, with_sources
 
 _SEEDS = 2  # configs of other logs that are measured here
 _MAX_LEARNT = 512  # and that a tuner's model sees
@@ -42,6 +44,9 @@ def describe(
     scores = np.zeros(len(numbers), np.float32)
     if model and model.feature_list and rows:
         scores[rows] = model.predict(with_sources(task, machine, programs, features[rows]))
+    if model and machine.gpu and rows:
+        speeds = speeds_of(task, machine, programs, network_weight_bytes)
+        scores[rows] = gpu_scores(model, speeds, scores[rows])
     return Described(features, np.where(np.isnan(features[:, 0]), np.nan, scores))
 
 
@@ -104,8 +109,20 @@ class TemplateSearch(TaskSearch):
         half = math.ceil(count / 2)
         numbers, self._seeds = self._seeds[:half], self._seeds[half:]
         numbers = [number for number in numbers if number not in self.tuner.measured]
-        numbers = list(dict.fromkeys(numbers + self.tuner.propose(count, self._describe)))[:count]
-        return self.scored([Candidate(self.program_of(n), {"config": n}) for n in numbers])
+        while numbers := [*dict.fromkeys(numbers + self.tuner.propose(count, self._describe))]:
+            new = [Candidate(self.program_of(n), {"config": n}) for n in numbers[:count]]
+            if kept := self._within_limits(self.scored(new)):
+                return kept
+            numbers = []
+        return []
+
+    def _within_limits(self, candidates: list[Candidate]) -> list[Candidate]:
+        """One that breaks a GPU's costs no trial."""
+        if not self.machine.gpu:
+            return candidates
+        for candidate in (each for each in candidates if math.isnan(each.score)):
+            self.tuner.observe(cast(int, candidate.choices["config"]), math.inf)
+        return [each for each in candidates if not math.isnan(each.score)]
 
     def _observe(self, candidate: Candidate, trial: Trial, cause: str) -> None:
         if isinstance(number := candidate.choices.get("config"), int):

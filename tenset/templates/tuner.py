@@ -157,7 +157,7 @@ class Tuner:
         if isinstance(self._model, CostModel):
             return self._model._inner
         if self._model is None and self._target.is_gpu:  # the shipped model knows none
-            return new_model("random", 0)
+            return new_model("analytical", 0)
         with file_errors():
             return load_model(shipped_model_path() if self._model is None else path_of(self._model))
 

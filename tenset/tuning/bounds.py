@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tenset.learning.features.estimate.kernel import estimate_of, peak_seconds
+from tenset.learning.features.estimate import kernel as for_cpus
 from tenset.program.graph import ComputeGraph
 from tenset.program.machine import Machine
 from tenset.program.open_graph import at_sizes
 from tenset.program.steps import Steps
 from tenset.runtime.manifest import Bounds
+from tenset.search.gpu import estimate as for_gpus
 from tenset.tuning.choose import Chosen
 from tenset.tuning.open_tasks import is_regular
 
@@ -19,17 +20,18 @@ _Kernel = tuple[str, ComputeGraph, Steps, list[tuple[ComputeGraph, int]]]
 
 def bounds_of(chosen: Chosen, machine: Machine) -> Bounds:
     """Tasks of one name are one row of a profile, whose bound is that of the slowest."""
-    imported, one_core = chosen.imported, replace(machine, cores=1)
+    imported, whole = chosen.imported, machine if machine.gpu else replace(machine, cores=1)
+    physics = for_gpus if machine.gpu else for_cpus
     slowest: dict[str, tuple[float, str]] = {}
     peaks: dict[str, float] = defaultdict(float)
     for name, graph, steps, calls in _kernels(chosen):
-        if estimate := estimate_of(graph, steps, machine, imported.weight_bytes):
+        if estimate := physics.estimate_of(graph, steps, machine, imported.weight_bytes):
             slowest[name] = max(slowest.get(name, (0, "")), estimate[:2])
             for called, count in calls:
-                peaks[name] += count * peak_seconds(called, one_core, imported.weight_bytes)
+                peaks[name] += count * physics.peak_seconds(called, whole, imported.weight_bytes)
     has_inputs = imported.network.is_fixed or imported.samples
     return Bounds(
-        machine.processor.name,
+        machine.gpu.card if machine.gpu else machine.processor.name,
         tuple(array.shape for array in imported.inputs) if has_inputs else (),
         {name: (bound, float(f"{peaks[name]:.4g}")) for name, (_, bound) in slowest.items()},
     )

@@ -33,6 +33,7 @@ from tenset.measure.open_axes import describe_ranges
 from tenset.measure.recipe import recipe_of
 from tenset.measure.reference import given_inputs
 from tenset.measure.samples import Sample, Sampler, describe
+from tenset.program.dtype import FLOAT32, DType
 from tenset.program.graph import ComputeGraph
 from tenset.program.operators.variants import task_of
 from tenset.program.operators.winograd import keeps_exact
@@ -93,10 +94,10 @@ class Imported:
         return found
 
 
-def tasks_of(network: Network) -> tuple[Task, ...]:
+def tasks_of(network: Network, is_for_gpu: bool = False) -> tuple[Task, ...]:
     calls = Counter(node.graph.digest for node in network.nodes)
     graphs = {node.graph.digest: node.graph for node in network.nodes}
-    return tuple(task_of(graph, calls[digest]) for digest, graph in graphs.items())
+    return tuple(task_of(graph, calls[digest], is_for_gpu) for digest, graph in graphs.items())
 
 
 def usable_tasks(network: Network, tasks: Sequence[Task]) -> list[Task]:
@@ -139,18 +140,20 @@ def import_phase(
             options.input_value,
             unrolls=unrolls,
             dots=dots_of(device.target),
-            joins=_joins(options, log),
+            joins=not device.target.is_gpu and _joins(options, log),
         )
         if network.is_quantized:
             network = replace(network, constants_digest=constants_digest(model))
         del model
+        if device.target.is_gpu:
+            _check_for_gpu(network, source.name)
         if not network.is_fixed:
             _check_open(options, network, device)
         check = Check(source, device.threads, progress.note, network.input_values)
         if not source.is_large:
             device.start()
         if network.is_fixed:
-            tasks = tasks_of(network)
+            tasks = tasks_of(network, device.target.is_gpu)
             if begin and not source.is_large:
                 begin(network, tasks, device)
             imported = _fixed(network, tasks, check, options)
@@ -248,14 +251,29 @@ def _check_open(options: Options, network: Network, device: Device) -> None:
     find_compiler(architecture_of(device.kernel_target), purpose)
 
 
-def require_fixed(network: Network, name: str, what: str) -> None:
+def _check_for_gpu(network: Network, name: str) -> None:
+    require_fixed(network, name, "a GPU", "tune it for a CPU")
+    graphs = [node.graph for node in network.nodes]
+    types = {stage.dtype for graph in graphs for stage in graph.stages if stage.dtype.is_half}
+    types |= {graph.precision for graph in graphs}
+    types |= {x for port in network.inputs + network.outputs if (x := DType(port.dtype)).is_float}
+    if network.is_quantized or (others := sorted(types - {FLOAT32})):
+        raise TensetError(
+            f"{name}: {'is quantized' if network.is_quantized else f'has {others[0]}'}, and a GPU "
+            "takes only float32; export it in that, or tune it for a CPU"
+        )
+
+
+def require_fixed(
+    network: Network, name: str, what: str, advice: str = "use plain 'tenset tune'"
+) -> None:
     if not network.is_fixed:
         raise TensetError(
             f"{name}: has open sizes, and {what} needs fixed ones; "
             "fix them with --batch-size or --input-shape"
             if network.has_open_inputs
             else f"{name}: has control flow, irregular operators or sizes that depend on data, "
-            f"which {what} does not take; use plain 'tenset tune'"
+            f"which {what} does not take; {advice}"
         )
 
 

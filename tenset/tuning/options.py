@@ -66,6 +66,10 @@ class Options:
         return self.model is None and zoo.is_file_name(self.network)
 
     @property
+    def is_for_gpu(self) -> bool:
+        return (self.target or "").split()[:1] == ["cuda"]
+
+    @property
     def name(self) -> str:
         """For logs and results: that of the file which is tuned, less its suffix."""
         return Path(self.network).stem + f".{self.quantize}" * bool(self.quantize)
@@ -84,7 +88,9 @@ class Options:
     @property
     def log(self) -> Path:
         """The first of the numbered names."""
-        usual = f"{self.name}-B{self.stated_batch_size}-llvm.json"
+        usual = (
+            f"{self.name}-B{self.stated_batch_size}-{'cuda' if self.is_for_gpu else 'llvm'}.json"
+        )
         return self.log_file or Path(usual)
 
     @property
@@ -105,7 +111,8 @@ class Options:
     def model_kind(self) -> str | None:
         """None leaves it to `load_model`."""
         if self.cost_model is None:
-            return None if self.load_model else "xgb"
+            usual = "analytical" if self.is_for_gpu and not self.transfer_tune else "xgb"
+            return None if self.load_model else usual
         return self.cost_model.removesuffix(_FROZEN)
 
     @property
@@ -128,6 +135,13 @@ class Options:
                 "--targets builds for several CPUs on this machine; "
                 "leave out --target, --target-host and --rpc-tracker"
             )
+        for_cpus = {
+            "--quantize": self.quantize,
+            "--graph-tuner": self.graph_tuner,
+            "--search-type random": self.search_type == "random",
+        }
+        for flag in filter(for_cpus.get, for_cpus if self.is_for_gpu else ()):
+            raise TensetError(f"{flag} is for CPUs, and --target is a GPU; leave one of them out")
         if self.keep_float and not self.quantize:
             raise TensetError(
                 "--keep-float names nodes that --quantize should pass over; add --quantize int8"

@@ -59,6 +59,7 @@ class Result:
     simulated: bool = False  # the trials' times, and so the estimate
     header: str | None = None
     targets: list[dict[str, Any]] = field(default_factory=list)  # the rest is of this CPU's
+    ran_on_gpu: bool = False
 
 
 def reported(checked: Checked, output: Output | None, strategy: Strategy, threads: int) -> Result:
@@ -95,6 +96,7 @@ def reported(checked: Checked, output: Output | None, strategy: Strategy, thread
         checked_sizes=[*checked.sizes],
         quantization=searched.quantization,
         simulated=logged.is_simulated,
+        ran_on_gpu=options.is_for_gpu and bool(run.samples),
     )
     if searched.arithmetic:
         result = replace(result, **asdict(searched.arithmetic))
@@ -135,10 +137,16 @@ def _tell(result: Result, checked: Checked, options: Options, progress: Progress
         say(
             f"Measured latency: {ours:.3f} ms{at} on {run.place}; "
             f"{'SLOWER' if ours > theirs else 'faster'} than ONNX Runtime "
-            f"({ours / theirs:.2f} times its {theirs:.3f} ms)"
+            + "on the CPU " * result.ran_on_gpu
+            + f"({ours / theirs:.2f} times its {theirs:.3f} ms)"
         )
     elif ours:
         say(f"Measured latency: {ours:.3f} ms{at} on {run.place}")
+    elif run.untimed:
+        say(
+            f"It ran on no GPU, so nothing was timed: {run.untimed}. "
+            f"What was checked is {run.place}"
+        )
     else:
         say(
             "This CPU cannot run the target's code, so nothing was timed. "
@@ -210,6 +218,7 @@ def check_result_file(path: Path) -> None:
 def _append_row(path: Path, options: Options, samples: list[float]) -> None:
     name = f"{' '.join(options.name.split())}.B{options.stated_batch_size}"
     costs = json.dumps({"costs": [round(sample, 7) for sample in samples[:100]]})
-    row = "llvm", "cpu", "network", name, "ours", "default", costs, f"{time.time():.0f}"
+    kinds = ("cuda", "gpu") if options.is_for_gpu else ("llvm", "cpu")
+    row = *kinds, "network", name, "ours", "default", costs, f"{time.time():.0f}"
     with writing(path), path.open("a", encoding="utf-8", errors="surrogateescape") as file:
         print(*row, sep="\t", file=file)

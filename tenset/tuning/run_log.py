@@ -58,7 +58,7 @@ class RunLog(ExitStack):
         if device.is_simulated:
             self._progress.note(simulation_note(device.threads))
             self.task_file, self._is_stale = replace(self.task_file, is_simulated=True), True
-        self._peak = Peak(device)
+        self._peak = None if device.target.is_gpu else Peak(device)
 
     def append(self, trials: Sequence[Trial], tasks: Sequence[Task]) -> None:
         """The task file gets new tasks, and the variants that searches added to `tasks`, before
@@ -70,7 +70,7 @@ class RunLog(ExitStack):
                 logged[at] = replace(logged[at], variants={**logged[at].variants, **task.variants})
             self._rewrite(replace(self.task_file, tasks=tuple(logged)))
         append_trials(self.path, self.task_file, trials)
-        if time.monotonic() > self._peak_time + _PEAK_EVERY_SECONDS:
+        if self._peak and time.monotonic() > self._peak_time + _PEAK_EVERY_SECONDS:
             gflops, self._peak_time = round(self._peak.gflops(), 1), time.monotonic()
             if gflops > self.task_file.peak_gflops:
                 self._rewrite(replace(self.task_file, peak_gflops=gflops))

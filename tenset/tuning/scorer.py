@@ -21,7 +21,14 @@ def model_for(options: Options, progress: Progress) -> CostModel:
     if kind and not path and (kind in UNTAUGHT or (updates and not options.transfer_tune)):
         model = new_model(kind, options.seed)
         origin = model.description if kind == "analytical" else f"{kind}, from nothing"
+        if kind == "analytical" and options.is_for_gpu:
+            origin = "analytical, from each kernel's occupancy and traffic"
     elif kind == "xgb" and not path and not usual.exists():
+        if options.is_for_gpu:
+            raise TensetError(
+                "the shipped model knows no GPU; give --load-model one that learnt from one, "
+                "or use plain --cost-model xgb, which learns from the trials"
+            )
         model = load_model_of(shipped_model_path(), kind)
         origin = "the shipped model, trained on the shipped records"
     elif not path and not usual.exists():

@@ -19,10 +19,12 @@ from tenset.program.task import Program, Task
 from tenset.records.tuning_log import Trial
 from tenset.search.candidate import Candidate
 from tenset.search.evolution import Evolution
+from tenset.search.gpu.estimate import speeds_of
 from tenset.search.narrowing import Narrowing
 from tenset.search.space import Space
 
 _FINALISTS = 4
+_LEAST_PREDICTION = 1e-3
 _GIVE_UP_AFTER = 24  # failures of a task without any success
 
 
@@ -56,6 +58,15 @@ def programs_for(
 ) -> Programs:
     features = features_of(task, machine, programs, network_weight_bytes)
     return with_sources(task, machine, programs, features)
+
+
+def gpu_scores(model: CostModel, speeds: np.ndarray, predictions: np.ndarray) -> np.ndarray:
+    """A model learns a GPU's records without the estimate's `speeds`, so the two count alike."""
+    if model.name == "random":
+        return np.where(np.isnan(speeds), np.nan, predictions)
+    if model.name == "analytical":
+        return speeds
+    return np.sqrt(speeds * np.maximum(predictions, _LEAST_PREDICTION))
 
 
 def examples_of(searches: Sequence["TaskSearch"]) -> Examples:
@@ -169,10 +180,19 @@ class TaskSearch(Search):
         ]
 
     def score(self, programs: Sequence[Program]) -> np.ndarray:
+        if self.machine.gpu:
+            return self._gpu_score(programs)
         features = features_of(self.task, self.machine, programs, self.network_weight_bytes)
         scores = self.model.predict(with_sources(self.task, self.machine, programs, features))
         stack_bytes = column(features, "private_scratch") * self.machine.l1_bytes
         return np.where(stack_bytes < STACK_LIMIT_BYTES * 0.8, scores, np.nan)
+
+    def _gpu_score(self, programs: Sequence[Program]) -> np.ndarray:
+        about = self.task, self.machine, programs, self.network_weight_bytes
+        speeds = speeds_of(*about)
+        if self.model.name == "analytical":  # which needs no features then
+            return speeds
+        return gpu_scores(self.model, speeds, self.model.predict(programs_for(*about)))
 
     def scored(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         scores = self.score([each.program for each in candidates]).tolist() if candidates else []

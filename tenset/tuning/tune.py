@@ -62,6 +62,7 @@ def _device_for(options: Options, progress: Progress) -> Device:
     where = options.rpc_tracker, options.rpc_key
     wanted = DeviceOptions(options.target, options.threads, *timeouts, *where)
     wanted = replace(wanted, is_quantized=bool(options.quantize) or is_quantized(options))
+    wanted = replace(wanted, takes_gpu=True)
     return open_device(wanted, progress.note)
 
 

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tenset.backend.storage import Buffer
 from tenset.errors import InstantiationError
+from tenset.program.dtype import FLOAT32
 from tenset.program.index import Index, Variable
 from tenset.program.nest import Loop, LoopNest, Statement
 from tenset.program.steps import BINDINGS, Annotation, Scope
@@ -16,6 +17,9 @@ BLOCK = Annotation.THREAD_X, Annotation.THREAD_Y, Annotation.THREAD_Z
 _MOST_ALONG = dict(zip((*GRID, *BLOCK), (2**31 - 1, 65535, 65535, 1024, 1024, 64), strict=True))
 _MOST_THREADS, _MOST_SHARED_BYTES, _MOST_LOCAL_BYTES = 1024, 48 << 10, 512 << 10
 _MOST_ELEMENTS = 2**31 - 1  # indices are ints
+_ALIGNING_BYTES = 256  # more than the gaps between a kernel's arrays
+VECTOR = 4  # floats, the most that one instruction moves
+_JOINED_AT_ONCE = 8  # of a thread's partial results
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,10 @@ class Launch:
     @property
     def threads(self) -> int:
         return math.prod(self.sizes[axis] for axis in BLOCK)
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(self.sizes[axis] for axis in GRID)
 
     def scope(self, statement: Statement) -> Scope:
         """Inside a kernel nothing is global: each block or thread makes its own copy."""
@@ -61,14 +69,33 @@ class Launch:
         """Of all its copies."""
         return buffer.size * math.prod(part.extent for part in self.copies(statement))
 
-    def check(self, buffers: Mapping[str, Buffer]) -> None:
-        """Raises InstantiationError, naming the limit."""
+    def partials(self, statement: Statement) -> list[Variable]:
+        """Of a reduction across threads: a thread has a partial result for each of their values."""
+        loops = statement.loops
+        inner = loops[next(at for at, loop in enumerate(loops) if loop.reduces) :]
+        tile = (part for loop in inner if not loop.reduces for part in loop.parts)
+        virtual = virtual_threads(self.own_loops(statement))
+        return [*dict.fromkeys([*virtual, *(part for part in tile if part.extent > 1)])]
+
+    def joined_at_once(self, statement: Statement) -> int:
+        """Of those partial results, through shared memory."""
+        count = math.prod(part.extent for part in self.partials(statement))
+        return max(n for n in range(1, _JOINED_AT_ONCE + 1) if count % n == 0)
+
+    def used_bytes(self, buffers: Mapping[str, Buffer]) -> dict[Scope, int]:
         used = dict.fromkeys(Scope, 0)
         for name, each in self.statements.items():
             item_bytes = each.stage.dtype.itemsize
             used[self.scope(each)] += self.elements(each, buffers[name]) * item_bytes
-            used[Scope.SHARED] += self.threads * item_bytes * bool(reduction_threads(each))
+            if reduction_threads(each):
+                used[Scope.SHARED] += self.threads * self.joined_at_once(each) * item_bytes
+        return used
+
+    def check(self, buffers: Mapping[str, Buffer]) -> None:
+        """Raises InstantiationError, naming the limit."""
+        for each in self.statements.values():
             self._check_bindings(each)
+        used = self.used_bytes(buffers)
         needs = [
             ("threads per block", self.threads, _MOST_THREADS),
             *((f"along {BINDINGS[a]}", self.sizes[a], most) for a, most in _MOST_ALONG.items()),
@@ -98,10 +125,10 @@ class Launch:
                 problem = problem if loop.reduces else f"is local to a thread, yet binds {name}"
         first = next((at for at, loop in enumerate(statement.loops) if loop.reduces), 0)
         if across := reduction_threads(statement):
-            if any(loop.extent > 1 and not loop.reduces for loop in statement.loops[first:]):
-                problem = "has other loops inside a reduction across threads"
-            elif len(across) > 1 or virtual_threads(self.own_loops(statement)):
-                problem = "reduces across two axes of threads, or inside a vthread"
+            if any(x.annotation in self.sizes and not x.reduces for x in statement.loops[first:]):
+                problem = "binds other loops inside a reduction across threads"
+            elif len(across) > 1:
+                problem = "reduces across two axes of threads"
         if problem:
             raise InstantiationError(f"{statement.name} {problem}; change the steps that bind it")
 
@@ -136,8 +163,9 @@ def launches_of(nest: LoopNest) -> list[Launch]:
     return launches
 
 
-def buffers_of(nest: LoopNest) -> dict[str, Buffer]:
-    """Plain ones: a GPU's weights are not packed, and its padding is a test."""
+def buffers_of(nest: LoopNest, launches: list[Launch]) -> dict[str, Buffer]:
+    """Where there is room, rows in shared memory are a vector longer, and so start in other banks.
+    An image's padding is a test."""
     buffers = {}
     for each in nest.statements:
         if each.stage.name in nest.graph.arguments:
@@ -145,4 +173,18 @@ def buffers_of(nest: LoopNest) -> dict[str, Buffer]:
             buffers[each.stage.name] = Buffer("heap", each.stage.dtype, each.stage.shape, origin)
         elif each.value:
             buffers[each.stage.name] = Buffer("heap", each.stage.dtype, each.shape, each.origin)
+    for launch in launches:
+        padded = buffers | {
+            name: _with_longer_rows(buffers[name])
+            for name, each in launch.statements.items()
+            if launch.scope(each) == Scope.SHARED
+        }
+        if launch.used_bytes(padded)[Scope.SHARED] <= _MOST_SHARED_BYTES - _ALIGNING_BYTES:
+            buffers = padded
     return buffers
+
+
+def _with_longer_rows(buffer: Buffer) -> Buffer:
+    *rows, length = buffer.shape or (1,)
+    is_crowded = buffer.dtype == FLOAT32 and math.prod(rows) > 1 and length % (2 * VECTOR) == 0
+    return replace(buffer, shape=(*rows, length + VECTOR)) if is_crowded else buffer

@@ -8,7 +8,7 @@ import numpy as np
 
 from tenset.errors import ProgramError
 from tenset.program.dots import DOTS, EACH_BYTE, Dot
-from tenset.program.dtype import FLOAT32, DType
+from tenset.program.dtype import FLOAT32, INT32, INT64, DType
 from tenset.program.expression import Constant, Expression, Load, Operation
 from tenset.program.index import Atom, Index, Variable
 from tenset.program.operations import MATH
@@ -23,6 +23,9 @@ TYPES: dict[str, str] = {
 }
 HALVES = "CUDA kernels have no half-precision types; use float32"
 HELPERS = """\
+#ifndef ASSUME
+#define ASSUME __builtin_assume
+#endif
 template <class T> __device__ inline T least(T a, T b) { return a < b || a != a ? a : b; }
 template <class T> __device__ inline T most(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> __device__ inline T floordiv(T a, T b) {
@@ -44,6 +47,16 @@ template <class A, class B> __device__ inline int dot(uint32_t a, uint32_t b, bo
     sum += (is_folded ? x - 128 + (w < 0) : x) * w;
   }
   return sum;
+}
+template <class T, class S> __device__ inline T whole(S a) {
+  const S lowest = -(S)(1ULL << (8 * sizeof(T) - 1));
+  return a >= lowest && a < -lowest ? (T)a : (T)lowest;
+}
+template <int N> struct alignas(4 * N) Floats { float at[N]; };
+template <int N> __device__ inline Floats<N> filled(float value) {
+  Floats<N> all;
+  for (int n = 0; n < N; n++) all.at[n] = value;
+  return all;
 }
 template <class T, class S> __device__ inline T bitcast(S a) {
   union { S from; T to; } both = {a};
@@ -85,7 +98,14 @@ class Printer:
         assert isinstance(expression, Operation)
         if expression.dtype.is_half:
             raise ProgramError(HALVES)
-        return WRITERS[expression.name](expression.dtype, *map(self, expression.operands))
+        name, operands, dtype = expression.name, expression.operands, expression.dtype
+        if name == "add" and dtype.is_float:  # nothing else is fused; see work.py
+            for term, rest in (operands[::-1], operands):
+                if isinstance(term, Operation) and term.name == "product":
+                    return _function("fma", dtype, *map(self, (*term.operands, rest)))
+        if name == "cast" and operands[0].dtype.is_float and dtype in (INT32, INT64):
+            return f"whole<{TYPES[dtype]}>({self(operands[0])})"  # a GPU's own saturates
+        return WRITERS[name](dtype, *map(self, operands))
 
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Variable):

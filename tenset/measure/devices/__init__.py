@@ -15,11 +15,24 @@ def _is_foreign(options: DeviceOptions) -> bool:
     return isinstance(options.target, Target) and bool(missing_features(options.target))
 
 
+def _is_gpu(options: DeviceOptions) -> bool:
+    return isinstance(options.target, Target) and options.target.is_gpu
+
+
+def _is_absent_gpu(options: DeviceOptions) -> bool:
+    if not (isinstance(options.target, Target) and options.target.is_gpu):
+        return False
+    from tenset.measure.gpu_trial import gpu_problem
+
+    return bool(gpu_problem(options.target))
+
+
 # The first that fits is opened, and only its module is imported.
 _DEVICES: dict[str, Callable[[DeviceOptions], bool]] = {
     "ray_nodes.RayNodes": lambda options: options.ray is not None,
     "rpc.RpcServers": lambda options: (options.rpc_tracker, options.rpc_key) != (None, None),
-    "gpu.Gpu": lambda options: isinstance(options.target, Target) and options.target.is_gpu,
+    "absent_gpu.AbsentGpu": _is_absent_gpu,
+    "gpu.Gpu": _is_gpu,
     "emulated.Emulated": _is_foreign,
     "cpu.Cpu": lambda options: True,
 }
@@ -32,7 +45,9 @@ def open_device(options: DeviceOptions, note: Note = silent) -> Device:
         raise TensetError("--ray and --rpc-tracker each name the machines; give only one")
     if isinstance(options.target, str) and not any(places):  # elsewhere, "native" is another CPU
         import_quickly("tvm")
-        options = replace(options, target=resolve_target(options.target))
+        options = replace(
+            options, target=resolve_target(options.target, takes_gpu=options.takes_gpu)
+        )
     if options.is_quantized and not any(places):
         import_quickly("tvm")
         target = options.target if isinstance(options.target, Target) else host_target()

@@ -8,7 +8,7 @@ from tenset.backend.targets import host_target
 from tenset.measure.device import Device, DeviceOptions, Note, silent
 from tenset.measure.fleet import Fleet
 from tenset.measure.jit import LoadedNetwork, run_in_process
-from tenset.measure.network import NetworkJob, NetworkRun, Runner
+from tenset.measure.network import ON_GPU, NetworkJob, NetworkRun, Runner
 from tenset.measure.threads import configure_threads, must_simulate
 from tenset.measure.timing import PROFILED_RUNS, NoiseWatch, seconds_to_spend, time_in_turns
 from tenset.program.target import Target
@@ -70,6 +70,8 @@ class Cpu(Device):
         place += f", {running} at a time" * (running < self.threads)
         if job.cpus:
             place += f", on CPU{'s' * (len(job.cpus) > 1)} {listed(job.cpus)}"
+        if isinstance(ours.func, Library) and ours.func._manifest.is_for_gpu:
+            place = ON_GPU
         profiles = []
         if job.is_profiled and isinstance(library := ours.func, Library):
             profiles = [[s for _, s in library.profile(*job.inputs)] for _ in range(PROFILED_RUNS)]
@@ -79,7 +81,9 @@ class Cpu(Device):
     def _judged(self, job: NetworkJob, ours: partial) -> "Comparison | None":
         network, is_open = ours.func, job.executable and job.executable.script
         if isinstance(network, Library):
-            traced = network if is_open else job.executable
+            traced = (
+                network if is_open else None if network._manifest.is_for_gpu else job.executable
+            )
             runner = Runner(lambda inputs: _listed(network(*inputs)), "the library", traced)
         else:
             traced = network.library if isinstance(network, LoadedNetwork) else job.executable

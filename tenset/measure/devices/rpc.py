@@ -3,6 +3,7 @@
 import platform
 from typing import Any
 
+from tenset.backend.cuda import nvcc
 from tenset.backend.targets import (
     architecture_of,
     required_features,
@@ -13,11 +14,13 @@ from tenset.backend.targets import (
 from tenset.errors import TensetError
 from tenset.measure.device import SETUP_SECONDS, Device, DeviceOptions, Note, silent
 from tenset.measure.fleet import Fleet, MachineLost
-from tenset.measure.network import Arrays, NetworkJob, NetworkRun, Runner
+from tenset.measure.gpu_trial import GpuFacts, Purpose, facts_in, request_for, trial_library
+from tenset.measure.network import ON_GPU, Arrays, NetworkJob, NetworkRun, Runner
 from tenset.measure.remote.agent import Hardware, build_programs
 from tenset.measure.timing import NoiseWatch
-from tenset.program.target import Target
+from tenset.program.target import Target, parse_target
 from tenset.runtime.elf import read_elf
+from tenset.runtime.library import manifest_of
 from tenset.system.cluster import reachable
 from tenset.system.imports import import_quickly
 from tenset.system.worker import CallFailed, Worker
@@ -34,26 +37,31 @@ class RpcServers(Device):
     timers: "_Servers"
 
     def __init__(self, options: DeviceOptions, note: Note = silent) -> None:
+        text = options.target_text
+        is_gpu = options.takes_gpu and parse_target(text or "native").is_gpu
+        self.compiler = nvcc.__name__ if is_gpu else self.compiler
         super().__init__(options, note)
         if not (options.rpc_tracker and options.rpc_key):
             raise TensetError("--rpc-tracker and --rpc-key go together; give both")
         starter = "python -m tvm.exec.rpc_tracker --host 127.0.0.1 --port {port}"
         where = reachable(options.rpc_tracker, "--rpc-tracker", starter)
-        worker, target = Worker(_SESSION), options.target_text
+        worker = Worker(_SESSION)
         try:
             worker.start()  # it imports TVM while we do
             import_quickly("tvm")
-            self.timers = _Servers(*where, options.rpc_key, target, note, worker)
+            named = None if text in (None, "native") else resolve_target(text, "", is_gpu)
+            self.timers = _Servers(*where, options.rpc_key, named, note, worker)
         except BaseException:
             worker.close()
             raise
         self.threads = options.threads or self.timers.cores
-        self.is_simulated = self.threads > self.timers.most_threads
+        self.is_simulated = self.threads > self.timers.most_threads and not is_gpu
 
     @property
     def target(self) -> Target:
         target = self.timers.target
-        return self.timers.with_dot_products() if self._options.is_quantized else target
+        has_dots = self._options.is_quantized and not target.is_gpu
+        return self.timers.with_dot_products() if has_dots else target
 
     def run_network(self, job: NetworkJob) -> NetworkRun:
         assert job.library
@@ -75,9 +83,10 @@ class RpcServers(Device):
         job.before(Runner(lambda inputs: run(inputs).outputs, name))
         outputs, samples, profiles = run(job.inputs, job.seconds)
         running = f", {self.timers.most_threads} at a time" * self.is_simulated
+        place = f"{self.threads} threads of the RPC server, {self.target.option('model')}{running}"
         return NetworkRun(
             job.judge(outputs, name, None),
-            f"{self.threads} threads of the RPC server, {self.target.option('model')}{running}",
+            f"the RPC server, on {ON_GPU}" if manifest_of(library).is_for_gpu else place,
             samples,
             noise=NoiseWatch().complaint([samples], is_here=False),
             profiles=profiles,
@@ -108,11 +117,11 @@ class _Servers(Fleet[_Server]):
     match."""
 
     def __init__(
-        self, address: str, port: int, key: str, target: str | None, note: Note, worker: Worker
+        self, address: str, port: int, key: str, named: Target | None, note: Note, worker: Worker
     ) -> None:
         """`worker` takes the first server."""
         self._name, self._where = f"--rpc-key {key}", (address, port, key)
-        named = None if target in (None, "native") else resolve_target(target, model="")
+        self._gpu = named if named and named.is_gpu else None
         count = self._count(f"{address}:{port}", key, worker)
         note(f"RPC servers with the key {key}: {count}; taking each once it is free")
         self._identity = self._call(worker, _FOREVER, "connect", *self._where)
@@ -155,6 +164,12 @@ class _Servers(Fleet[_Server]):
         self.architecture = triple.partition("-")[0] or (
             architecture_of(named) if named else platform.machine()
         )
+        if (
+            self._gpu
+            and not self._gpu.option("mtriple")
+            and self.architecture != platform.machine()
+        ):
+            named = self._gpu = self._gpu.with_options(mtriple=f"{self.architecture}-linux-gnu")
         if named and architecture_of(named) != self.architecture:
             raise TensetError(
                 f"{self._name}: the server is {self.architecture}, and --target is for "
@@ -163,6 +178,10 @@ class _Servers(Fleet[_Server]):
         self._programs = build_programs(self.architecture, "measuring over RPC")
         self._hardware = self._install(worker, cpu)
         self.cores, self.most_threads = self._hardware.cores, self._hardware.most_threads
+        if self._gpu:
+            self._facts = self._install_gpu(worker, self._gpu)
+            nvcc.find_nvcc(target := self._facts.settled(self._gpu))
+            return target
         target = named or target_for(f"{self.architecture}-linux-gnu", cpu, self._hardware.features)
         if missing := sorted(set(required_features(target)) - self._hardware.features):
             raise TensetError(
@@ -174,18 +193,30 @@ class _Servers(Fleet[_Server]):
         arguments = self._programs, self.architecture, cpu or self._where[2]
         return self._call(worker, _GRACE_SECONDS, "install", *arguments)
 
+    def _install_gpu(self, worker: Worker, target: Target) -> GpuFacts:
+        request = request_for(Purpose.DESCRIBE, target, nvcc.find_nvcc(target).version)
+        arguments = trial_library(self.architecture), self.architecture, request
+        answer = self._call(worker, _GRACE_SECONDS, "install_gpu", *arguments)
+        try:
+            return facts_in(answer)
+        except TensetError as error:
+            raise TensetError(f"{self._name}: on the server, {error}") from None
+
     def _connect(self) -> _Server | None:
         worker = self._owned(_Server(Worker(_SESSION))).worker
         try:
             identity = self._call(worker, _FOREVER, "connect", *self._where)
             hardware = self._install(worker, identity.cpu) if identity == self._identity else None
+            if hardware and self._gpu and self._install_gpu(worker, self._gpu) != self._facts:
+                hardware = None
         except TensetError:
             worker.close()
             return None
         if hardware != self._hardware:
             # It stays held, or the tracker would hand it out again at once.
             self._note(
-                f"{self._name}: a server is left out, as its CPU differs from the first one's"
+                f"{self._name}: a server is left out, as its CPU{' or GPU' * bool(self._gpu)} "
+                "differs from the first one's"
             )
             return None
         return _Server(worker)

@@ -13,15 +13,15 @@ import numpy as np
 from tenset.backend.compiled import CompiledKernel
 from tenset.backend.linker import kernel_library
 from tenset.backend.storage import Packing, aligned
-from tenset.measure.example import Examples, Inputs, tolerance_of
+from tenset.measure.example import Examples, Inputs, is_pooled, tolerance_of
 from tenset.measure.remote.agent import POOL, Agent, Request, periodic_rows
 from tenset.measure.shares import SHARE
-from tenset.measure.timer import MAX_RUNS, POOL_BYTE, counted, is_pooled
+from tenset.measure.timer import MAX_RUNS, POOL_BYTE, counted
 from tenset.program.evaluate import tabulate
 from tenset.program.graph import ComputeGraph, Stage
 from tenset.program.operators.blocked import Layout, layout_of
 
-_OUTPUT, _SCRATCH, _EXPECTED, _TRANSPOSED, _FIRST_WEIGHT = 1, 2, 3, 4, 5
+OUTPUT, SCRATCH, _EXPECTED, _TRANSPOSED, _FIRST_WEIGHT = 1, 2, 3, 4, 5
 _FIRST_KEPT, _FIRST_OF_BATCH = 256, 1024
 _KEPT_BYTES, _KEPT_ARRAYS = 256 << 20, 256
 
@@ -48,7 +48,7 @@ class AgentTimer:
             nbytes = sum(nbytes for _, nbytes in self._kept.values())
             if nbytes > _KEPT_BYTES or len(self._kept) > _KEPT_ARRAYS:
                 self.agent.fill(self._kept.pop(key)[0], 0)
-        self.agent.fill(_SCRATCH, scratch_bytes)
+        self.agent.fill(SCRATCH, scratch_bytes)
         return self._example.is_finite
 
     def _sent(self, name: str, make: Callable[[], np.ndarray], is_derived: bool = False) -> int:
@@ -118,13 +118,13 @@ class AgentTimer:
         agent.open(kernel, compiled.kernel.symbol, library)
         inputs = [self._input(at, stage, compiled) for at, stage in enumerate(graph.inputs)]
         # An element that the kernel skips, or reads before writing, must not pass on an old value.
-        agent.fill(_OUTPUT, self._example.output.nbytes)
+        agent.fill(OUTPUT, self._example.output.nbytes)
         if compiled.kernel.scratch_bytes:
-            agent.fill(_SCRATCH, compiled.kernel.scratch_bytes)
-        words = [kernel, self._threads, 1, 0, 0, *(slot for slot, _ in inputs), _OUTPUT, _SCRATCH]
+            agent.fill(SCRATCH, compiled.kernel.scratch_bytes)
+        words = [kernel, self._threads, 1, 0, 0, *(slot for slot, _ in inputs), OUTPUT, SCRATCH]
         agent.ask(Request.TIME_KERNEL, words, seconds=self.timeout)
         timed = (-pooled or slot for slot, pooled in inputs)
-        self._calls[compiled.kernel.symbol] = [kernel, *timed, _OUTPUT, _SCRATCH]
+        self._calls[compiled.kernel.symbol] = [kernel, *timed, OUTPUT, SCRATCH]
         return self._error(compiled)
 
     def _error(self, compiled: CompiledKernel) -> float:
@@ -135,13 +135,13 @@ class AgentTimer:
             if layout := layout_of(compiled.graph.output):
                 self._block(_EXPECTED, slot, compiled.graph.output, layout)
             difference = self.agent.largest_difference(
-                _OUTPUT, _EXPECTED if layout else slot, expected.size
+                OUTPUT, _EXPECTED if layout else slot, expected.size
             )
             if (error := difference / (float(np.abs(expected).max()) or 1)) <= tolerance_of(
                 compiled.graph
             ):
                 return error
-        example.output[...] = self.agent.fetch(_OUTPUT, example.output)
+        example.output[...] = self.agent.fetch(OUTPUT, example.output)
         compiled.restore(example.output)
         return example.error()
 

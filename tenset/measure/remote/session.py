@@ -5,11 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tvm import rpc
 
 from tenset.backend.targets import model_name
+from tenset.measure.gpu_trial import Request
 from tenset.measure.remote.agent import Agent, Hardware, Identity, Programs
 from tenset.measure.remote.agent_timer import AgentTimer
+from tenset.measure.remote.gpu_timer import GpuAgentTimer
 from tenset.measure.remote.network import AgentRun, run_network
 from tenset.runtime.cores import usable_cores, usable_cpus
 from tenset.runtime.instructions import INSTRUCTION_SETS
@@ -62,6 +65,13 @@ def install(programs: Programs, architecture: str, fallback_name: str) -> Hardwa
         frozenset(name for name, flag in INSTRUCTION_SETS[architecture].items() if agent.has(flag)),
         agent.most_threads,
     )
+
+
+def install_gpu(library: bytes, architecture: str, request: Request) -> np.ndarray:
+    """Trials are a GPU's from now on. It returns the answer to the request."""
+    global _timer
+    _timer = GpuAgentTimer(_timer.agent, architecture, library)
+    return _timer.ask(request)
 
 
 def perform(timeout: float, name: str, *arguments: Any) -> tuple[Any, CallFailed | None]:

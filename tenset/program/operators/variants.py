@@ -7,25 +7,27 @@ from tenset.program.expression import Expression, Load, rewrite, variables
 from tenset.program.graph import ComputeGraph, Stage, unique_name
 from tenset.program.index import Index, Variable, flatten, unflatten
 from tenset.program.operators.contraction import Contraction, contraction_of, epilogue_of
+from tenset.program.operators.matrix import matrix_variant
 from tenset.program.operators.recognise import describe
 from tenset.program.operators.winograd import winograd_variants
 from tenset.program.size import is_open
 from tenset.program.task import DIRECT, Task
 
 
-def task_of(graph: ComputeGraph, calls: int = 1) -> Task:
-    return Task(describe(graph), variants_of(graph), calls)
+def task_of(graph: ComputeGraph, calls: int = 1, is_for_gpu: bool = False) -> Task:
+    return Task(describe(graph), variants_of(graph, is_for_gpu), calls)
 
 
-def variants_of(graph: ComputeGraph) -> dict[str, ComputeGraph]:
-    """Its sizes may be open."""
+def variants_of(graph: ComputeGraph, is_for_gpu: bool = False) -> dict[str, ComputeGraph]:
+    """For a CPU its sizes may be open."""
     variants = {DIRECT: graph}
     contraction = contraction_of(graph.main_stage)
     is_alone = sum(bool(stage.reduce_axes) for stage in graph.stages) == 1
     if contraction and is_alone and epilogue_of(graph, contraction.stage) is not None:
-        for rule in (_merged_rows, _copied_operand, winograd_variants):
+        rules = (matrix_variant,) if is_for_gpu else (_merged_rows, _copied_operand)
+        for rule in (*rules, winograd_variants):
             variants |= rule(graph, contraction)
-    elif not is_alone:
+    elif not (is_alone or is_for_gpu):
         variants |= _transposed_operands(graph)
     return variants
 

@@ -42,4 +42,7 @@ __attribute__((constructor)) static void choose_build(void) {
 
 int tenset_chosen_build(void) { return chosen; }
 
-const char *tenset_check_cpu(void) { return *cpu_problem ? cpu_problem : NULL; }
+const char *tenset_check_cpu(void) {
+  if (tenset_network.gpu) return tenset_network.gpu->open();
+  return *cpu_problem ? cpu_problem : NULL;
+}

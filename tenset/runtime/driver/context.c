@@ -61,6 +61,8 @@ static tenset_status fail_in_run(Context *context, const char *problem) {
   if (problem == tenset_cancelled) status = TENSET_CANCELLED;
   if (problem == tenset_no_memory || problem == tenset_no_arena) status = TENSET_NO_MEMORY;
   if (problem == tenset_damaged_weights || problem == tenset_unloading) status = TENSET_UNUSABLE;
+  if (tenset_network.gpu && tenset_network.gpu->status_of(problem))
+    status = tenset_network.gpu->status_of(problem);
   return tenset_fail(context, status, "%s", problem);
 }
 

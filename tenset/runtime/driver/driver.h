@@ -1,6 +1,6 @@
 /* The fixed part of every exported library. Read run.c first, then launch.c, team.c and pool.c.
  * Callers come through context.c or tvm_abi.c. A network with open sizes or control flow has open/
- * too. backend/export_source.py generates the other part: the definition of `tenset_builds`. */
+ * too, and one for a GPU has cuda/. backend/export_source.py generates the other part: the definition of `tenset_builds`. */
 #ifndef TENSET_DRIVER_H
 #define TENSET_DRIVER_H
 
@@ -70,7 +70,8 @@ typedef struct {
 typedef struct { /* the memory that one run needs to itself; all zeros is an empty one */
   char *arena, *stack;
   struct Machine *machine; /* an open network's, which has its own arena */
-  size_t arena_bytes;      /* that either has used */
+  struct GpuSession *gpu;  /* likewise */
+  size_t arena_bytes;      /* that any of them has used */
 } Session;
 
 enum { IN_USE = 1, RUNNING = 2, CANCELLED = 4, SEATED = 8 }; /* the bits of a caller's signal */
@@ -104,6 +105,14 @@ typedef struct { /* of the weights: whole blocks of 64 bytes, which their checks
   size_t offset, bytes;
 } Span;
 
+typedef struct { /* what runs a network in the CPU's place */
+  const char *(*open)(void); /* NULL, or why it cannot */
+  const char *(*run)(Run *run);
+  tenset_status (*status_of)(const char *problem); /* TENSET_OK unless the device is to blame */
+  void (*free_session)(struct GpuSession *session);
+  void (*close)(void);
+} Accelerator;
+
 typedef struct {
   const char *manifest;
   int input_count, port_count, size_count, call_count, feature_count, span_count;
@@ -117,6 +126,7 @@ typedef struct {
   const struct Script *script; /* an open one has these */
   const char *(*run_open)(Run *run);
   void (*free_machine)(struct Machine *machine);
+  const Accelerator *gpu;
 } Network;
 
 extern const Network *const tenset_builds[]; /* the best first, and then NULL */
@@ -145,7 +155,7 @@ static inline int tenset_charge(Run *run, size_t bytes) {
 /* builds.c */
 extern Network tenset_network; /* the best that this CPU can run */
 int tenset_chosen_build(void);
-const char *tenset_check_cpu(void); /* NULL, or why it can run none */
+const char *tenset_check_cpu(void); /* NULL, or why it, or the GPU, can run none */
 
 /* weights.c */
 const char *tenset_weights(Launcher launch); /* NULL if they are damaged */

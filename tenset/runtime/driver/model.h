@@ -25,7 +25,7 @@ typedef enum {
   TENSET_NO_MEMORY = 2, /* in the system, or within the context's limit */
   TENSET_CANCELLED = 3,
   TENSET_BUSY = 4,     /* another thread is using the context, whose last error stays as it was */
-  TENSET_UNUSABLE = 5  /* the CPU lacks instructions, or the weights are damaged */
+  TENSET_UNUSABLE = 5  /* the CPU or the GPU cannot run it, or the weights are damaged */
 } tenset_status;
 
 typedef enum { /* numbered as in ONNX */
@@ -59,7 +59,7 @@ typedef struct { /* dense, with the last axis contiguous */
   int32_t type; /* a tenset_type */
   int32_t rank;
   const int64_t *shape;
-  const void *data; /* aligned to its elements */
+  const void *data; /* aligned to its elements; an input for a GPU may be in its memory */
 } tenset_tensor;
 
 #endif

@@ -80,7 +80,7 @@ static Loan *borrow_session(int is_for_shapes) {
 static int map_memory(Run *run) {
   Session *session = run->session;
   size_t bytes = tenset_network.arena_bytes;
-  if (!session->arena && !tenset_network.script) {
+  if (!session->arena && !tenset_network.script && !tenset_network.gpu) {
     if (!tenset_charge(run, bytes) || !(session->arena = tenset_map_huge(bytes))) return 0;
     session->arena_bytes = bytes;
   }
@@ -94,6 +94,7 @@ static int map_memory(Run *run) {
 
 void tenset_empty_session(Session *session) {
   if (session->machine) tenset_network.free_machine(session->machine);
+  if (session->gpu) tenset_network.gpu->free_session(session->gpu);
   tenset_unmap_huge(session->arena, tenset_network.arena_bytes);
   if (session->stack) munmap(session->stack, GUARD_BYTES + STACK_BYTES);
   *session = (Session){0};
@@ -122,6 +123,7 @@ __attribute__((destructor)) static void on_unload(void) {
     tenset_empty_session(&loan->session);
     free(loan);
   }
+  if (tenset_network.gpu) tenset_network.gpu->close();
 }
 
 /* Running */
@@ -190,6 +192,7 @@ static void run_in_session(Run *run) {
   if (!run->session || !(is_for_shapes || map_memory(run))) run->problem = tenset_no_arena;
   else if (is_for_shapes) make_calls();
   else if (!(run->weights = tenset_weights(launch_on_threads))) run->problem = tenset_damaged_weights;
+  else if (tenset_network.gpu) run->problem = tenset_network.gpu->run(run);
   else if (request->options.observe) make_calls(); /* Python must stay on its own stack */
   else make_calls_on_own_stack(run);
   if (loan) atomic_flag_clear(&loan->is_taken);

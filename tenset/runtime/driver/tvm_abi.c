@@ -42,7 +42,9 @@ typedef struct {
 static const char *unpack(const TVMFFIAny *argument, const Port *port, Extent *extent, int64_t *shape) {
   const DLTensor *tensor = tensor_of(argument);
   if (!tensor) return "is not a tensor";
-  if (tensor->device.device_type != kDLCPU) return "is not on the CPU";
+  int is_on_gpu = tenset_network.gpu && port->shown.name && tensor->device.device_type == kDLCUDA;
+  if (is_on_gpu && tensor->device.device_id) return "is not on the first visible GPU";
+  if (!is_on_gpu && tensor->device.device_type != kDLCPU) return "is not on the CPU";
   DLDataType type = tensor->dtype;
   if (port->type_code == kDLBfloat && type.code == kDLUInt) type.code = kDLBfloat; /* as NumPy's */
   if (type.code != port->type_code || type.bits != port->type_bits || type.lanes != 1)

@@ -1,0 +1,130 @@
+"""How long a GPU takes over a program, from its occupancy and its traffic.
+
+The rates are NVIDIA's published ones, and the latencies those that microbenchmarks commonly report.
+Nothing here was fitted to a measurement.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from tenset.backend.cuda.launch import Launch
+from tenset.backend.cuda.source import lowered
+from tenset.backend.cuda.weights import with_packed_weights
+from tenset.backend.storage import Buffer
+from tenset.backend.work import Work
+from tenset.errors import InstantiationError, ProgramError
+from tenset.program.gpus import THREAD_REGISTERS, WARP, Gpu
+from tenset.program.graph import ComputeGraph
+from tenset.program.machine import Machine
+from tenset.program.steps import Scope, Steps
+from tenset.program.task import Program, Task
+from tenset.search.gpu.demands import demands_of
+
+_LAUNCH_SECONDS = 1.5e-6  # between two kernels of a graph
+_SCHEDULERS = 4
+_ALONE_CYCLES = 1.7  # for each instruction of a warp that no other covers for
+_L2_CYCLES, _MEMORY_CYCLES, _BARRIER_CYCLES, _BLOCK_CYCLES = 350, 750, 40, 100
+_L2_BYTES = 40, 22  # in a cycle, to one multiprocessor: if it is alone, and if all ask
+_CODE_CYCLES = 1.0  # to fetch an instruction the first time
+_MEMORY_SHARE = 0.8  # of its peak rate
+_OVERLAP = 2.5  # the norm by which bounds add up: 1 would be not at all, and infinity wholly
+_SPILL_FACTOR = 4
+
+
+class Estimate(NamedTuple):
+    seconds: float
+    bound: str  # of its slowest kernel
+
+
+_packed = lru_cache(maxsize=16)(with_packed_weights)
+
+
+def estimate_of(
+    graph: ComputeGraph, steps: Steps, machine: Machine, network_weight_bytes: int
+) -> Estimate | None:
+    """None if the steps do not fit, or break a limit of the device."""
+    try:
+        launches, roots, buffers = lowered(_packed(graph), steps)
+    except (InstantiationError, ProgramError):
+        return None
+    are_cold = _are_cold(machine, network_weight_bytes)
+    weights = {stage.name for stage in graph.inputs if stage.is_weight and are_cold}
+    kernels = [
+        _kernel(launch, root, buffers, weights, machine)
+        for launch, root in zip(launches, roots, strict=True)
+    ]
+    return Estimate(sum(each.seconds for each in kernels), max(kernels).bound)
+
+
+def speeds_of(
+    task: Task, machine: Machine, programs: Sequence[Program], network_weight_bytes: int
+) -> np.ndarray:
+    """Over the task's ideal. NaN for a program that cannot run."""
+    ideal = peak_seconds(task.graph, machine, network_weight_bytes) + _LAUNCH_SECONDS
+    found = (estimate_of(*task.paired(x), machine, network_weight_bytes) for x in programs)
+    return np.array([ideal / each.seconds if each else math.nan for each in found], np.float32)
+
+
+def peak_seconds(graph: ComputeGraph, machine: Machine, network_weight_bytes: int) -> float:
+    """The task's roofline: its arithmetic at the peak, its arguments at the speed of L2, or its
+    weights at that of memory."""
+    gpu = _gpu_of(machine)
+    moved = sum(graph.by_name[name].nbytes for name in graph.arguments)
+    weights = sum(
+        x.nbytes for x in graph.inputs if x.is_weight and x.name in graph.main_stage.producers
+    )
+    cycles = max(graph.flops / 2 / gpu.float_lanes, min(moved, graph.flops or moved) / _L2_BYTES[1])
+    cold = weights * _are_cold(machine, network_weight_bytes)
+    return max(cycles / machine.cores / gpu.gigahertz, cold / gpu.gigabytes_per_second) / 1e9
+
+
+def _gpu_of(machine: Machine) -> Gpu:
+    assert machine.gpu
+    return machine.gpu
+
+
+def _are_cold(machine: Machine, nbytes: int) -> bool:
+    return nbytes > machine.l3_bytes / 2
+
+
+def _joined(*bounds: float) -> float:
+    return sum(each**_OVERLAP for each in bounds) ** (1 / _OVERLAP)
+
+
+def _kernel(
+    launch: Launch, root: Work, buffers: dict[str, Buffer], cold: set[str], machine: Machine
+) -> Estimate:
+    gpu, demands = _gpu_of(machine), demands_of(launch, root, buffers)
+    shared_bytes = launch.used_bytes(buffers)[Scope.SHARED]
+    registers = min(math.ceil(demands.registers), THREAD_REGISTERS)
+    fitting = gpu.blocks_at_once(launch.threads, registers, shared_bytes)
+    blocks = -(-launch.blocks // machine.cores)  # of the busiest multiprocessor
+    waves = -(-blocks // max(fitting, 1))
+
+    sizes = {name: buffers[name].nbytes for name in demands.tensors}
+    stored = sum(n for x, n in sizes.items() if x in cold or _are_cold(machine, n))
+    from_memory = min(stored, demands.l2_bytes * launch.blocks)
+    latency = _MEMORY_CYCLES if from_memory * 8 > demands.l2_bytes else _L2_CYCLES
+    own = demands.path * _ALONE_CYCLES
+    alone = _joined(own, demands.covered_waits * latency) + demands.waits * latency
+    alone += demands.barriers * _BARRIER_CYCLES + _BLOCK_CYCLES
+
+    arithmetic = WARP * (demands.multiplies / gpu.float_lanes + demands.doubles / gpu.double_lanes)
+    l2_turns = max(blocks / _L2_BYTES[0], launch.blocks / machine.cores / _L2_BYTES[1])
+    bounds = {
+        "arithmetic": blocks * max(arithmetic, demands.instructions / _SCHEDULERS),
+        "shared memory and L1": blocks * demands.wavefronts,
+        "L2": demands.l2_bytes * l2_turns,
+        "memory": from_memory / (gpu.gigabytes_per_second * _MEMORY_SHARE) * gpu.gigahertz,
+        "latency": waves * alone,
+    }
+    cycles = _joined(*bounds.values()) + demands.code * _CODE_CYCLES
+    spills = demands.registers > THREAD_REGISTERS or not fitting
+    bounds["spills"] = cycles * (_SPILL_FACTOR - 1) * spills
+    bounds["launches"] = _LAUNCH_SECONDS * gpu.gigahertz * 1e9
+    cycles += bounds["spills"] + bounds["launches"]
+    return Estimate(cycles / gpu.gigahertz / 1e9, max(bounds, key=bounds.__getitem__))
