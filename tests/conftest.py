@@ -1,6 +1,7 @@
 import contextlib
 import json
 import lzma
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -8,9 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tenset.backend.cuda.device import gpu_target
+from tenset.backend.cuda.on_cpu import write_driver
 from tenset.cli import main
-from tenset.errors import TensetError
 from tenset.measure import threads
 from tenset.measure.device import Device
 from tenset.records.tenset_tasks import read_tenset_tasks
@@ -18,6 +18,7 @@ from tenset.system.imports import claim_process, import_quickly
 from tenset.system.pool import Pool
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+MOCK_CUDA = Path(__file__).parent / "backend" / "mock_cuda"
 
 
 def pytest_collection():
@@ -67,13 +68,27 @@ def public_gpu(unpack_public):
     return unpack_public("tenset_gpu") / "dataset"
 
 
+@pytest.fixture(scope="session")
+def mock_driver(tmp_path_factory):
+    return write_driver(tmp_path_factory.mktemp("mock_gpu"), 90, MOCK_CUDA / "mock_gpu.c")
+
+
+@pytest.fixture(scope="module")
+def mock_gpu(mock_driver):
+    """An sm_90 that runs CUDA's source on the CPU, with an nvcc that builds it for that."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", str(MOCK_CUDA), ":")
+        patch.setenv("TENSET_LIBCUDA", str(mock_driver))
+        patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        yield mock_driver
+
+
 @pytest.fixture
-def gpu(monkeypatch):
-    """This machine's, or else a stand-in that runs CUDA's source on the CPU."""
-    try:
-        gpu_target()
-    except TensetError:
-        monkeypatch.setenv("PATH", str(Path(__file__).parent / "backend" / "mock_cuda"), ":")
+def gpu(monkeypatch, mock_driver):
+    """This machine's, or else the mock."""
+    if not (shutil.which("nvcc") and Path("/dev/nvidiactl").exists()):
+        monkeypatch.setenv("PATH", str(MOCK_CUDA), ":")
+        monkeypatch.setenv("TENSET_LIBCUDA", str(mock_driver))
 
 
 @pytest.fixture(scope="session")

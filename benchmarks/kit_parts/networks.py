@@ -88,16 +88,21 @@ def pack_network(
     }
 
 
+def options_for(network: str, **given: object) -> Options:
+    """Those of `tune --n-trials 0`."""
+    parameters = inspect.signature(tenset.compile).parameters
+    names = {field.name for field in fields(Options)}
+    flags = {key: each.default for key, each in parameters.items() if key in names}
+    flags |= {"input_shape": {}, "input_value": {}, "example_input": [], "model": None}
+    return Options(**flags | {"network": network, "n_trials": 0} | given)
+
+
 def _built(
     name: str, model: onnx.ModelProto, target: Target, cores: int, seed: int
 ) -> tuple[Imported, list[CompiledKernel]]:
     """The first three phases of `tune --n-trials 0`, which check the import and each kernel."""
-    parameters = inspect.signature(tenset.compile).parameters
-    names = {field.name for field in fields(Options)}
-    flags = {key: each.default for key, each in parameters.items() if key in names}
-    flags |= {"input_shape": {}, "input_value": {}, "example_input": []}
-    flags |= {"network": name, "target": str(target), "threads": cores, "n_trials": 0, "seed": seed}
-    options, progress = Options(model=model, **flags), Progress()
+    options = options_for(name, model=model, target=str(target), threads=cores, seed=seed)
+    progress = Progress()
     strategy = Strategy(options, log_for(options, progress), progress)
     with (
         open_device(DeviceOptions(target, cores)) as device,

@@ -59,7 +59,7 @@ def layout_in(weight: Stage, packing: Packing | None) -> Hashable:
 
 @dataclass(frozen=True)
 class Buffer:
-    home: Literal["argument", "scratch", "stack", "heap"]
+    home: Literal["argument", "scratch", "stack", "heap", "gpu"]
     dtype: DType
     shape: tuple[int, ...]
     origin: tuple[Index, ...]
@@ -197,7 +197,8 @@ def flat_value(expression: Expression, buffers: dict[str, Buffer]) -> Expression
 
 def _is_band(buffer: Buffer) -> bool:
     """Of whole rows, and too large for registers."""
-    return buffer.origin[-1:] == (Index(),) and (not buffer.is_fixed or buffer.nbytes > 4096)
+    is_large = not buffer.is_fixed or buffer.nbytes > 4096
+    return buffer.home != "gpu" and buffer.origin[-1:] == (Index(),) and is_large
 
 
 def _offset(load: Load, buffers: dict[str, Buffer]) -> Expression:

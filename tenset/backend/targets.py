@@ -61,7 +61,7 @@ def target_for(triple: str, cpu: str, features: Set[str]) -> Target:
 def resolve_target(text: str | None, model: str | None = None, takes_gpu: bool = False) -> Target:
     """The target that a user typed, checked. None and "native" mean this host.
 
-    Where it names no -model, it gets `model`, or else this host's. A GPU's device completes its own.
+    Where it names no -model, it gets `model`, or else this host's; a GPU's device does that.
     """
     if text is None or text.strip() == "native":
         return host_target()

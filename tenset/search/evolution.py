@@ -65,6 +65,7 @@ class Evolution:
         if rescore:
             known, self._pool = self._pool, {}
             self._add(known.values())
+        effort *= self._space.effort
         parents = max(round(_PARENTS * min(effort, 1)), 1)
         effort *= max(count / 16, 0.25 if self._pool else 1)
         self._add(self._space.sample() for _ in range(int(_SAMPLES * effort) + count))

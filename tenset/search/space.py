@@ -17,11 +17,14 @@ from tenset.search.rules.rows import generic_sketch
 from tenset.search.sketch import Option
 from tenset.search.writer import Writer
 
+_GPU_EFFORT = 0.5  # its programs take far longer to score, and have few choices
+
 
 class Space:
     def __init__(self, task: Task, machine: Machine, seed: int) -> None:
         self.narrowed: Callable[[str, Sequence[Any]], Sequence[Any]] | None = None  # the options
         self._task, self._random = task, random.Random(f"{seed} {task.graph.digest}")
+        self.effort = _GPU_EFFORT if machine.gpu else 1  # of a search in it
         self._sketches = {
             (variant, name): sketch
             for variant, graph in task.variants.items()

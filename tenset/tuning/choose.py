@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from tenset.backend.cuda.plan import GpuKernel
 from tenset.errors import TensetError
 from tenset.measure.device import PATIENT_BUILD_SECONDS, Device, Measurement
 from tenset.program.graph import ComputeGraph
@@ -97,12 +98,17 @@ def built_finalists(
     wanted = [_wanted(search, logged) for search in searches]
     working = [[each for each in own if each.compiled] for own in wanted]
     causes: dict[int, str] = defaultdict(str)
+    spilling: dict[int, list[Candidate]] = defaultdict(list)  # used only if the next few spill too
 
     def check(at: int, candidate: Candidate, built: Measurement) -> None:
         (result,) = device.run(searches[at].task.graph, [built], 0, rounds=0)
         causes[at] = result.message
         if result.compiled:
-            working[at].append(candidate._replace(compiled=result.compiled))
+            kernel = result.compiled.kernel
+            spills = isinstance(kernel, GpuKernel) and kernel.spilled_bytes and not candidate.trial
+            (spilling if spills else working)[at].append(
+                candidate._replace(compiled=result.compiled)
+            )
 
     def build_and_check(candidates: Iterable[tuple[int, Candidate]]) -> None:
         pending = []
@@ -127,6 +133,8 @@ def built_finalists(
         for _, search in lacking() if count == _FAVOURITES[-1] else ():
             device.use_activations(search.task.graph)  # the fault may be with the random inputs
         build_and_check((at, Candidate(x)) for at, own in lacking() for x in own.favourites(count))
+        for at, _ in lacking():
+            working[at] = spilling[at]
     for at, search in enumerate(searches):
         if not working[at]:
             raise TensetError(

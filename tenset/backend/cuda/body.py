@@ -241,9 +241,9 @@ class Body:
         term = work.value.operands[stage.reducer not in ("min", "max")]
         share = replace(work, tensor=_PARTIAL, offset=offset, value=apply(reducer, partial, term))
 
-        def joined(other: str) -> str:
-            pair = (Load(_TEXT + each, (Index(),), stage.dtype) for each in ("partial[e]", other))
-            return f"partial[e] = {self._print(apply(reducer, *pair))};"
+        def joined(total: str, other: str) -> str:
+            pair = (Load(_TEXT + each, (Index(),), stage.dtype) for each in (total, other))
+            return f"{total} = {self._print(apply(reducer, *pair))};"
 
         lines = [
             f"{TYPES[stage.dtype]} partial[{count}];",

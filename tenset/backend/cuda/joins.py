@@ -14,7 +14,7 @@ from tenset.program.gpus import WARP
 from tenset.program.nest import Statement
 from tenset.program.steps import BINDINGS
 
-_MOST_UNROLLED = 16
+_MOST_UNROLLED, _LEAST_SPREAD = 16, 4
 
 
 class Join(NamedTuple):
@@ -23,6 +23,11 @@ class Join(NamedTuple):
     shuffled: int  # threads that join within a warp
     parts: int  # that then meet in shared memory
     is_for_all: bool  # whether others than the first thread go on with the result
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether the threads each add up another result's parts, for one more barrier."""
+        return self.parts >= _LEAST_SPREAD and self.results >= _LEAST_SPREAD
 
 
 def join_of(launch: Launch, statement: Statement) -> Join:
@@ -42,38 +47,40 @@ def _is_in(launch: Launch, name: str, outer: Statement) -> bool:
 
 
 def join_lines(
-    launch: Launch, statement: Statement, parts: str, joined: Callable[[str], str]
+    launch: Launch, statement: Statement, parts: str, joined: Callable[[str, str], str]
 ) -> Lines:
-    """`joined` gives the statement that joins a value into `partial[e]`."""
+    """`joined` gives the statement that joins its second argument into its first."""
     join, sizes, lines = join_of(launch, statement), launch.sizes, []
     if join.shuffled > 1:
         shuffle = "const auto other = __shfl_xor_sync(0xFFFFFFFF, partial[e], half);"
         head = f"for (int half = {join.shuffled // 2}; half; half /= 2)"
-        steps = ["#pragma unroll", *block(head, [shuffle, joined("other")])]
+        steps = ["#pragma unroll", *block(head, [shuffle, joined("partial[e]", "other")])]
         lines += loop("e", join.results, steps)
     if join.parts == 1:
         return lines
     position, (x, y, z) = f"(int){BINDINGS[join.axis]}", (BINDINGS[each] for each in BLOCK)
     stride = math.prod(sizes[each] for each in BLOCK if each < join.axis)
-    at_once = launch.joined_at_once(statement)
-    row = f"e % {at_once} * {launch.threads}"
+    at_once, threads = launch.joined_at_once(statement), launch.threads
     lines += [
         f"const int thread = {x} + {sizes[BLOCK[0]]} * ({y} + {sizes[BLOCK[1]]} * {z});",
         f"const int first = thread - {position} * {stride};",
     ]
-    others = [joined(f"{parts}[{row} + first + part * {stride * join.shuffled}]")]
+    first = f"{parts}[e % {at_once} * {threads} + first]"
+    other = f"{parts}[e % {at_once} * {threads} + first + part * {stride * join.shuffled}]"
+    is_short = join.parts <= _MOST_UNROLLED
     total = [
-        f"partial[e] = {parts}[{row} + first];",
-        *loop("part", join.parts, others, join.parts <= _MOST_UNROLLED, first=1),
+        f"auto total = {first};",
+        *loop("part", join.parts, [joined("total", other)], is_short, first=1),
     ]
+    spread = block(
+        f"for (int e = {position}; e < {at_once}; e += {sizes[join.axis]})",
+        [*total, f"{first} = total;"],
+    )
+    take = [f"partial[e] = {first};"] if join.is_spread else [*total, "partial[e] = total;"]
     for start in range(0, join.results, at_once):
-        end = start + at_once
-        lines += [
-            *loop("e", end, [f"{parts}[{row} + thread] = partial[e];"], first=start),
-            BARRIER,
-            *block(
-                f"if ({position} == 0)" * (not join.is_for_all), loop("e", end, total, True, start)
-            ),
-            BARRIER,
-        ]
+        end, put = start + at_once, f"{parts}[e % {at_once} * {threads} + thread] = partial[e];"
+        lines += [*loop("e", end, [put], first=start), BARRIER]
+        lines += [*spread, BARRIER] * join.is_spread
+        takers = f"if ({position} == 0)" * (not join.is_for_all)
+        lines += [*block(takers, loop("e", end, take, first=start)), BARRIER]
     return lines

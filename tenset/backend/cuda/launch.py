@@ -170,9 +170,9 @@ def buffers_of(nest: LoopNest, launches: list[Launch]) -> dict[str, Buffer]:
     for each in nest.statements:
         if each.stage.name in nest.graph.arguments:
             origin = tuple(Index() for _ in each.stage.shape)
-            buffers[each.stage.name] = Buffer("heap", each.stage.dtype, each.stage.shape, origin)
+            buffers[each.stage.name] = Buffer("gpu", each.stage.dtype, each.stage.shape, origin)
         elif each.value:
-            buffers[each.stage.name] = Buffer("heap", each.stage.dtype, each.shape, each.origin)
+            buffers[each.stage.name] = Buffer("gpu", each.stage.dtype, each.shape, each.origin)
     for launch in launches:
         padded = buffers | {
             name: _with_longer_rows(buffers[name])

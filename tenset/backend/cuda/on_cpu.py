@@ -2,7 +2,6 @@
 that runs those builds. It shows whether the numbers are right, and nothing of speed."""
 
 import platform
-import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -24,7 +23,6 @@ OPTIONS = (
     "-fsanitize=bounds,alignment", "-fsanitize-undefined-trap-on-error", "-fno-exceptions",
     "-nostdinc++", "-w", "-shared", "-fPIC", "-nodefaultlibs", f"-I{STAND_IN}",
 )  # fmt: skip
-_FUNCTION = re.compile(r"__launch_bounds__\((\d+), \d+\) (\w+)\(.*?^}", re.DOTALL | re.MULTILINE)
 
 
 def find_cpp_compiler() -> str:
@@ -34,12 +32,8 @@ def find_cpp_compiler() -> str:
 
 
 def library_of(source: str) -> bytes:
-    entries = (
-        f"ENTRY({each[2]}, {each[1]}, {int('_sync' in each[0])})\n"
-        for each in _FUNCTION.finditer(source)
-    )
     with temporary_folder("a kernel") as folder:
-        (folder / "kernel.cpp").write_text(source + "".join(entries))
+        (folder / "kernel.cpp").write_text(source)
         command = [find_cpp_compiler(), *OPTIONS, "kernel.cpp", "-o", "kernel.so", "-lm", "-lc"]
         if problem := run_compiler(command, folder):
             raise TensetError(f"{command[0]} cannot build it for the CPU ({problem})")

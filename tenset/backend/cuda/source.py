@@ -76,9 +76,11 @@ class Kernels(NamedTuple):
         """Each function is called `prefix` and its number."""
         lines = [_INCLUDES, HELPERS]
         for number, each in enumerate(self.functions):
-            bounds = f"__launch_bounds__({math.prod(each.block)}, 1)"
-            head = f'extern "C" __global__ void {bounds} {prefix}{number}({each.parameters})'
-            lines += [*block(head, each.body), ""]
+            name, threads = f"{prefix}{number}", math.prod(each.block)
+            head = f'extern "C" __global__ void __launch_bounds__({threads}, 1) {name}'
+            meets = any("_sync" in line for line in each.body)
+            lines += block(f"{head}({each.parameters})", each.body)
+            lines += [f"ENTRY({name}, {threads}, {int(meets)})", ""]
         return "\n".join(lines)
 
 

@@ -23,8 +23,9 @@ TYPES: dict[str, str] = {
 }
 HALVES = "CUDA kernels have no half-precision types; use float32"
 HELPERS = """\
-#ifndef ASSUME
+#ifdef __CUDACC__  // and not the stand-in, which runs them on a CPU
 #define ASSUME __builtin_assume
+#define ENTRY(kernel, threads, meets)
 #endif
 template <class T> __device__ inline T least(T a, T b) { return a < b || a != a ? a : b; }
 template <class T> __device__ inline T most(T a, T b) { return a > b || a != a ? a : b; }

@@ -39,7 +39,8 @@ class AbsentGpu(Gpu):
 
     @cached_property
     def target(self) -> Target:
-        assert isinstance(target := self._options.target, Target)
+        target = self._options.target
+        assert isinstance(target, Target)
         if not target.option("arch"):
             raise TensetError(
                 f"--target {target}: {self._cause}, so there is none to ask; "

@@ -13,11 +13,12 @@ from itertools import groupby
 
 from tenset.program.dtype import FLOAT32
 from tenset.program.expression import Expression, Load, Operation, apply, loads, rewrite, variables
-from tenset.program.graph import ComputeGraph, Stage, inline, unique_name
+from tenset.program.graph import ComputeGraph, Stage, inline, label, unique_name
 from tenset.program.index import Index, Variable, flatten, unflatten
 from tenset.program.operators.contraction import Contraction, epilogue_of
 
 MATRIX = "matrix"
+_SIDES = "left", "right"
 _FAR = 1 << 40
 
 Readers = tuple[bool, ...]  # whether each operand changes along an axis
@@ -26,7 +27,8 @@ Readers = tuple[bool, ...]  # whether each operand changes along an axis
 def matrix_variant(graph: ComputeGraph, contraction: Contraction) -> dict[str, ComputeGraph]:
     """None unless each operand has an axis that the other lacks, one of them the output's last."""
     stage, *operands = contraction
-    if stage.dtype != FLOAT32 or stage.body != Operation("mul", tuple(operands)):
+    is_plain = stage.dtype == FLOAT32 and stage.body == Operation("mul", tuple(operands))
+    if not is_plain or stage.iterations == stage.size:
         return {}
     runs, values = _runs(contraction)
     column = next(reversed(runs), None)
@@ -37,7 +39,7 @@ def matrix_variant(graph: ComputeGraph, contraction: Contraction) -> dict[str, C
     terms = unflatten(Index.of(depth), (axis.extent for axis in stage.reduce_axes))
     summed = values | dict(zip(stage.reduce_axes, terms, strict=True))
     row, sides = max(rows, key=lambda axis: axis.extent), []
-    for name, own in (("left", row), ("right", column)):
+    for name, own in zip(_SIDES, (row, column), strict=True):
         load = rewrite(operands[runs[own].index(True)], summed)
         batch = [axis for axis in runs if axis != own and axis in variables(load)]
         last = _last_axes(graph, load, *((own, depth) if own == row else (depth, own)))
@@ -48,6 +50,10 @@ def matrix_variant(graph: ComputeGraph, contraction: Contraction) -> dict[str, C
     output = _output(graph, stage, product, [values[axis] for axis in stage.axes])
     stages = [*graph.stages, *sides, product, output]
     return {MATRIX: ComputeGraph.of(stages, graph.arguments, graph.flops)}
+
+
+def is_matrix(graph: ComputeGraph) -> bool:
+    return bool(graph.task_flops) and (*map(label, graph.main_stage.producers),) == _SIDES
 
 
 def _runs(contraction: Contraction) -> tuple[dict[Variable, Readers], dict[Variable, Index]]:

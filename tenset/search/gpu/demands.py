@@ -26,7 +26,7 @@ from tenset.program.steps import Annotation, Scope
 _BANKS, _SECTOR_BYTES, _LINE_BYTES = 32, 32, 128
 _INSTRUCTIONS = {**dict.fromkeys(MATH, 16), "abs": 1, "pow": 60, "div": 8, "product": 0, "pick": 0}
 _DIVISION_INSTRUCTIONS = 3  # of an index, by a constant
-_LOADS_IN_FLIGHT = 16  # of one thread
+_LOADS_IN_FLIGHT = 32  # of one thread
 _SPARE_REGISTERS, _FETCH_REGISTERS = 28, 2  # for addresses; and more for each fetched vector
 
 
@@ -134,12 +134,15 @@ class _Counter:
         shuffles = join.results * math.log2(join.shuffled)
         reads = join.results * join.parts * (join.parts > 1)
         moves = warps * (shuffles + join.results * (join.parts > 1)) + readers * reads
+        turns = join.results / launch.joined_at_once(work.statement)
+        if join.is_spread:
+            reads = reads / min(join.parts, join.results / turns) + 2 * join.results
         demands.wavefronts += moves
         demands.instructions += 2 * moves
         demands.path += 12 * shuffles + 3 * reads  # each shuffle waits for the one before
         demands.code += 2 * (shuffles + reads)
         if join.parts > 1:
-            demands.barriers += 2 * join.results / launch.joined_at_once(work.statement)
+            demands.barriers += (2 + join.is_spread) * turns
 
     def _add_access(
         self,

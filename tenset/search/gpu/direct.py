@@ -35,7 +35,7 @@ def direct_rule(graph: ComputeGraph, machine: Machine) -> GpuSketch | None:
     output, feeders = graph.output, Feeders(graph)
     if output.routine:  # whose threads are its own
         return GpuSketch({}, lambda writer, values: None)
-    if any(stage.recipe for stage in graph.inputs):
+    if graph.task_flops:  # another variant, which is there to be tiled
         return None
     reductions = [stage for stage in graph.stages if stage.reduce_axes]
     knobs: dict[str, Sequence[Hashable]] = {"threads": (64, 128, 256), "vectors": (True, False)}

@@ -14,6 +14,7 @@ from tenset.program.gpus import WARP
 from tenset.program.graph import LONG_SUM, ComputeGraph, Stage, inline
 from tenset.program.index import Index, Variable
 from tenset.program.machine import Machine
+from tenset.program.operators.contraction import contraction_of
 from tenset.program.steps import Annotation
 from tenset.search.gpu.sketch import Feeders, GpuSketch, Values, lanes_for, terms_of
 from tenset.search.sketch import is_gathered
@@ -21,11 +22,15 @@ from tenset.search.writer import Loop, Writer
 
 _ACROSS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 _MOST_UNROLLED = 8
+_MOST_REREAD = 8  # times, of a product's weights; more is for the other rules
 
 
 def rows_rule(graph: ComputeGraph, machine: Machine) -> GpuSketch | None:
     reductions, output = [stage for stage in graph.stages if stage.reduce_axes], graph.output
-    if not reductions or (rows := _row_axes(graph)) is None:
+    product = contraction_of(graph.main_stage)
+    if product and math.prod(axis.extent for axis in product.row_axes) > _MOST_REREAD:
+        return None
+    if graph.task_flops or not reductions or (rows := _row_axes(graph)) is None:
         return None
     terms, feeders = max(map(terms_of, reductions)), Feeders(graph, may_store=False)
     row_count = math.prod(axis.extent for axis in rows)

@@ -15,11 +15,11 @@ from collections.abc import Sequence
 from itertools import product
 
 from tenset.backend.cuda.launch import VECTOR
-from tenset.program.expression import Expression, Load, loads, rewrite, variables
+from tenset.program.expression import Load, loads
 from tenset.program.graph import LONG_SUM, ComputeGraph, Stage, inline
 from tenset.program.index import Index, Variable, flatten
 from tenset.program.machine import Machine
-from tenset.program.operators.contraction import contraction_of
+from tenset.program.operators.matrix import is_matrix
 from tenset.program.steps import PREFETCH, Annotation
 from tenset.search.gpu.sketch import (
     Feeders,
@@ -44,14 +44,9 @@ Side = tuple[int, ...]  # a thread's vectors, the threads, and the lanes
 
 def tiles_rule(graph: ComputeGraph, machine: Machine) -> GpuSketch | None:
     main, output = graph.main_stage, graph.output
-    is_alone = sum(bool(stage.reduce_axes) for stage in graph.stages) == 1
-    if not is_alone or output.loads.count(main(*map(Index.of, output.axes))) != 1:
+    if not is_matrix(graph):
         return None
-    if graph.consumers(main.name) != [output] or main.shape != output.shape:
-        return None
-    if sum(load.tensor == main.name for load in output.loads) != 1 or not _row_of(graph, main):
-        return None
-    tiles = Tiles(graph, main, machine)
+    tiles = Tiles(main, [_fetched_lanes(graph, name) for name in main.producers])
     feeders = Feeders(graph)
     parts = [each for each in part_counts(main, machine, _MOST_SLICES) if tiles.depth % each == 0]
 
@@ -74,23 +69,6 @@ def tiles_rule(graph: ComputeGraph, machine: Machine) -> GpuSketch | None:
     return GpuSketch({**tiles.knobs, "parts": parts or [1], **feeders.knobs}, write)
 
 
-def _row_of(graph: ComputeGraph, stage: Stage) -> Variable | None:
-    """None unless each operand's last two axes are the sum's and one that the other lacks."""
-    if not (found := contraction_of(stage)) or len(stage.reduce_axes) != 1:
-        return None
-    _, left, right = found
-    axes: dict[Expression, Variable] = {
-        Index.of(axis): axis for axis in stage.axes + stage.reduce_axes
-    }
-    own = [{*load.indices[-2:]} - {Index.of(stage.reduce_axes[0])} for load in (left, right)]
-    is_plain = all(index in axes for load in (left, right) for index in load.indices)
-    if not is_plain or left.tensor == right.tensor or [*map(len, own)] != [1, 1]:
-        return None
-    row, column = (axes[index] for (index,) in own)
-    is_apart = row not in variables(right) and column not in variables(left)
-    return row if is_apart and column == stage.axes[-1] and min(row[1], column[1]) > 1 else None
-
-
 def _sides(extent: int, *options: Sequence[int]) -> list[Side]:
     """Those that waste little. On a long axis, none is tiny."""
     sides = [each for each in product(*options) if math.prod(each) <= min(extent, _MOST_SIDE)]
@@ -105,16 +83,14 @@ def _sides(extent: int, *options: Sequence[int]) -> list[Side]:
 
 
 class Tiles:
-    def __init__(self, graph: ComputeGraph, stage: Stage, machine: Machine) -> None:
-        found, row = contraction_of(stage), _row_of(graph, stage)
-        assert found
-        self._stage, self._operands = stage, (found.first, found.second)
-        self._row = stage.axes.index(row) if row else len(stage.axes) - 2
-        self.depth = terms_of(stage)
-        self._lanes = [_fetched_lanes(graph, load.tensor) for load in self._operands]
-        self._is_by_terms = [
-            load.indices[-1] == Index.of(stage.reduce_axes[0]) for load in self._operands
-        ]
+    def __init__(self, stage: Stage, lanes: Sequence[int]) -> None:
+        """Each operand's last two axes are the sum's and its own. `lanes` is what a thread can
+        fetch of each at once."""
+        self._stage, self._operands, self._lanes = stage, stage.loads, lanes
+        self.depth, term = terms_of(stage), Index.of(stage.reduce_axes[0])
+        (row,) = (index for index in stage.loads[0].indices[-2:] if index != term)
+        self._row = [*map(Index.of, stage.axes)].index(row)
+        self._is_by_terms = [load.indices[-1] == term for load in stage.loads]
         rows, columns = stage.shape[self._row], stage.shape[-1]
         across = (1, 2, 4, 6, 8, 16, 32)
         if self._is_by_terms[1] or columns < VECTOR:
@@ -208,4 +184,4 @@ def _fetched_lanes(graph: ComputeGraph, name: str) -> int:
         indices = [index if isinstance(index, Index) else Index() for index in load.indices]
         return tensor.is_weight or flatten(indices, tensor.shape).stride(lane) in (0, 1)
 
-    return lanes if all(map(is_in_order, loads(rewrite(inline(element, sources), {})))) else 1
+    return lanes if all(map(is_in_order, loads(inline(element, sources)))) else 1

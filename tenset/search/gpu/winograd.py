@@ -5,7 +5,7 @@ In a transform each thread takes one channel of one tile, whose points stay in i
 
 from tenset.program.graph import ComputeGraph, Stage, uses
 from tenset.program.machine import Machine
-from tenset.search.gpu.sketch import Feeders, GpuSketch, Values, bind_elements
+from tenset.search.gpu.sketch import Feeders, GpuSketch, Values, bind_elements, lanes_for
 from tenset.search.gpu.tiles import Tiles
 from tenset.search.writer import Loop, Writer
 
@@ -21,7 +21,10 @@ def winograd_rule(graph: ComputeGraph, machine: Machine) -> GpuSketch | None:
     assert all(x.body and uses(x.body, "pick") for x in (data, half_in, half_out, result))
     patch = graph.by_name[half_in.producers[0]]
     feeders = Feeders(graph, [x.name for x in (patch, half_in, data, half_out, result)])
-    tiles, tile = Tiles(graph, product, machine), result.shape[1]
+    if data.shape[2] == 1:  # one tile makes no matrix
+        return None
+    lanes = [lanes_for(graph.by_name[name].shape[-1]) for name in product.producers]
+    tiles, tile = Tiles(product, lanes), result.shape[1]
 
     def write(writer: Writer, values: Values) -> None:
         threads = values["transform_threads"]
