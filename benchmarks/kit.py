@@ -12,9 +12,11 @@ from functools import partial
 from pathlib import Path
 
 from kit_parts.folder import pack
+from kit_parts.gpu_networks import GpuWish
 
 from tenset import TensetError
 from tenset.frontend import zoo
+from tenset.program.gpus import GPUS
 from tenset.system.imports import claim_process
 
 TARGETS = {
@@ -38,9 +40,11 @@ def main() -> None:
     )
     add(
         "--targets",
+        nargs="*",
         default=["avx2", "avx512"],
         metavar="TARGET",
-        help=f"{', '.join(TARGETS)}, or one as tune's --target has it (default: %(default)s)",
+        help=f"{', '.join(TARGETS)}, or tune's --target; none for a GPU alone "
+        "(default: %(default)s)",
     )
     add(
         "--cores",
@@ -49,10 +53,24 @@ def main() -> None:
         metavar="N",
         help="build a library for each count, and always for 1 (default: %(default)s)",
     )
+    parser.add_argument(
+        "--gpu",
+        default="sm_90",
+        choices=GPUS,
+        metavar="ARCH",
+        help="to choose programs for (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--candidates",
+        type=int,
+        default=12,
+        metavar="N",
+        help="of each task on a GPU; 0 leaves its networks out (default: %(default)s)",
+    )
     parser.add_argument("--seed", type=int, default=0, help="of the weights and the inputs")
     given = parser.parse_args()
-    if min(given.cores) < 1 or given.seed < 0:
-        parser.error("--cores must be at least 1, and --seed at least 0")
+    if min(given.cores) < 1 or min(given.seed, given.candidates) < 0:
+        parser.error("--cores must be at least 1, and --seed and --candidates at least 0")
     claim_process()
     try:
         names = [name for word in given.networks for name in zoo.resolve(word)]
@@ -63,6 +81,7 @@ def main() -> None:
             sorted({1, *given.cores}),
             given.seed,
             partial(print, file=sys.stderr, flush=True),
+            gpu=GpuWish(given.gpu, given.candidates) if given.candidates else None,
         )
     except TensetError as error:
         sys.exit(str(error))

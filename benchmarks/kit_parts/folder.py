@@ -3,7 +3,7 @@
 run.py, portable/   what runs there
 tenset/, include/   the runtime with its driver, a few more files of tenset's, and two headers
 kit.json            what the kit holds
-networks/NAME/      the graph for each peer, and a folder of kernels for each library
+networks/NAME/      the graph for each peer, a folder of kernels for each library, and gpu/
 launches/, cuda/    sources
 arrays/             inputs, reference outputs, small weights and the orders of packed ones
 """
@@ -19,6 +19,7 @@ from pathlib import Path
 import onnx
 
 import tenset
+from tenset.backend.cuda.nvcc import OPTIONS as NVCC_OPTIONS
 from tenset.backend.executable import Call, Executable, Kernel, Place
 from tenset.backend.export import LINK_OPTIONS, library_parts
 from tenset.backend.export_source import WEIGHTS_SECTION
@@ -32,6 +33,7 @@ from tenset.system.files import temporary
 from tenset.system.imports import import_quickly
 
 from .cuda_programs import CASES, Case, pack_cuda
+from .gpu_networks import GpuWish
 from .networks import pack_network
 from .portable.machine import answer
 
@@ -39,7 +41,9 @@ MOST_BYTES = 50_000_000
 _HERE, _TENSET = Path(__file__).parent, Path(tenset.__file__).parent
 _BORROWED = (  # besides the runtime; they import only it, each other and NumPy
     "errors.py", "system/files.py", "backend/checksum.py", "backend/weights_segment.py",
-    "measure/timing.py",
+    "measure/timing.py", "program/target.py", "backend/executable.py", "backend/c_text.py",
+    "backend/cuda/plan.py", "backend/cuda/export_source.py", "measure/gpu_requests.py",
+    "measure/gpu_trial.c",
 )  # fmt: skip
 
 
@@ -51,6 +55,7 @@ def pack(
     seed: int,
     say: Callable[[str], None],
     cuda_cases: Sequence[Case] = CASES,
+    gpu: GpuWish | None = None,
 ) -> int:
     """Returns its bytes. `targets` are by the names that a run shows."""
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
@@ -72,11 +77,12 @@ def pack(
             "seed": seed,
             "c_options": C_OPTIONS,
             "link_options": LINK_OPTIONS,
+            "nvcc_options": NVCC_OPTIONS,
             "weights_section": WEIGHTS_SECTION,
             "tolerances": TOLERANCES["float32"]._asdict(),
             "cuda": pack_cuda(draft / "cuda", cuda_cases),
             "networks": {
-                name: pack_network(draft, name, build(), resolved, cores, seed, say)
+                name: pack_network(draft, name, build(), resolved, cores, seed, say, gpu)
                 for name, build in models.items()
             },
         }
@@ -85,7 +91,7 @@ def pack(
         if size_bytes >= MOST_BYTES:
             raise TensetError(
                 f"{folder}: would take {size_bytes / 1e6:.0f} MB, and a kit stays under "
-                f"{MOST_BYTES / 1e6:.0f}; pack fewer networks, targets or core counts"
+                f"{MOST_BYTES / 1e6:.0f}; pack fewer networks, targets, core counts or candidates"
             )
         draft.replace(whole)
     return size_bytes

@@ -15,18 +15,21 @@ from tenset.backend.export import library_parts
 from tenset.backend.storage import aligned
 from tenset.backend.targets import architecture_of, required_features
 from tenset.errors import TensetError
+from tenset.frontend.importer import import_network
 from tenset.frontend.onnx_runtime import open_session
 from tenset.measure.device import PATIENT_BUILD_SECONDS, DeviceOptions
 from tenset.measure.devices import open_device
+from tenset.measure.reference import example_inputs
 from tenset.program.target import Target
 from tenset.tuning.choose import choose_phase
-from tenset.tuning.imported import Imported, import_phase
+from tenset.tuning.imported import Imported, import_phase, tasks_of, usable_tasks
 from tenset.tuning.options import Options
 from tenset.tuning.progress import Progress
 from tenset.tuning.run_log import log_for
 from tenset.tuning.search import search_phase
 from tenset.tuning.strategy import Strategy
 
+from .gpu_networks import GpuWish, pack_for_gpu
 from .peer_graphs import torch_graph, with_external_weights
 from .portable.weights import Arrays, digest_of, seeded_values
 from .recipes import Recipes, neutralize_folded_scales, seeded_tensors, with_values
@@ -40,6 +43,7 @@ def pack_network(
     core_counts: Sequence[int],
     seed: int,
     say: Callable[[str], None],
+    gpu: GpuWish | None,
 ) -> dict:
     """Returns its entry in kit.json. The model's large weights are replaced."""
     folder, arrays = kit / "networks" / name, Arrays(kit)
@@ -75,13 +79,19 @@ def pack_network(
             "architecture": architecture_of(target),
             "libraries": libraries,
         }
-    ports = imported.network.inputs
-    feed = {port.name: array for port, array in zip(ports, imported.inputs, strict=True)}
+    network = import_network(model, name, unrolls=True, joins=False)
+    tasks = usable_tasks(network, tasks_of(network, is_for_gpu=True))
+    if gpu:
+        say(f"Choosing {gpu.candidates} programs for each of {name}'s tasks on a GPU")
+        pack_for_gpu(folder / "gpu", name, network, tasks, recipes, arrays, gpu, seed)
+    inputs = example_inputs(network.inputs, None, seed, network.index_limits)
+    feed = {port.name: array for port, array in zip(network.inputs, inputs, strict=True)}
     outputs: list[np.ndarray] = open_session(model, 1).run(None, feed)
     return {
         "seeded": seeded,
         "weights_digest": digest_of(values),
-        "flops": sum(task.graph.flops * task.calls for task in imported.tasks),
+        "flops": sum(task.graph.flops * task.calls for task in tasks),
+        "has_gpu_programs": bool(gpu),
         "inputs": {port: arrays.put(array) for port, array in feed.items()},
         "outputs": [arrays.put(array) for array in outputs],
         "targets": builds,

@@ -76,7 +76,7 @@ class Recipes:
         self._values, self._arrays = values, arrays
         marks = np.arange(_FIRST_MARK, _FIRST_MARK + len(values), dtype=np.int32)
         marked = with_values(skeleton, seeded, marks.view(np.float32))
-        self._marked = import_network(marked, "the marked network").constants
+        self._marked_model, self._marked = marked, {}
 
     def of(
         self, network: Network, kernels: Mapping[str, CompiledKernel], executable: Executable
@@ -92,15 +92,22 @@ class Recipes:
                     kernel, stage = kernels[node.graph.digest], node.graph.inputs[position]
                     preparations[use] = preparation(kernel, position, stage, self._arrays)
                 name = node.buffers[position]
-                source = self._source(name, network.constants[name].reshape(-1))
+                source = self.source(network, name)
                 found[place.at] = {"offset": place.at} | source | preparations[use]
         recipes = [found[offset] for offset in sorted(found)]
         self._check(recipes, executable)
         return recipes
 
-    def _source(self, name: str, constant: np.ndarray) -> dict:
+    def _marked_like(self, network: Network) -> Mapping[str, np.ndarray]:
+        if network.joins not in self._marked:
+            marked = import_network(self._marked_model, "the marked network", joins=network.joins)
+            self._marked[network.joins] = marked.constants
+        return self._marked[network.joins]
+
+    def source(self, network: Network, name: str) -> dict:
         """What is no rearrangement of seeded values and zeros, such as a sum, is stored."""
-        marked = self._marked.get(name, np.zeros(0))
+        constant = network.constants[name].reshape(-1)
+        marked = self._marked_like(network).get(name, np.zeros(0))
         if marked.dtype == np.float32 and marked.size == constant.size:
             is_set = (marks := marked.reshape(-1).view(np.int32)) != 0
             places = (marks if is_set.all() else marks[is_set]) - _FIRST_MARK

@@ -13,7 +13,8 @@ from tenset.backend.emit import Emitter
 from tenset.backend.kernel import compile_kernel, generate_code, graph_for
 from tenset.backend.targets import host_target, resolve_target
 from tenset.errors import ProgramError, TensetError
-from tenset.measure.gpu_trial import Request, ask_here, gpu_target, seconds_in, trial_of
+from tenset.measure.gpu_requests import Request, seconds_in
+from tenset.measure.gpu_trial import ask_here, gpu_target, trial_of
 from tenset.measure.jit import load_kernel
 from tenset.measure.threads import configure_threads
 from tenset.program.graph import ComputeGraph

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import tvm_ffi
 
-from tenset.backend.cuda.export_source import fat_binaries
+from tenset.backend.cuda.export_source import gpu_parts
 from tenset.backend.executable import Executable
 from tenset.backend.export_source import WEIGHTS_SECTION, network_source
 from tenset.backend.header import aliases_of
@@ -132,7 +132,7 @@ def library_parts(executable: Executable) -> dict[str, bytes]:
 def _parts(joined: JoinedWeights) -> dict[str, bytes]:
     source = {"network.c": network_source(joined, [*map(_manifest_of, joined.builds)]).encode()}
     if joined.builds[0].target.is_gpu:
-        return fat_binaries(joined.builds[0]) | source
+        return gpu_parts(joined.builds[0]) | source
     # Of a helper that several kernels define, the linker keeps the first: one that any CPU runs.
     kernels = {x.symbol: x for build in reversed(joined.builds) for x in build.kernels}.values()
     return {f"{number}.o": kernel.object_code for number, kernel in enumerate(kernels)} | source

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from tenset.backend.c_text import array_of, braces, string_of
-from tenset.backend.cuda.export_source import gpu_source, session_bytes
+from tenset.backend.cuda.export_source import session_bytes
 from tenset.backend.executable import Call, Executable, Place, Script
 from tenset.backend.joined_weights import JoinedWeights
 from tenset.backend.targets import architecture_of
@@ -61,8 +61,7 @@ def _build_source(
         runner = f".script = &script_{number}, .run_open = tenset_run_open, "
         runner += ".free_machine = tenset_free_machine"
     elif executable.target.is_gpu:
-        code, runner = gpu_source(executable), ".gpu = &tenset_cuda"
-        arena_bytes = session_bytes(executable)
+        code, runner, arena_bytes = "", ".gpu = &tenset_cuda", session_bytes(executable)
     else:
         code, runner = _calls_source(executable, functions, number), f".call = call_{number}"
     return f"""\

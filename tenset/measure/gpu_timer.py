@@ -11,7 +11,8 @@ import numpy as np
 
 from tenset.backend.compiled import CompiledKernel
 from tenset.measure.example import Examples, Inputs, is_pooled
-from tenset.measure.gpu_trial import DRIVER_VARIABLE, ask_here, seconds_in, trial_of
+from tenset.measure.gpu_requests import seconds_in
+from tenset.measure.gpu_trial import DRIVER_VARIABLE, ask_here, trial_of
 from tenset.program.graph import ComputeGraph
 from tenset.runtime.library import load
 

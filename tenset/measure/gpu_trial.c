@@ -1,5 +1,5 @@
 /* Check or time one kernel on a GPU, through the code with which a library runs its own. This
- * machine calls it through ctypes, and an RPC server through its agent. gpu_trial.py has the words. */
+ * machine calls it through ctypes, and an RPC server through its agent. gpu_requests.py asks. */
 #include "cuda/gpu.h"
 
 #include <stdarg.h>

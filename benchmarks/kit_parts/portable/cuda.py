@@ -27,11 +27,12 @@ _MOST_RUNS = 5000
 _SHARE = 0.3  # of --seconds, for each kernel
 
 
+def find_tool(name: str) -> str | None:
+    return shutil.which(name) or shutil.which(name, path=_USUAL_FOLDERS)
+
+
 def measure_cuda(job: Job) -> None:
-    smi, nvcc = (
-        shutil.which(name) or shutil.which(name, path=_USUAL_FOLDERS)
-        for name in ("nvidia-smi", "nvcc")
-    )
+    smi, nvcc = map(find_tool, ("nvidia-smi", "nvcc"))
     query = ["--query-gpu=name,compute_cap", "--format=csv,noheader"]
     gpu = smi and re.match(r"(.*), *(\d+)\.(\d+)", answer([smi, *query]))
     if not gpu:
@@ -63,10 +64,9 @@ def measure_cuda(job: Job) -> None:
 
 
 def _built(job: Job, nvcc: str, architecture: str, source: str) -> Path:
-    """With the command of tenset.backend.cuda.device."""
     (folder := job.scratch / source).mkdir()
     shutil.copyfile(job.kit / "cuda" / source, folder / "kernel.cu")
-    options = [f"-arch={architecture}", "-O2", "-shared", "-Xcompiler=-fPIC"]
+    options = [f"-arch={architecture}", "-O2", "-std=c++17", "-shared", "-Xcompiler=-fPIC"]
     run_compiler([nvcc, *options, "kernel.cu", "-o", "kernel.so"], folder, folder)
     return folder / "kernel.so"
 

@@ -16,26 +16,36 @@ from .job import Job
 from .machine import c_compiler
 
 
-def run_compiler(command: Sequence[str | Path], folder: Path, scratch: Path) -> None:
+def run_compiler(command: Sequence[str | Path], folder: Path, scratch: Path) -> str:
+    """Returns what it said."""
     environment = os.environ | {"TMPDIR": str(scratch)}
     result = subprocess.run(
         command, cwd=folder, env=environment, capture_output=True, errors="replace"
     )
+    said = result.stderr + result.stdout
     if result.returncode:
-        said = result.stderr + result.stdout
         cause = re.search(r".*(error|fatal|undefined).*", said)
         raise TensetError(f"{Path(command[0]).name} failed ({cause[0] if cause else said.strip()})")
+    return said
 
 
 def link(job: Job, parts: Path, library: Path) -> None:
     """It still lacks its weights. `parts` is a folder of sources and object files."""
-    driver = job.kit / "tenset/runtime/driver"
-    command = [
-        *c_compiler(), *job.contents["c_options"], f"-I{driver}", f"-I{job.kit / 'include'}",
-        "-o", library, *sorted(parts.glob("*.[co]")), *sorted(driver.glob("*.c")),
-        *job.contents["link_options"],
-    ]  # fmt: skip
-    run_compiler(command, driver, job.scratch)
+    driver = driver_in(job)
+    sources = [*parts.glob("*.[co]"), *driver.glob("*.c")]
+    if any(parts.glob("*.fatbin")):
+        sources += driver.glob("cuda/*.c")
+    command = [*compiler_for(job), f"-Wa,-I{parts}", "-o", library, *sorted(sources)]
+    run_compiler([*command, *job.contents["link_options"]], driver, job.scratch)
+
+
+def driver_in(job: Job) -> Path:
+    return job.kit / "tenset/runtime/driver"
+
+
+def compiler_for(job: Job) -> list[str]:
+    folders = driver_in(job), job.kit / "include"
+    return [*c_compiler(), *job.contents["c_options"], *(f"-I{each}" for each in folders)]
 
 
 def add_weights(

@@ -17,6 +17,7 @@ from tenset.system.files import temporary_folder
 
 from . import machine
 from .cuda import measure_cuda
+from .gpu_networks import measure_on_gpu
 from .job import Job
 from .launches import measure_launches
 from .networks import measure_network
@@ -31,7 +32,7 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--output", type=Path, default=Path("kit-results.json"), help="default: %(default)s")
-    add("--only", nargs="+", metavar="PART", help="launches, cuda or a network (default: all)")
+    add("--only", nargs="+", metavar="PART", help="gpu, launches, cuda or a network (default: all)")
     add("--threads", nargs="+", type=int, metavar="N", help="besides 1 (default: 2, 4 ... all)")
     add("--target", help="one of the kit's (default: the widest that this CPU can run)")
     add("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: both")
@@ -54,7 +55,8 @@ def main() -> int:
 
 def _run(given: argparse.Namespace, scratch: Path) -> int:
     started, contents = time.monotonic(), _contents()
-    known = ["launches", *contents["networks"], "cuda"]
+    for_cpus = [name for name, entry in contents["networks"].items() if entry["targets"]]
+    known = ["gpu", "launches", *for_cpus, "cuda"]
     counts = sorted({1, *(given.threads or machine.usual_thread_counts())})
     _check(given, contents, known, counts)
     parts = [each for each in known if each in (given.only or known)]
@@ -69,6 +71,7 @@ def _run(given: argparse.Namespace, scratch: Path) -> int:
             "machine": description,
             "launches": [],
             "networks": {},
+            "gpu": {},
             "cuda": [],
             "tracebacks": {},
         }
@@ -89,6 +92,8 @@ def _run(given: argparse.Namespace, scratch: Path) -> int:
             job.apart(part, measure_launches)
         elif part == "cuda":
             measure_cuda(job)
+        elif part == "gpu":
+            measure_on_gpu(job)
         else:
             job.apart(part, measure_network, part)
     with report.editing() as results:

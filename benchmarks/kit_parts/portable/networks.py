@@ -27,18 +27,24 @@ _LEAST_RUNS = 3
 _REPEATS_SHARE = 0.25  # of --seconds, for comparing bits, and again for timing each kernel
 
 
-def measure_network(job: Job, name: str) -> None:
+def network_of(job: Job, name: str, scratch: Path) -> Network:
     entry, arrays = job.contents["networks"][name], Arrays(job.kit)
-    folder, scratch = job.kit / "networks" / name, job.scratch / name
-    scratch.mkdir()
-    if not (target := _target_for(job, name, folder, scratch)):
-        return
     values = seeded_values(entry["seeded"], job.contents["seed"])
     if digest_of(values) != entry["weights_digest"]:
         raise TensetError(f"NumPy {np.__version__} makes other weights from the seed; try another")
     feed = {port: arrays.get(digest) for port, digest in entry["inputs"].items()}
     expected = [arrays.get(digest) for digest in entry["outputs"]]
-    network = Network(name, folder, scratch, arrays, entry["seeded"], values, feed, expected)
+    folder = job.kit / "networks" / name
+    return Network(name, folder, scratch, arrays, entry["seeded"], values, feed, expected)
+
+
+def measure_network(job: Job, name: str) -> None:
+    entry = job.contents["networks"][name]
+    folder, scratch = job.kit / "networks" / name, job.scratch / name
+    scratch.mkdir()
+    if not (target := _target_for(job, name, folder, scratch)):
+        return
+    network = network_of(job, name, scratch)
     built, rows = entry["targets"][target], []
     with job.report.editing() as contents:
         about = {"target": target, "llvm_target": built["target"], "flops": entry["flops"]}

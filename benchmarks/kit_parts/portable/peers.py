@@ -64,15 +64,19 @@ def _onnxruntime(network: Network) -> Forms:
     return forms
 
 
+def torch_graph_of(network: Network) -> tuple[dict, dict[str, np.ndarray]]:
+    """With its weights."""
+    graph = json.loads((network.folder / "torch.json").read_text())
+    weights = {name: network.arrays.get(digest) for name, digest in graph["stored"].items()}
+    return graph, weights | {x["name"]: tensor_of(x, network.values) for x in network.seeded}
+
+
 def _torch(network: Network) -> Forms:
     import torch
 
     from .torch_network import torch_forms
 
-    graph = json.loads((network.folder / "torch.json").read_text())
-    weights = {name: network.arrays.get(digest) for name, digest in graph["stored"].items()}
-    weights |= {each["name"]: tensor_of(each, network.values) for each in network.seeded}
-    found = torch_forms(graph, weights, network.feed)
+    found = torch_forms(*torch_graph_of(network), network.feed)
 
     def forms(threads: int) -> dict[str, Run]:
         torch.set_num_threads(threads)

@@ -1,4 +1,4 @@
-"""The graph of ../peer_graphs.py in PyTorch, in its two usual forms for inference on a CPU."""
+"""The graph of ../peer_graphs.py in PyTorch, in its usual forms for inference."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -63,12 +63,19 @@ _OPERATORS: dict[str, Callable[..., Tensor]] = {
 
 class _Module(torch.nn.Module):
     def __init__(
-        self, graph: dict, weights: Mapping[str, np.ndarray], inputs: Sequence[str], is_eager: bool
+        self,
+        graph: dict,
+        weights: Mapping[str, np.ndarray],
+        inputs: Sequence[str],
+        is_channels_last: bool,
+        device: str = "cpu",
     ) -> None:
         super().__init__()
         self._graph, self._inputs = graph, inputs
-        self._laid_out = _channels_last if is_eager else lambda x: x
-        self._weights = {name: self._laid_out(torch.from_numpy(x)) for name, x in weights.items()}
+        self._laid_out = _channels_last if is_channels_last else lambda x: x
+        self._weights = {
+            name: self._laid_out(torch.from_numpy(x).to(device)) for name, x in weights.items()
+        }
         for operator, operands, *_ in graph["nodes"]:
             if operator == "Linear":  # as nn.Linear keeps it
                 self._weights[operands[1]] = self._weights[operands[1]].T.contiguous()
@@ -92,12 +99,14 @@ def torch_forms(
 ) -> dict[str, Callable[[], Sequence[Tensor]]]:
     torch.set_grad_enabled(False)
     inputs = tuple(map(torch.from_numpy, feed.values()))
-    eager = torch.inference_mode()(_Module(graph, weights, list(feed), is_eager=True).forward)
+    eager = torch.inference_mode()(
+        _Module(graph, weights, list(feed), is_channels_last=True).forward
+    )
     forms = {"eager": partial(eager, *inputs)}
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that TorchScript is deprecated
-            module = _Module(graph, weights, list(feed), is_eager=False).eval()
+            module = _Module(graph, weights, list(feed), is_channels_last=False).eval()
             traced = torch.jit.trace(module, inputs, check_trace=False)
             frozen = torch.jit.optimize_for_inference(torch.jit.freeze(traced))
             for _ in range(_WARM_UP_RUNS):
@@ -106,3 +115,33 @@ def torch_forms(
     except Exception as error:
         say(f"PyTorch cannot freeze the network, so it runs eagerly ({one_line(error)})")
     return forms
+
+
+def graphed_forms(
+    graph: dict, weights: Mapping[str, np.ndarray], feed: Mapping[str, Tensor]
+) -> dict[str, Callable[[], Sequence[Tensor]]]:
+    """On the GPU that has the inputs, with cuDNN's fastest algorithms, in true float32. A run
+    copies the inputs to those of a CUDA graph, replays it and waits, as a library's does."""
+    torch.set_grad_enabled(False)
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.benchmark = True
+
+    def graphed(is_channels_last: bool) -> Callable[[], Sequence[Tensor]]:
+        module = _Module(graph, weights, list(feed), is_channels_last, "cuda")
+        own, recorded = [each.clone() for each in feed.values()], torch.cuda.CUDAGraph()
+        for _ in range(_WARM_UP_RUNS):
+            module(*own)
+        torch.cuda.synchronize()
+        with torch.cuda.graph(recorded):
+            outputs = module(*own)
+
+        def run(kept: _Module = module) -> Sequence[Tensor]:  # the graph reads its weights
+            for to, source in zip(own, feed.values(), strict=True):
+                to.copy_(source)
+            recorded.replay()
+            torch.cuda.synchronize()
+            return outputs
+
+        return run
+
+    return {"CUDA graph": graphed(False), "CUDA graph, channels last": graphed(True)}

@@ -1,12 +1,14 @@
-"""A GPU's part of a library's source: the `GpuNetwork` of runtime/driver/cuda/gpu.h."""
+"""A GPU's part of a library's source: the `GpuNetwork` of runtime/driver/cuda/gpu.h.
+
+benchmarks/kit.py copies this file and those that it imports, so they need only NumPy.
+"""
 
 import math
 from itertools import accumulate
 
 from tenset.backend.c_text import array_of, braces, string_of
-from tenset.backend.cuda.plan import Address, GpuKernel, launch_words
+from tenset.backend.cuda.plan import Address, GpuKernel, aligned, launch_words
 from tenset.backend.executable import Executable, Place
-from tenset.backend.storage import aligned
 
 _CHECK_BYTES = 4
 
@@ -15,9 +17,10 @@ def gpu_kernels(executable: Executable) -> list[GpuKernel]:
     return [kernel for kernel in executable.kernels if isinstance(kernel, GpuKernel)]
 
 
-def fat_binaries(executable: Executable) -> dict[str, bytes]:
-    """By the name under which the source includes each."""
-    return {f"{x.symbol}.fatbin": x.object_code for x in gpu_kernels(executable)}
+def gpu_parts(executable: Executable) -> dict[str, bytes]:
+    """The source, and the fat binaries that it includes."""
+    images = {f"{x.symbol}.fatbin": x.object_code for x in gpu_kernels(executable)}
+    return images | {"kernels.c": _source(executable).encode()}
 
 
 def _offsets(executable: Executable) -> list[int]:
@@ -32,7 +35,7 @@ def session_bytes(executable: Executable) -> int:
     return _offsets(executable)[-1]
 
 
-def gpu_source(executable: Executable) -> str:
+def _source(executable: Executable) -> str:
     kernels, (*ports, checks, _) = gpu_kernels(executable), _offsets(executable)
     symbols = [*dict.fromkeys(kernel.symbol for kernel in kernels)]
 
@@ -66,6 +69,8 @@ def gpu_source(executable: Executable) -> str:
         "launches",
     ]
     return f"""\
+#include "cuda/gpu.h"
+
 {images}
 static const int64_t launches[] = {{{words}
   0}};

@@ -9,11 +9,10 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from tenset.backend.compiled import CompiledKernel
-from tenset.backend.cuda.plan import GpuKernel, GpuLaunch
+from tenset.backend.cuda.plan import GpuKernel, GpuLaunch, aligned, usage_in
 from tenset.backend.cuda.source import kernels_of
 from tenset.backend.cuda.weights import packings_of, with_packed_weights
 from tenset.backend.linker import compiler_output
-from tenset.backend.storage import aligned
 from tenset.errors import TensetError
 from tenset.program.gpus import capability_of
 from tenset.program.graph import ComputeGraph
@@ -100,8 +99,7 @@ def built(kernel: Unbuilt, target: Target) -> GpuKernel:
         kernel.launches,
         nvcc.version,
         capability_of(architecture),
-        max(map(int, re.findall(r"Used (\d+) registers", report)), default=0),
-        sum(map(int, re.findall(r"(\d+) bytes stack frame", report))),
+        *usage_in(report),
     )
 
 

@@ -1,10 +1,11 @@
 """A GPU's kernel, and its launches as the words that runtime/driver/cuda/gpu.h describes."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tenset.backend.executable import Kernel
+from tenset.backend.executable import ALIGNMENT, Kernel
 
 Address = tuple[bool, int]  # whether it is among the weights, and its offset there or in the rest
 
@@ -25,6 +26,17 @@ class GpuKernel(Kernel):
     registers: int  # the most of any launch
     spilled_bytes: int  # and of all, with the arrays that found no registers
     on_cpu: bytes = field(default=b"", repr=False)  # the same source as a library for the stand-in
+
+
+def aligned(nbytes: int) -> int:
+    """As storage.py's, which a kit cannot import."""
+    return nbytes + -nbytes % ALIGNMENT
+
+
+def usage_in(report: str) -> tuple[int, int]:
+    """A kernel's registers and spilled bytes, from what ptxas says."""
+    registers = max(map(int, re.findall(r"Used (\d+) registers", report)), default=0)
+    return registers, sum(map(int, re.findall(r"(\d+) bytes stack frame", report)))
 
 
 def launch_words(

@@ -14,7 +14,8 @@ from tenset.backend.targets import (
 from tenset.errors import TensetError
 from tenset.measure.device import SETUP_SECONDS, Device, DeviceOptions, Note, silent
 from tenset.measure.fleet import Fleet, MachineLost
-from tenset.measure.gpu_trial import GpuFacts, Purpose, facts_in, request_for, trial_library
+from tenset.measure.gpu_requests import GpuFacts, facts_in
+from tenset.measure.gpu_trial import description_for, trial_library
 from tenset.measure.network import ON_GPU, Arrays, NetworkJob, NetworkRun, Runner
 from tenset.measure.remote.agent import Hardware, build_programs
 from tenset.measure.timing import NoiseWatch
@@ -194,8 +195,7 @@ class _Servers(Fleet[_Server]):
         return self._call(worker, _GRACE_SECONDS, "install", *arguments)
 
     def _install_gpu(self, worker: Worker, target: Target) -> GpuFacts:
-        request = request_for(Purpose.DESCRIBE, target, nvcc.find_nvcc(target).version)
-        arguments = trial_library(self.architecture), self.architecture, request
+        arguments = trial_library(self.architecture), self.architecture, description_for(target)
         answer = self._call(worker, _GRACE_SECONDS, "install_gpu", *arguments)
         try:
             return facts_in(answer)

@@ -7,8 +7,9 @@ import numpy as np
 
 from tenset.backend.compiled import CompiledKernel
 from tenset.errors import TensetError
-from tenset.measure import gpu_trial
-from tenset.measure.gpu_trial import ANSWER, FUNCTION, Purpose, request_for, seconds_in, trial_of
+from tenset.measure import gpu_requests
+from tenset.measure.gpu_requests import ANSWER, FUNCTION, Purpose, request_for, seconds_in
+from tenset.measure.gpu_trial import trial_of
 from tenset.measure.remote.agent import Agent, Request
 from tenset.measure.remote.agent_timer import OUTPUT, SCRATCH, AgentTimer
 from tenset.program.graph import ComputeGraph
@@ -27,7 +28,7 @@ class GpuAgentTimer(AgentTimer):
         self._is_open = False
         self._checked: dict[str, tuple[CompiledKernel, list[int]]] = {}
 
-    def ask(self, request: gpu_trial.Request, slots: Sequence[int] = ()) -> np.ndarray:
+    def ask(self, request: gpu_requests.Request, slots: Sequence[int] = ()) -> np.ndarray:
         agent = self.agent
         if not self._is_open:
             agent.open(_LIBRARY, FUNCTION, self._library)
@@ -39,7 +40,7 @@ class GpuAgentTimer(AgentTimer):
         agent.ask(Request.TIME_KERNEL, words, seconds=self.timeout)
         return agent.fetch(_ANSWER, np.zeros((), ANSWER))
 
-    def _seconds(self, request: gpu_trial.Request, slots: Sequence[int]) -> list[float]:
+    def _seconds(self, request: gpu_requests.Request, slots: Sequence[int]) -> list[float]:
         try:
             return seconds_in(self.ask(request, slots))
         except TensetError as error:

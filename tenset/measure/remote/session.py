@@ -9,7 +9,7 @@ import numpy as np
 from tvm import rpc
 
 from tenset.backend.targets import model_name
-from tenset.measure.gpu_trial import Request
+from tenset.measure.gpu_requests import Request
 from tenset.measure.remote.agent import Agent, Hardware, Identity, Programs
 from tenset.measure.remote.agent_timer import AgentTimer
 from tenset.measure.remote.gpu_timer import GpuAgentTimer

@@ -132,7 +132,7 @@ class _Counter:
         warps = -(-launch.threads // WARP)
         readers = warps if join.is_for_all else -(-warps // join.parts)
         shuffles = join.results * math.log2(join.shuffled)
-        reads = join.results * join.parts * (join.parts > 1)
+        reads = float(join.results * join.parts * (join.parts > 1))
         moves = warps * (shuffles + join.results * (join.parts > 1)) + readers * reads
         turns = join.results / launch.joined_at_once(work.statement)
         if join.is_spread:

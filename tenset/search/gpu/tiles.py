@@ -88,8 +88,8 @@ class Tiles:
         fetch of each at once."""
         self._stage, self._operands, self._lanes = stage, stage.loads, lanes
         self.depth, term = terms_of(stage), Index.of(stage.reduce_axes[0])
-        (row,) = (index for index in stage.loads[0].indices[-2:] if index != term)
-        self._row = [*map(Index.of, stage.axes)].index(row)
+        own = stage.loads[0].indices[-2:]
+        (self._row,) = (at for at, axis in enumerate(stage.axes) if Index.of(axis) in own)
         self._is_by_terms = [load.indices[-1] == term for load in stage.loads]
         rows, columns = stage.shape[self._row], stage.shape[-1]
         across = (1, 2, 4, 6, 8, 16, 32)
