@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,10 +13,11 @@ import pytest
 from tenset.backend.cuda.on_cpu import write_driver
 from tenset.cli import main
 from tenset.measure import threads
-from tenset.measure.device import Device
+from tenset.measure.devices.cpu import Cpu
 from tenset.records.tenset_tasks import read_tenset_tasks
 from tenset.system.imports import claim_process, import_quickly
-from tenset.system.pool import Pool
+from tenset.system.worker import Worker
+from tests import quick
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 MOCK_CUDA = Path(__file__).parent / "backend" / "mock_cuda"
@@ -102,24 +104,22 @@ def run_tenset():
 
 @pytest.fixture(scope="session")
 def lasting_builder():
-    """A builder holds no state, and takes seconds to import TVM."""
-    pool = Pool(Device.compiler, 1)
-    stop, pool.stop = pool.stop, lambda: None
-    pool.start()
-    yield pool
-    stop()
+    with contextlib.closing(quick.LastingBuilder()) as pool:
+        pool.start()
+        yield pool
+
+
+@pytest.fixture(scope="session")
+def quicken(lasting_builder):
+    """`quick_runs` as a function of a MonkeyPatch, for fixtures of a wider scope."""
+    with contextlib.closing(Worker(Cpu.timer)) as timer:
+        timer.start()
+        yield partial(quick.quicken, builder=lasting_builder, timer=timer)
 
 
 @pytest.fixture
-def quick_runs(monkeypatch, lasting_builder):
-    """One builder, since the other core is busy with other tests, and short last timings."""
-    monkeypatch.setattr(
-        "tenset.measure.device.Pool",
-        lambda module, _: lasting_builder if module == Device.compiler else Pool(module, 1),
-    )
-    monkeypatch.setattr("tenset.tuning.checked._TIMING_SECONDS", 0.05)
-    monkeypatch.setattr("tenset.tuning.mixes._MIX_SECONDS", 0.02)
-    monkeypatch.setattr("tenset.cli.bench._SECONDS", (0.05, 0.5))
+def quick_runs(quicken, monkeypatch):
+    quicken(monkeypatch)
 
 
 @pytest.fixture(scope="session")

@@ -34,19 +34,21 @@ def example(batch, rows):
 
 
 @pytest.fixture(scope="module")
-def tuned(tmp_path_factory):
+def tuned(tmp_path_factory, quicken):
     folder, events = tmp_path_factory.mktemp("open"), []
     onnx.save(noisy(), folder / "m.onnx")
-    result = tenset.compile(
-        folder / "m.onnx",
-        folder / "m.so",
-        input_shape="x=0..4,1..40,6",
-        input_value={"gain": 0.5},
-        example_input=[example(2, 9), example(4, 33) | {"gain": 0.5}],
-        n_trials=2,
-        log_file=folder / "m.json",
-        progress=events.append,
-    )
+    with pytest.MonkeyPatch.context() as patch:
+        quicken(patch)
+        result = tenset.compile(
+            folder / "m.onnx",
+            folder / "m.so",
+            input_shape="x=0..4,1..40,6",
+            input_value={"gain": 0.5},
+            example_input=[example(2, 9), example(4, 33) | {"gain": 0.5}],
+            n_trials=2,
+            log_file=folder / "m.json",
+            progress=events.append,
+        )
     return folder, result, "\n".join(map(str, events))
 
 

@@ -13,7 +13,7 @@ WIDTH, WORDS = 256, 1000
 
 
 @pytest.fixture(scope="module")
-def tuned(tmp_path_factory):
+def tuned(tmp_path_factory, quicken):
     """A language model whose embedding is its last weight, with a layer that both paths share."""
     folder = tmp_path_factory.mktemp("open")
     model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18]>
@@ -31,7 +31,9 @@ def tuned(tmp_path_factory):
         model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
     onnx.save(model, folder / "model.onnx")
     flags = {"log_file": folder / "log.json", "input_shape": {"ids": (range(1, 9), range(1, 200))}}
-    result = tenset.compile(folder / "model.onnx", folder / "model.so", n_trials=12, **flags)
+    with pytest.MonkeyPatch.context() as patch:
+        quicken(patch)
+        result = tenset.compile(folder / "model.onnx", folder / "model.so", n_trials=12, **flags)
     return folder, flags, result
 
 

@@ -165,7 +165,7 @@ def test_a_list_is_read_and_emptied_in_loops(agrees):
     agrees(text, [[floats(n, 2)] for n in (3, 1, 0)], k=(2,), w=(5, 3), **NUMBERS)
 
 
-def test_a_library_has_loops_and_branches_inside_each_other(parse_onnx, tmp_path):
+def test_a_library_has_loops_and_branches_inside_each_other(parse_onnx, tmp_path, quick_runs):
     step = either("more", "is_up", "@ = SequenceInsert(kept, r)", "@ = Identity(kept)")
     text = f"""(float[n, 2] x) => (float[m, 2] y) {{
         shape = Shape(x) n = Gather(shape, zero) none = SequenceConstruct(k)
