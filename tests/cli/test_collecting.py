@@ -30,8 +30,7 @@ def test_the_three_steps_resume_and_make_a_dataset(tenset_json, tmp_path):
     assert made.items() >= {"records": 2 + added, "tasks": 2, "skipped": {}}.items()
 
 
-def test_ansors_winograd_programs_are_measured(tenset_json, tmp_path, public_cpu, monkeypatch):
-    monkeypatch.setattr("tenset.measure.steady._ATTEMPTS", 1)  # other tests keep the CPU unsteady
+def test_ansors_winograd_programs_are_measured(tenset_json, tmp_path, public_cpu):
     shutil.copytree(public_cpu / "network_info", tmp_path / "dataset/network_info")
     (folder := tmp_path / "dataset/to_measure_programs").mkdir()
     source = next(
@@ -39,9 +38,9 @@ def test_ansors_winograd_programs_are_measured(tenset_json, tmp_path, public_cpu
         for path in sorted((public_cpu / "to_measure_programs").iterdir())
         if ",6,6,256,256," in path.name
     )
-    (folder / source.name).write_text("".join(source.read_text().splitlines(keepends=True)[:2]))
+    (folder / source.name).write_text(source.read_text().splitlines()[0] + "\n")  # 8 s to build
     result = tenset_json("measure-programs", "--build-timeout", "5m")
-    assert (result["records"], result["failed"], result["skipped"]) == (2, 0, {})
+    assert (result["records"], result["failed"], result["skipped"]) == (1, 0, {})
 
 
 def test_collect_keeps_to_its_budget_and_goes_on_until_programs_run_out(
