@@ -43,7 +43,7 @@ def tune(call_tenset, folder):
 
 def test_the_three_commands_run_in_an_empty_folder_without_a_c_compiler(run_tenset, tune, folder):
     made = run_tenset("make-dataset", "--json", cwd=folder)
-    assert json.loads(made.stdout)["records"] >= 30_000 and not json.loads(made.stdout)["skipped"]
+    assert json.loads(made.stdout)["records"] >= 150_000 and not json.loads(made.stdout)["skipped"]
     assert run_tenset("train", "--models", "xgb", "--train-ratio", 1, cwd=folder).returncode == 0
     features = Programs(tenset.load_dataset(folder / "dataset.pkl").features)
     trained, shipped = (load_model(path) for path in (folder / "xgb.pkl", shipped_model_path()))
