@@ -63,11 +63,27 @@ def session_of(model):
         return onnxruntime.InferenceSession(f"{folder}/m.onnx", options)
 
 
-def run(session, seed):
-    (port,), random = session.get_inputs(), np.random.default_rng(seed)
+def run(session, seed, **weights):
+    (port,) = (each for each in session.get_inputs() if each.name not in weights)
+    random = np.random.default_rng(seed)
     if "int" in port.type:
-        return session.run(None, {port.name: random.integers(0, 30522, port.shape)})
-    return session.run(None, {port.name: random.standard_normal(port.shape, np.float32)})
+        return session.run(None, {port.name: random.integers(0, 30522, port.shape), **weights})
+    return session.run(None, {port.name: random.standard_normal(port.shape, np.float32), **weights})
+
+
+@pytest.fixture
+def large_weights(monkeypatch):
+    """They become inputs. Copying them into the model and out again takes longer than all else."""
+    weights, constant = {}, Builder.constant
+
+    def set_aside(builder, values, role="constant"):
+        if values.size < 1 << 16:
+            return constant(builder, values, role)
+        weights[name := f"{role}.large.{len(weights)}"] = values
+        return builder.input(name, values.shape)
+
+    monkeypatch.setattr(Builder, "constant", set_aside)
+    return weights
 
 
 def sizes_of(port):
@@ -75,25 +91,26 @@ def sizes_of(port):
 
 
 @pytest.mark.parametrize("name", zoo.NAMES)
-def test_network_has_its_parameters_and_an_output_that_follows_its_input(name):
+def test_network_has_its_parameters_and_an_output_that_follows_its_input(name, large_weights):
     model = zoo.build(name, input_shape=(1, 16) if "bert" in name else None)
+    shapes = {weight.name: weight.dims for weight in model.graph.initializer}
+    shapes |= {weight: values.shape for weight, values in large_weights.items()}
     assert PARAMETERS[name] == sum(
-        math.prod(weight.dims) * COUNTED.get(weight.name.split(".")[0], 1)
-        for weight in model.graph.initializer
+        math.prod(shape) * COUNTED.get(weight.split(".")[0], 1) for weight, shape in shapes.items()
     )
     ports = list(model.graph.output)
     layers = ("Conv", "ConvTranspose", "Gemm", "MatMul")
     inner = [node.output[0] for node in model.graph.node if node.op_type in layers]
     model.graph.output.extend(onnx.ValueInfoProto(name=each) for each in inner if each != "output")
     session = session_of(model)
-    first, second = run(session, 0), run(session, 1)
+    first, second = (run(session, seed, **large_weights) for seed in (0, 1))
 
     for port, one, other in zip(ports, first, second, strict=False):
         assert one.shape == sizes_of(port)
         assert abs(one - other).max() > 0.01 * abs(one).max()  # ten times a check's tolerance
     if name in MULTIPLY_ADDS:
         sizes = {port.name: each.size for port, each in zip(model.graph.output, first, strict=True)}
-        fan_in = {weight.name: math.prod(weight.dims[1:]) for weight in model.graph.initializer}
+        fan_in = {weight: math.prod(shape[1:]) for weight, shape in shapes.items()}
         nodes = (node for node in model.graph.node if node.op_type in layers)
         work = sum(sizes[node.output[0]] * fan_in[node.input[1]] for node in nodes)
         assert round(work / 1e9, 3) == MULTIPLY_ADDS[name]
