@@ -1,3 +1,4 @@
+import functools
 import math
 
 import numpy as np
@@ -100,12 +101,17 @@ any_step = st.builds(
 )
 
 
+@functools.cache
+def program_of(seed):
+    return Space(CONV, AVX2, seed).sample().program
+
+
 @settings(derandomize=True, deadline=None, max_examples=600)
 @given(
     st.integers(0, 20), st.lists(st.tuples(st.integers(0, 30), any_step), min_size=1, max_size=2)
 )
 def test_damaged_steps_get_a_cause_and_spoil_no_other_program(seed, insertions):
-    variant, good = Space(CONV, AVX2, seed).sample().program
+    variant, good = program_of(seed)
     graph, damaged = CONV.variants[variant], list(good)
     for position, step in insertions:
         damaged.insert(position, step)
