@@ -1,9 +1,12 @@
+import functools
 import json
 import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import replace
+from threading import current_thread, main_thread
 
 import onnx
 import pytest
@@ -15,7 +18,7 @@ from tenset.backend.export import export
 from tenset.backend.targets import host_target
 from tenset.cli import main
 from tenset.measure.device import DeviceOptions, Measurement
-from tenset.measure.devices import open_device
+from tenset.measure.devices import open_device, rpc
 from tenset.measure.devices.cpu import Cpu
 from tenset.measure.example import PERIOD
 from tenset.measure.network import NetworkJob
@@ -28,17 +31,46 @@ from tenset.records.record import MeasureErrorNo
 from tenset.records.tuning_log import read_tuning_log
 from tenset.runtime.cores import default_threads, runnable_threads
 from tenset.search.space import Space
+from tenset.system.worker import CallFailed, Worker
 from tests.measure.small_dataset import dump_small_tasks, measured, unmeasured
 from tests.models_for_tests import main_task, small_cnn
 from tests.runtime import toy
 
 pytestmark = pytest.mark.usefixtures("quick_runs", "without_torch")
+RELEASE = f"""import gc, {rpc._SESSION} as module
+module._session = module._timer = None
+gc.collect()"""
 
 
 @pytest.fixture(scope="module")
 def tracker(without_torch):
     with Tracker() as tracker:
         yield tracker
+
+
+class LastingSession(Worker):
+    """Closing it only frees its server, since a new one would take seconds to import TVM."""
+
+    def close(self):
+        with suppress(CallFailed):  # it has then been stopped, which frees the server too
+            if self.is_ready:
+                self.call(5, exec, RELEASE, {})
+
+
+@pytest.fixture(scope="module", autouse=True)
+def lasting_parts(without_torch):
+    """Only the first server's worker can last. The others die with the threads that start them."""
+    session = LastingSession(rpc._SESSION)
+    session.start()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            rpc,
+            "Worker",
+            lambda name: session if current_thread() is main_thread() else Worker(name),
+        )
+        patch.setattr(rpc, "build_programs", functools.cache(rpc.build_programs))
+        yield
+    session.stop()
 
 
 def servers_of(tracker, threads, run_timeout=25, note=print):
@@ -224,13 +256,14 @@ def test_servers_that_die_and_come_back_lose_and_repeat_no_record(tracker, tmp_p
     assert measured() == unmeasured()
 
 
-def test_what_cannot_be_reached_is_named(tracker, capsys):
+def test_what_cannot_be_reached_is_named(tracker, capsys, monkeypatch):
+    monkeypatch.setattr(rpc, "_ANSWER_SECONDS", 2)
     tracker.serve(max(len(tracker.servers), 1))
     with socket.create_server((HOST, 0)) as silent:
         for address, key, message in [
             (f"{HOST}:{free_port()}", KEY, "cannot be reached"),
-            (f"{HOST}:{silent.getsockname()[1]}", KEY, "is not TVM's tracker"),
             (f"{HOST}:{tracker.port}", "other", f"no such server (its keys: {KEY})"),
+            (f"{HOST}:{silent.getsockname()[1]}", KEY, "is not TVM's tracker"),
             (HOST, KEY, "write it as HOST:PORT"),
             (f"{HOST}:{tracker.port}", "", "give both"),
         ]:
