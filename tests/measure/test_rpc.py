@@ -2,11 +2,10 @@ import functools
 import json
 import socket
 import subprocess
-import sys
-import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from threading import current_thread, main_thread
+from threading import Event, current_thread, main_thread
 
 import onnx
 import pytest
@@ -230,28 +229,29 @@ def test_arrays_of_several_periods_arrive_whole_for_every_variant_and_size_of_el
             assert [each.message for each in results] == [""] * len(programs)
 
 
-def test_servers_that_die_and_come_back_lose_and_repeat_no_record(tracker, tmp_path, monkeypatch):
+def test_servers_that_die_and_come_back_lose_and_repeat_no_record(
+    tracker, call_tenset, tmp_path, monkeypatch
+):
     tracker.serve(2)
     monkeypatch.chdir(tmp_path)
     dump_small_tasks(24)
-    command = [
-        sys.executable,
-        "-m",
-        "tenset",
-        "measure-programs",
-        "--batch-size",
-        "2",
-        *tracker.flags,
-    ]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    ) as run:
-        while not measured() and run.poll() is None:
-            time.sleep(0.05)
+    has_ended = Event()
+
+    def reboot():
+        while not measured() and not has_ended.wait(0.02):
+            pass
         for server in tracker.servers:
             stop(server)
         tracker.serve(1)
-        output = run.communicate(timeout=300)[0]
+
+    with ThreadPoolExecutor(1) as thread:
+        rebooted = thread.submit(reboot)
+        try:
+            run = call_tenset("measure-programs", "--batch-size", 2, *tracker.flags)
+        finally:
+            has_ended.set()
+        rebooted.result()
+    output = run.stdout + run.stderr
     assert run.returncode == 0 and "a machine was lost" in output and "0 failed" in output, output
     assert measured() == unmeasured()
 
