@@ -75,6 +75,9 @@ def quicken(patch, builder, timer):
     )
     patch.setattr("tenset.measure.steady._ATTEMPTS", 1)  # other tests keep the CPU unsteady
     patch.setattr("tenset.tuning.spread._evolved", _evolved_briefly)
+    # Each step runs a template 48 times. tests/templates/test_tuners.py anneals in full.
+    patch.setattr("tenset.templates.xgb_tuner._FIRST_STEPS", 4)
+    patch.setattr("tenset.templates.xgb_tuner._STEPS", 1)
     patch.setattr("tenset.tuning.checked._TIMING_SECONDS", 0.05)
     patch.setattr("tenset.tuning.mixes._MIX_SECONDS", 0.02)
     patch.setattr("tenset.tuning.mixes._MIXES", 4)

@@ -17,13 +17,6 @@ MANUAL = "".join(
 )
 
 
-@pytest.fixture(autouse=True)
-def short_annealing(monkeypatch):
-    """Each step runs a template 48 times. tests/templates/test_tuners.py anneals in full."""
-    monkeypatch.setattr("tenset.templates.xgb_tuner._FIRST_STEPS", 4)
-    monkeypatch.setattr("tenset.templates.xgb_tuner._STEPS", 1)
-
-
 def run_examples(page, capsys):
     """Returns the examples' variables. They are a module's, for pickle to find."""
     module = sys.modules["examples"] = ModuleType("examples")
