@@ -56,13 +56,14 @@ def test_any_loop_transformations_keep_the_answer(data):
 
 
 def test_programs_that_ansor_sampled_give_the_right_numbers(reference_nests):
+    """Winograd with a residual takes the longest to build. tests/cli/test_collecting.py has one."""
     cheapest = {}
     for graph, steps, stages in sorted(reference_nests, key=lambda row: -row[0].flops):
         cheapest[tuple(stage["name"] for stage in stages if stage["loops"])] = graph, steps
     errors = [
         error_of(Task("", {DIRECT: graph}), Program(DIRECT, steps))
         for graph, steps in cheapest.values()
-        if graph.flops < 3e8
+        if graph.flops < 3e8 and not {"bgemm", "T_add#2"} <= graph.by_name.keys()
     ]
     assert len(errors) > 25 and max(errors) < 1e-4
 
