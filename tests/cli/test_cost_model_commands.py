@@ -403,12 +403,9 @@ def test_a_model_of_public_records_beats_random_on_an_unseen_network(tenset, pub
     assert unseen.isdisjoint(owner.task for owner in load_datasets([Path("dataset.pkl")]).tasks)
     metrics = tenset("train", "--models", "xgb@random")[0]["models"]
     assert metrics["xgb"]["pairwise_accuracy"] > 0.7 > 0.55 > metrics["random"]["pairwise_accuracy"]
-    xgb, floor = (
-        tenset("eval-model", "--model-file", name, "--network", "resnet-18")[0]["networks"][
-            "resnet_18"
-        ]
-        for name in ("xgb.pkl", "random.pkl")
-    )
+    files = "xgb.pkl", "random.pkl"
+    scores = tenset("eval-model", "--model-file", *files, "--network", "resnet-18")[0]["models"]
+    xgb, floor = (scores[name]["networks"]["resnet_18"] for name in files)
     assert 1 >= xgb["top5"] >= xgb["top1"] > floor["top1"]
     assert "no successful record of dcgan" in tenset("eval-model", "--network", "dcgan")[1]
 

@@ -60,7 +60,7 @@ def tune(model, folder, trials):
 
 
 def test_a_model_learns_in_tune_tir_and_its_database_pretrains_another(
-    tmp_path, call_tenset, monkeypatch
+    tmp_path, call_tenset, monkeypatch, without_torch
 ):
     monkeypatch.setitem(sys.modules, "tvm.s_tir.tensor_intrin", tvm.s_tir)  # 20 s, and unused here
     monkeypatch.setattr(tvm.s_tir, "tensor_intrin", tvm.s_tir, raising=False)
