@@ -21,6 +21,7 @@ from tests import quick
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 MOCK_CUDA = Path(__file__).parent / "backend" / "mock_cuda"
+REAL_NVCC = shutil.which("nvcc")
 
 
 def pytest_collection():
@@ -75,22 +76,31 @@ def mock_driver(tmp_path_factory):
     return write_driver(tmp_path_factory.mktemp("mock_gpu"), 90, MOCK_CUDA / "mock_gpu.c")
 
 
-@pytest.fixture(scope="module")
-def mock_gpu(mock_driver):
+def _use_mock(patch, driver):
     """An sm_90 that runs CUDA's source on the CPU, with an nvcc that builds it for that."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PATH", str(MOCK_CUDA), ":")
-        patch.setenv("TENSET_LIBCUDA", str(mock_driver))
-        patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        yield mock_driver
+    patch.setenv("PATH", str(MOCK_CUDA), ":")
+    patch.setenv("TENSET_LIBCUDA", str(driver))
+    patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return driver
 
 
 @pytest.fixture
-def gpu(monkeypatch, mock_driver):
+def gpu_mocked(monkeypatch, mock_driver):
+    return _use_mock(monkeypatch, mock_driver)
+
+
+@pytest.fixture(scope="module")
+def mock_gpu(mock_driver):
+    """`gpu_mocked` for a whole module."""
+    with pytest.MonkeyPatch.context() as patch:
+        yield _use_mock(patch, mock_driver)
+
+
+@pytest.fixture
+def gpu(request):
     """This machine's, or else the mock."""
-    if not (shutil.which("nvcc") and Path("/dev/nvidiactl").exists()):
-        monkeypatch.setenv("PATH", str(MOCK_CUDA), ":")
-        monkeypatch.setenv("TENSET_LIBCUDA", str(mock_driver))
+    if not (REAL_NVCC and Path("/dev/nvidiactl").exists()):
+        request.getfixturevalue("gpu_mocked")
 
 
 @pytest.fixture(scope="session")

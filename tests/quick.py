@@ -74,6 +74,7 @@ def quicken(patch, builder, timer):
         lambda module: LentTimer(timer) if module == Cpu.timer else new_worker(module),
     )
     patch.setattr("tenset.measure.steady._ATTEMPTS", 1)  # other tests keep the CPU unsteady
+    patch.setattr("tenset.search.space._GPU_EFFORT", 0.05)
     patch.setattr("tenset.tuning.spread._evolved", _evolved_briefly)
     # Each step runs a template 48 times. tests/templates/test_tuners.py anneals in full.
     patch.setattr("tenset.templates.xgb_tuner._FIRST_STEPS", 4)

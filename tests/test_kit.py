@@ -11,6 +11,7 @@ import pytest
 
 from benchmarks.kit_parts.cuda_programs import CASES, Case, pack_cuda
 from benchmarks.kit_parts.folder import pack
+from benchmarks.kit_parts.gpu_networks import GpuWish
 from benchmarks.kit_parts.portable.weights import Arrays, digest_of, library_weights, seeded_values
 from benchmarks.kit_parts.recipes import preparation
 from tenset.backend.compiled import CompiledKernel
@@ -18,6 +19,7 @@ from tenset.errors import TensetError
 from tenset.frontend.importer import import_network
 from tenset.frontend.zoo.builder import Builder
 from tenset.measure.device import Device
+from tenset.records.tuning_log import read_tuning_log
 from tenset.tuning.imported import tasks_of
 
 MATMUL = Case("matmul", ((9, 7), (7, 11), (9, 11)), [{"tiles": [(1, 2, 2)] * 2, "depth": 4}])
@@ -40,7 +42,9 @@ def kit(tmp_path_factory, lasting_builder):
         patch.setattr(
             Device, "builders", property(lambda _: lasting_builder, lambda *_: None), False
         )
-        pack(folder, {"tiny": tiny_network}, {"here": "native"}, [2], 0, print, [MATMUL])
+        patch.setattr("benchmarks.kit_parts.gpu_networks._EFFORT", 0.03)
+        gpu = GpuWish("sm_90", 3)
+        pack(folder, {"tiny": tiny_network}, {"here": "native"}, [2], 0, print, [MATMUL], gpu)
     return folder
 
 
@@ -62,7 +66,7 @@ def run_kit(tmp_path):
     return run
 
 
-def test_a_kit_checks_and_times_its_parts_and_names_what_it_skips(kit, run_kit, gpu):
+def test_a_kit_checks_and_times_its_parts_and_names_what_it_skips(kit, run_kit, gpu, tmp_path):
     status, results = run_kit(
         kit, "--threads", str(threads := min(len(os.sched_getaffinity(0)), 2))
     )
@@ -75,6 +79,12 @@ def test_a_kit_checks_and_times_its_parts_and_names_what_it_skips(kit, run_kit, 
         assert max(run["error"], run["peers"]["onnxruntime"]["error"]) < 1e-4
         assert run["same_bits_each_run"] and run["kernels"]
     assert results["cuda"][0]["kernels"][0]["error"] < 1e-6
+    on_gpu = results["gpu"]["tiny"]
+    assert on_gpu["error"] < 1e-4 and on_gpu["same_bits_each_run"] and on_gpu["with_copies_ms"] > 0
+    log = read_tuning_log(tmp_path / on_gpu["log"])
+    latencies = [x["latency_us"] for task in on_gpu["tasks"] for x in task["programs"]]
+    assert [trial.latency_seconds * 1e6 for trial in log.trials] == pytest.approx(latencies, 1e-3)
+    assert len(latencies) >= 3 and log.task_file.target.option("multiprocessors")
 
 
 def test_a_wrong_result_fails_the_run_and_the_other_parts_go_on(kit, run_kit, gpu, tmp_path):
@@ -85,9 +95,14 @@ def test_a_wrong_result_fails_the_run_and_the_other_parts_go_on(kit, run_kit, gp
     path.write_text(json.dumps(weights))
     (source,) = broken.glob("cuda/*.cu")
     source.write_text(source.read_text().replace("cudaError_t status =", "abort(); int status ="))
-    status, results = run_kit(broken, "--only", "tiny", "cuda", "--threads", "1", "--peers")
-    assert status == 1
+    (task, *_) = json.loads((broken / "networks/tiny/gpu/gpu.json").read_text())["tasks"]
+    wrong = broken / "networks/tiny/gpu" / f"{task['programs'][0]['symbol']}.cu"
+    wrong.write_text(wrong.read_text().replace("fmaf(", "fmaf(2 * "))
+    parts = "tiny", "cuda", "gpu"
+    status, results = run_kit(broken, "--only", *parts, "--threads", "1", "--peers")
+    assert status == 1 and results["gpu"]["tiny"]["error"] < 1e-4
     assert [each.split(":")[0] for each in results["failures"]] == [
+        f"tiny, {task['name']}, {wrong.stem}",
         "tiny (here), 1 thread",
         source.name,
     ]

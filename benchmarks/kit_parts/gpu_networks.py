@@ -19,7 +19,6 @@ import numpy as np
 from tenset.backend.compiled import CompiledKernel
 from tenset.backend.cuda.nvcc import unbuilt
 from tenset.backend.cuda.plan import GpuKernel, aligned
-from tenset.backend.cuda.weights import packings_of
 from tenset.backend.executable import Executable, Place
 from tenset.backend.export import library_parts
 from tenset.backend.link import link
@@ -99,10 +98,10 @@ def pack_for_gpu(
 
 def _written(folder: Path, task: Task, candidate: Candidate) -> Candidate:
     graph, steps = task.paired(candidate.program)
-    source, symbol, launches, scratch_bytes = unbuilt(graph, steps)
+    source, symbol, launches, scratch_bytes, packings = unbuilt(graph, steps)
     (folder / f"{symbol}.cu").write_text(source)
     kernel = GpuKernel(symbol, b"", scratch_bytes, launches, 0, 0, 0, 0)
-    return candidate._replace(compiled=CompiledKernel(kernel, graph, packings_of(graph)))
+    return candidate._replace(compiled=CompiledKernel(kernel, graph, packings))
 
 
 def _task_entry(task: Task, candidates: Sequence[Candidate], arrays: Arrays, seed: int) -> dict:

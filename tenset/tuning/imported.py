@@ -34,6 +34,7 @@ from tenset.measure.recipe import recipe_of
 from tenset.measure.reference import given_inputs
 from tenset.measure.samples import Sample, Sampler, describe
 from tenset.program.dtype import FLOAT32, DType
+from tenset.program.expression import walk
 from tenset.program.graph import ComputeGraph
 from tenset.program.operators.variants import task_of
 from tenset.program.operators.winograd import keeps_exact
@@ -253,8 +254,9 @@ def _check_open(options: Options, network: Network, device: Device) -> None:
 
 def _check_for_gpu(network: Network, name: str) -> None:
     require_fixed(network, name, "a GPU", "tune it for a CPU")
-    graphs = [node.graph for node in network.nodes]
-    types = {stage.dtype for graph in graphs for stage in graph.stages if stage.dtype.is_half}
+    graphs = {node.graph for node in network.nodes}
+    bodies = (stage.body for graph in graphs for stage in graph.stages if stage.body)
+    types = {node.dtype for body in bodies for node in walk(body) if node.dtype.is_half}
     types |= {graph.precision for graph in graphs}
     types |= {x for port in network.inputs + network.outputs if (x := DType(port.dtype)).is_float}
     if network.is_quantized or (others := sorted(types - {FLOAT32})):

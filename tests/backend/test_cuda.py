@@ -1,18 +1,21 @@
 """Numbers are checked on a GPU where there is one, and else on the CPU, through mock_cuda/."""
 
 import random
+import re
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
 from tvm import te
 
 import tenset
-from tenset.backend.cuda import device
+from tenset.backend.cuda import nvcc
 from tenset.backend.cuda.source import cuda_source
 from tenset.errors import InstantiationError
-from tenset.measure.example import TOLERANCE, Example
-from tenset.program.expression import apply
+from tenset.measure.example import TOLERANCE
+from tenset.program.dtype import INT32
+from tenset.program.expression import apply, cast
 from tenset.program.graph import ComputeGraph, compute, placeholder
 from tenset.program.nest import loop_nest
 from tenset.program.operations import MATH
@@ -20,14 +23,10 @@ from tenset.program.target import parse_target
 from tenset.records.catalog import catalog_for
 from tenset.records.folders import find_logs
 from tenset.records.record import read_records
+from tenset.search.gpu.estimate import estimate_of
+from tenset.search.space import Space
+from tests.gpu_runs import H100, SM_90, error_of, gpu_task
 from tests.learning.features.test_gpu import ACROSS_THREADS, GRAPH, TILED
-
-
-def error_of(graph, steps):
-    example = Example(graph)
-    compiled = device.compile_kernel(graph, steps, device.gpu_target())
-    device.LoadedKernel(compiled.kernel)(example.inputs, example.output)
-    return example.error()
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +66,7 @@ def test_the_public_programs_lower(public_programs):
             assert cuda_source(graph, steps).count("__global__") == len(
                 loop_nest(graph, steps).inside(None)
             )
+        assert estimate_of(graph, steps, H100, 0).seconds > 0
 
 
 def test_the_smaller_public_programs_compute_their_graph(gpu, public_programs):
@@ -79,8 +79,26 @@ def test_the_smaller_public_programs_compute_their_graph(gpu, public_programs):
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_nvcc_compiles_a_sample(public_programs):
     for programs in public_programs[::10]:
-        compiled = device.compile_kernel(*programs[0], parse_target("cuda -arch=sm_80"))
-        assert compiled.kernel.object_code.startswith(b"\x7fELF")
+        compiled = nvcc.compile_kernel(*programs[0], parse_target("cuda -arch=sm_80"))
+        assert compiled.kernel.registers > 0
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_a_tile_moves_vectors_and_stays_in_registers(tmp_path):
+    task = gpu_task("float[100,256] x", "y = MatMul(x, w)", w=(256, 64))
+    choices = {"sketch": ("matrix", "tiles"), "tile_y": (7, 4, 1), "tile_x": (2, 8, 4), "parts": 1}
+    program = task.paired(Space(task, H100, 0).sample(choices | {"threads": 128}).program)
+    assert nvcc.compile_kernel(*program, SM_90).kernel.spilled_bytes == 0
+    (tmp_path / "a.cu").write_text(cuda_source(*program))
+    subprocess.run(["nvcc", "-ptx", "a.cu"], cwd=tmp_path, check=True)
+    moves = re.findall(r"\b(?:ld|st)\.(?:global|local)\S*", (tmp_path / "a.ptx").read_text())
+    assert moves and all(".global" in each and ".v4" in each for each in moves)
+
+
+def test_a_float_that_no_integer_holds_becomes_the_lowest(gpu):
+    x = placeholder("x", (4,))
+    graph = ComputeGraph.of([x, compute("y", (4,), lambda i: cast(x(i), INT32))], ["x", "y"])
+    assert error_of(graph, [], given=[np.float32([np.nan, 3e9, -np.inf, -2.7])]) == 0
 
 
 @tenset.template
@@ -98,11 +116,11 @@ def staged(config):
 
 
 def test_a_kernel_past_a_limit_is_an_instantiation_error_that_names_it(monkeypatch):
-    monkeypatch.setenv("PATH", "")  # so nothing can be built
+    monkeypatch.setenv("TENSET_LIBCUDA", "libm.so.6")  # which is no driver
     task = staged.task()
     with pytest.raises(InstantiationError, match="2,048 threads per block, and the limit is 1,024"):
         task.instantiate(1)
     with pytest.raises(InstantiationError, match=r"65,536 bytes of shared memory.* 49,152"):
         task.instantiate(2)
-    with pytest.raises(tenset.TensetError, match="finds no GPU here"):
+    with pytest.raises(tenset.TensetError, match="there is no GPU here"):
         task.instantiate(0)(np.zeros(1 << 16, np.float32))

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
-from tenset.backend.cuda import device
+from tenset.backend.cuda import nvcc
 from tenset.backend.cuda.text import WRITERS
 from tenset.backend.kernel import compile_kernel
 from tenset.backend.operations import EMITTERS
 from tenset.errors import ProgramError
+from tenset.measure.gpu_trial import gpu_target
 from tenset.measure.jit import load_kernel
 from tenset.program.dots import DOTS
 from tenset.program.dtype import FLOAT32, HALVES, UINT32, DType, Kind
@@ -15,6 +16,7 @@ from tenset.program.evaluate import FUNCTIONS, evaluate
 from tenset.program.expression import apply, bitcast, cast
 from tenset.program.graph import ComputeGraph, compute, placeholder
 from tenset.program.operations import CONVERSIONS, MATH, OPERATIONS
+from tests import gpu_runs
 from tests.compiling import TARGETS
 from tests.extremes import extremes, pairs
 
@@ -96,16 +98,14 @@ def test_operations_have_the_evaluators_values(dtype):
 def test_cuda_has_them_too(gpu, dtype):
     graph = graph_of(inputs := pairs(dtype), dtype, operations_on(dtype))
     output = np.empty(graph.output.shape, dtype.storage)
-    device.LoadedKernel(device.compile_kernel(graph, [], device.gpu_target()).kernel)(
-        inputs, output
-    )
+    gpu_runs.run(nvcc.compile_kernel(graph, [], gpu_target()), graph, inputs, output)
     assert_same(dtype, output, evaluate(graph, inputs))
 
 
 def test_cuda_refuses_halves(gpu):
     graph = graph_of([np.zeros(4)], DType.FLOAT16, lambda x: [cast(x, FLOAT32)])
     with pytest.raises(ProgramError, match="no half-precision"):
-        device.compile_kernel(graph, [], device.gpu_target())
+        nvcc.compile_kernel(graph, [], gpu_target())
 
 
 @pytest.mark.parametrize("source", DType)

@@ -99,10 +99,11 @@ def test_a_device_that_has_rested_works_on(device):
         (None, "Cpu"),
         ("native", "Cpu"),
         (parse_target("cuda -arch=sm_75"), "Gpu"),
+        (parse_target("cuda -arch=sm_100"), "AbsentGpu"),
         (f"llvm -mtriple={'aarch64' if machine() == 'x86_64' else 'x86_64'}-linux-gnu", "Emulated"),
     ],
 )
-def test_a_target_opens_its_kind_of_device(target, kind):
+def test_a_target_opens_its_kind_of_device(gpu_mocked, target, kind):
     with open_device(DeviceOptions(target)) as device:
         assert type(device).__name__ == kind
         assert (device.kernel_target != device.target) == (kind == "Emulated")

@@ -94,7 +94,7 @@ def test_a_run_goes_on_with_new_configs_and_its_log_seeds_another(tune, tmp_path
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--tuner", "xgb", "--target", "cuda"], "for CPUs only"),
+        (["--tuner", "xgb", "--graph-tuner", "dp", "--target", "cuda"], "is for CPUs"),
         (["--graph-tuner", "dp"], "add --tuner xgb"),
         (["--tuner", "ga", "--search-type", "random"], "use --graph-tuner"),
     ],

@@ -11,8 +11,9 @@ from typing import NamedTuple
 from tenset.backend.compiled import CompiledKernel
 from tenset.backend.cuda.plan import GpuKernel, GpuLaunch, aligned, usage_in
 from tenset.backend.cuda.source import kernels_of
-from tenset.backend.cuda.weights import packings_of, with_packed_weights
+from tenset.backend.cuda.weights import packed_for
 from tenset.backend.linker import compiler_output
+from tenset.backend.storage import Packing
 from tenset.errors import TensetError
 from tenset.program.gpus import capability_of
 from tenset.program.graph import ComputeGraph
@@ -37,6 +38,7 @@ class Unbuilt(NamedTuple):
     symbol: str
     launches: tuple[GpuLaunch, ...]
     scratch_bytes: int
+    packings: tuple[Packing | None, ...]
 
 
 def find_nvcc(target: Target | None = None) -> Nvcc:
@@ -73,14 +75,15 @@ def _nvcc_at(path: str) -> Nvcc:
 
 
 def unbuilt(graph: ComputeGraph, steps: Steps) -> Unbuilt:
-    kernels, count = kernels_of(with_packed_weights(graph), steps), len(graph.arguments)
+    packed, packings = packed_for(graph, steps)
+    kernels, count = kernels_of(packed, steps), len(graph.arguments)
     shapes = [(each.grid, each.block, each.tensors) for each in kernels.functions]
     text = f"{kernels.source('')}{shapes}{kernels.tensor_bytes}"
     symbol = f"tenset_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
     offsets = [0, *accumulate(map(aligned, kernels.tensor_bytes[count:]))]
     places = [*((at, 0) for at in range(count)), *((count, offset) for offset in offsets)]
     launches = (GpuLaunch(x, y, tuple(places[at] for at in used)) for x, y, used in shapes)
-    return Unbuilt(kernels.source(f"{symbol}_"), symbol, tuple(launches), offsets[-1])
+    return Unbuilt(kernels.source(f"{symbol}_"), symbol, tuple(launches), offsets[-1], packings)
 
 
 def built(kernel: Unbuilt, target: Target) -> GpuKernel:
@@ -104,4 +107,5 @@ def built(kernel: Unbuilt, target: Target) -> GpuKernel:
 
 
 def compile_kernel(graph: ComputeGraph, steps: Steps, target: Target) -> CompiledKernel:
-    return CompiledKernel(built(unbuilt(graph, steps), target), graph, packings_of(graph))
+    kernel = unbuilt(graph, steps)
+    return CompiledKernel(built(kernel, target), graph, kernel.packings)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from tenset.backend.compiled import CompiledKernel
 from tenset.backend.cuda.nvcc import built, unbuilt
-from tenset.backend.cuda.weights import packings_of
 from tenset.backend.linker import linked, run_compiler
 from tenset.errors import TensetError
 from tenset.program.graph import ComputeGraph
@@ -43,7 +42,7 @@ def library_of(source: str) -> bytes:
 def compile_kernel(graph: ComputeGraph, steps: Steps, target: Target) -> CompiledKernel:
     kernel = unbuilt(graph, steps)
     both = replace(built(kernel, target), on_cpu=library_of(kernel.source))
-    return CompiledKernel(both, graph, packings_of(graph))
+    return CompiledKernel(both, graph, kernel.packings)
 
 
 def write_driver(folder: Path, capability: int, source: Path = STAND_IN / "libcuda.c") -> Path:

@@ -1,18 +1,39 @@
 """How a GPU's kernels want their weights: as the stage that reads one has its axes, with that
-stage's sums before its last. It follows from the graph alone, so all programs share one copy."""
+stage's sums before its last. So all of a variant's sketched programs want them alike."""
 
 import math
 from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
 
 from tenset.backend.storage import Packing
 from tenset.program.expression import Expression, Load, rewrite, variables
 from tenset.program.graph import ComputeGraph, Stage
 from tenset.program.index import Index, flatten
+from tenset.program.replay import replay
+from tenset.program.steps import Steps
 
 
-def packings_of(graph: ComputeGraph) -> tuple[Packing | None, ...]:
-    """One for each input."""
-    return tuple(_packing(graph, each) if each.is_weight else None for each in graph.inputs)
+class Packed(NamedTuple):
+    graph: ComputeGraph  # whose stages keep their order, and so take the same steps
+    packings: tuple[Packing | None, ...]  # one for each input
+
+
+def packed_for(graph: ComputeGraph, steps: Steps) -> Packed:
+    """A weight that a step copies stays as it is, since later steps name its axes."""
+    added = (plan.stage for plan in replay(graph, steps) if plan.stage.name not in graph.by_name)
+    copies = (stage for stage in added if isinstance(stage.body, Load) and not stage.reduce_axes)
+    return _packed(graph, frozenset(stage.producers[0] for stage in copies))
+
+
+@lru_cache(maxsize=16)
+def _packed(graph: ComputeGraph, copied: frozenset[str]) -> Packed:
+    packings = {
+        each.name: packing
+        for each in graph.inputs
+        if each.is_weight and each.name not in copied and (packing := _packing(graph, each))
+    }
+    return Packed(_with(graph, packings), tuple(packings.get(each.name) for each in graph.inputs))
 
 
 def _packing(graph: ComputeGraph, weight: Stage) -> Packing | None:
@@ -32,11 +53,7 @@ def _packing(graph: ComputeGraph, weight: Stage) -> Packing | None:
     return None if flatten(indices, weight.shape) == packing.offset else packing
 
 
-def with_packed_weights(graph: ComputeGraph) -> ComputeGraph:
-    """Its stages keep their order, and so take the same steps."""
-    pairs = zip(graph.inputs, packings_of(graph), strict=True)
-    packings = {weight.name: packing for weight, packing in pairs if packing}
-
+def _with(graph: ComputeGraph, packings: dict[str, Packing]) -> ComputeGraph:
     def on_load(load: Load) -> Expression:
         packing = packings.get(load.tensor)
         return replace(load, indices=tuple(map(Index.of, packing.axes))) if packing else load

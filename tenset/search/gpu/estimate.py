@@ -6,14 +6,13 @@ Nothing here was fitted to a measurement.
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from tenset.backend.cuda.launch import Launch
 from tenset.backend.cuda.source import lowered
-from tenset.backend.cuda.weights import with_packed_weights
+from tenset.backend.cuda.weights import packed_for
 from tenset.backend.storage import Buffer
 from tenset.backend.work import Work
 from tenset.errors import InstantiationError, ProgramError
@@ -40,15 +39,12 @@ class Estimate(NamedTuple):
     bound: str  # of its slowest kernel
 
 
-_packed = lru_cache(maxsize=16)(with_packed_weights)
-
-
 def estimate_of(
     graph: ComputeGraph, steps: Steps, machine: Machine, network_weight_bytes: int
 ) -> Estimate | None:
     """None if the steps do not fit, or break a limit of the device."""
     try:
-        launches, roots, buffers = lowered(_packed(graph), steps)
+        launches, roots, buffers = lowered(packed_for(graph, steps).graph, steps)
     except (InstantiationError, ProgramError):
         return None
     are_cold = _are_cold(machine, network_weight_bytes)
@@ -120,7 +116,7 @@ def _kernel(
         "shared memory and L1": blocks * demands.wavefronts,
         "L2": demands.l2_bytes * l2_turns,
         "memory": from_memory / (gpu.gigabytes_per_second * _MEMORY_SHARE) * gpu.gigahertz,
-        "latency": waves * alone,
+        "latency": max(waves * alone, launch.blocks),  # a GPU starts about one block a cycle
     }
     cycles = _joined(*bounds.values()) + demands.code * _CODE_CYCLES
     spills = demands.registers > THREAD_REGISTERS or not fitting

@@ -1,8 +1,9 @@
-/* The stand-in as a GPU that can be hidden, old, small or faulty, as MOCK_GPU says.
+/* The stand-in as a GPU that can be hidden, old, small, full or faulty, as MOCK_GPU says.
  * It counts what the tests ask about. */
 #define cuInit plain_init
 #define cuDriverGetVersion plain_version
 #define cuDeviceGetName plain_name
+#define cuDeviceGetAttribute plain_attribute
 #define cuMemGetInfo_v2 plain_memory
 #define cuMemAlloc_v2 plain_allocate
 #define cuMemFree_v2 plain_free
@@ -12,6 +13,7 @@
 #undef cuInit
 #undef cuDriverGetVersion
 #undef cuDeviceGetName
+#undef cuDeviceGetAttribute
 #undef cuMemGetInfo_v2
 #undef cuMemAlloc_v2
 #undef cuMemFree_v2
@@ -32,6 +34,11 @@ int cuDeviceGetName(char *name, int room, int device) { return snprintf(name, ro
 int cuMemGetInfo_v2(size_t *free_bytes, size_t *all_bytes) { return *free_bytes = *all_bytes = 0, 0; }
 int cuMemFree_v2(Address address) { return live_allocations--, plain_free(address); }
 int cuGraphLaunch(Handle ready, Handle stream) { return graph_launches++, plain_launch(ready, stream); }
+
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
+  if (!is("small") || attribute == MULTIPROCESSORS) return plain_attribute(value, attribute, device);
+  return *value = attribute == CAPABILITY_MAJOR ? 7 : 5, 0;
+}
 
 int cuMemAlloc_v2(Address *address, size_t bytes) {
   if (is("full")) return OUT_OF_MEMORY;

@@ -1,4 +1,5 @@
 // As much of CUDA C++ as our kernels use, for a CPU's compiler.
+#pragma once
 #include "block.h"
 
 #define __global__
