@@ -79,7 +79,7 @@ def pack_network(
             "architecture": architecture_of(target),
             "libraries": libraries,
         }
-    network = import_network(model, name, unrolls=True, joins=False)
+    network = import_network(model, name, unrolls=True, joins=False, merges_siblings=True)
     tasks = usable_tasks(network, tasks_of(network, is_for_gpu=True))
     if gpu:
         say(f"Choosing {gpu.candidates} programs for each of {name}'s tasks on a GPU")

@@ -100,7 +100,8 @@ class Recipes:
 
     def _marked_like(self, network: Network) -> Mapping[str, np.ndarray]:
         if network.joins not in self._marked:
-            marked = import_network(self._marked_model, "the marked network", joins=network.joins)
+            forms = {"joins": network.joins, "merges_siblings": network.merges_siblings}
+            marked = import_network(self._marked_model, "the marked network", **forms)
             self._marked[network.joins] = marked.constants
         return self._marked[network.joins]
 

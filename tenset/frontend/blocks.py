@@ -44,6 +44,8 @@ def closed(
     stored.update(buffer for x in items if not isinstance(x, Draft) for buffer in x.links.reads)
     if builder.joins:
         kernels = _joined_kernels(builder, drafts, stored)
+    elif builder.merges_siblings:
+        kernels = [[group] for group in _merged_groups(builder, drafts, stored)]
     else:
         kernels = [[group] for group in partition(drafts, stored)]
     nodes = {
@@ -55,14 +57,19 @@ def closed(
     return Block(actions, tuple(results), tuple(sizes))
 
 
+def _merged_groups(
+    builder: Builder, drafts: Mapping[str, Draft], stored: Collection[str]
+) -> list[Group]:
+    groups = partition(drafts, stored)
+    merged = with_siblings_merged(builder, drafts, groups, stored)
+    return groups if merged == drafts else partition(merged, stored)
+
+
 def _joined_kernels(
     builder: Builder, drafts: Mapping[str, Draft], stored: Collection[str]
 ) -> list[list[Group]]:
     """Each join sees all groups. Of two that want the same one, the earlier has it."""
-    drafts = with_attention(drafts, stored, builder.constants)
-    groups = partition(drafts, stored)
-    if (merged := with_siblings_merged(builder, drafts, groups, stored)) != drafts:
-        groups = partition(merged, stored)
+    groups = _merged_groups(builder, with_attention(drafts, stored, builder.constants), stored)
     kernel_of: dict[Group, list[Group]] = {}
     for kernel in (each for join in _JOINS for each in join(groups, stored, builder.constants)):
         if kernel_of.keys().isdisjoint(kernel):

@@ -35,6 +35,7 @@ class Builder(Ledger):
         self.dots = dots  # those of program/dots.py that the target has instructions for
         self.is_quantized = False  # the model
         self.joins = True  # whether several products may share a kernel
+        self.merges_siblings = False  # into one product, even if not
         self.scaled: dict[str, Scaled] = {}  # the integers that a buffer stands for
         self.constants: dict[str, np.ndarray] = {}
         self.index_limits: dict[str, int] = {}

@@ -45,6 +45,7 @@ def import_network(
     unrolls: bool = False,
     dots: Collection[str] = (),
     joins: bool = True,
+    merges_siblings: bool = False,
 ) -> Network:
     """`source` names the file in errors. In `input_shapes`, "" stands for the only input.
 
@@ -52,6 +53,7 @@ def import_network(
     With `unrolls`, recurrent layers of fixed sizes have no loop, so the network stays fixed.
     Integer products take the form that suits `dots`, the target's. All give the same integers.
     Without `joins`, the kernels are those of the releases that gave each float product its own.
+    With `merges_siblings`, products of one input are one even so, as for a GPU.
     """
     graph = model.graph
     names = [value.name for value in graph.output]
@@ -60,6 +62,7 @@ def import_network(
     fixed = fixed_values(graph, source, input_values)
     builder = Builder([*(value.name for value in graph.input), *names, *inner], dots)
     builder.is_quantized, builder.joins = has_quantized_nodes(model), joins
+    builder.merges_siblings = merges_siblings
     inputs = input_ports(graph, source, input_shapes, batch_size, fixed, builder.input_symbol)
     rooms = {
         name: Room(axis, builder.input_symbol(name, "room"))
@@ -81,6 +84,7 @@ def import_network(
             is_quantized=builder.is_quantized,
             dots=tuple(dots),
             joins=joins,
+            merges_siblings=merges_siblings,
             onnx=metadata_of(model),
         )
         if builder.is_fixed and all(x.size for x in results.values()):

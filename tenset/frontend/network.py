@@ -226,6 +226,7 @@ class Network:
     is_quantized: bool = False  # its file has such operators
     dots: tuple[str, ...] = ()  # the dot products that it was imported for
     joins: bool = True  # whether it was imported so that several products may share a kernel
+    merges_siblings: bool = False  # likewise, as `import_network` has it
     constants_digest: str = ""  # of a quantized file; see fingerprint.py
     onnx: Mapping[str, Any] = field(default_factory=dict)  # see metadata.py
 

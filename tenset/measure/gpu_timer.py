@@ -34,13 +34,10 @@ def begin_batch(
 
 def check(graph: ComputeGraph, compiled: CompiledKernel) -> float:
     example = _examples.of(graph)
-    inputs = map(compiled.prepare, range(len(graph.inputs)), example.inputs, graph.inputs)
-    arrays = [*inputs, example.output]
-    seconds_in(ask_here(trial_of(compiled), arrays))
-    timed = (
-        x if not is_pooled(graph, stage) else x.flat[:0]
-        for x, stage in zip(arrays, graph.inputs, strict=False)
-    )
+    inputs = [*map(compiled.prepare, range(len(graph.inputs)), example.inputs, graph.inputs)]
+    seconds_in(ask_here(trial_of(compiled), [*inputs, example.output]))
+    pairs = zip(inputs, graph.inputs, strict=True)  # a timed run does not read the weights
+    timed = [np.empty(0) if is_pooled(graph, stage) else array for array, stage in pairs]
     _loaded[compiled.kernel.symbol] = compiled, [*timed, example.output]
     return example.error()
 

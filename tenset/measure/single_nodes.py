@@ -70,7 +70,7 @@ def imported_like(
         for port in network.inputs
     }
     fixed = {name: value.item() for name, value in network.input_values.items()}
-    forms = network.is_fixed, network.dots, network.joins
+    forms = network.is_fixed, network.dots, network.joins, network.merges_siblings
     return import_network(model, source, shapes, None, fixed, kept, *forms)
 
 

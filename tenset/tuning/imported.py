@@ -142,6 +142,7 @@ def import_phase(
             unrolls=unrolls,
             dots=dots_of(device.target),
             joins=not device.target.is_gpu and _joins(options, log),
+            merges_siblings=device.target.is_gpu,
         )
         if network.is_quantized:
             network = replace(network, constants_digest=constants_digest(model))

@@ -40,18 +40,30 @@ class LoadedLogs:
                 kept[:] = sorted([*kept, record], key=lambda each: each.latency_seconds)[:_KEPT]
         self.skipped_lines = sum(skip.lines for skip in scan.skipped.values())
         self._by_signature: dict[Hashable, list[_Entry]] = {}
+        self._on_gpus: dict[str, list[_Entry]] = {}  # by digest
         self._by_kind: dict[Hashable, list[_Entry]] = {}
         for (log, key, target), records in fastest.items():
             with suppress(TensetError, ProgramError):  # an unreadable target or graph fits no task
-                workload = None if parse_target(target).is_gpu else catalog.find(log, key)
-                if workload and not is_relaid(workload.graph):
-                    entries, graph = [_Entry(x, workload) for x in records], workload.task.graph
+                if not (workload := catalog.find(log, key)):
+                    continue
+                entries, graph = [_Entry(x, workload) for x in records], workload.task.graph
+                if parse_target(target).is_gpu:
+                    self._on_gpus.setdefault(graph.digest, []).extend(entries)
+                elif not is_relaid(workload.graph):
                     self._by_signature.setdefault(signature(graph), []).extend(entries)
                     self._by_kind.setdefault(kind_of(graph), []).extend(entries)
 
     def programs_for(self, task: Task, machine: Machine) -> list[Program]:
-        """The task's own records come before those of a task with another epilogue."""
-        return list(islice(self._fitting(task, machine), _TAKEN))
+        """The task's own records come before those of a task with another epilogue. A GPU takes
+        only its own, from any GPU."""
+        fitting = self._of_gpus(task) if machine.gpu else self._fitting(task, machine)
+        return list(islice(fitting, _TAKEN))
+
+    def _of_gpus(self, task: Task) -> Iterator[Program]:
+        entries = self._on_gpus.get(task.graph.digest, [])
+        for record, workload in sorted(entries, key=lambda each: each.record.latency_seconds):
+            if (own := task.variants.get(workload.variant)) and own.digest == workload.graph.digest:
+                yield Program(workload.variant, record.steps).frozen()
 
     def resized_for(self, task: Task, machine: Machine, space: Space) -> list[Program]:
         """From the same computation at the nearest other size."""
@@ -62,7 +74,8 @@ class LoadedLogs:
             )
             return abs(math.log(ratio)), entry.record.latency_seconds
 
-        entries = sorted(self._by_kind.get(kind_of(task.graph), []), key=rank)[:_KEPT]
+        alike = [] if machine.gpu else self._by_kind.get(kind_of(task.graph), [])
+        entries = sorted(alike, key=rank)[:_KEPT]
         programs = (
             resized(Program(workload.variant, record.steps), workload.graph, machine, space)
             for record, workload in entries

@@ -128,6 +128,7 @@ class Favourites:
         builds = self._builds and device.builds_here
         # Few builders are kept busy by what this process evolves, and need not load the model.
         is_worth = len(new) >= _LEAST_TASKS and (not builds or device.builders.size > _FEW_BUILDERS)
+        is_worth |= device.target.is_gpu  # whose programs are slow to score
         sent = device.builds_here and is_worth and portable(model)
         for number, copy in enumerate(new):
             job = _Job(copy, model, _favourite, effort_for(copy.task, self._work))

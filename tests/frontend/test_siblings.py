@@ -26,6 +26,7 @@ def test_queries_keys_and_values_are_one_product():
     assert columns(network) == [32]
     assert sum(x.size for x in network.constants.values()) == 13 * 32
     assert columns(import_network(model, "test", joins=False)) == [16, 8, 8]
+    assert columns(import_network(model, "test", joins=False, merges_siblings=True)) == [32]
 
 
 def test_a_first_sibling_without_a_bias_is_merged_too():

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import json
 import os
 import pickle
 import re
@@ -193,6 +194,15 @@ def test_its_log_makes_a_wheel_that_bench_profiles_and_a_dataset(tuned, call_ten
     assert float(total) == pytest.approx(6)
     made = call_tenset("make-dataset", "--logs", "model.json", "--min-sample-size", 1, cwd=folder)
     assert made.returncode == 0 and "6 records" in made.stdout, made.stdout + made.stderr
+
+
+def test_its_log_starts_another_search_that_learns_and_gets_a_report(tuned, call_tenset, tmp_path):
+    flags = "--load-log", tuned.log_file, "--cost-model", "xgb", "--n-trials", 6, "--json"
+    model = Path(tuned.output).with_suffix(".onnx")
+    done = call_tenset("tune", "--network", model, "--target", "cuda", *flags, cwd=tmp_path)
+    assert json.loads(done.stdout)["loaded_tasks"] == tuned.tasks, done.stderr
+    assert call_tenset("report", "model-B1-cuda.json", cwd=tmp_path).returncode == 0
+    assert "mock-gpu" in next(tmp_path.glob("*.html")).read_text()
 
 
 @pytest.mark.skipif(not REAL_NVCC, reason="needs the toolkit's cuda.h")
