@@ -27,6 +27,12 @@ class Gpu(NamedTuple):
     gigahertz: float
     gigabytes_per_second: float
 
+    def most_registers(self, threads: int) -> int:
+        """For each thread of one block."""
+        warps = -(-threads // WARP // _SCHEDULERS)
+        fitting = REGISTERS // _SCHEDULERS // WARP // warps
+        return min(fitting - fitting % _REGISTER_STEP, THREAD_REGISTERS)
+
     def blocks_at_once(self, threads: int, registers: int, shared_bytes: int) -> int:
         """On one multiprocessor. `registers` are each thread's."""
         warps = -(-threads // WARP)

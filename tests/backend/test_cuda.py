@@ -93,6 +93,7 @@ def test_a_tile_moves_vectors_and_stays_in_registers(tmp_path):
     subprocess.run(["nvcc", "-ptx", "a.cu"], cwd=tmp_path, check=True)
     moves = re.findall(r"\b(?:ld|st)\.(?:global|local)\S*", (tmp_path / "a.ptx").read_text())
     assert moves and all(".global" in each and ".v4" in each for each in moves)
+    assert not any(".nc" in each for each in moves)  # which would not stay ahead of the arithmetic
 
 
 def test_a_float_that_no_integer_holds_becomes_the_lowest(gpu):

@@ -70,6 +70,12 @@ def test_ptxas_takes_so_many_resident_threads_and_no_more(tmp_path):
         assert "crowded is out of range" in said and "fitting" not in said, (name, said)
 
 
+def test_a_block_with_the_most_registers_fits_and_no_larger_one():
+    for gpu, threads in itertools.product(GPUS.values(), (288, 384, 448, 1000, 1024)):
+        most = gpu.most_registers(threads)
+        assert gpu.blocks_at_once(threads, most, 0) == 1 > gpu.blocks_at_once(threads, most + 1, 0)
+
+
 def test_an_architecture_that_the_table_lacks_is_taken_for_the_one_before():
     names = "sm_100", "sm_120a", "sm_101", "sm_130", "sm_52", ""
     assert [gpu_for(name).capability for name in names] == [100, 120, 100, 121, 75, 75]

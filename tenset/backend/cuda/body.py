@@ -48,6 +48,15 @@ def is_fetched_ahead(launch: Launch, work: Work, depth: int) -> bool:
     )
 
 
+def read_ahead(launch: Launch, work: Work) -> Iterator[str]:
+    """The tensors that are fetched so."""
+    for depth, inside in enumerate(work.inside):
+        for each in inside:
+            if is_fetched_ahead(launch, work, depth):
+                yield from (load.tensor for load in loads(each.value))
+            yield from read_ahead(launch, each)
+
+
 def own_parts(work: Work) -> list[Variable]:
     """Those that one thread goes through."""
     serial = (each for each in work.loops if each.annotation not in (*GRID, *BLOCK))
@@ -136,7 +145,8 @@ class Body:
         return body
 
     def _fetching_ahead(self, work: Work, depth: int) -> Lines:
-        """The next turn's loads are on their way while this turn computes."""
+        """The next turn's loads are on their way while this turn computes. They come before the
+        barrier, or nvcc would move them below the arithmetic."""
         (part,), arrays, fetches, stores = work.loops[depth].parts, [], [], []
         for each in work.inside[depth]:
             name, parts = f"{self._names[each.tensor]}_ahead", own_parts(each)
@@ -150,9 +160,11 @@ class Body:
         def at(turn: str, body: Lines, head: str = "") -> Lines:
             return block(head, [f"const int {self._print.name(part)} = {turn};", *body])
 
+        *staging, barrier = self._inside(stores)
         turn = [
-            *at("turn", self._inside(stores)),
+            *at("turn", staging),
             *at("turn + 1", fetches, f"if (turn + 1 < {part.extent})"),
+            barrier,
             *at("turn", self._loops(work, depth + 1)),
         ]
         turns = ["#pragma unroll 1", *loop("turn", part.extent, turn, unrolls=False)]

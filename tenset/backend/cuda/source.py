@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from tenset.backend.cuda.body import Body
+from tenset.backend.cuda.body import Body, read_ahead
 from tenset.backend.cuda.launch import BLOCK, GRID, Launch, buffers_of, launches_of
 from tenset.backend.cuda.lines import Lines, block
 from tenset.backend.cuda.routines import routine
@@ -117,8 +117,11 @@ def kernels_of(graph: ComputeGraph, steps: Steps) -> Kernels:
             grid, threads, body = _body(graph, launch, root, buffers, names)
             used = set(re.findall(r"\bt\d+\b", "\n".join(body)))
             tensors = {at: name for at, name in enumerate(in_memory) if names[name] in used}
+            # nvcc moves a load that it knows to be constant past a barrier, to where it is used.
+            ahead = set(read_ahead(launch, root))
             parameters = (
-                f"{'const ' * (x != root.tensor)}{TYPES[buffers[x].dtype]} *__restrict__ {names[x]}"
+                f"{'const ' * (x != root.tensor)}{TYPES[buffers[x].dtype]} *"
+                f"{'__restrict__ ' * (x not in ahead)}{names[x]}"
                 for x in tensors.values()
             )
             yield Function(grid, threads, tuple(tensors), ", ".join(parameters), body)

@@ -26,6 +26,7 @@ from tenset.program.steps import Annotation, Scope
 _BANKS, _SECTOR_BYTES, _LINE_BYTES = 32, 32, 128
 _INSTRUCTIONS = {**dict.fromkeys(MATH, 16), "abs": 1, "pow": 60, "div": 8, "product": 0, "pick": 0}
 _DIVISION_INSTRUCTIONS = 3  # of an index, by a constant
+_OPERAND_REGISTERS = {Scope.GLOBAL: 96, Scope.SHARED: 28}  # at most
 _LOADS_IN_FLIGHT = 32  # of one thread
 _SPARE_REGISTERS, _FETCH_REGISTERS = 28, 2  # for addresses; and more for each fetched vector
 
@@ -43,6 +44,7 @@ class Demands:
     barriers: float = 0
     code: float = 0  # instructions, each counted once
     registers: float = _SPARE_REGISTERS
+    operand_registers: float = 0  # more, that nvcc takes to load early if a block leaves them
     tensors: set[str] = field(default_factory=set)  # in global memory
 
 
@@ -103,12 +105,14 @@ class _Counter:
         vectors = stores / (lane.extent if lane else 1)
         body = stores * (floats + doubles) + vectors * (tests + len(work.guards) / 2)
         store, fetched = Load(work.tensor, (work.offset,), work.statement.stage.dtype), 0.0
+        operands = {Scope.GLOBAL: 0.0, Scope.SHARED: 0.0}  # elements that a turn loads
         for access in dict.fromkeys([store, *loads(work.value)]):
             statement = launch.statements.get(access.tensor)
             scope = launch.scope(statement) if statement else Scope.GLOBAL
             if scope != Scope.LOCAL:
                 count, others = self._add_access(access, scope, rolled, flat, lane, threads)
                 body += count + others
+                operands[scope] += _count(_moving(access, flat)) * (access != store)
                 fetched += count * (scope == Scope.GLOBAL and access != store)
         demands.instructions += warps * turns * (body + 3 * bool(rolled))
         demands.multiplies += warps * turns * stores * floats
@@ -124,6 +128,8 @@ class _Counter:
             demands.registers += _count(own_parts(work)) + fetched * _FETCH_REGISTERS
         else:
             demands.waits += waits
+            held = sum(min(count, _OPERAND_REGISTERS[each]) for each, count in operands.items())
+            demands.operand_registers = max(demands.operand_registers, held)
         if reduction_threads(work.statement):
             self._add_join(work)
 
@@ -155,7 +161,7 @@ class _Counter:
     ) -> tuple[float, float]:
         """Returns its instructions in one turn, and those that work out its addresses."""
         offset, item_bytes = _known_part(access.indices[0]), access.dtype.itemsize
-        moving = [part for part in flat if part in offset.variables]
+        moving = _moving(access, flat)
         width = lane.extent if lane and is_vector(offset, lane) else 1
         if scope == Scope.SHARED and width == 1:  # nvcc joins neighbours there by itself
             runs = (part for part in moving if offset.stride(part) == 1)
@@ -181,6 +187,11 @@ class _Counter:
         self.demands.wavefronts += warps * turns * count * cycles
         divisions = nonlinear_count(offset) * _DIVISION_INSTRUCTIONS * (scope == Scope.GLOBAL)
         return count, count * min(divisions, 4 * _DIVISION_INSTRUCTIONS) / 2
+
+
+def _moving(access: Load, parts: Sequence[Variable]) -> list[Variable]:
+    used = _known_part(access.indices[0]).variables
+    return [part for part in parts if part in used]
 
 
 def _known_part(offset: Expression) -> Index:

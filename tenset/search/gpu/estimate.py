@@ -1,7 +1,7 @@
 """How long a GPU takes over a program, from its occupancy and its traffic.
 
-The rates are NVIDIA's published ones, and the latencies those that microbenchmarks commonly report.
-Nothing here was fitted to a measurement.
+The rates are NVIDIA's published ones, and the latencies are round figures. The counts of registers
+follow what nvcc gives. Nothing here was fitted to a time on a GPU.
 """
 
 import math
@@ -16,7 +16,7 @@ from tenset.backend.cuda.weights import packed_for
 from tenset.backend.storage import Buffer
 from tenset.backend.work import Work
 from tenset.errors import InstantiationError, ProgramError
-from tenset.program.gpus import THREAD_REGISTERS, WARP, Gpu
+from tenset.program.gpus import WARP, Gpu
 from tenset.program.graph import ComputeGraph
 from tenset.program.machine import Machine
 from tenset.program.steps import Scope, Steps
@@ -96,10 +96,11 @@ def _kernel(
 ) -> Estimate:
     gpu, demands = _gpu_of(machine), demands_of(launch, root, buffers)
     shared_bytes = launch.used_bytes(buffers)[Scope.SHARED]
-    registers = min(math.ceil(demands.registers), THREAD_REGISTERS)
+    most = gpu.most_registers(launch.threads)
+    registers = min(math.ceil(demands.registers + demands.operand_registers), most)
     fitting = gpu.blocks_at_once(launch.threads, registers, shared_bytes)
     blocks = -(-launch.blocks // machine.cores)  # of the busiest multiprocessor
-    waves = -(-blocks // max(fitting, 1))
+    waves = -(-blocks // fitting)
 
     sizes = {name: buffers[name].nbytes for name in demands.tensors}
     stored = sum(n for x, n in sizes.items() if x in cold or _are_cold(machine, n))
@@ -119,7 +120,7 @@ def _kernel(
         "latency": max(waves * alone, launch.blocks),  # a GPU starts about one block a cycle
     }
     cycles = _joined(*bounds.values()) + demands.code * _CODE_CYCLES
-    spills = demands.registers > THREAD_REGISTERS or not fitting
+    spills = demands.registers > most
     bounds["spills"] = cycles * (_SPILL_FACTOR - 1) * spills
     bounds["launches"] = _LAUNCH_SECONDS * gpu.gigahertz * 1e9
     cycles += bounds["spills"] + bounds["launches"]
