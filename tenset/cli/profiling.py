@@ -43,7 +43,7 @@ def report(
     elif library.is_for_gpu:
         print(
             "Each call was repeated alone, so its weights were in the cache. Bounds are estimated, "
-            f"and the peak is each task's roofline on the {bounds.cpu}; docs/cuda.md explains them"
+            f"and the peak is each task's roofline on the {bounds.cpu}; docs/gpu.md explains them"
         )
     elif is_tuned_size:
         print(

@@ -47,7 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_list(group, "--keep-float", "NODE", help)
 
     group = parser.add_argument_group("machine")
-    group.add_argument("--target", help='such as "llvm -mcpu=skylake-avx512" (default: this CPU)')
+    help = 'such as "llvm -mcpu=skylake-avx512" or "cuda -arch=sm_90" (default: this CPU)'
+    group.add_argument("--target", help=help)
     help = "several CPUs for one library, such as x86-64-v3 x86-64-v4"
     add_list(group, "--targets", "CPU", help)
     add_target_host(group)
