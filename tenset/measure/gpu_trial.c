@@ -54,7 +54,8 @@ static int repeat(State *state, int repeats, int copies) {
   tenset_free_graph(&state->graph);
   for (int i = 0; i < repeats; i++) {
     Address weights = state->weights + i % copies * state->trial->weights_bytes;
-    TRY(tenset_add_launches(&state->graph, &state->code, &state->module, weights, state->memory, ALL_CALLS));
+    TRY(tenset_add_launches(&state->graph, &state->code, &state->module, weights, state->memory,
+                            ALL_CALLS));
   }
   return TRY(tenset_launch_graph(&state->graph, state->stream));
 }
@@ -62,7 +63,8 @@ static int repeat(State *state, int repeats, int copies) {
 static int check(State *state, void *const *arrays) {
   int last = state->trial->array_count - 1, status = upload(state, arrays, 1);
   TRY(repeat(state, 1, 1));
-  return TRY(cuda.cuMemcpyAsync((Address)arrays[last], state->memory + state->trial->arrays[last].offset,
+  return TRY(cuda.cuMemcpyAsync((Address)arrays[last],
+                                state->memory + state->trial->arrays[last].offset,
                                 state->trial->arrays[last].bytes, state->stream));
 }
 
@@ -72,7 +74,8 @@ static int check(State *state, void *const *arrays) {
 static int time_runs(State *state, void *const *arrays, Answer *answer) {
   const Trial *trial = state->trial;
   int64_t fitting = trial->flushed_bytes / (trial->weights_bytes + 1) + 1;
-  int copies = fitting < MOST_REPEATS ? fitting : MOST_REPEATS, status = upload(state, arrays, copies);
+  int copies = fitting < MOST_REPEATS ? fitting : MOST_REPEATS,
+      status = upload(state, arrays, copies);
   double once = 0, spent = 0;
   TRY(tenset_gpu_alloc(&state->flushed, trial->flushed_bytes + 1));
   TRY(repeat(state, 1, 1));
@@ -117,7 +120,8 @@ int tenset_gpu_trial(const Trial *trial, Answer *answer, const void *image, cons
   State state = {trial, {1, trial->launch_count, &image, &symbol, launches}};
   const char *problem = tenset_open_gpu(trial->cuda_version, trial->capability);
   *answer = (Answer){.gpu = tenset_gpu};
-  if (!problem && trial->purpose != DESCRIBE) problem = tenset_gpu_problem(run(&state, arrays, answer));
+  if (!problem && trial->purpose != DESCRIBE)
+    problem = tenset_gpu_problem(run(&state, arrays, answer));
   snprintf(answer->problem, sizeof answer->problem, "%s", problem ? problem : "");
   return 0;
 }

@@ -33,7 +33,9 @@ int cuDriverGetVersion(int *version) { return *version = is("old") ? 11080 : 120
 int cuDeviceGetName(char *name, int room, int device) { return snprintf(name, room, "Mock GPU"), 0; }
 int cuMemGetInfo_v2(size_t *free_bytes, size_t *all_bytes) { return *free_bytes = *all_bytes = 0, 0; }
 int cuMemFree_v2(Address address) { return live_allocations--, plain_free(address); }
-int cuGraphLaunch(Handle ready, Handle stream) { return graph_launches++, plain_launch(ready, stream); }
+int cuGraphLaunch(Handle ready, Handle stream) {
+  return graph_launches++, plain_launch(ready, stream);
+}
 
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
   if (!is("small") || attribute == MULTIPROCESSORS) return plain_attribute(value, attribute, device);
@@ -49,7 +51,8 @@ int cuMemAlloc_v2(Address *address, size_t bytes) {
 int cuModuleLoadData(Handle *module, const void *image) {
   const char *driver = getenv("TENSET_LIBCUDA");
   char path[4400];
-  snprintf(path, sizeof path, "%.*s/%.23s.hangs", (int)(strrchr(driver, '/') - driver), driver, (char *)image);
+  snprintf(path, sizeof path, "%.*s/%.23s.hangs", (int)(strrchr(driver, '/') - driver), driver,
+           (char *)image);
   while (!access(path, F_OK)) pause();
   strcpy(strrchr(path, '.'), ".faults");
   if (!access(path, F_OK)) fault = LAUNCH_FAILED;

@@ -31,7 +31,10 @@ template <class... Pointers> void call(void (*kernel)(Pointers...), void *const 
   InOrder{kernel, (Pointers)*arguments++...};
 }
 
-template <class... Pointers> constexpr int count_of(void (*)(Pointers...)) { return sizeof...(Pointers); }
+template <class... Pointers>
+constexpr int count_of(void (*)(Pointers...)) {
+  return sizeof...(Pointers);
+}
 
 #define ENTRY(kernel, threads, meets)                                    \
   extern "C" const Entry kernel##_entry = {                              \

@@ -44,12 +44,16 @@ int cuDeviceGet(int *device, int number) { return *device = number, 0; }
 int cuDeviceGetName(char *name, int room, int device) { return snprintf(name, room, "stand-in"), 0; }
 int cuDevicePrimaryCtxRetain(Handle *context, int device) { return *context = &fault, 0; }
 int cuDevicePrimaryCtxRelease_v2(int device) { return 0; }
-int cuCtxPushCurrent_v2(Handle context) { return context == &fault ? contexts++, 0 : INVALID_CONTEXT; }
+int cuCtxPushCurrent_v2(Handle context) {
+  return context == &fault ? contexts++, 0 : INVALID_CONTEXT;
+}
 int cuCtxPopCurrent_v2(Handle *context) { return contexts ? contexts--, 0 : INVALID_CONTEXT; }
 int cuCtxSynchronize(void) { IN_CONTEXT; return 0; }
 
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
-  *value = attribute == CAPABILITY_MAJOR ? CAPABILITY / 10 : attribute == CAPABILITY_MINOR ? CAPABILITY % 10 : 1;
+  *value = attribute == CAPABILITY_MAJOR   ? CAPABILITY / 10
+           : attribute == CAPABILITY_MINOR ? CAPABILITY % 10
+                                           : 1;
   return 0;
 }
 
@@ -136,7 +140,10 @@ int cuEventCreate(Handle *event, unsigned flags) {
   return (*event = malloc(sizeof(struct timespec))) ? 0 : OUT_OF_MEMORY;
 }
 
-int cuEventRecord(Handle event, Handle stream) { IN_CONTEXT; return clock_gettime(CLOCK_MONOTONIC, event); }
+int cuEventRecord(Handle event, Handle stream) {
+  IN_CONTEXT;
+  return clock_gettime(CLOCK_MONOTONIC, event);
+}
 
 int cuEventElapsedTime(float *milliseconds, Handle start, Handle end) {
   const struct timespec *from = start, *to = end;
@@ -159,11 +166,13 @@ int cuGraphAddKernelNode(Handle *made, Handle graph, const Handle *before, size_
   const Entry *entry = given->function;
   const unsigned *grid = given->grid, *block = given->block, threads = block[0] * block[1] * block[2];
   if (count > 1 || (count ? *before : NULL) != nodes->last || nodes->owners > 1) return INVALID_VALUE;
-  if (!threads || threads > entry->most_threads || !grid[0] || !grid[1] || !grid[2]) return INVALID_VALUE;
+  if (!threads || threads > entry->most_threads || !grid[0] || !grid[1] || !grid[2])
+    return INVALID_VALUE;
   Node *node = malloc(sizeof(Node) + entry->argument_count * sizeof(void *));
   if (!node) return OUT_OF_MEMORY;
   *node = (Node){NULL, entry, {grid[0], grid[1], grid[2]}, {block[0], block[1], block[2]}};
-  for (int i = 0; i < entry->argument_count; i++) memcpy(&node->arguments[i], given->arguments[i], sizeof(void *));
+  for (int i = 0; i < entry->argument_count; i++)
+    memcpy(&node->arguments[i], given->arguments[i], sizeof(void *));
   *(nodes->last ? &nodes->last->next : &nodes->first) = node;
   *made = nodes->last = node;
   return 0;

@@ -109,7 +109,8 @@ int run_grid(const Entry *entry, Triple grid, Triple block, void *const *argumen
   if (entry->meets && start_threads(count)) return 1;
   kernel = entry, kernel_arguments = arguments, seed = 0;
   turn.meet = meet, turn.swap = swap;
-  for (unsigned t = 0; t < count; t++) threads[t].position = position_in(block, t), threads[t].shuffles = 0;
+  for (unsigned t = 0; t < count; t++)
+    threads[t].position = position_in(block, t), threads[t].shuffles = 0;
   for (unsigned long long b = 0; b < 1ULL * grid.x * grid.y * grid.z; b++) {
     turn.block = position_in(grid, b);
     if (entry->shared) memset(entry->shared, 0xFF, entry->shared_end - entry->shared); /* NaN */

@@ -35,15 +35,17 @@ static const char *text_of(int status) {
 
 static const char *too_old(int needed) {
   int version = tenset_gpu.cuda_version;
-  return fail("NVIDIA's driver here is for CUDA %d.%d, and the kernels need %d.%d; update the driver, "
-              "or build them with an older nvcc",
-              version / 1000, version % 1000 / 10, needed / 1000, needed % 1000 / 10);
+  return fail(
+      "NVIDIA's driver here is for CUDA %d.%d, and the kernels need %d.%d; update the driver, "
+      "or build them with an older nvcc",
+      version / 1000, version % 1000 / 10, needed / 1000, needed % 1000 / 10);
 }
 
 static const char *no_gpu(const char *why) {
   const char *visible = getenv("CUDA_VISIBLE_DEVICES");
   if (visible && !why)
-    return fail("there is no GPU among CUDA_VISIBLE_DEVICES=%.64s; name one there, or unset it", visible);
+    return fail("there is no GPU among CUDA_VISIBLE_DEVICES=%.64s; name one there, or unset it",
+                visible);
   return fail("there is no GPU here (%s); use a machine with an NVIDIA GPU and its driver",
               why ? why : "NVIDIA's driver finds none");
 }
@@ -51,7 +53,8 @@ static const char *no_gpu(const char *why) {
 static const char *open_driver(void) {
   const char *named = getenv("TENSET_LIBCUDA"), *missing = NULL;
   void *library = dlopen(named && *named ? named : "libcuda.so.1", RTLD_NOW);
-  if (!library && named && *named) return fail("%.300s; correct TENSET_LIBCUDA, or unset it", dlerror());
+  if (!library && named && *named)
+    return fail("%.300s; correct TENSET_LIBCUDA, or unset it", dlerror());
   if (!library) return no_gpu("libcuda.so.1 is not installed");
 #define FIND(name, ...) \
   if (!(*(void **)&cuda.name = dlsym(library, #name))) missing = #name;
@@ -63,7 +66,8 @@ static const char *open_driver(void) {
   int status = cuda.cuInit(0), major = 0, minor = 0;
   if (status == NO_DEVICE) return no_gpu(NULL);
   if (status == DRIVER_MISMATCH)
-    return fail("NVIDIA's driver and its kernel module are of different versions; restart the machine");
+    return fail(
+        "NVIDIA's driver and its kernel module are of different versions; restart the machine");
   TRY(cuda.cuDeviceGet(&device, 0));
   TRY(cuda.cuDeviceGetName(tenset_gpu.name, sizeof tenset_gpu.name - 1, device));
   TRY(cuda.cuDeviceGetAttribute(&major, CAPABILITY_MAJOR, device));
@@ -89,7 +93,8 @@ const char *tenset_open_gpu(int cuda_version, int capability) {
   if (*refusal) return fail("%s", refusal);
   if (is_forked) return tenset_gpu_problem(IS_FORKED);
   /* Machine code runs on any driver of its major version. */
-  if (tenset_gpu.cuda_version / 1000 < cuda_version / 1000) return too_old(cuda_version / 1000 * 1000);
+  if (tenset_gpu.cuda_version / 1000 < cuda_version / 1000)
+    return too_old(cuda_version / 1000 * 1000);
   if (tenset_gpu.capability < capability)
     return fail("the kernels are for sm_%d, and this GPU (%s) is sm_%d; tune again with that -arch",
                 capability, tenset_gpu.name, tenset_gpu.capability);
@@ -130,16 +135,20 @@ const char *tenset_gpu_problem(int status) {
     case IS_FORKED:
       return fail("CUDA does not survive a fork; load the library after it, or spawn the process");
     case OUT_OF_MEMORY:
-      if (!wanted_bytes) snprintf(no_memory, sizeof no_memory, "the GPU is out of memory; %s", advice);
-      else snprintf(no_memory, sizeof no_memory, "the GPU has %.1f MB free, and %.1f MB are needed; %s",
-                    free_bytes / 1e6, wanted_bytes / 1e6, advice);
+      if (!wanted_bytes)
+        snprintf(no_memory, sizeof no_memory, "the GPU is out of memory; %s", advice);
+      else
+        snprintf(no_memory, sizeof no_memory,
+                 "the GPU has %.1f MB free, and %.1f MB are needed; %s", free_bytes / 1e6,
+                 wanted_bytes / 1e6, advice);
       return no_memory;
     case NO_BINARY:
     case NEWER_PTX:
       return fail("the kernels have no code that this driver can run on sm_%d (%s); tune again with "
                   "that -arch, or update the driver", tenset_gpu.capability, tenset_gpu.name);
   }
-  return fail("the GPU failed (%s); CUDA serves this process no more, so start it again", text_of(status));
+  return fail("the GPU failed (%s); check it with nvidia-smi, and start the process again",
+              text_of(status));
 }
 
 tenset_status tenset_gpu_status(const char *problem) {

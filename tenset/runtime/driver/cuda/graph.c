@@ -38,7 +38,8 @@ static int add_launch(Graph *graph, const GpuLaunch *launch, const char *symbol,
   Handle before = graph->last;
   int status = graph->nodes ? 0 : cuda.cuGraphCreate(&graph->nodes, 0);
   TRY(cuda.cuModuleGetFunction(&node.function, module, name));
-  return TRY(cuda.cuGraphAddKernelNode(&graph->last, graph->nodes, before ? &before : NULL, !!before, &node));
+  return TRY(cuda.cuGraphAddKernelNode(&graph->last, graph->nodes, before ? &before : NULL,
+                                       !!before, &node));
 }
 
 int tenset_add_launches(Graph *graph, const GpuCode *code, const Handle *modules, Address weights,
@@ -47,7 +48,8 @@ int tenset_add_launches(Graph *graph, const GpuCode *code, const Handle *modules
   int status = 0;
   for (int i = 0; i < code->launch_count; i++) {
     if (call == ALL_CALLS || call == launch->call)
-      TRY(add_launch(graph, launch, code->symbols[launch->kernel], modules[launch->kernel], weights, memory));
+      TRY(add_launch(graph, launch, code->symbols[launch->kernel], modules[launch->kernel], weights,
+                     memory));
     launch = (const GpuLaunch *)&launch->arguments[launch->argument_count];
   }
   return status;

@@ -23,7 +23,9 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Handle *modules;
 static _Atomic Address weights;
 
-static const char *open_gpu(void) { return tenset_open_gpu(NETWORK.cuda_version, NETWORK.capability); }
+static const char *open_gpu(void) {
+  return tenset_open_gpu(NETWORK.cuda_version, NETWORK.capability);
+}
 
 static int copy_and_wait(Address to, Address from, size_t bytes) {
   int status = bytes ? cuda.cuMemcpyAsync(to, from, bytes, NULL) : 0;
@@ -31,7 +33,8 @@ static int copy_and_wait(Address to, Address from, size_t bytes) {
 }
 
 static int upload(const char *stored) {
-  if (!modules && !(modules = calloc(NETWORK.code.kernel_count + 1, sizeof(Handle)))) return OUT_OF_MEMORY;
+  if (!modules && !(modules = calloc(NETWORK.code.kernel_count + 1, sizeof(Handle))))
+    return OUT_OF_MEMORY;
   size_t bytes = tenset_network.weights_bytes;
   Address made = 0;
   int status = tenset_load_modules(&NETWORK.code, modules);
@@ -76,7 +79,8 @@ static int copy_ports(const GpuSession *session, void *const *data, int are_inpu
     Address ours = session->memory + NETWORK.port_offsets[i], theirs = (Address)data[i];
     size_t bytes = tenset_bytes_of(port, port->shape);
     if (bytes)
-      TRY(cuda.cuMemcpyAsync(are_inputs ? ours : theirs, are_inputs ? theirs : ours, bytes, session->stream));
+      TRY(cuda.cuMemcpyAsync(are_inputs ? ours : theirs, are_inputs ? theirs : ours, bytes,
+                             session->stream));
   }
   return status;
 }
@@ -151,10 +155,14 @@ const Accelerator tenset_cuda = {open_gpu, run, tenset_gpu_status, free_session,
   tenset_leave_gpu();                         \
   return tenset_gpu_problem(status)
 
-const char *tenset_device_allocate(Address *address, size_t bytes) { ON_GPU(tenset_gpu_alloc(address, bytes)); }
+const char *tenset_device_allocate(Address *address, size_t bytes) {
+  ON_GPU(tenset_gpu_alloc(address, bytes));
+}
 
 const char *tenset_device_free(Address address) { ON_GPU(cuda.cuMemFree_v2(address)); }
 
 const char *tenset_device_wait(void) { ON_GPU(cuda.cuCtxSynchronize()); }
 
-const char *tenset_device_copy(Address to, Address from, size_t bytes) { ON_GPU(copy_and_wait(to, from, bytes)); }
+const char *tenset_device_copy(Address to, Address from, size_t bytes) {
+  ON_GPU(copy_and_wait(to, from, bytes));
+}
