@@ -1,7 +1,6 @@
 """Load an exported library, and call it with NumPy arrays. This needs nothing of TVM."""
 
 import ctypes
-import itertools
 import numbers
 import os
 import platform
@@ -27,7 +26,6 @@ from .paths import path_named
 from .ports import describe
 from .state import State
 
-_load_numbers = itertools.count()
 _CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 
 Cpus = tuple[int, ...] | None
@@ -266,8 +264,10 @@ def _open_code(file: BinaryIO) -> ctypes.CDLL:
     """The very file that was checked, under a name that no earlier load has had.
 
     For a name that it knows, dlopen returns the old library, even if the file has been replaced.
+    The name is random, since each wheel has its own copy of this module.
     """
-    detour = "".join("./" if bit == "1" else "/" for bit in f"{next(_load_numbers):b}")
+    number = int.from_bytes(os.urandom(8), "little")
+    detour = "".join("./" if bit == "1" else "/" for bit in f"{number:064b}")
     name = f"/proc/self/{detour}fd/{file.fileno()}"
     try:
         return ctypes.CDLL(name)

@@ -1,6 +1,7 @@
 import base64
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -12,9 +13,11 @@ from packaging.tags import sys_tags
 from packaging.utils import parse_wheel_filename
 
 import tenset
-from tenset.backend.wheel import library_in, package_of
+from tenset.backend.export import export
+from tenset.backend.wheel import library_in, package_of, write_wheel
 from tests.backend.test_export import DOCUMENTED_RESULT, snippets
 from tests.backend.test_header import written
+from tests.runtime import toy
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +51,20 @@ def test_the_documented_python_runs_with_the_wheel_and_numpy_alone(wheel, tmp_pa
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     printed = subprocess.check_output([sys.executable, "-SPc", script], env=environment)
     assert [*map(float, printed.split())] == pytest.approx([DOCUMENTED_RESULT, 1], 1e-5)
+
+
+def test_two_wheels_in_one_process_each_run_their_own_network(tmp_path):
+    for seed, name in enumerate(("first", "second")):
+        export(toy.executable(seed), library := tmp_path / f"{name}.so")
+        shutil.unpack_archive(write_wheel(library, library.with_suffix(".whl")), tmp_path, "zip")
+    np.savez(tmp_path / "inputs.npz", ids=toy.IDS, x=toy.X)
+    script = """
+import numpy, first, second
+libraries, inputs = [first.load(), second.load()], dict(numpy.load("inputs.npz"))
+numpy.save("outputs.npy", [each(inputs["ids"], inputs["x"]) for each in libraries])"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    expected = [toy.expected(seed=seed) for seed in (0, 1)]
+    np.testing.assert_allclose(np.load(tmp_path / "outputs.npy"), expected, 1e-5)
 
 
 def test_its_library_can_be_taken_out(wheel, tmp_path):
