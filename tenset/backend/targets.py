@@ -169,7 +169,8 @@ def _problem_with_words(target: Target) -> str:
     if target.is_gpu:
         return "this is for CPUs only; name one, or give a GPU as the --target of 'tenset tune'"
     if target.kind != "llvm":
-        return 'its kind must be llvm; write it like "llvm -mcpu=skylake-avx512"'
+        examples = '"llvm -mcpu=skylake-avx512" or "cuda -arch=sm_90"'
+        return f"its kind must be llvm, or cuda for a GPU; write it like {examples}"
     for name, _ in target.options:
         if name not in _CODE_OPTIONS + _OTHER_OPTIONS:
             return f"there is no option -{name}; use -mcpu, -mattr, -mtriple or -model"

@@ -126,7 +126,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
             with Display(arguments.verbose) as display:
                 results[name] = asdict(compile(name, **flags, progress=display.show))
         except KeyboardInterrupt:
-            raise KeyboardInterrupt(
-                "interrupted; add --continue-tuning to go on from the log"
-            ) from None
+            has_log = arguments.n_trials != 0 and not arguments.eval_only
+            advice = "; add --continue-tuning to go on from the log" * has_log
+            raise KeyboardInterrupt(f"interrupted{advice}") from None
     return results[names[0]] if len(names) == 1 else {"networks": results}

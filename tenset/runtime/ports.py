@@ -64,6 +64,11 @@ def conform(port: Port, value: Any) -> np.ndarray:
         raise TensetError(
             f"input {port.name!r} is not an array; pass {describe([port])}"
         ) from error
+    if array.dtype == object and hasattr(value, "__dlpack__") and array is not value:
+        raise TensetError(
+            f"input {port.name!r} is a {type(value).__name__}, which NumPy cannot read; "
+            "pass a NumPy array"
+        )
     if not fits(port, array.shape):
         raise TensetError(
             f"input {port.name!r} has shape {array.shape}; it was built for {port.shape}"

@@ -2,8 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -78,6 +79,23 @@ def threads_in(options: Any) -> int | None:
     return None if options is None else options.intra_op_num_threads or None
 
 
+def _unmet(providers: Any, options: Any, ours: Sequence[str]) -> Iterator[str]:
+    """A warning for each wish that the library does not meet."""
+    given = [providers] if isinstance(providers, str) else providers or ()
+    named: Iterator[tuple[Any, Any]] = zip(given, chain(options or (), repeat({})), strict=False)
+    wanted = dict((each, own) if isinstance(each, str) else each for each, own in named)
+    place = "GPU" if _GPU_PROVIDER in ours else "CPU"
+    for name in (each for each in wanted if each not in ours):
+        advice = "; for a GPU, make a library with 'tenset tune --target cuda'"
+        yield f"there is no {name!r}; the network runs on the {place}" + advice * (
+            name == _GPU_PROVIDER
+        )
+    if place == "GPU" and wanted and _GPU_PROVIDER not in wanted:
+        yield "the library is for a GPU, and runs there whatever the providers"
+    elif place == "GPU" and str(wanted.get(_GPU_PROVIDER, {}).get("device_id", 0)) != "0":
+        yield "device_id is ignored; name the GPU in CUDA_VISIBLE_DEVICES"
+
+
 class InferenceSession:
     """Call `run` from any number of threads."""
 
@@ -96,16 +114,11 @@ class InferenceSession:
         except (AttributeError, RuntimeError):
             huge_pages = False
         self.library = load(path_or_bytes, threads, huge_pages=huge_pages)
-        is_on_gpu = self.library._manifest.is_for_gpu
-        self._providers = [_GPU_PROVIDER] * is_on_gpu + [_PROVIDER]
-        for provider in [providers] if isinstance(providers, str) else providers or ():
-            if (
-                name := provider if isinstance(provider, str) else provider[0]
-            ) not in self._providers:
-                place = "GPU" if is_on_gpu else "CPU"
-                warnings.warn(
-                    f"there is no {name!r}; the network runs on the {place}", stacklevel=2
-                )
+        self._providers = [_GPU_PROVIDER] * self.library._manifest.is_for_gpu + [_PROVIDER]
+        for text in _unmet(providers, provider_options, self._providers):
+            warnings.warn(
+                text, stacklevel=2 + (type(self).__init__ is not InferenceSession.__init__)
+            )
         self._inputs = {port.name: port for port in self.library.inputs}
         self._scalars = {port.name for port in self.library.inputs if not port.shape}
         self._output_numbers = {port.name: at for at, port in enumerate(self.library.outputs)}

@@ -50,8 +50,9 @@ class State:
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         values, out = self._bind(inputs, named)
         with self._lock:
-            if self._unset:
+            if self._unset or self._manifest.is_for_gpu:  # whose state must stay on the host
                 values = [*map(conform, self.inputs, values)]
+            if self._unset:
                 for name, zeros in self._zeros(self._unset, values).items():
                     self._held.put(self._tied[name], zeros)
             outputs = self._run(values, out, self._library._threads())

@@ -22,7 +22,7 @@ from tenset.frontend import zoo
 from tenset.frontend.fingerprint import constants_digest
 from tenset.frontend.importer import import_network
 from tenset.frontend.interpret import Interpreter
-from tenset.frontend.network import Network
+from tenset.frontend.network import Branch, Draw, Loop, Native, Network, Read
 from tenset.frontend.nodes import has_quantized_nodes
 from tenset.frontend.source import ModelSource, built_source, given_source
 from tenset.frontend.stored_tensors import parse_nodes
@@ -254,7 +254,11 @@ def _check_open(options: Options, network: Network, device: Device) -> None:
 
 
 def _check_for_gpu(network: Network, name: str) -> None:
-    require_fixed(network, name, "a GPU", "tune it for a CPU")
+    if not (network.is_fixed or network.has_open_inputs):
+        raise TensetError(
+            f"{name}: has {_irregularity(network)}, which a GPU does not take; tune it for a CPU"
+        )
+    require_fixed(network, name, "a GPU")
     graphs = {node.graph for node in network.nodes}
     bodies = (stage.body for graph in graphs for stage in graph.stages if stage.body)
     types = {node.dtype for body in bodies for node in walk(body) if node.dtype.is_half}
@@ -267,16 +271,31 @@ def _check_for_gpu(network: Network, name: str) -> None:
         )
 
 
-def require_fixed(
-    network: Network, name: str, what: str, advice: str = "use plain 'tenset tune'"
-) -> None:
+def _irregularity(network: Network) -> str:
+    """The first thing that keeps it from being fixed."""
+    writers = {node.buffers[-1]: node.origins for node in network.nodes}
+    for action in network.actions:
+        match action:
+            case Native(origins=origins):
+                return f"an irregular operator, {', '.join(origins) or action.name}"
+            case Draw():
+                return "random numbers"
+            case Branch() | Loop():
+                return "an If, a Loop or a Scan, or a long recurrent layer"
+            case Read(buffer):
+                source = ", ".join(writers.get(buffer, ())[-1:]) or "an input"
+                return f"a branch or a size that depends on the values of {source}"
+    return "an empty output"
+
+
+def require_fixed(network: Network, name: str, what: str) -> None:
     if not network.is_fixed:
         raise TensetError(
             f"{name}: has open sizes, and {what} needs fixed ones; "
             "fix them with --batch-size or --input-shape"
             if network.has_open_inputs
             else f"{name}: has control flow, irregular operators or sizes that depend on data, "
-            f"which {what} does not take; {advice}"
+            f"which {what} does not take; use plain 'tenset tune'"
         )
 
 

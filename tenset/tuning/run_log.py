@@ -13,9 +13,16 @@ from pathlib import Path
 from tenset.errors import TensetError
 from tenset.measure.device import Device
 from tenset.measure.peak import Peak
+from tenset.program.target import Target
 from tenset.program.task import Task
 from tenset.records.compression import OPENERS
-from tenset.records.task_file import TaskFile, simulation_note, write_task_file
+from tenset.records.task_file import (
+    TaskFile,
+    read_task_file,
+    simulation_note,
+    task_file_of,
+    write_task_file,
+)
 from tenset.records.tuning_log import Trial, append_trials
 from tenset.system.files import check_writable
 from tenset.tuning.history import History, read_history
@@ -99,6 +106,7 @@ class ContinuedLog(RunLog):
             if self.path:  # a run was killed as it began
                 write_task_file(self.path, fresh)
             return super().read(fresh)
+        self._check_kind(self.path, fresh.target)
         history = read_history(self.path, self._n_lines, fresh.tasks, variant_of)
         logged = self.task_file = replace(
             history.task_file,
@@ -107,9 +115,11 @@ class ContinuedLog(RunLog):
             arithmetic=fresh.arithmetic,
         )
         self._is_stale = history.is_inherited or history.task_file != logged
-        if (logged.target, logged.cores) != (fresh.target, fresh.cores):
+        has_threads = not logged.target.is_gpu
+        if logged.target != fresh.target or (has_threads and logged.cores != fresh.cores):
             self._is_of_another_machine(
-                f'{self.path}: was measured for "{logged.target}" on {logged.cores} threads'
+                f'{self.path}: was measured for "{logged.target}"'
+                + f" on {logged.cores} threads" * has_threads
             )
         self._progress.note(
             f"Read {history.count} trials from {self.path}"
@@ -118,8 +128,18 @@ class ContinuedLog(RunLog):
         )
         return history
 
+    def _check_kind(self, log: Path, target: Target) -> None:
+        """A GPU's programs are no use to a CPU, and the reverse."""
+        logged = read_task_file(path).target if (path := task_file_of(log)).exists() else target
+        if logged.is_gpu != target.is_gpu:
+            raise TensetError(
+                f'{log}: was measured on a {"GPU" if logged.is_gpu else "CPU"}, for "{logged}"; '
+                "give a --target of that kind, or name another --log-file"
+            )
+
     def _is_of_another_machine(self, difference: str) -> None:
-        raise TensetError(f"{difference}; give the same --target and --threads, or tune afresh")
+        flags = "--target" if self.task_file.target.is_gpu else "--target and --threads"
+        raise TensetError(f"{difference}; give the same {flags}, or tune afresh")
 
 
 class ReplayedLog(ContinuedLog):

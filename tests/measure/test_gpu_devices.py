@@ -53,7 +53,7 @@ def test_a_servers_gpu_is_tuned_with_templates_and_outlives_bad_kernels(
     with Tracker() as tracker:
         tracker.serve(1)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # here, and not there
-        flags = "--target", "cuda", "--tuner", "ga", "--n-trials", 8, "--json", *tracker.flags
+        flags = "--target", "cuda", "--tuner", "xgb", "--n-trials", 8, "--json", *tracker.flags
         done = call_tenset("tune", "--network", "cnn.onnx", *flags, cwd=tmp_path)
         assert done.returncode == 0, done.stderr
         where = f"{HOST}:{tracker.port}", KEY
@@ -118,7 +118,10 @@ IRREGULAR = model_of("float[4] x", "a = NonZero(x) y = Cast<to=1>(a)")
         (OPEN, [], "has open sizes, and a GPU needs fixed ones; fix them with --batch-size"),
         (HALF, [], "has float16, and a GPU takes only float32"),
         (DOUBLE, [], "has float64, and a GPU takes only float32"),
-        (IRREGULAR, [], "which a GPU does not take; tune it for a CPU"),
+        (IRREGULAR, [], "has an irregular operator, 'a' (NonZero)"),
+        (model_of("float[4] x", "y = RandomUniformLike(x)"), [], "has random numbers, which a GPU"),
+        (model_of("float[0,4] x", "y = Relu(x)"), [], "has an empty output"),
+        (model_of("float[4] x, int64[2] to", "y = Reshape(x, to)"), [], "values of an input"),
         (OPEN, ["--quantize", "int8"], "--quantize is for CPUs"),
         (OPEN, ["--cost-model", "xgb-no-update"], "the shipped model knows no GPU"),
         (OPEN, ["--target", "cuda -arch=90"], "'90' is not an architecture"),

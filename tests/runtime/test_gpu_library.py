@@ -124,6 +124,26 @@ def test_bad_inputs_are_refused_and_the_next_call_works(tuned, expected, ids, x,
     np.testing.assert_allclose(library(IDS, X), expected, 1e-5)
 
 
+def test_a_state_refuses_arrays_on_the_gpu_at_any_step(tuned):
+    state = tenset.load(tuned.output).state({})
+    state(IDS, X)
+    with pytest.raises(tenset.TensetError, match="'x' is a OnGpu, which NumPy cannot read"):
+        state(IDS, OnGpu(X))
+
+
+@pytest.mark.parametrize(
+    ("providers", "words"),
+    [
+        (["CPUExecutionProvider"], "runs there whatever the providers"),
+        ([("CUDAExecutionProvider", {"device_id": 1})], "device_id is ignored"),
+    ],
+)
+def test_a_session_warns_of_another_device(tuned, providers, words):
+    with pytest.warns(UserWarning, match=words) as warned:
+        tenset.InferenceSession(tuned.output, providers=providers)
+    assert warned[0].filename == __file__
+
+
 def test_callers_at_once_get_their_own_answers(tuned):
     library = tenset.load(tuned.output)
     alone = [library(IDS, X * n) for n in range(4)]
@@ -185,6 +205,8 @@ def test_its_log_makes_a_wheel_that_bench_profiles_and_a_dataset(tuned, call_ten
     flags = "--network", "model.onnx", "--target", "cuda", "--log-file", "model.json"
     again = call_tenset("tune", *flags, "--eval-only", "--output", "on_gpu.whl", cwd=folder)
     assert "on the GPU, with the copies" in again.stdout, again.stderr
+    on_cpu = call_tenset("tune", *flags[:2], *flags[4:], "--eval-only", cwd=folder)
+    assert on_cpu.returncode == 1 and "was measured on a GPU" in on_cpu.stderr
     (wheel,) = folder.glob("*.whl")
     bench = call_tenset("bench", wheel, "--against", "model.onnx", "--profile", cwd=folder)
     assert re.search(r"launches +softmax 6x12", bench.stdout), bench.stdout + bench.stderr

@@ -60,7 +60,8 @@ def speeds_of(
     task: Task, machine: Machine, programs: Sequence[Program], network_weight_bytes: int
 ) -> np.ndarray:
     """Over the task's ideal. NaN for a program that cannot run."""
-    ideal = peak_seconds(task.graph, machine, network_weight_bytes) + _LAUNCH_SECONDS
+    graph = next(iter(task.variants.values()))  # a template's task may lack its own
+    ideal = peak_seconds(graph, machine, network_weight_bytes) + _LAUNCH_SECONDS
     found = (estimate_of(*task.paired(x), machine, network_weight_bytes) for x in programs)
     return np.array([ideal / each.seconds if each else math.nan for each in found], np.float32)
 

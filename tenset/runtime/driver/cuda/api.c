@@ -133,7 +133,7 @@ const char *tenset_gpu_problem(int status) {
   switch (status) {
     case 0: return NULL;
     case IS_FORKED:
-      return fail("CUDA does not survive a fork; load the library after it, or spawn the process");
+      return fail("CUDA does not survive a fork; spawn the process, or fork before any load");
     case OUT_OF_MEMORY:
       if (!wanted_bytes)
         snprintf(no_memory, sizeof no_memory, "the GPU is out of memory; %s", advice);
