@@ -32,6 +32,7 @@ _CODE_CYCLES = 1.0  # to fetch an instruction the first time
 _MEMORY_SHARE = 0.8  # of its peak rate
 _OVERLAP = 2.5  # the norm by which bounds add up: 1 would be not at all, and infinity wholly
 _SPILL_FACTOR = 4
+_LEAST_OPERANDS = 28  # registers; with fewer for a tile's operands, nvcc spills
 
 
 class Estimate(NamedTuple):
@@ -121,7 +122,7 @@ def _kernel(
         "latency": max(waves * alone, launch.blocks),  # a GPU starts about one block a cycle
     }
     cycles = _joined(*bounds.values()) + demands.code * _CODE_CYCLES
-    spills = demands.registers > most
+    spills = demands.registers + min(demands.operand_registers, _LEAST_OPERANDS) > most
     bounds["spills"] = cycles * (_SPILL_FACTOR - 1) * spills
     bounds["launches"] = _LAUNCH_SECONDS * gpu.gigahertz * 1e9
     cycles += bounds["spills"] + bounds["launches"]

@@ -47,6 +47,14 @@ def test_a_large_product_is_best_in_tiles_and_never_beats_the_peak():
     assert 1 < best["tiles"] < 3 < best["direct"]
 
 
+def test_a_tile_spills_in_a_block_that_leaves_its_threads_too_few_registers():
+    task = gpu_task("float[2048,1024] x", "y = MatMul(x, w)", w=(1024, 2048))
+    tile = {"sketch": ("matrix", "tiles"), "tile_y": (8, 8, 1), "tile_x": (2, 8, 4), "step": 16}
+    programs = (Space(task, H100, 0).sample(tile | {"threads": n}).program for n in (256, 512))
+    roomy, crowded = (estimate_of(*task.paired(each), H100, 0).bound for each in programs)
+    assert crowded == "spills" != roomy
+
+
 def test_a_program_past_a_limit_gets_no_score_from_any_model():
     (graph, fitting), (_, crowded) = copying(1024), copying(2048)
     for kind in ("analytical", "random", "xgb"):
