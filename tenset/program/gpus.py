@@ -10,7 +10,8 @@ from tenset.program.processors import KIB, MIB
 
 WARP = 32
 REGISTERS, THREAD_REGISTERS = 65536, 255  # of a multiprocessor, and the most of one thread
-_SCHEDULERS, _REGISTER_STEP, _SHARED_STEP = 4, 8, 128
+SCHEDULERS = 4  # of warps, in a multiprocessor
+_REGISTER_STEP, _SHARED_STEP = 8, 128
 _RESERVING, _RESERVED_BYTES = 80, KIB  # from there on, CUDA keeps some of each block's memory
 
 
@@ -29,8 +30,8 @@ class Gpu(NamedTuple):
 
     def most_registers(self, threads: int) -> int:
         """For each thread of one block."""
-        warps = -(-threads // WARP // _SCHEDULERS)
-        fitting = REGISTERS // _SCHEDULERS // WARP // warps
+        warps = -(-threads // WARP // SCHEDULERS)
+        fitting = REGISTERS // SCHEDULERS // WARP // warps
         return min(fitting - fitting % _REGISTER_STEP, THREAD_REGISTERS)
 
     def blocks_at_once(self, threads: int, registers: int, shared_bytes: int) -> int:
@@ -41,7 +42,7 @@ class Gpu(NamedTuple):
         return min(
             self.resident_blocks,
             self.resident_threads // WARP // warps,
-            REGISTERS // _SCHEDULERS // warp_registers * _SCHEDULERS // warps,
+            REGISTERS // SCHEDULERS // warp_registers * SCHEDULERS // warps,
             self.shared_bytes // max(-(-shared_bytes // _SHARED_STEP) * _SHARED_STEP, 1),
         )
 

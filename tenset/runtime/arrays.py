@@ -74,10 +74,7 @@ class Arrays:
         """Adds their addresses."""
         outputs = list(out) if isinstance(out, (list, tuple)) else [out]
         if len(outputs) != len(self.outputs):
-            raise TensetError(
-                f"out has {len(outputs)} of {len(self.outputs)} arrays; "
-                f"pass a list with one for each of {describe(self.outputs)}"
-            )
+            raise self.wrong_count(outputs)
         if (found := _quick_addresses(outputs, self._output_types)) is None:
             self.check_shapes((), outputs)
             found = [array.ctypes.data for array in outputs]
@@ -87,6 +84,12 @@ class Arrays:
         if not all(map(le, ends, sorted(addresses)[1:])):
             self._check_apart(arrays, addresses)
         return outputs
+
+    def wrong_count(self, outputs: Sequence[Any]) -> TensetError:
+        return TensetError(
+            f"out has {len(outputs)} of {len(self.outputs)} arrays; "
+            f"pass a list with one for each of {describe(self.outputs)}"
+        )
 
     def check_shapes(self, inputs: Sequence[np.ndarray], outputs: Sequence[Any] = ()) -> None:
         """And all else about each array. An open dimension may have any size."""

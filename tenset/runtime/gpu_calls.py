@@ -12,7 +12,7 @@ from .device_arrays import DeviceArray, DeviceMemory, Located, is_on_gpu, locate
 from .errors import TensetError, driver_error
 from .fixed_calls import FixedCalls
 from .manifest import Manifest
-from .ports import Port, conform, describe
+from .ports import Port, conform
 
 
 class GpuCalls(FixedCalls):
@@ -29,10 +29,7 @@ class GpuCalls(FixedCalls):
         if out is None:
             outputs = [DeviceArray(self._memory, port) for port in ports]
         elif len(outputs) != len(ports):
-            raise TensetError(
-                f"out has {len(outputs)} of {len(ports)} arrays; "
-                f"pass a list with one for each of {describe(ports)}"
-            )
+            raise self._arrays.wrong_count(outputs)
         read = [*map(_input, self._arrays.inputs, values)]
         written = [*map(_output, ports, outputs)]
         for a, b in combinations(written, 2):

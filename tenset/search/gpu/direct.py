@@ -17,10 +17,9 @@ from tenset.search.gpu.sketch import (
     Feeders,
     GpuSketch,
     Values,
-    bind_elements,
-    lanes_for,
     part_counts,
     terms_of,
+    write_elements,
 )
 from tenset.search.sketch import is_gathered
 from tenset.search.writer import Loop, Writer
@@ -56,7 +55,7 @@ def direct_rule(graph: ComputeGraph, machine: Machine) -> GpuSketch | None:
             own = {name.removeprefix(prefix): value for name, value in values.items()}
             _write_reduction(writer, stage, output if is_fused and stage is last else stage, own)
         if not (is_fused or output.reduce_axes):
-            _write_threads(writer, output.name, output.shape, values["threads"], values["vectors"])
+            write_elements(writer, output.name, output.shape, values["threads"], values["vectors"])
         feeders.write(writer, values)
 
     return GpuSketch({**knobs, **feeders.knobs}, write)
@@ -90,7 +89,7 @@ def _write_kernel(
     terms = math.prod(extents)
     slices = min(max(slices, -(-terms // LONG_SUM)), _SLICES[-1], terms)
     threads = max(values["threads"] // slices, _LEAST_THREADS)
-    thread = _write_threads(writer, head, shape, threads, values["vectors"], rows)
+    thread = write_elements(writer, head, shape, threads, values["vectors"], rows)
     writer.compute_at(sums, head, thread)
     loops = writer.loops(sums)
     spatial, summed = loops[: len(shape)], loops[len(shape) :]
@@ -109,21 +108,3 @@ def _write_kernel(
     writer.unroll(sums, *unrolled, *spatial[-2:-1])
     if spatial:
         writer.vectorize(sums, spatial[-1])
-
-
-def _write_threads(
-    writer: Writer, head: str, shape: Sequence[int], threads: int, vectors: bool, rows: int = 1
-) -> Loop:
-    loops, counts, own = writer.loops(head), list(shape), []
-    if rows > 1:
-        loops[-2], row = writer.tile(head, loops[-2], shape[-2], rows)
-        counts[-2] = -(-shape[-2] // rows)
-        writer.unroll(head, row)
-        own.append(row)
-    if vectors and shape and (lanes := lanes_for(shape[-1])) > 1:
-        loops[-1], lane = writer.split(head, loops[-1], shape[-1], lanes)
-        counts[-1] //= lanes
-        writer.vectorize(head, lane)
-        own.append(lane)
-    writer.reorder(head, [*loops, *own])
-    return bind_elements(writer, head, loops, math.prod(counts), threads)

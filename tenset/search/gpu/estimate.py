@@ -16,7 +16,7 @@ from tenset.backend.cuda.weights import packed_for
 from tenset.backend.storage import Buffer
 from tenset.backend.work import Work
 from tenset.errors import InstantiationError, ProgramError
-from tenset.program.gpus import WARP, Gpu
+from tenset.program.gpus import SCHEDULERS, WARP, Gpu
 from tenset.program.graph import ComputeGraph
 from tenset.program.machine import Machine
 from tenset.program.steps import Scope, Steps
@@ -24,7 +24,6 @@ from tenset.program.task import Program, Task
 from tenset.search.gpu.demands import demands_of
 
 _LAUNCH_SECONDS = 1.5e-6  # between two kernels of a graph
-_SCHEDULERS = 4
 _ALONE_CYCLES = 1.7  # for each instruction of a warp that no other covers for
 _L2_CYCLES, _MEMORY_CYCLES, _BARRIER_CYCLES, _BLOCK_CYCLES = 350, 750, 40, 100
 _L2_BYTES = 40, 22  # in a cycle, to one multiprocessor: if it is alone, and if all ask
@@ -115,7 +114,7 @@ def _kernel(
     arithmetic = WARP * (demands.multiplies / gpu.float_lanes + demands.doubles / gpu.double_lanes)
     l2_turns = max(blocks / _L2_BYTES[0], launch.blocks / machine.cores / _L2_BYTES[1])
     bounds = {
-        "arithmetic": blocks * max(arithmetic, demands.instructions / _SCHEDULERS),
+        "arithmetic": blocks * max(arithmetic, demands.instructions / SCHEDULERS),
         "shared memory and L1": blocks * demands.wavefronts,
         "L2": demands.l2_bytes * l2_turns,
         "memory": from_memory / (gpu.gigabytes_per_second * _MEMORY_SHARE) * gpu.gigahertz,

@@ -68,13 +68,29 @@ def bind_elements(
     return thread
 
 
-def write_elements(writer: Writer, stage: str, shape: Sequence[int], threads: int) -> Loop:
-    """A thread for each vector of a stage with no sums. Returns the threads' loop."""
-    loops, lanes = writer.loops(stage), lanes_for(shape[-1] if shape else 1)
-    if lanes > 1:
+def write_elements(
+    writer: Writer,
+    stage: str,
+    shape: Sequence[int],
+    threads: int,
+    vectors: bool = True,
+    rows: int = 1,
+) -> Loop:
+    """A thread for each vector of a stage with no sums, or for one in each of a few rows. Returns
+    the threads' loop."""
+    loops, counts, own = writer.loops(stage), list(shape), []
+    if rows > 1:
+        loops[-2], row = writer.tile(stage, loops[-2], shape[-2], rows)
+        counts[-2] = -(-shape[-2] // rows)
+        writer.unroll(stage, row)
+        own.append(row)
+    if vectors and shape and (lanes := lanes_for(shape[-1])) > 1:
         loops[-1], lane = writer.split(stage, loops[-1], shape[-1], lanes)
+        counts[-1] //= lanes
         writer.vectorize(stage, lane)
-    return bind_elements(writer, stage, loops, math.prod(shape) // lanes, threads)
+        own.append(lane)
+    writer.reorder(stage, [*loops, *own])
+    return bind_elements(writer, stage, loops, math.prod(counts), threads)
 
 
 class Feeders:
